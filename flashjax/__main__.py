@@ -1,0 +1,3 @@
+from flashjax.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,81 @@
+"""The cache's arrays on the device.
+
+Pages hold what grows with a sequence: compressed KV and index keys. A slot holds what does not:
+each layer's window and the compressors' half-filled groups, as rings addressed by position.
+Nothing is ever cleared, since a sequence reads only the positions that it has written.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float32, Int32
+
+from flashjax.config import ModelConfig
+from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, RowFormat, Stored
+
+WINDOW_FORMAT, COMPRESSED_FORMAT, INDEX_FORMAT = FP8_ROWS, FP4_16, MXFP4
+
+
+class Pages(NamedTuple):
+    """One KV source's share of every page, each array [ranks, pages, groups in a page, width]."""
+
+    kv: Stored
+    index_keys: Stored
+
+
+class Cache(NamedTuple):
+    """The dicts are keyed by layer. Every array leads with the data-parallel rank."""
+
+    page_table: Int32[Array, "ranks slots pages"]
+    pages: dict[int, Pages]
+    windows: dict[int, Stored]  # [ranks, slots, ring, width]
+    open_groups: dict[int, Float32[Array, "ranks slots ring 2*width"]]  # Values, then gates.
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheLayout:
+    config: ModelConfig
+    packed: bool
+    block_size: int
+    num_pages: int
+    num_slots: int
+    max_model_len: int
+    ranks: int = 1
+
+    def abstract(self) -> Cache:
+        config, slots = self.config, (self.ranks, self.num_slots)
+
+        def rows(row_format: RowFormat | None, *shape: int) -> Any:
+            floats = jax.ShapeDtypeStruct(shape, jnp.float32)
+            return jax.eval_shape(row_format.quantize, floats) if self.packed and row_format else floats
+
+        pages, open_groups = {}, {}
+        for layer in config.kv_source_layer_ids:
+            ratio = config.compress_ratios[layer]
+            pool = (self.ranks, self.num_pages, self.block_size // ratio)
+            pages[layer] = Pages(
+                rows(COMPRESSED_FORMAT, *pool, config.head_dim),
+                rows(INDEX_FORMAT, *pool, config.index_head_dim),
+            )
+            if ratio > 1:
+                open_groups[layer] = rows(None, *slots, ratio, 2 * config.head_dim)
+        window = rows(WINDOW_FORMAT, *slots, config.sliding_window, config.head_dim)
+        table: Any = jax.ShapeDtypeStruct((*slots, self.pages_per_sequence), jnp.int32)
+        windows = dict.fromkeys(range(config.num_hidden_layers), window)
+        return Cache(table, pages, windows, open_groups)
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return math.ceil(self.max_model_len / self.block_size)
+
+    @property
+    def bytes_per_page(self) -> int:
+        return size_in_bytes(self.abstract().pages) // (self.ranks * self.num_pages)
+
+
+def size_in_bytes(arrays: Any) -> int:
+    """Of a tree of arrays, real or abstract."""
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(arrays))

@@ -1,0 +1,1 @@
+"""Reading checkpoints in the format of the release."""

@@ -1,0 +1,113 @@
+"""Safetensors files, read from their headers: the `safetensors` package cannot load FP8 types."""
+
+import json
+import math
+import mmap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import UInt8
+
+from flashjax.checkpoint.config_file import read_json
+from flashjax.checkpoint.source import INDEX, SINGLE_SHARD
+from flashjax.errors import FlashjaxError, first_line
+
+ITEM_SIZES = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1}
+_MAX_HEADER = 100_000_000  # The format's own limit.
+
+
+class TensorSpec(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+class Tensor(NamedTuple):
+    """Where a tensor's bytes are."""
+
+    spec: TensorSpec
+    path: Path
+    start: int
+    end: int
+
+    def read_into(self, buffer: UInt8[np.ndarray, " bytes"], offset: int = 0) -> None:
+        """Plain reads: mapped pages would count a second time in the process's memory."""
+        with self.path.open("rb") as file:
+            file.seek(self.start + offset)
+            if file.readinto(buffer.data) != len(buffer):
+                raise _damaged(self.path, "was cut off while it was being read")
+
+    def mapped(self) -> UInt8[np.ndarray, " bytes"]:
+        """The bytes in place, for reading at random."""
+        with self.path.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if hasattr(mmap, "MADV_RANDOM"):
+            mapping.madvise(mmap.MADV_RANDOM)
+        return np.frombuffer(mapping, np.uint8, self.end - self.start, self.start)
+
+
+def shard_names(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return sorted(path.name for path in folder.glob("*.safetensors")) or [SINGLE_SHARD]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise _damaged(folder / INDEX, "has no weight_map from tensors to files in its folder")
+    return sorted(set(names))
+
+
+def read_headers(folder: Path, names: list[str]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name in names:
+        header = read_header(folder / name)
+        if twice := min(header.keys() & tensors.keys(), default=None):
+            raise FlashjaxError(
+                f"tensor {twice} is in both {tensors[twice].path} and {name}; "
+                "keep the shards of one checkpoint only"
+            )
+        tensors |= header
+    return tensors
+
+
+def read_header(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            size, length = path.stat().st_size, int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER or 8 + length > size:
+                raise _damaged(path, "is cut off, or is not a safetensors file")
+            header = file.read(length)
+    except FileNotFoundError:
+        raise _damaged(path, "is missing") from None
+    except OSError as error:
+        raise _damaged(path, f"cannot be read ({first_line(error)})") from error
+    try:
+        tensors = {
+            name: Tensor(
+                TensorSpec(entry["dtype"], tuple(entry["shape"])),
+                path,
+                *(8 + length + offset for offset in entry["data_offsets"]),
+            )
+            for name, entry in json.loads(header).items()
+            if name != "__metadata__"
+        }
+        for tensor in tensors.values():
+            sized = tensor.spec.dtype not in ITEM_SIZES or tensor.spec.size == tensor.end - tensor.start
+            if not sized or tensor.start < 8 + length:
+                raise ValueError(tensor)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(path, "has a damaged header") from error
+    if (needed := max((tensor.end for tensor in tensors.values()), default=0)) > size:
+        raise _damaged(path, f"is cut off at {size:,} of {needed:,} bytes")
+    return tensors
+
+
+def _damaged(path: Path, fault: str) -> FlashjaxError:
+    kind = "shard" if path.suffix == ".safetensors" else "file"
+    return FlashjaxError(f"the {kind} {path} {fault}; download or copy it again")

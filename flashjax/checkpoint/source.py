@@ -1,0 +1,53 @@
+"""Where a checkpoint's files come from: a folder, or the Hugging Face Hub."""
+
+import os
+import re
+from pathlib import Path
+
+from flashjax.errors import FlashjaxError, first_line, require
+
+CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+INDEX, SINGLE_SHARD = "model.safetensors.index.json", "model.safetensors"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Source:
+    """The small files come first, so that a model that cannot run is refused before its download."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        require(isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id")
+        self.name = os.fspath(model)
+        self.folder = Path(self.name).expanduser()
+        self._on_hub = isinstance(model, str) and bool(_HUB_ID.fullmatch(model))
+        if self.folder.is_dir():
+            self._on_hub = False
+        elif self.folder.exists():
+            raise FlashjaxError(f"{self.name} is a file; name the checkpoint's folder")
+        elif self._on_hub:
+            self.folder = self._download([CONFIG, TOKENIZER, INDEX], revision=None)
+        else:
+            raise FlashjaxError(
+                f"there is no folder {self.name}; name a checkpoint's folder, "
+                "or a Hub id such as deepseek-ai/DeepSeek-V4.1-Flash"
+            )
+        if not (self.folder / CONFIG).is_file():
+            raise FlashjaxError(f"{self.name} has no {CONFIG}; name the checkpoint's own folder")
+
+    def fetch(self, files: list[str]) -> None:
+        if self._on_hub:
+            # A snapshot's folder is named after its commit, so both downloads are of one revision.
+            self._download(files, revision=self.folder.name)
+
+    def _download(self, files: list[str], revision: str | None) -> Path:
+        import huggingface_hub  # Slow to import, and a folder does not need it.
+
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self.name, revision=revision, allow_patterns=files
+            )
+        except Exception as error:  # HTTP, connection and disk errors have no common base.
+            raise FlashjaxError(
+                f"{self.name} is not a folder, and fetching it from the Hub failed "
+                f"({first_line(error)}); check the name, the connection and `hf auth login`"
+            ) from error
+        return Path(str(folder))

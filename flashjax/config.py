@@ -1,0 +1,216 @@
+"""The model's sizes, as `config.json` gives them, and each layer's role."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+
+from flashjax.errors import FlashjaxError
+
+
+@dataclasses.dataclass(frozen=True)
+class Yarn:
+    factor: float
+    beta_fast: float
+    beta_slow: float
+    original_max_position_embeddings: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """What a layer's attention does. Layers with equal roles share compiled code."""
+
+    ratio: int  # Tokens in a compressed group; 0 for window-only attention.
+    writes: bool  # Compressed KV and index keys.
+    selects: bool
+    chooses_candidates: bool
+    uses_candidates: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The fields have the names that they have in `config.json`."""
+
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    eos_token_id: tuple[int, ...]
+    bos_token_id: int = 0
+    image_token_id: int | None = None
+
+    hc_mult: int
+    hc_sinkhorn_iters: int
+    hc_eps: float
+
+    num_attention_heads: int
+    head_dim: int
+    qk_rope_head_dim: int
+    q_lora_rank: int
+    o_lora_rank: int
+    o_groups: int
+    sliding_window: int
+    rope_theta: float
+    compress_rope_theta: float
+    rope_scaling: Yarn | None
+
+    compress_ratios: tuple[int, ...]
+    kv_source_layer_ids: tuple[int, ...]
+    index_source_layer_ids: tuple[int, ...]
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    candidate_source_layer_id: int | None = None
+    candidate_topk_blocks: int = 0
+    candidate_block_size: int = 0
+
+    moe_intermediate_size: int
+    n_routed_experts: int
+    n_shared_experts: int
+    num_experts_per_tok: int
+    routed_scaling_factor: float
+    swiglu_limit: float
+
+    engram_layer_ids: tuple[int, ...] = ()
+    engram_num_embeddings: tuple[int, ...] = ()
+    engram_max_ngram_size: int = 0
+    engram_vocab_size: int = 0
+    engram_n_heads: int = 0
+    engram_head_dim: int = 0
+    engram_pad_token_id: int = 0
+    engram_compressed_vocab_size: int = 0
+
+    def role(self, layer: int) -> Role:
+        selects = layer in self.index_source_layer_ids
+        pool = self.candidate_source_layer_id
+        return Role(
+            ratio=self.compress_ratios[layer],
+            writes=layer in self.kv_source_layer_ids,
+            selects=selects,
+            chooses_candidates=layer == pool,
+            uses_candidates=selects and pool is not None and layer > pool,
+        )
+
+    def kv_source(self, layer: int) -> int | None:
+        """The layer whose compressed KV this one reads."""
+        earlier = [source for source in self.kv_source_layer_ids if source <= layer]
+        return max(earlier) if earlier and self.compress_ratios[layer] else None
+
+    @property
+    def whole_groups(self) -> int:
+        """The fewest tokens that make whole groups in every layer."""
+        return math.lcm(*(self.compress_ratios[layer] for layer in self.kv_source_layer_ids))
+
+    @property
+    def engram_rows_per_token(self) -> int:
+        return (self.engram_max_ngram_size - 1) * self.engram_n_heads
+
+    def check_token_ids(self, where: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise FlashjaxError(
+                    f"token id {token} in {where} is outside the vocabulary; "
+                    f"use ids from 0 to {self.vocab_size - 1}"
+                )
+
+    def faults(self) -> Iterator[str]:
+        """The rules that these sizes break. Each check may rely on the ones before it."""
+        yield from self._size_faults()
+        yield from self._role_faults()
+
+    def _size_faults(self) -> Iterator[str]:
+        required = (f.name for f in dataclasses.fields(self) if f.default is dataclasses.MISSING)
+        positive = [name for name in required if isinstance(getattr(self, name), int | float)]
+        blocked = ["hidden_size", "moe_intermediate_size", "head_dim", "index_head_dim"]
+        if self.candidate_source_layer_id is not None:
+            positive += ["candidate_topk_blocks", "candidate_block_size"]
+        if self.engram_layer_ids:
+            positive += ["engram_rows_per_token", "engram_vocab_size", "engram_head_dim"]
+            blocked += ["engram_head_dim"]
+        for name in positive:
+            if getattr(self, name) <= 0:
+                yield f"{name} must be above 0"
+        for name in blocked:
+            if getattr(self, name) % 32:
+                yield f"{name} must be a multiple of 32, the size of a quantised block"
+        if self.rope_scaling and min(dataclasses.astuple(self.rope_scaling)) <= 0:
+            yield "the numbers in rope_scaling must be above 0"
+        if self.num_attention_heads % self.o_groups:
+            yield "o_groups must divide num_attention_heads"
+        rope = self.qk_rope_head_dim
+        if rope % 2 or rope > min(self.head_dim, self.index_head_dim):
+            yield "qk_rope_head_dim must be even, and at most head_dim and index_head_dim"
+        if self.num_experts_per_tok > self.n_routed_experts:
+            yield "num_experts_per_tok must be at most n_routed_experts"
+        if len(self.engram_num_embeddings) != len(self.engram_layer_ids):
+            yield "engram_num_embeddings must have one entry for each of engram_layer_ids"
+        if not all(0 <= i < self.vocab_size for i in (*self.eos_token_id, self.engram_pad_token_id)):
+            yield "eos_token_id and engram_pad_token_id must be inside the vocabulary"
+
+    def _role_faults(self) -> Iterator[str]:
+        layers, ratios = range(self.num_hidden_layers), self.compress_ratios
+        if len(ratios) < len(layers) or min(ratios) < 0:
+            yield "compress_ratios must give each layer a ratio of at least 0"
+        for name in ("kv_source_layer_ids", "index_source_layer_ids", "engram_layer_ids"):
+            ids = getattr(self, name)
+            if len(set(ids).intersection(layers)) != len(ids):
+                yield f"{name} must name distinct layers below num_hidden_layers"
+        pool = self.candidate_source_layer_id
+        if pool is not None and pool not in self.index_source_layer_ids:
+            yield "candidate_source_layer_id must be one of index_source_layer_ids"
+        for layer in layers:
+            role, source = self.role(layer), self.kv_source(layer)
+            if role.writes and not role.selects:
+                yield f"layer {layer} is a KV source, so it must be in index_source_layer_ids"
+            if (role.ratio or role.selects) and (source is None or ratios[source] != role.ratio):
+                yield f"layer {layer} must follow one of kv_source_layer_ids with its own ratio"
+            if role.uses_candidates and pool is not None and ratios[pool] != role.ratio:
+                yield f"layer {layer} must have the ratio of candidate_source_layer_id"
+
+
+RELEASE = ModelConfig(
+    vocab_size=129_280,
+    hidden_size=5120,
+    num_hidden_layers=40,
+    max_position_embeddings=1_048_576,
+    rms_norm_eps=1e-20,
+    eos_token_id=(1,),
+    image_token_id=129_264,
+    hc_mult=4,
+    hc_sinkhorn_iters=20,
+    hc_eps=1e-6,
+    num_attention_heads=64,
+    head_dim=512,
+    qk_rope_head_dim=64,
+    q_lora_rank=1280,
+    o_lora_rank=1024,
+    o_groups=8,
+    sliding_window=128,
+    rope_theta=10_000,
+    compress_rope_theta=160_000,
+    rope_scaling=Yarn(factor=16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65_536),
+    compress_ratios=(0,) * 2 + (2,) * 18 + (1,) * 20 + (0,) * 3,  # The last three are the drafter's.
+    kv_source_layer_ids=(2, 8, 14, 20),
+    index_source_layer_ids=(2, 8, 14, 20, 24, 28, 32, 36),
+    index_n_heads=32,
+    index_head_dim=128,
+    index_topk=512,
+    candidate_source_layer_id=20,
+    candidate_topk_blocks=2048,
+    candidate_block_size=8,
+    moe_intermediate_size=2304,
+    n_routed_experts=384,
+    n_shared_experts=1,
+    num_experts_per_tok=6,
+    routed_scaling_factor=1.5,
+    swiglu_limit=10.0,
+    engram_layer_ids=(1, 14),
+    engram_num_embeddings=(384_006_168, 384_016_682),
+    engram_max_ngram_size=4,
+    engram_vocab_size=16_000_000,
+    engram_n_heads=8,
+    engram_head_dim=256,
+    engram_pad_token_id=2,
+    engram_compressed_vocab_size=99_092,
+)
+"""DeepSeek-V4.1-Flash."""

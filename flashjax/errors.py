@@ -1,0 +1,46 @@
+"""The error for bad input, and the checks that options and parameters share."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class FlashjaxError(ValueError):
+    """Bad input. The message is one line that names the cause and the cure."""
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_number(value: Any) -> bool:
+    return is_integer(value) or (
+        isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    )
+
+
+def require(holds: Any, name: str, value: Any, wanted: str) -> None:
+    if not holds:
+        shown = " ".join(repr(value).split())
+        shown = shown if len(shown) <= 80 else f"{shown[:77]}..."
+        raise FlashjaxError(f"{name} is {shown}, but it must be {wanted}")
+
+
+def require_integer(name: str, value: Any, least: int, optional: bool = False) -> None:
+    holds = (optional and value is None) or (is_integer(value) and value >= least)
+    require(holds, name, value, f"a whole number of at least {least}")
+
+
+def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+            cure = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+            raise FlashjaxError(f"there is no {kind} {name!r}; {cure}")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's complaint, cut to fit in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

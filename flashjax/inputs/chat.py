@@ -1,0 +1,151 @@
+"""Chat prompts and replies, through `deepseek-recipe`, DeepSeek's own renderer and parser."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import deepseek_recipe as recipe
+from tokenizers import Tokenizer
+
+from flashjax.errors import FlashjaxError, first_line, is_integer, require
+
+_MODEL_NAME = "DeepSeek-V4.1-Flash"
+_EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
+_CALLS_END = "</｜DSML｜ calls>"
+IMAGE_TOKEN = "<｜deepseek_image｜>"
+
+type Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatPrompt:
+    token_ids: list[int]
+    request: recipe.ConversationRequest
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        special = recipe.SpecialTokens(image=IMAGE_TOKEN)
+        self._options = recipe.ConversionOptions().with_special_tokens(special)
+        self._encoding = recipe.DeepseekV41Encoding().with_special_tokens(special)
+
+    def render(
+        self,
+        messages: Messages,
+        thinking: bool = True,
+        reasoning_effort: str | int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+    ) -> ChatPrompt:
+        listed = isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)
+        require(listed and messages, "messages", messages, "a list of {'role', 'content'} dicts")
+        require(isinstance(thinking, bool), "thinking", thinking, "True or False")
+        effort = reasoning_effort
+        if numeric := not isinstance(effort, str | None):
+            holds = is_integer(effort) and 1 <= int(effort or 0) <= 100
+            require(holds, "reasoning_effort", effort, "low, high, max or a number from 1 to 100")
+        body = {
+            "model": _MODEL_NAME,
+            "messages": [_in_recipe_form(message) for message in messages],
+            "thinking": {"type": "enabled" if thinking and effort != "none" else "disabled"},
+            "reasoning_effort": "high" if numeric else effort,
+            "tools": tools or None,
+            "tool_choice": tool_choice,
+        }
+        try:
+            request = recipe.ChatCompletionRequest(json.dumps(body)).convert(self._options)
+        except (recipe.ConversionError, TypeError, ValueError) as error:
+            raise FlashjaxError(
+                f"cannot render the chat ({first_line(error)}); give it in OpenAI's form"
+            ) from error
+        rendered = self._encoding.render_conversation(request.conversation)
+        if rendered.image_sources:
+            raise FlashjaxError("this version serves text only; remove the images from the chat")
+        # The library knows efforts by name only, so a number is put in afterwards.
+        number = str(effort) if numeric and request.conversation.thinking_mode else None
+        return ChatPrompt(self._encode(rendered, number), request)
+
+    def _encode(self, rendered: recipe.RenderedPrompt, effort: str | None) -> list[int]:
+        """Only the template's own markers become special tokens; any that a user typed stay text."""
+        prompt, ids, done = rendered.prompt, [], 0
+        for start, end in [*rendered.special_ranges, (len(prompt), len(prompt))]:
+            text, marker, done = prompt[done:start], prompt[start:end], end
+            if text and effort:
+                text, effort = _EFFORT.sub(effort, text, count=1), None
+            ids += self._plain.encode(text, add_special_tokens=False).ids
+            if marker:
+                if (token := self._tokenizer.token_to_id(marker)) is None:
+                    raise FlashjaxError(
+                        f"the tokenizer has no chat token {marker}; "
+                        "use plain generation, or the model's own tokenizer.json"
+                    )
+                ids.append(token)
+        return ids
+
+    @functools.cached_property
+    def _plain(self) -> Tokenizer:
+        """The tokenizer without its added vocabulary."""
+        plain = Tokenizer(self._tokenizer.model)
+        plain.normalizer = self._tokenizer.normalizer
+        plain.pre_tokenizer = self._tokenizer.pre_tokenizer
+        return plain
+
+
+def _in_recipe_form(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Accept the spellings that OpenAI and vLLM have and DeepSeek's API lacks."""
+    message = dict(message)
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    if (reasoning := message.pop("reasoning", None)) and not message.get("reasoning_content"):
+        message["reasoning_content"] = reasoning
+    return message
+
+
+class ReplyParser:
+    """Splits a reply, as it arrives, into reasoning, the answer and tool calls."""
+
+    def __init__(self, prompt: ChatPrompt) -> None:
+        request = prompt.request
+        self.reasoning = "" if request.conversation.thinking_mode else None
+        self.answer = ""
+        self._declared = {tool.name for tool in request.conversation.tools}
+        self._calls: list[dict[str, Any]] = []
+        self._raw = ""
+        generator = recipe.ChatCompletionRequest.chunk_generator(request, "chat", _MODEL_NAME)
+        self._processor = recipe.StreamProcessor(generator, request.parsing_options)
+        self._processor.push(recipe.InferenceChunk.ready())
+
+    def push(self, text: str) -> None:
+        self._raw += text
+        self._take(recipe.InferenceChunk.text(text))
+
+    def finish(self) -> list[dict[str, Any]]:
+        """End the reply. Returns its tool calls, or none if any is cut off or malformed."""
+        self._take(recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop))
+        # The library closes a call that was cut off, which could make it a different command.
+        closed = _CALLS_END in self._raw[max(self._raw.rfind("<｜DSML｜"), 0) :]
+        return self._calls if closed and all(map(self._is_sound, self._calls)) else []
+
+    def _take(self, chunk: recipe.InferenceChunk) -> None:
+        for output in self._processor.push(chunk):
+            delta = json.loads(output.to_json())["choices"][0]["delta"]
+            self.answer += delta.get("content") or ""
+            if self.reasoning is not None:
+                self.reasoning += delta.get("reasoning_content") or ""
+            for call in delta.get("tool_calls") or ():
+                index = call.pop("index")
+                if index == len(self._calls):
+                    self._calls.append(call)
+                else:
+                    self._calls[index]["function"]["arguments"] += call["function"]["arguments"]
+
+    def _is_sound(self, call: dict[str, Any]) -> bool:
+        try:
+            arguments = json.loads(call["function"]["arguments"])
+        except ValueError:
+            return False
+        return call["function"]["name"] in self._declared and isinstance(arguments, dict)

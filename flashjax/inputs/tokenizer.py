@@ -1,0 +1,79 @@
+"""Text to token ids and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from flashjax.errors import FlashjaxError, first_line
+
+
+def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # The library raises nothing more specific.
+        raise FlashjaxError(
+            f"cannot read the tokenizer {path} ({first_line(error)}); "
+            "put the model's tokenizer.json there"
+        ) from error
+    # A file may ask for either, and a prompt must reach the model as it was written.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    """The text's ids, with no BOS added."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise FlashjaxError(
+            f"the prompt is not valid Unicode at character {error.start}; pass it as UTF-8"
+        ) from error
+    return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+class TextStream:
+    """A reply's text as its tokens arrive, cut at the first stop string."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, stop: Sequence[str]) -> None:
+        self.text = ""
+        self._tokenizer, self._stop = tokenizer, stop
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._ids: list[int] = []
+        self._longest_stop = max(map(len, stop), default=0)
+        self._ended = False
+
+    def push(self, token: int, may_stop: bool) -> bool:
+        """Add a token, and say whether it completes a stop string."""
+        self._ids.append(token)
+        return self._extend(self._decoder.step(self._tokenizer, token) or "", may_stop)
+
+    def end(self, may_stop: bool) -> bool:
+        """Add what was held back as a possibly unfinished character; the result is as in `push`."""
+        if self._ended:
+            return False
+        self._ended = True
+        return self._extend(self._tokenizer.decode(self._ids)[len(self.text) :], may_stop)
+
+    @property
+    def settled(self) -> int:
+        """The length of the text that no later stop string can take back."""
+        if not self._ended:
+            for start in range(max(len(self.text) - self._longest_stop + 1, 0), len(self.text)):
+                if any(stop.startswith(self.text[start:]) for stop in self._stop):
+                    return start
+        return len(self.text)
+
+    def _extend(self, piece: str, may_stop: bool) -> bool:
+        known = len(self.text)
+        self.text += piece
+        found = [
+            (start + len(stop), start)
+            for stop in (self._stop if may_stop else ())
+            if (start := self.text.find(stop, max(known - len(stop) + 1, 0))) >= 0
+        ]
+        if found:  # The one that was completed first.
+            self.text, self._ended = self.text[: min(found)[1]], True
+        return bool(found)

@@ -1,0 +1,1 @@
+"""The text model, as Flax modules that hold parameters and nothing else."""

@@ -1,0 +1,64 @@
+"""What a layer is handed: by the layer before it, and by whoever keeps the keys and values."""
+
+from typing import NamedTuple, Protocol
+
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.indexer.select import Selection, Selector
+
+
+class Carry(NamedTuple):
+    """What one layer hands to the next."""
+
+    stream: Float[Array, "tokens copies hidden"]
+    pre: Float32[Array, "tokens copies"]  # How the next sublayer mixes the copies.
+    groups: Int32[Array, "tokens topk"]  # The latest selection.
+    candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
+
+
+class Context(Protocol):
+    """The tokens being run and everything that they can look back on.
+
+    `PagedContext` serves the engine. `WholeContext` is the plain, differentiable form.
+    """
+
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def positions(self) -> Int32[Array, " tokens"]: ...
+
+    @property
+    def valid(self) -> Bool[Array, " tokens"]:
+        """False in padding."""
+
+    def gather_groups(
+        self, rows: Float32[Array, "tokens width"], ratio: int
+    ) -> Float32[Array, "tokens ratio width"]:
+        """Each token's row and those just before it: its group, if it closes one."""
+
+    def write_groups(
+        self, kv: Float[Array, "tokens width"], keys: Float[Array, "tokens key"], ratio: int
+    ) -> None:
+        """Keep the compressed row and index key of each token that closes a group."""
+
+    def select(
+        self,
+        heads: Float[Array, "tokens heads key"],
+        weights: Float32[Array, "tokens heads"],
+        candidates: Int32[Array, "tokens blocks"] | None,
+        selector: Selector,
+        ratio: int,
+    ) -> Selection:
+        """The best groups for these index queries, inside the candidate blocks if any are given."""
+
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads width"],
+        kv: Float[Array, "tokens width"],
+        groups: Int32[Array, "tokens topk"] | None,
+        sink: Float32[Array, " heads"],
+        window: int,
+    ) -> Float[Array, "tokens heads width"]:
+        """Add the tokens' own rows to the window, and attend over it and the selected groups."""

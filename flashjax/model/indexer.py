@@ -1,0 +1,48 @@
+"""The indexer, which chooses the compressed groups that each token attends to."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from flashjax.config import ModelConfig, Role
+from flashjax.model.context import Carry, Context
+from flashjax.model.parameters import Linear, RMSNorm
+from flashjax.model.rope import Rope
+from pallas_kernels.indexer.select import Selector
+
+
+class Indexer(nnx.Module):
+    def __init__(self, config: ModelConfig, role: Role) -> None:
+        self.config, self.role, self.rope = config, role, Rope.of(config, role)
+        heads, width = config.index_n_heads, config.index_head_dim
+        self.wq_b = Linear(config.q_lora_rank, heads * width, ("index_heads", None))
+        self.weights_proj = Linear(config.hidden_size, heads, ("index_heads", "hidden"), "bfloat16")
+        if role.writes:
+            self.wk = Linear(config.head_dim, width, (None, None), "bfloat16")
+            self.k_norm = RMSNorm(width, config.rms_norm_eps)
+
+    @jax.named_scope("indexer")
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        query_latent: Float[Array, "tokens rank"],
+        carry: Carry,
+        context: Context,
+    ) -> Carry:
+        config, role = self.config, self.role
+        heads = self.wq_b(query_latent, context.backend).reshape(len(x), config.index_n_heads, -1)
+        weights = self.weights_proj.in_float32(x, context.backend)
+        selection = context.select(
+            self.rope(heads, context.positions),
+            weights * (config.index_head_dim * config.index_n_heads) ** -0.5,
+            carry.candidates if role.uses_candidates else None,
+            Selector(
+                groups=config.index_topk,
+                block_size=max(config.candidate_block_size, 1),
+                blocks=config.candidate_topk_blocks if role.chooses_candidates else 0,
+            ),
+            role.ratio,
+        )
+        if selection.candidates is not None:
+            carry = carry._replace(candidates=selection.candidates)
+        return carry._replace(groups=selection.groups)

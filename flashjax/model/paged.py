@@ -1,0 +1,173 @@
+"""A flat run of tokens from many sequences, reading and writing the paged cache."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT, Pages
+from pallas_kernels.attention.reference import attend
+from pallas_kernels.backend import Backend, largest_divisor
+from pallas_kernels.formats import Packed, RowFormat, Stored
+from pallas_kernels.indexer.common import PagedKeys, Queries
+from pallas_kernels.indexer.select import Selection, Selector, select
+
+# Tokens whose attention rows are gathered at a time. For the release, each takes 1.3 MB.
+_CPU_TILE, _GPU_TILE = 8, 256
+
+
+class Tokens(NamedTuple):
+    """A row for each token of a step. A sequence's rows are adjacent and in order."""
+
+    id: Int32[Array, " tokens"]
+    position: Int32[Array, " tokens"]  # -1 in padding.
+    slot: Int32[Array, " tokens"]
+    page: Int32[Array, " tokens"]  # The one that holds this position.
+    chunk_start: Int32[Array, " tokens"]  # The sequence's first position in this step.
+    chunk_end: Int32[Array, " tokens"]  # One past its last.
+
+
+class LayerCache(NamedTuple):
+    """The parts of one rank's cache that a stage uses; the others are None."""
+
+    page_table: Any = None
+    pages: Any = None
+    window: Any = None
+    open_groups: Any = None
+
+
+@dataclasses.dataclass
+class PagedContext:
+    """Lives while one stage is traced, and leaves the updated arrays in `cache`."""
+
+    backend: Backend
+    tokens: Tokens
+    cache: LayerCache
+
+    @property
+    def positions(self) -> Int32[Array, " tokens"]:
+        return self.tokens.position
+
+    @property
+    def valid(self) -> Bool[Array, " tokens"]:
+        return self.tokens.position >= 0
+
+    def gather_groups(
+        self, rows: Float32[Array, "tokens width"], ratio: int
+    ) -> Float32[Array, "tokens ratio width"]:
+        ring = self.cache.open_groups
+        groups: Array = jax.vmap(lambda row: self._look_back(ring, rows, row, ratio))(self._rows)
+        groups, ring = lax.optimization_barrier((groups, ring))
+        self.cache = self.cache._replace(open_groups=self._remember(ring, rows))
+        return groups
+
+    def write_groups(
+        self, kv: Float[Array, "tokens width"], keys: Float[Array, "tokens key"], ratio: int
+    ) -> None:
+        pages: Pages = self.cache.pages
+        closes = self.valid & ((self.positions + 1) % ratio == 0)
+        where = (self.tokens.page, self.positions // ratio % _rows_in(pages))
+        rows = Pages(
+            _store_like(pages.kv, COMPRESSED_FORMAT, kv),
+            _store_like(pages.index_keys, INDEX_FORMAT, keys),
+        )
+        self.cache = self.cache._replace(pages=write_rows(pages, where, rows, closes))
+
+    def select(
+        self,
+        heads: Float[Array, "tokens heads key"],
+        weights: Float32[Array, "tokens heads"],
+        candidates: Int32[Array, "tokens blocks"] | None,
+        selector: Selector,
+        ratio: int,
+    ) -> Selection:
+        keys = PagedKeys(self.cache.pages.index_keys, self.cache.page_table)
+        if isinstance(keys.pool, Packed):
+            # MXFP4 values are exact in bfloat16, which is the faster type on a GPU only.
+            dtype = jnp.float32 if self.backend.on_cpu else jnp.bfloat16
+            heads = INDEX_FORMAT.round(heads).astype(dtype)
+        else:
+            heads = heads.astype(jnp.float32)
+        visible = (self.positions + 1) // ratio
+        queries = Queries(heads, weights, self.tokens.slot, visible, candidates)
+        return select(queries, keys, selector, self.backend)
+
+    def attend(
+        self,
+        queries: Float[Array, "tokens heads width"],
+        kv: Float[Array, "tokens width"],
+        groups: Int32[Array, "tokens topk"] | None,
+        sink: Float32[Array, " heads"],
+        window: int,
+    ) -> Float[Array, "tokens heads width"]:
+        ring = self.cache.window
+        own = _store_like(ring, WINDOW_FORMAT, kv)
+
+        def attend_token(token: tuple[Array, Array, Array | None]) -> Array:
+            row, query, selected = token
+            rows = WINDOW_FORMAT.dequantize(self._look_back(ring, own, row, window), query.dtype)
+            seen = self.positions[row] + jnp.arange(1 - window, 1) >= 0
+            if selected is not None:
+                compressed = self._read_groups(self.tokens.slot[row], jnp.maximum(selected, 0))
+                rows = jnp.concatenate([rows, COMPRESSED_FORMAT.dequantize(compressed, query.dtype)])
+                seen = jnp.concatenate([seen, selected >= 0])
+            return attend(query, rows, seen, sink)
+
+        tile = largest_divisor(len(queries), _CPU_TILE if self.backend.on_cpu else _GPU_TILE)
+        out: Array = lax.map(attend_token, (self._rows, queries, groups), batch_size=tile)
+        # Unless the write is ordered after the reads, XLA copies the ring.
+        out, ring = lax.optimization_barrier((out, ring))
+        self.cache = self.cache._replace(window=self._remember(ring, own))
+        return out
+
+    @property
+    def _rows(self) -> Int32[Array, " tokens"]:
+        return jnp.arange(len(self.positions))
+
+    def _look_back(self, ring: Any, own: Any, row: Array, count: int) -> Any:
+        """The last `count` rows up to a token's: from this step if it has them, else the ring."""
+        offsets = jnp.arange(1 - count, 1)
+        position = self.positions[row] + offsets
+        in_step = (position >= self.tokens.chunk_start[row])[:, None]
+        where = (self.tokens.slot[row], position % _rows_in(ring))
+        return jax.tree.map(
+            lambda old, new: jnp.where(in_step, new[jnp.maximum(row + offsets, 0)], old[where]),
+            ring,
+            own,
+        )
+
+    def _remember(self, ring: Any, own: Any) -> Any:
+        """Write the tail of each chunk, which is as much of it as the ring holds."""
+        size = _rows_in(ring)
+        in_tail = self.valid & (self.positions >= self.tokens.chunk_end - size)
+        return write_rows(ring, (self.tokens.slot, self.positions % size), own, in_tail)
+
+    def _read_groups(self, slot: Array, groups: Int32[Array, " topk"]) -> Any:
+        pool = self.cache.pages.kv
+        entry, row = jnp.divmod(groups, _rows_in(pool))
+        page = self.cache.page_table[slot, entry]
+        return jax.tree.map(lambda array: array[page, row], pool)
+
+
+def write_rows(
+    arrays: Any, where: tuple[Array, Array], rows: Any, wanted: Bool[Array, " tokens"]
+) -> Any:
+    """Scatter the wanted rows into each array of a tree."""
+    index = (jnp.where(wanted, where[0], -1), where[1])
+    return jax.tree.map(
+        lambda array, new: array.at[index].set(new, mode="drop", wrap_negative_indices=False),
+        arrays,
+        rows,
+    )
+
+
+def _store_like(stored: Stored, row_format: RowFormat, x: Array) -> Stored:
+    return row_format.quantize(x) if isinstance(stored, Packed) else x.astype(jnp.float32)
+
+
+def _rows_in(arrays: Any) -> int:
+    """In each page of a pool, or each slot's ring."""
+    return int(jax.tree.leaves(arrays)[0].shape[1])

@@ -1,0 +1,54 @@
+"""Rotary positions, with YaRN for the layers that have compressed attention."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int32
+
+from flashjax.config import ModelConfig, Role, Yarn
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Turns the last `width` channels as adjacent pairs."""
+
+    width: int
+    theta: float
+    yarn: Yarn | None
+
+    @classmethod
+    def of(cls, config: ModelConfig, role: Role) -> "Rope":
+        if role.ratio:
+            return cls(config.qk_rope_head_dim, config.compress_rope_theta, config.rope_scaling)
+        return cls(config.qk_rope_head_dim, config.rope_theta, None)
+
+    def frequencies(self) -> Float32[np.ndarray, " pairs"]:
+        """Rounded to float32 at each step: at a million positions, the last bit shows."""
+        exponents = np.arange(0, self.width, 2, dtype=np.float32) / self.width
+        plain: np.ndarray = 1 / (self.theta ** exponents.astype(np.float64)).astype(np.float32)
+        if (yarn := self.yarn) is None:
+            return plain
+
+        def pair_that_turns(times: float) -> float:
+            period = yarn.original_max_position_embeddings / (2 * math.pi * times)
+            return self.width * math.log(period) / (2 * math.log(self.theta))
+
+        low = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
+        high = min(math.ceil(pair_that_turns(yarn.beta_slow)), self.width - 1)
+        ramp = (np.arange(len(plain), dtype=np.float32) - low) / max(high - low, 0.001)
+        kept = 1 - ramp.clip(0, 1)
+        stretched: np.ndarray = plain / yarn.factor * (1 - kept) + plain * kept
+        return stretched
+
+    def __call__(
+        self, x: Float[Array, "tokens *heads width"], positions: Int32[Array, " tokens"]
+    ) -> Float[Array, "tokens *heads width"]:
+        angles = positions.astype(jnp.float32)[:, None] * self.frequencies()
+        angles = jnp.expand_dims(angles, range(1, x.ndim - 1))
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        pairs = x[..., -self.width :].astype(jnp.float32).reshape(*x.shape[:-1], -1, 2)
+        a, b = pairs[..., 0], pairs[..., 1]
+        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(*x.shape[:-1], -1)
+        return jnp.concatenate([x[..., : -self.width], turned.astype(x.dtype)], -1)

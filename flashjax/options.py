@@ -1,0 +1,67 @@
+"""The engine's options. The command's flags are made from this one dataclass."""
+
+import dataclasses
+import typing
+from typing import Any, Literal
+
+from flashjax.errors import is_number, require, require_integer, require_known
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The type of activations. auto is bfloat16 on a GPU and float32 on a CPU."""
+
+    kv_cache_dtype: Literal["packed", "float32"] = "packed"
+    """packed is the FP8 and FP4 cache that the model was trained with; float32 rounds nothing."""
+
+    kernels: Literal["auto", "pallas", "xla"] = "auto"
+    """auto is pallas on a GPU and xla on a CPU, where pallas is interpreted."""
+
+    engram: Literal["auto", "device", "host", "disk"] = "auto"
+    """Where the Engram tables are kept. auto is the first of the others that fits."""
+
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its reply. By default, the model's limit or the cache's."""
+
+    max_num_seqs: int | None = None
+    """The most requests that run at once. By default, 256 on a GPU and 32 on a CPU."""
+
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step. By default, 4096 on a GPU and 512 on a CPU."""
+
+    long_prefill_token_threshold: int = 0
+    """The most tokens of one prompt in one step; 0 for no limit."""
+
+    block_size: int | None = None
+    """Tokens in a page of the cache. By default 64, rounded up to whole compressor groups."""
+
+    num_pages: int | None = None
+    """Pages in the cache. By default they fill a GPU's share; a CPU gets 256 MB or one context."""
+
+    gpu_memory_utilization: float | None = None
+    """The share of a GPU's memory to use. By default 0.9, unless JAX's own variable sets it."""
+
+    warmup: bool = False
+    """Compile every size of step at start-up instead of on first use."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if typing.get_origin(field.type) is Literal:
+                choices = typing.get_args(field.type)
+                holds = isinstance(value, str) and value in choices
+                require(holds, name, value, f"one of {', '.join(choices)}")
+            elif field.type is bool:
+                require(isinstance(value, bool), name, value, "True or False")
+            elif field.type == int | None:
+                require_integer(name, value, 1, optional=True)
+        require_integer("long_prefill_token_threshold", self.long_prefill_token_threshold, 0)
+        share = self.gpu_memory_utilization
+        holds = share is None or (is_number(share) and 0 < share <= 1)
+        require(holds, "gpu_memory_utilization", share, "above 0 and at most 1")
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+        require_known("option", keywords, [field.name for field in dataclasses.fields(cls)])
+        return cls(**keywords)

@@ -1,0 +1,111 @@
+"""How a request's tokens are chosen, and when it ends."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from flashjax.errors import is_integer, is_number, require, require_integer, require_known
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    max_tokens: int | None = None
+    """The most tokens to generate. By default, to the end of the context."""
+
+    min_tokens: int = 0
+    """No end token, stop token or stop string ends the reply within this many tokens."""
+
+    temperature: float = 1.0
+    """0 always takes the likeliest token."""
+
+    top_p: float = 1.0
+    """Keep the fewest likeliest tokens whose probabilities add up to this."""
+
+    top_k: int = 0
+    """Keep this many likeliest tokens; 0 or -1 keeps all."""
+
+    min_p: float = 0.0
+    """Drop tokens less likely than this share of the likeliest."""
+
+    seed: int | None = None
+    """Makes the sample repeatable, however the request is batched."""
+
+    n: int = 1
+    """Completions for each prompt."""
+
+    stop: Sequence[str] = ()
+    """End at any of these strings, which are left out of the text."""
+
+    stop_token_ids: Sequence[int] = ()
+    """End at any of these tokens, which are left out of the text."""
+
+    ignore_eos: bool = False
+    """Go on past the model's end token."""
+
+    logprobs: int | None = None
+    """Report each generated token's logprob and this many of the likeliest; -1 for all."""
+
+    prompt_logprobs: int | None = None
+    """The same for each token of the prompt."""
+
+    logit_bias: Mapping[int, float] | None = None
+    """Added to these tokens' logits."""
+
+    presence_penalty: float = 0.0
+    """Taken from the logit of each token that has been generated."""
+
+    frequency_penalty: float = 0.0
+    """Taken from a token's logit for each time that it has been generated."""
+
+    repetition_penalty: float = 1.0
+    """Divides positive logits, and multiplies negative ones, of tokens in the prompt or reply."""
+
+    def __new__(cls, **fields: Any) -> Self:
+        require_known("sampling parameter", fields, cls.__dataclass_fields__)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        require_integer("max_tokens", self.max_tokens, 1, optional=True)
+        require_integer("min_tokens", self.min_tokens, 0)
+        require_integer("top_k", self.top_k, -1, optional=True)
+        require_integer("n", self.n, 1)
+        require_integer("logprobs", self.logprobs, -1, optional=True)
+        require_integer("prompt_logprobs", self.prompt_logprobs, -1, optional=True)
+        self._check("seed", self.seed is None or is_integer(self.seed), "a whole number")
+        self._check("ignore_eos", isinstance(self.ignore_eos, bool), "True or False")
+        fits = self.max_tokens is None or self.min_tokens <= self.max_tokens
+        self._check("min_tokens", fits, f"at most max_tokens, {self.max_tokens}")
+        for name, holds, wanted in (
+            ("temperature", lambda x: x >= 0, "of at least 0"),
+            ("top_p", lambda x: 0 < x <= 1, "above 0 and at most 1"),
+            ("min_p", lambda x: 0 <= x <= 1, "from 0 to 1"),
+            ("presence_penalty", lambda x: -2 <= x <= 2, "from -2 to 2"),
+            ("frequency_penalty", lambda x: -2 <= x <= 2, "from -2 to 2"),
+            ("repetition_penalty", lambda x: x > 0, "above 0"),
+        ):
+            value = getattr(self, name)
+            self._check(name, is_number(value) and holds(value), f"a number {wanted}")
+
+        stop, stop_ids = _as_tuple(self.stop), _as_tuple(self.stop_token_ids)
+        self._check("stop", all(isinstance(s, str) and s for s in stop), "non-empty strings")
+        self._check("stop_token_ids", all(map(is_integer, stop_ids)), "token ids")
+        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop_token_ids", tuple(map(int, stop_ids)))
+        if (bias := self.logit_bias) is not None:
+            # Keys that came from JSON are strings.
+            valid = isinstance(bias, Mapping) and all(
+                (is_integer(token) or (isinstance(token, str) and token.isdecimal()))
+                and is_number(amount)
+                for token, amount in bias.items()
+            )
+            self._check("logit_bias", valid, "a mapping from token ids to finite numbers")
+            object.__setattr__(self, "logit_bias", {int(t): float(b) for t, b in bias.items()})
+
+    def _check(self, name: str, holds: Any, wanted: str) -> None:
+        require(holds, name, getattr(self, name), wanted)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

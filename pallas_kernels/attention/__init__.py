@@ -1,0 +1,1 @@
+"""Sparse attention over window rows and selected compressed rows."""

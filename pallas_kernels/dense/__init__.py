@@ -1,0 +1,20 @@
+"""Products with dense weights: FP8 tiles, bfloat16 or float32."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.dense import cpu, reference
+from pallas_kernels.formats import Packed, Stored
+
+_SMALL_WEIGHT = 2**19  # Elements. Expanded whole, such a weight still fits a CPU's cache.
+
+
+def dense_product(
+    x: Float[Array, "tokens groups inner"], weight: Stored, backend: Backend
+) -> Float32[Array, "tokens out"]:
+    """x times an [out, inner] weight, whose rows fall into equal runs, one for each group of x."""
+    data = weight.data if isinstance(weight, Packed) else weight
+    if backend.on_cpu and data.dtype != jnp.float32 and data.size > _SMALL_WEIGHT:
+        return cpu.product(x, weight)
+    return reference.product(x, weight)

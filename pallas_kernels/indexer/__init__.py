@@ -1,0 +1,1 @@
+"""The indexer: scoring paged keys, and choosing the best of them."""

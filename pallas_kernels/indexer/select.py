@@ -1,0 +1,121 @@
+"""Choosing each token's best groups, in time that follows its context and in bounded scratch.
+
+A tile of rows walks over the keys a span at a time, and merges each span's scores into the best
+so far. Earlier columns come first in every merge, so ties go to the lowest index.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+from pallas_kernels.backend import Backend, largest_divisor
+from pallas_kernels.indexer import gpu, reference
+from pallas_kernels.indexer.common import NEVER_VISIBLE, PagedKeys, Queries, groups_at
+
+TILE_ROWS = 256
+FIRST_SPAN = 1024
+SPAN_GROWTH = 16  # Longer contexts take longer spans, so that the walk stays short.
+MAX_SCORES = 2**23  # Held at once.
+
+
+class Selector(NamedTuple):
+    """How much a layer selects."""
+
+    groups: int
+    block_size: int  # Groups in a candidate block.
+    blocks: int = 0  # Candidate blocks to choose for later layers.
+
+
+class Selection(NamedTuple):
+    groups: Int32[Array, "rows groups"]  # Best first, then -1.
+    candidates: Int32[Array, "rows blocks"] | None  # As in `Queries`.
+
+
+class _Best(NamedTuple):
+    scores: Float32[Array, "rows k"]
+    ids: Int32[Array, "rows k"]
+
+    @classmethod
+    def empty(cls, rows: int, k: int) -> "_Best":
+        return cls(jnp.full((rows, k), -jnp.inf, jnp.float32), jnp.zeros((rows, k), jnp.int32))
+
+    def merge(self, scores: Float32[Array, "rows new"], first_id: Array) -> "_Best":
+        k = self.ids.shape[1]
+        scores, index = lax.top_k(jnp.concatenate([self.scores, scores], 1), k)
+        kept = jnp.take_along_axis(self.ids, index, 1, mode="clip")
+        return _Best(scores, jnp.where(index < k, kept, first_id + index - k))
+
+
+def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backend) -> Selection:
+    rows = len(queries.slot)
+    tile_rows = largest_divisor(rows, TILE_ROWS)
+    score: Callable[..., Array] = reference.score
+    if backend.kernels == "pallas":
+        score = functools.partial(gpu.score, interpret=backend.on_cpu)
+    select_tile = functools.partial(_select_tile, score, keys, selector)
+    if tile_rows == rows:
+        return select_tile(queries)
+    tiles = jax.tree.map(lambda a: a.reshape(-1, tile_rows, *a.shape[1:]), queries)
+    return jax.tree.map(lambda a: a.reshape(rows, -1), lax.map(select_tile, tiles))
+
+
+def _select_tile(
+    score: Callable[..., Array], keys: PagedKeys, selector: Selector, queries: Queries
+) -> Selection:
+    rows, block_size = len(queries.slot), selector.block_size
+    most_columns = keys.page_table.shape[1] * jax.tree.leaves(keys.pool)[0].shape[1]
+    if queries.candidates is not None:
+        most_columns = min(most_columns, queries.candidates.shape[1] * block_size)
+    columns = jnp.minimum(queries.visible.max(), most_columns)
+
+    def walk(span: int, reach: int) -> Selection:
+        """Select among at most `reach` columns."""
+        ranks_blocks = selector.blocks and reach > selector.blocks * block_size
+
+        def visit(step: Array, best: tuple[_Best, _Best | None]) -> tuple[_Best, _Best | None]:
+            groups, blocks = best
+            scores = score(queries, keys, step * span, span, block_size)
+            scores = jnp.where(scores == 0, 0.0, scores)  # top_k ranks +0 above -0.
+            if blocks is not None:
+                first = step * (span // block_size)
+                blocks = blocks.merge(_block_scores(scores, first, queries, block_size), first)
+            return groups.merge(scores, step * span), blocks
+
+        start = _Best.empty(rows, selector.groups)
+        groups, blocks = lax.fori_loop(
+            0,
+            (columns + span - 1) // span,
+            visit,
+            (start, _Best.empty(rows, selector.blocks) if ranks_blocks else None),
+        )
+        chosen = groups_at(groups.ids, queries.candidates, block_size)
+        candidates = None
+        if blocks is not None:
+            unseen = NEVER_VISIBLE // block_size
+            candidates = jnp.sort(jnp.where(blocks.scores > -jnp.inf, blocks.ids, unseen))
+        elif selector.blocks:  # There is room for every block.
+            candidates = jnp.tile(jnp.arange(selector.blocks, dtype=jnp.int32), (rows, 1))
+        return Selection(jnp.where(groups.scores > -jnp.inf, chosen, -1), candidates)
+
+    spans = [math.lcm(FIRST_SPAN, block_size)]
+    while (longer := spans[-1] * SPAN_GROWTH) < most_columns and rows * longer <= MAX_SCORES:
+        spans.append(longer)
+    reaches = [*spans[1:], most_columns]
+    walks = [functools.partial(walk, *pair) for pair in zip(spans, reaches, strict=True)]
+    selection: Selection = lax.switch(sum(columns > span for span in spans[1:]), walks)
+    return selection
+
+
+def _block_scores(
+    scores: Float32[Array, "rows span"], first_block: Array, queries: Queries, block_size: int
+) -> Float32[Array, "rows blocks"]:
+    """A block scores as its best group, except that the one with the newest group always wins."""
+    best = scores.reshape(len(scores), -1, block_size).max(-1)
+    newest = (queries.visible[:, None] - 1) // block_size
+    return jnp.where(first_block + jnp.arange(best.shape[1]) == newest, jnp.inf, best)
