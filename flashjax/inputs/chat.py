@@ -14,6 +14,7 @@ from flashjax.errors import FlashjaxError, first_line, is_integer, require
 
 _MODEL_NAME = "DeepSeek-V4.1-Flash"
 _EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
+_EFFORT_NAMES = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
 _CALLS_END = "</｜DSML｜ calls>"
 IMAGE_TOKEN = "<｜deepseek_image｜>"
 
@@ -44,10 +45,8 @@ class ChatTemplate:
         listed = isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)
         require(listed and messages, "messages", messages, "a list of {'role', 'content'} dicts")
         require(isinstance(thinking, bool), "thinking", thinking, "True or False")
-        effort = reasoning_effort
-        if numeric := not isinstance(effort, str | None):
-            holds = is_integer(effort) and 1 <= int(effort or 0) <= 100
-            require(holds, "reasoning_effort", effort, "low, high, max or a number from 1 to 100")
+        check_effort(effort := reasoning_effort)
+        numeric = is_integer(effort)
         body = {
             "model": _MODEL_NAME,
             "messages": [_in_recipe_form(message) for message in messages],
@@ -95,6 +94,11 @@ class ChatTemplate:
         return plain
 
 
+def check_effort(effort: Any) -> None:
+    holds = 1 <= effort <= 100 if is_integer(effort) else effort in (None, *_EFFORT_NAMES)
+    require(holds, "reasoning_effort", effort, "low, high, max or a number from 1 to 100")
+
+
 def _in_recipe_form(message: Mapping[str, Any]) -> dict[str, Any]:
     """Accept the spellings that OpenAI and vLLM have and DeepSeek's API lacks."""
     message = dict(message)
@@ -119,13 +123,17 @@ class ReplyParser:
         self._processor = recipe.StreamProcessor(generator, request.parsing_options)
         self._processor.push(recipe.InferenceChunk.ready())
 
-    def push(self, text: str) -> None:
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        """What this much more of the reply adds to the reasoning and to the answer."""
         self._raw += text
+        reasoned, answered = len(self.reasoning or ""), len(self.answer)
         self._take(recipe.InferenceChunk.text(text))
+        if last:
+            self._take(recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop))
+        return (self.reasoning or "")[reasoned:], self.answer[answered:]
 
-    def finish(self) -> list[dict[str, Any]]:
-        """End the reply. Returns its tool calls, or none if any is cut off or malformed."""
-        self._take(recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop))
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """The finished reply's calls, or none if any is cut off, undeclared or not JSON."""
         # The library closes a call that was cut off, which could make it a different command.
         closed = _CALLS_END in self._raw[max(self._raw.rfind("<｜DSML｜"), 0) :]
         return self._calls if closed and all(map(self._is_sound, self._calls)) else []

@@ -58,22 +58,21 @@ class TextStream:
         return self._extend(self._tokenizer.decode(self._ids)[len(self.text) :], may_stop)
 
     @property
-    def settled(self) -> int:
-        """The length of the text that no later stop string can take back."""
-        if not self._ended:
-            for start in range(max(len(self.text) - self._longest_stop + 1, 0), len(self.text)):
-                if any(stop.startswith(self.text[start:]) for stop in self._stop):
-                    return start
-        return len(self.text)
+    def settled(self) -> str:
+        """The text that no later stop string can take back."""
+        text = self.text  # Read once: another thread may be taking a step.
+        for start in range(max(len(text) - self._longest_stop + 1, 0), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stop):
+                return text[:start]
+        return text
 
     def _extend(self, piece: str, may_stop: bool) -> bool:
-        known = len(self.text)
-        self.text += piece
+        known, text = len(self.text), self.text + piece
         found = [
             (start + len(stop), start)
             for stop in (self._stop if may_stop else ())
-            if (start := self.text.find(stop, max(known - len(stop) + 1, 0))) >= 0
+            if (start := text.find(stop, max(known - len(stop) + 1, 0))) >= 0
         ]
-        if found:  # The one that was completed first.
-            self.text, self._ended = self.text[: min(found)[1]], True
+        self.text = text[: min(found)[1]] if found else text  # At the one completed first.
+        self._ended |= bool(found)
         return bool(found)

@@ -1,0 +1,117 @@
+"""Checkpoints with random weights, in the release's format."""
+
+import dataclasses
+import json
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from tokenizers import Tokenizer
+
+from checkpoints_convert.vocabulary import BOS, EOS, generate_tokenizer
+from checkpoints_convert.writer import write_shards
+from flashjax.checkpoint.config_file import config_to_json
+from flashjax.checkpoint.manifest import tensor_specs
+from flashjax.checkpoint.shards import TensorSpec
+from flashjax.checkpoint.source import CONFIG, TOKENIZER
+from flashjax.config import RELEASE, ModelConfig
+from flashjax.errors import FlashjaxError, first_line, require_integer
+from flashjax.inputs.chat import IMAGE_TOKEN
+from flashjax.inputs.engram import bucket_primes, token_classes
+from flashjax.inputs.tokenizer import read_tokenizer
+from flashjax.model.transformer import Transformer
+from flashjax.report import logger, size_text
+
+SLICE = dataclasses.replace(
+    RELEASE,
+    vocab_size=32_256,
+    num_hidden_layers=8,
+    compress_ratios=(0, 0, 2, 2, 1, 1, 1, 1),
+    kv_source_layer_ids=(2, 4),
+    index_source_layer_ids=(2, 4, 6),
+    candidate_source_layer_id=4,
+    n_routed_experts=32,
+    engram_layer_ids=(1,),
+    engram_vocab_size=20_000,
+)
+"""The benchmark model. `fit_to_tokenizer` completes it."""
+
+_PIECE = 2**22  # Elements drawn at a time.
+_RANDOM_CODE_RMS = 2.9  # Of E2M1's codes, and roughly of the E4M3 codes that are drawn.
+
+
+def fit_to_tokenizer(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+    """Set the sizes and ids that follow from the tokenizer."""
+    bos, eos = tokenizer.token_to_id(BOS), tokenizer.token_to_id(EOS)
+    if eos is None:
+        raise FlashjaxError(f"the tokenizer has no end token {EOS}; use a DeepSeek tokenizer.json")
+    return dataclasses.replace(
+        config,
+        vocab_size=tokenizer.get_vocab_size(),
+        bos_token_id=eos if bos is None else bos,
+        eos_token_id=(eos,),
+        image_token_id=tokenizer.token_to_id(IMAGE_TOKEN),
+        engram_compressed_vocab_size=int(token_classes(tokenizer).max()) + 1,
+        engram_num_embeddings=tuple(bucket_primes(config).sum((1, 2)).tolist()),
+    )
+
+
+def write_random_checkpoint(
+    config: ModelConfig, folder: Path, tokenizer_file: Path | None = None, seed: int = 0
+) -> None:
+    require_integer("the seed", seed, 0)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FlashjaxError(f"{folder} exists and is not an empty folder; name a new one")
+    tokenizer = read_tokenizer(tokenizer_file) if tokenizer_file else generate_tokenizer(config.vocab_size)
+    config = fit_to_tokenizer(config, tokenizer)
+    specs, rng = tensor_specs(Transformer(config)), np.random.default_rng(seed)
+    size = sum(spec.size for spec in specs.values())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if size > (free := shutil.disk_usage(folder).free):
+            raise OSError(f"it takes {size_text(size)}, and {size_text(free)} of the disk is free")
+        write_shards(folder, specs, lambda name, _: _random_pieces(name, specs, rng))
+        (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
+        names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": BOS, "eos_token": EOS}
+        (folder / "tokenizer_config.json").write_text(json.dumps(names, indent=2))
+        # Last, so that a folder with a config is complete even after a kill.
+        (folder / CONFIG).write_text(json.dumps(config_to_json(config), indent=2))
+    except BaseException as error:
+        for path in (*folder.glob("model*.safetensors*"), *folder.glob("tokenizer*.json")):
+            path.unlink()
+        if isinstance(error, OSError):
+            raise FlashjaxError(
+                f"cannot write the checkpoint to {folder} ({first_line(error)}); choose another place"
+            ) from error
+        raise
+    logger.info("wrote %s of random weights to %s", size_text(size), folder)
+
+
+def _random_pieces(
+    name: str, specs: Mapping[str, TensorSpec], rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    """Values at which each product keeps its input's size, so that activations stay ordinary."""
+    spec = specs[name]
+    total = math.prod(spec.shape)
+    for count in (min(_PIECE, total - start) for start in range(0, total, _PIECE)):
+        if spec.dtype == "F8_E8M0":
+            weight = specs[name.removesuffix("scale") + "weight"]
+            inner = weight.shape[-1] * (2 if weight.dtype == "I8" else 1)
+            gain = _RANDOM_CODE_RMS * (1 if ".embed." in name else math.sqrt(inner))
+            yield rng.integers(0, 2, count, np.uint8) + np.uint8(126 - round(math.log2(gain)))
+        elif spec.dtype in ("I8", "F8_E4M3"):
+            codes = rng.bit_generator.random_raw(math.ceil(count / 8)).view(np.uint8)[:count]
+            # Any sign and mantissa, with a size from 1/2 to 8.
+            yield codes if spec.dtype == "I8" else (codes & 0x9F) + np.uint8(0x30)
+        else:
+            values = rng.standard_normal(count, np.float32)
+            if name.endswith(("norm.weight", "_scale", "q_weight", "k_weight")):
+                values = 1 + values / 8
+            elif name.endswith("bias"):
+                values /= 64
+            elif len(spec.shape) == 2 and name != "embed.weight":
+                values /= math.sqrt(spec.shape[1])
+            yield values.astype(ml_dtypes.bfloat16 if spec.dtype == "BF16" else np.float32)

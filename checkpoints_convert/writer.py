@@ -1,0 +1,54 @@
+"""Writing safetensors shards from a stream of bytes, so that no tensor has to fit in memory."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from flashjax.checkpoint.shards import ITEM_SIZES, TensorSpec
+from flashjax.checkpoint.source import INDEX
+from flashjax.report import progress
+
+_SHARD_SIZE = 2**31
+
+
+def write_shards(
+    folder: Path,
+    specs: Mapping[str, TensorSpec],
+    pieces: Callable[[str, TensorSpec], Iterable[np.ndarray]],
+) -> None:
+    """Write the shards and their index. `pieces` gives a tensor's bytes, in order."""
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, spec in specs.items():
+        if filled and filled + spec.size > _SHARD_SIZE:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += spec.size
+
+    total, weight_map = sum(spec.size for spec in specs.values()), {}
+    with progress("Writing", total, in_bytes=True) as advance:
+        for number, names in enumerate(shards, 1):
+            path = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"
+            names.sort(key=lambda name: -ITEM_SIZES[specs[name].dtype])  # Keeps each one aligned.
+            weight_map |= dict.fromkeys(names, path.name)
+            with path.open("wb") as file:
+                file.write(encode_header({name: specs[name] for name in names}))
+                for name in names:
+                    for piece in pieces(name, specs[name]):
+                        advance(file.write(piece.view(np.uint8).data))
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def encode_header(specs: Mapping[str, TensorSpec]) -> bytes:
+    """What comes before the bytes of these tensors, laid end to end."""
+    entries, offset = {}, 0
+    for name, spec in specs.items():
+        entries[name] = {**spec._asdict(), "data_offsets": [offset, offset + spec.size]}
+        offset += spec.size
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header

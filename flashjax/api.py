@@ -1,0 +1,261 @@
+"""The Python interface."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, cast
+
+import numpy as np
+from jaxtyping import Float32
+
+from flashjax.completion import Completion
+from flashjax.engine.core import Engine
+from flashjax.engine.request import Request
+from flashjax.engine.runner import Runner
+from flashjax.engine.scheduler import Scheduler
+from flashjax.engine.sizing import choose_limits
+from flashjax.errors import FlashjaxError, is_integer, require, require_known
+from flashjax.inputs.chat import ChatPrompt, ChatTemplate, Messages, ReplyParser
+from flashjax.loading import Loader
+from flashjax.model.transformer import Transformer
+from flashjax.options import Options
+from flashjax.prompts import Prompt, RequestMaker, as_list, is_list
+from flashjax.report import logger
+from flashjax.sampling_params import SamplingParams
+
+type Model = str | os.PathLike[str]
+type Tools = Sequence[Mapping[str, Any]]
+
+
+class Piece(NamedTuple):
+    """What a step added to a reply."""
+
+    reasoning: str
+    text: str
+    completion: Completion | None = None  # In the last piece only.
+
+
+class LLM:
+    """A model with its engine.
+
+    `model` is a checkpoint's folder or a Hub id. The options are the fields of
+    `flashjax.options.Options`.
+    """
+
+    def __init__(self, model: Model, **options: Any) -> None:
+        settings = Options.from_keywords(options)
+        loader = Loader(model, settings)
+        config, numerics = loader.config, loader.model.numerics
+        limits = choose_limits(config, numerics, settings, loader.free_after_loading)
+        runner = Runner(loader.read(), loader.hasher, limits)
+        self._summary = (
+            f"{loader.source.name} on {numerics.backend.platform}: kernels={numerics.backend}, "
+            f"dtype={numerics.dtype}, kv_cache_dtype={settings.kv_cache_dtype}, "
+            f"engram={loader.engram}, max_model_len={limits.max_model_len}, "
+            f"num_pages={limits.num_pages}"
+        )
+        logger.info(self._summary)
+        if settings.warmup:
+            runner.warm_up()
+        self._engine = Engine(Scheduler(limits), runner)
+        self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len)
+        self._template = ChatTemplate(loader.tokenizer)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Completion]:
+        """Continue texts or lists of token ids as they are, with no template and no BOS.
+
+        `params` is one for all the prompts, or one for each. The result has `n` completions for
+        each prompt, in order.
+        """
+        listed = as_list(prompts)
+        if isinstance(listed, str) or (is_list(listed) and listed and is_integer(listed[0])):
+            listed = [listed]
+        require(is_list(listed), "prompts", prompts, "a list of texts or of token-id lists")
+        each: Any = params if is_list(params) else [params] * len(listed)
+        require(len(each) == len(listed), "len(params)", len(each), f"{len(listed)}, one a prompt")
+        requests = []
+        for index, (prompt, its_params) in enumerate(zip(listed, each, strict=True)):
+            name = f"prompt {index}" if len(listed) > 1 else "the prompt"
+            requests += self._requests.for_reply(prompt, _checked(its_params), name)
+        self._finish(requests)
+        return [_completion(request) for request in requests]
+
+    def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        thinking: bool = True,
+        reasoning_effort: str | int | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+    ) -> Completion:
+        """The next turn of a conversation, given as OpenAI's message dicts."""
+        prompt = self._template.render(messages, thinking, reasoning_effort, tools, tool_choice)
+        *_, last = self._pieces(prompt, params)
+        return cast(Completion, last.completion)
+
+    def stream(
+        self,
+        prompt_or_messages: Prompt | Messages,
+        params: SamplingParams | None = None,
+        **chat_options: Any,
+    ) -> Generator[str]:
+        """Pieces of the answer's text as they come. Closing the generator cancels the request.
+
+        Messages are treated as by `chat`, whose options apply; anything else as by `generate`.
+        """
+        prompt: Any = prompt_or_messages
+        require_known("chat option", chat_options, _CHAT_OPTIONS)
+        if chat_options or (is_list(prompt) and prompt and isinstance(prompt[0], Mapping)):
+            prompt = self._template.render(prompt, **chat_options)
+        return _texts(self._pieces(prompt, params))
+
+    def logits(self, token_ids: Sequence[int]) -> Float32[np.ndarray, "tokens vocab"]:
+        """Every position's logits, through the engine's own step."""
+        request = self._requests.for_logits(token_ids)
+        self._finish([request])
+        self._check_open()
+        return np.array(request.prompt_scores)
+
+    def close(self) -> None:
+        """Free the weights and the cache. Requests that are still running end with `abort`."""
+        self._engine.close()
+        gc.collect()  # JAX lets go of the host buffers that it adopted only at a collection.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the module's globals may be gone already, so `sys` is bound above.
+        if hasattr(self, "_engine") and self._engine.runner and not is_finalizing():
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<LLM {self._summary}>"
+
+    def _check_open(self) -> None:
+        if self._engine.runner is None:
+            raise FlashjaxError("this LLM has been closed; make a new one")
+
+    @contextlib.contextmanager
+    def _running(self, requests: list[Request]) -> Iterator[None]:
+        """However the block ends, Ctrl-C included, the requests leave the engine."""
+        self._check_open()
+        try:
+            self._engine.add(requests)
+            yield
+        finally:
+            self._engine.cancel(requests)
+
+    def _finish(self, requests: list[Request]) -> None:
+        with self._running(requests):
+            for request in requests:
+                while not request.finish_reason:
+                    self._engine.step()
+
+    def _pieces(self, prompt: Prompt | ChatPrompt, params: SamplingParams | None) -> Generator[Piece]:
+        """Bad input is refused now, and not when the first piece is asked for."""
+        params = _checked(params)
+        require(params.n == 1, "n", params.n, "1 in chat and stream; generate takes more")
+        self._check_open()
+        parser = None
+        if isinstance(prompt, ChatPrompt):
+            prompt, parser = prompt.token_ids, ReplyParser(prompt)
+        (request,) = self._requests.for_reply(prompt, params, "the prompt")
+        pieces = self._raw_pieces(request)
+        return _parsed(pieces, parser) if parser else pieces
+
+    def _raw_pieces(self, request: Request) -> Generator[Piece]:
+        text, sent = request.text, 0
+        assert text is not None
+        with self._running([request]):
+            while not request.finish_reason:
+                self._engine.step()
+                if piece := text.settled[sent:]:
+                    sent += len(piece)
+                    yield Piece("", piece)
+        yield Piece("", text.text[sent:], _completion(request))
+
+
+_CHAT_OPTIONS = ("thinking", "reasoning_effort", "tools", "tool_choice")
+
+
+def _checked(params: Any) -> SamplingParams:
+    require(isinstance(params, SamplingParams | None), "params", params, "a SamplingParams")
+    return params or SamplingParams()
+
+
+def _completion(request: Request) -> Completion:
+    assert request.text is not None and request.finish_reason is not None
+    params = request.params
+    prompt_logprobs: list[Any] = [None, *request.prompt_scores]
+    return Completion(
+        text=request.text.text,
+        token_ids=request.token_ids[request.prompt_length :],
+        finish_reason=request.finish_reason,
+        prompt_tokens=request.prompt_length,
+        logprobs=None if params.logprobs is None else request.logprobs,
+        prompt_logprobs=None if params.prompt_logprobs is None else prompt_logprobs,
+    )
+
+
+def _parsed(pieces: Generator[Piece], parser: ReplyParser) -> Generator[Piece]:
+    with contextlib.closing(pieces):
+        for _, text, completion in pieces:
+            reasoning, answer = parser.push(text, last=completion is not None)
+            if completion is not None:
+                calls = parser.tool_calls() if completion.finish_reason == "stop" else []
+                completion = dataclasses.replace(
+                    completion,
+                    text=parser.answer,
+                    reasoning=parser.reasoning,
+                    tool_calls=calls,
+                    finish_reason="tool_calls" if calls else completion.finish_reason,
+                )
+            yield Piece(reasoning, answer, completion)
+
+
+def _texts(pieces: Generator[Piece]) -> Generator[str]:
+    with contextlib.closing(pieces):
+        yield from (piece.text for piece in pieces if piece.text)
+
+
+_shared_llm = functools.cache(LLM)
+_shared_llm_lock = threading.Lock()
+
+
+def generate(
+    prompt: str, model: Model, params: SamplingParams | None = None, **chat_options: Any
+) -> str:
+    """The answer to one chat message. The model stays loaded for later calls."""
+    require(isinstance(prompt, str) and prompt, "the prompt", prompt, "text that is not empty")
+    require(isinstance(model, str | os.PathLike), "model", model, "a folder or a Hub id")
+    require_known("chat option", chat_options, _CHAT_OPTIONS)
+    params = _checked(params)
+    with _shared_llm_lock:
+        llm = _shared_llm(os.path.realpath(model) if os.path.isdir(model) else model)
+    return llm.chat([{"role": "user", "content": prompt}], params, **chat_options).text
+
+
+def load(model: Model, dequantize: bool = False, **options: Any) -> Transformer:
+    """The model as a plain Flax module: `module(token_ids)` gives logits, with no engine.
+
+    `dequantize` makes every weight a float32 parameter, for gradients. The options are `dtype`,
+    `kernels`, `engram` and `kv_cache_dtype`. The module keeps no cache, so it rounds keys and
+    values only if that is "packed".
+    """
+    require_known("option of load", options, ("dtype", "kv_cache_dtype", "kernels", "engram"))
+    settings = Options.from_keywords({"kv_cache_dtype": "float32", **options})
+    return Loader(model, settings, dequantize).read()

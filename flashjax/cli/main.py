@@ -1,0 +1,48 @@
+"""The entry point. Other packages add commands through the entry-point group `flashjax.commands`.
+
+Commands import JAX only once they run, so `--help` is instant.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import cyclopts
+
+from flashjax.cli.text import chat, generate
+from flashjax.errors import FlashjaxError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    app = cyclopts.App(
+        name="flashjax",
+        help="The JAX engine for DeepSeek-V4.1-Flash.",
+        version=lambda: metadata.version("flashjax"),
+        default_parameter=cyclopts.Parameter(negative_iterable=(), negative_none=()),
+    )
+    app.command(generate)
+    app.command(chat)
+    for entry in metadata.entry_points(group="flashjax.commands"):
+        app.command(entry.load(), name=entry.name)
+    try:
+        command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        command(*bound.args, **bound.kwargs)
+    except FlashjaxError as error:
+        return _fail(str(error))
+    except cyclopts.CycloptsError as error:
+        if isinstance(error.__cause__, FlashjaxError):  # From a dataclass's own checks.
+            return _fail(str(error.__cause__))
+        return _fail(f"{' '.join(str(error).split())} See --help.")
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has left. Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _fail(message: str) -> int:
+    print(f"flashjax: error: {message}", file=sys.stderr)
+    return 2

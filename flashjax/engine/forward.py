@@ -1,0 +1,127 @@
+"""The layers of a step, as compiled functions that update the cache in place.
+
+On a GPU the encoder and the decoder are one executable each. On a CPU, where a launch costs little
+beside the work, each stage is its own, and all the stages of one kind share a single compile.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Float, Int32
+
+from flashjax.cache.layout import Cache
+from flashjax.config import ModelConfig
+from flashjax.engine.batch import Batch
+from flashjax.model import stages
+from flashjax.model.context import Carry
+from flashjax.model.paged import LayerCache, PagedContext, Tokens, write_rows
+from flashjax.model.transformer import Transformer
+from pallas_kernels.backend import Backend
+
+# XLA keeps to 256 bits unless asked, and unpacking weights is bound by arithmetic.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+
+def executable(function: Callable[..., Any], backend: Backend, **options: Any) -> Any:
+    """`jax.jit`, for a function that is not called from inside another."""
+    return jax.jit(function, compiler_options=_CPU_OPTIONS if backend.on_cpu else None, **options)
+
+
+class _Call(NamedTuple):
+    """A stage without its weights."""
+
+    function: Callable[..., tuple[Carry, LayerCache]]
+    layer: int
+    takes_lookup: bool
+    uses: tuple[tuple[str, str, int], ...]  # A field of LayerCache, and its field and key in Cache.
+
+
+class Forward:
+    def __init__(self, model: Transformer, block_size: int, fused: bool) -> None:
+        config, backend = model.config, model.numerics.backend
+        self._embed = functools.partial(_embed, block_size=block_size, config=config, dtype=model.numerics.dtype)
+        self._embedding = model.embed.stored
+        calls, weights, encoder_size = [], [], 0
+        for stage in model.stages():
+            leaves, structure = jax.tree.flatten(stage.modules)
+            function = _compiled_stage(stage.run, structure, backend, fused)
+            calls.append(_Call(function, stage.layer, stage.run is stages.recall, _uses(config, stage)))
+            weights.append(leaves)
+            if stage.run is stages.compress:  # The encoder ends with the last of these.
+                encoder_size = len(calls)
+        self.run_half: Any = _run_fused if fused else _run_calls
+        self.halves = [
+            (tuple(calls[half]), weights[half])
+            for half in (slice(encoder_size), slice(encoder_size, None))
+        ]
+
+    def __call__(self, cache: Cache, batch: Batch) -> tuple[Cache, Carry]:
+        """Run a batch through every layer. The cache that is passed in is used up."""
+        batch = jax.device_put(batch)
+        table, carry = self._embed(self._embedding, cache.page_table, batch.tokens)
+        cache = cache._replace(page_table=table)
+        for calls, weights in self.halves:
+            cache, carry = self.run_half(calls, weights, cache, carry, batch)
+        return cache, carry
+
+
+@functools.partial(jax.jit, static_argnames=("block_size", "config", "dtype"), donate_argnums=1)
+def _embed(
+    embedding: Float[Array, "vocab hidden"],
+    page_table: Int32[Array, "ranks slots pages"],
+    fields: Int32[Array, "ranks fields tokens"],
+    block_size: int,
+    config: ModelConfig,
+    dtype: str,
+) -> tuple[Array, Carry]:
+    """Each token also enters its own page in the table, so the host never sends the table."""
+    tokens = Tokens(*fields[0])
+    opens_page = (tokens.position >= 0) & (tokens.position % block_size == 0)
+    where = (tokens.slot, tokens.position // block_size)
+    table = write_rows(page_table[0], where, tokens.page, opens_page)
+    return table[None], stages.embed(embedding, tokens.id, config, dtype)
+
+
+def _uses(config: ModelConfig, stage: stages.Stage) -> tuple[tuple[str, str, int], ...]:
+    uses, layer, source = [], stage.layer, config.kv_source(stage.layer)
+    if stage.run is stages.attend:
+        uses.append(("window", "windows", layer))
+    if stage.run in (stages.attend, stages.compress) and source is not None:
+        uses.append(("pages", "pages", source))
+    if stage.run is stages.compress and config.role(layer).ratio > 1:
+        uses.append(("open_groups", "open_groups", layer))
+    return tuple(uses)
+
+
+@functools.cache
+def _compiled_stage(run: Callable[..., Carry], structure: Any, backend: Backend, fused: bool) -> Any:
+    def stage(
+        weights: list[Array], owned: LayerCache, table: Array | None, carry: Carry, inputs: Any
+    ) -> tuple[Carry, LayerCache]:
+        cache, (fields, lookup) = jax.tree.map(
+            lambda by_rank: by_rank[0], (owned._replace(page_table=table), inputs)
+        )
+        context = PagedContext(backend, Tokens(*fields), cache)
+        carry = run(jax.tree.unflatten(structure, weights), carry, context, lookup)
+        return carry, jax.tree.map(lambda a: a[None], context.cache._replace(page_table=None))
+
+    stage.__name__ = run.__name__
+    return jax.jit(stage) if fused else executable(stage, backend, donate_argnums=1)
+
+
+def _run_calls(
+    calls: tuple[_Call, ...], weights: list[list[Array]], cache: Cache, carry: Carry, batch: Batch
+) -> tuple[Cache, Carry]:
+    for call, leaves in zip(calls, weights, strict=True):
+        owned = LayerCache(**{name: getattr(cache, field)[key] for name, field, key in call.uses})
+        table = None if owned.pages is None else cache.page_table
+        lookup = batch.lookups[call.layer] if call.takes_lookup else None
+        carry, owned = call.function(leaves, owned, table, carry, (batch.tokens, lookup))
+        for name, field, key in call.uses:
+            cache = cache._replace(**{field: getattr(cache, field) | {key: getattr(owned, name)}})
+    return cache, carry
+
+
+_run_fused = jax.jit(_run_calls, static_argnums=0, donate_argnums=2)
