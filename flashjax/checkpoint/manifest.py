@@ -30,6 +30,7 @@ def weights_of(model: nnx.Module) -> Iterator[Weight]:
         if not isinstance(variable, nnx.Variable):
             continue
         name = re.sub(r"(hc_attn|hc_ffn)\.", r"\1_", ".".join(map(str, path)))
+        name = re.sub(r"\.(?=compressor|indexer)", ".attn.", name)
         array, declaration = variable.get_value(), variable.declaration
         *shape, last = array.shape
         shape.append(last * array.dtype.itemsize // ITEM_SIZES[declaration.stored])

@@ -88,7 +88,7 @@ def _uses(config: ModelConfig, stage: stages.Stage) -> tuple[tuple[str, str, int
     uses, layer, source = [], stage.layer, config.kv_source(stage.layer)
     if stage.run is stages.attend:
         uses.append(("window", "windows", layer))
-    if stage.run in (stages.attend, stages.compress) and source is not None:
+    if stage.run in (stages.compress, stages.select, stages.attend) and source is not None:
         uses.append(("pages", "pages", source))
     if stage.run is stages.compress and config.role(layer).ratio > 1:
         uses.append(("open_groups", "open_groups", layer))

@@ -9,10 +9,11 @@ from pallas_kernels.indexer.select import Selection, Selector
 
 
 class Carry(NamedTuple):
-    """What one layer hands to the next."""
+    """What one stage hands to the next."""
 
     stream: Float[Array, "tokens copies hidden"]
     pre: Float32[Array, "tokens copies"]  # How the next sublayer mixes the copies.
+    output: Float[Array, "tokens hidden"]  # The latest sublayer's.
     groups: Int32[Array, "tokens topk"]  # The latest selection.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
 

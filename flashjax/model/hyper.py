@@ -29,10 +29,10 @@ class HyperConnection(nnx.Module):
         self.scale = declare("F32", (3,))
 
     @jax.named_scope("hyper_connection")
-    def __call__(self, carry: Carry, output: Float[Array, "tokens hidden"]) -> Carry:
+    def __call__(self, carry: Carry) -> Carry:
         """Write a sublayer's output into the stream that it read."""
         pre, post, comb = self.mixes(carry.stream)
-        stream = post[..., None] * output[:, None]
+        stream = post[..., None] * carry.output[:, None]
         for source in range(self.config.hc_mult):
             stream += comb[:, source, :, None] * carry.stream[:, source, None]
         return carry._replace(stream=stream.astype(carry.stream.dtype), pre=pre)

@@ -13,13 +13,20 @@ from pallas_kernels.indexer.select import Selector
 
 class Indexer(nnx.Module):
     def __init__(self, config: ModelConfig, role: Role) -> None:
-        self.config, self.role, self.rope = config, role, Rope.of(config, role)
+        self.config, self.role, self.rope = config, role, Rope.of(config, compressed=True)
         heads, width = config.index_n_heads, config.index_head_dim
         self.wq_b = Linear(config.q_lora_rank, heads * width, ("index_heads", None))
         self.weights_proj = Linear(config.hidden_size, heads, ("index_heads", "hidden"), "bfloat16")
         if role.writes:
             self.wk = Linear(config.head_dim, width, (None, None), "bfloat16")
             self.k_norm = RMSNorm(width, config.rms_norm_eps)
+
+    @jax.named_scope("write_groups")
+    def write_groups(self, latent: Float[Array, "tokens width"], context: Context) -> None:
+        """Keep the compressed row and the index key of each group that closes."""
+        keys = self.k_norm(self.wk(latent, context.backend))
+        starts = context.positions + 1 - self.role.ratio
+        context.write_groups(self.rope(latent, starts), self.rope(keys, starts), self.role.ratio)
 
     @jax.named_scope("indexer")
     def __call__(

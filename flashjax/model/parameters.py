@@ -1,8 +1,7 @@
 """Declaring weights, and the modules that hold a single one.
 
 A module is built abstract: each weight is a shape, a stored type and logical axes. Loading fills
-in the values, so no size has to fit in memory to be described. A weight's path in the model is
-its name in the checkpoint.
+in the values, so no size has to fit in memory to be described.
 """
 
 import dataclasses

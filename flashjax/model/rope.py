@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from flashjax.config import ModelConfig, Role, Yarn
+from flashjax.config import ModelConfig, Yarn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Rope:
     yarn: Yarn | None
 
     @classmethod
-    def of(cls, config: ModelConfig, role: Role) -> "Rope":
-        if role.ratio:
+    def of(cls, config: ModelConfig, compressed: bool) -> "Rope":
+        if compressed:
             return cls(config.qk_rope_head_dim, config.compress_rope_theta, config.rope_scaling)
         return cls(config.qk_rope_head_dim, config.rope_theta, None)
 

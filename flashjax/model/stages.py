@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, Integer
 
 from flashjax.config import ModelConfig
 from flashjax.model.attention import Attention
+from flashjax.model.compressor import Compressor
+from flashjax.model.indexer import Indexer
 from flashjax.model.context import Carry, Context
 from flashjax.model.engram import Engram, EngramInput
 from flashjax.model.hyper import HyperConnection, collapse
@@ -37,9 +39,11 @@ def embed(
     dtype: DTypeLike,
 ) -> Carry:
     tokens, copies = len(token_ids), config.hc_mult
+    embeddings = table[token_ids].astype(dtype)
     return Carry(
-        stream=table[token_ids].astype(dtype)[:, None].repeat(copies, 1),
+        stream=embeddings[:, None].repeat(copies, 1),
         pre=jnp.zeros((tokens, copies), jnp.float32).at[:, 0].set(1),
+        output=embeddings,
         groups=jnp.full((tokens, config.index_topk), -1, jnp.int32),
         candidates=jnp.zeros((tokens, config.candidate_topk_blocks), jnp.int32),
     )
@@ -49,22 +53,31 @@ def recall(engram: Engram, carry: Carry, context: Context, lookup: EngramInput) 
     return carry._replace(stream=engram(carry.stream, lookup, context.backend))
 
 
-def compress(modules: tuple[RMSNorm, Attention], carry: Carry, context: Context, _: None) -> Carry:
-    norm, attention = modules
-    attention.write_groups(norm(collapse(carry)), context)
+def compress(
+    modules: tuple[RMSNorm, Compressor, Indexer], carry: Carry, context: Context, _: None
+) -> Carry:
+    norm, compressor, indexer = modules
+    indexer.write_groups(compressor(norm(collapse(carry)), context), context)
     return carry
 
 
-def attend(
-    modules: tuple[RMSNorm, Attention, HyperConnection], carry: Carry, context: Context, _: None
+def select(
+    modules: tuple[RMSNorm, Attention, Indexer], carry: Carry, context: Context, _: None
 ) -> Carry:
-    norm, attention, connection = modules
-    output, carry = attention(norm(collapse(carry)), carry, context)
-    return connection(carry, output)
+    norm, attention, indexer = modules
+    x = norm(collapse(carry))
+    return indexer(x, attention.query_latent(x, context.backend), carry, context)
 
 
-def feed_forward(
-    modules: tuple[RMSNorm, MoE, HyperConnection], carry: Carry, context: Context, _: None
-) -> Carry:
-    norm, moe, connection = modules
-    return connection(carry, moe(norm(collapse(carry)), context))
+def attend(modules: tuple[RMSNorm, Attention], carry: Carry, context: Context, _: None) -> Carry:
+    norm, attention = modules
+    return carry._replace(output=attention(norm(collapse(carry)), carry.groups, context))
+
+
+def feed_forward(modules: tuple[RMSNorm, MoE], carry: Carry, context: Context, _: None) -> Carry:
+    norm, moe = modules
+    return carry._replace(output=moe(norm(collapse(carry)), context))
+
+
+def connect(connection: HyperConnection, carry: Carry, context: Context, _: None) -> Carry:
+    return connection(carry)

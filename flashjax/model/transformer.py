@@ -15,6 +15,8 @@ from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
 from flashjax.model import stages
 from flashjax.model.attention import Attention
+from flashjax.model.compressor import Compressor
+from flashjax.model.indexer import Indexer
 from flashjax.model.context import Carry
 from flashjax.model.engram import Engram, EngramInput, HashConstants, HostTable, traced_row_ids
 from flashjax.model.hyper import HyperConnection, collapse
@@ -44,12 +46,16 @@ class EngramHost:
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
-        self.layer = layer
+        self.layer, self.role = layer, config.role(layer)
         if layer in config.engram_layer_ids:
             table_rows = config.engram_num_embeddings[config.engram_layer_ids.index(layer)]
             self.engram = Engram(config, table_rows)
         self.attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.attn = Attention(config, config.role(layer))
+        if self.role.writes:
+            self.compressor = Compressor(config, self.role.ratio)
+        if self.role.selects:
+            self.indexer = Indexer(config, self.role)
+        self.attn = Attention(config, compressed=self.role.ratio > 0)
         self.hc_attn = HyperConnection(config)
         self.ffn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.ffn = MoE(config)
@@ -58,10 +64,14 @@ class Block(nnx.Module):
     def stages(self) -> Iterator[Stage]:
         if hasattr(self, "engram"):
             yield Stage(stages.recall, self.engram, self.layer)
-        if self.attn.role.writes:
-            yield Stage(stages.compress, (self.attn_norm, self.attn), self.layer)
-        yield Stage(stages.attend, (self.attn_norm, self.attn, self.hc_attn), self.layer)
-        yield Stage(stages.feed_forward, (self.ffn_norm, self.ffn, self.hc_ffn), self.layer)
+        if self.role.writes:
+            yield Stage(stages.compress, (self.attn_norm, self.compressor, self.indexer), self.layer)
+        if self.role.selects:
+            yield Stage(stages.select, (self.attn_norm, self.attn, self.indexer), self.layer)
+        yield Stage(stages.attend, (self.attn_norm, self.attn), self.layer)
+        yield Stage(stages.connect, self.hc_attn, self.layer)
+        yield Stage(stages.feed_forward, (self.ffn_norm, self.ffn), self.layer)
+        yield Stage(stages.connect, self.hc_ffn, self.layer)
 
 
 class Transformer(nnx.Module):
