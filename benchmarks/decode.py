@@ -73,7 +73,9 @@ def main(folder: Path) -> None:
 
     short, data = LLM(folder, kernels="xla", max_model_len=4096), np.ones(2**28, np.uint64)
     start_decoding(short)
-    rounds = [(read_bandwidth(data), step_seconds(longest), step_seconds(short)) for _ in range(ROUNDS)]
+    rounds = [
+        (read_bandwidth(data), step_seconds(longest), step_seconds(short)) for _ in range(ROUNDS)
+    ]
     bandwidth, at_longest, at_short = map(statistics.median, zip(*rounds, strict=True))
     read = bytes_per_token(Transformer(config))
     print(

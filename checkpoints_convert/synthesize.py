@@ -65,7 +65,9 @@ def write_random_checkpoint(
     require_integer("the seed", seed, 0)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FlashjaxError(f"{folder} exists and is not an empty folder; name a new one")
-    tokenizer = read_tokenizer(tokenizer_file) if tokenizer_file else generate_tokenizer(config.vocab_size)
+    tokenizer = (
+        read_tokenizer(tokenizer_file) if tokenizer_file else generate_tokenizer(config.vocab_size)
+    )
     config = fit_to_tokenizer(config, tokenizer)
     specs, rng = tensor_specs(Transformer(config)), np.random.default_rng(seed)
     size = sum(spec.size for spec in specs.values())

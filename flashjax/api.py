@@ -129,7 +129,7 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the cache. Requests that are still running end with `abort`."""
         self._engine.close()
-        gc.collect()  # JAX lets go of the host buffers that it adopted only at a collection.
+        gc.collect(0)  # JAX lets go of the host buffers that it adopted only at a collection.
 
     def __enter__(self) -> Self:
         return self
@@ -165,7 +165,9 @@ class LLM:
                 while not request.finish_reason:
                     self._engine.step()
 
-    def _pieces(self, prompt: Prompt | ChatPrompt, params: SamplingParams | None) -> Generator[Piece]:
+    def _pieces(
+        self, prompt: Prompt | ChatPrompt, params: SamplingParams | None
+    ) -> Generator[Piece]:
         """Bad input is refused now, and not when the first piece is asked for."""
         params = _checked(params)
         require(params.n == 1, "n", params.n, "1 in chat and stream; generate takes more")

@@ -144,7 +144,9 @@ class ModelConfig:
             yield "num_experts_per_tok must be at most n_routed_experts"
         if len(self.engram_num_embeddings) != len(self.engram_layer_ids):
             yield "engram_num_embeddings must have one entry for each of engram_layer_ids"
-        if not all(0 <= i < self.vocab_size for i in (*self.eos_token_id, self.engram_pad_token_id)):
+        if not all(
+            0 <= i < self.vocab_size for i in (*self.eos_token_id, self.engram_pad_token_id)
+        ):
             yield "eos_token_id and engram_pad_token_id must be inside the vocabulary"
 
     def _role_faults(self) -> Iterator[str]:
@@ -188,8 +190,13 @@ RELEASE = ModelConfig(
     sliding_window=128,
     rope_theta=10_000,
     compress_rope_theta=160_000,
-    rope_scaling=Yarn(factor=16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65_536),
-    compress_ratios=(0,) * 2 + (2,) * 18 + (1,) * 20 + (0,) * 3,  # The last three are the drafter's.
+    rope_scaling=Yarn(
+        factor=16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65_536
+    ),
+    compress_ratios=(0,) * 2
+    + (2,) * 18
+    + (1,) * 20
+    + (0,) * 3,  # The last three are the drafter's.
     kv_source_layer_ids=(2, 8, 14, 20),
     index_source_layer_ids=(2, 8, 14, 20, 24, 28, 32, 36),
     index_n_heads=32,

@@ -31,7 +31,9 @@ class Loader:
         dtype: str = options.dtype
         if dtype == "auto":
             dtype = "float32" if backend.on_cpu else "bfloat16"
-        self.model = Transformer(config, Numerics(dtype, options.kv_cache_dtype == "packed", backend))
+        self.model = Transformer(
+            config, Numerics(dtype, options.kv_cache_dtype == "packed", backend)
+        )
         self._dequantize = dequantize
         self.engram, self.free_after_loading = self._place_weights(options)
 

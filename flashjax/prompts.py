@@ -24,7 +24,9 @@ class RequestMaker(NamedTuple):
         ids = self._token_ids(prompt, name, reply_length=max(params.min_tokens, 1))
         self.config.check_token_ids("stop_token_ids", params.stop_token_ids)
         self.config.check_token_ids("logit_bias", params.logit_bias or ())
-        ends = frozenset((*params.stop_token_ids, *(() if params.ignore_eos else self.config.eos_token_id)))
+        ends = frozenset(
+            (*params.stop_token_ids, *(() if params.ignore_eos else self.config.eos_token_id))
+        )
         max_length = min(len(ids) + (params.max_tokens or self.max_model_len), self.max_model_len)
         requests = [
             Request(list(ids), params, max_length, ends, TextStream(self.tokenizer, params.stop))
@@ -41,7 +43,9 @@ class RequestMaker(NamedTuple):
 
     def _token_ids(self, prompt: Prompt, name: str, reply_length: int) -> list[int]:
         ids = encode(self.tokenizer, prompt) if isinstance(prompt, str) else as_list(prompt)
-        require(is_list(ids) and all(map(is_integer, ids)), name, prompt, "text or a list of token ids")
+        require(
+            is_list(ids) and all(map(is_integer, ids)), name, prompt, "text or a list of token ids"
+        )
         if not ids:
             raise FlashjaxError(f"{name} is empty; give it at least one token")
         if len(ids) + reply_length > self.max_model_len:

@@ -29,7 +29,9 @@ class Backend:
         return "pallas (interpreted)" if self.kernels == "pallas" and self.on_cpu else self.kernels
 
 
-def contract(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+def contract(
+    subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]
+) -> Float[Array, "..."]:
     """An einsum summed in float32. Float32 operands keep every bit; a GPU's default is TF32."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=jnp.float32)
@@ -48,7 +50,9 @@ def check_addressable(shape: Sequence[int], itemsize: int) -> None:
     """
     elements = math.prod(shape)
     if elements > 2**31 and elements * itemsize <= 2**32:
-        raise ValueError(f"an operand of shape {shape} overflows 32-bit offsets; store it as uint32")
+        raise ValueError(
+            f"an operand of shape {shape} overflows 32-bit offsets; store it as uint32"
+        )
 
 
 def launch(

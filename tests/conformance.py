@@ -7,12 +7,24 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
+from flashjax import SamplingParams
 from flashjax.checkpoint.shards import read_header
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "tiny"
 CASES = json.loads((DATA / "expected/cases.json").read_text(encoding="utf-8"))
 TEXT_CASES = ["short", "odd", "long"]
+# 320 tokens of pages: the three cases fit together, and two of `long` do not.
+SMALL_ENGINE = {
+    "dtype": "float32",
+    "kv_cache_dtype": "float32",
+    "kernels": "xla",
+    "max_model_len": 256,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 32,
+    "block_size": 8,
+    "num_pages": 40,
+}
 _TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "I32": np.int32, "U8": np.uint8}
 
 
@@ -36,3 +48,42 @@ def prompt_of(case):
 def assert_close(actual, wanted, tolerance=1e-4):
     assert np.isfinite(actual).all()
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance)
+
+
+def greedy(max_tokens, **params):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, **params)
+
+
+def log_softmax(logits):
+    shifted = np.asarray(logits, np.float64) - np.max(logits, -1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def as_array(logprobs):
+    """Whole-vocabulary logprobs, as `logprobs=-1` gives them."""
+    return np.array([[row[token] for token in range(len(row))] for row in logprobs])
+
+
+def whole_case(case, prompt_length=None):
+    """A prompt, and parameters under which the rest of the case follows with all its logprobs."""
+    ids = CASES[case]["input_ids"]
+    length = prompt_length or CASES[case]["prompt_len"]
+    return ids[:length], greedy(len(ids) - length, logprobs=-1, prompt_logprobs=-1)
+
+
+def assert_case(completion, case):
+    """Every logprob of the prompt and the reply, and the text, are the reference's."""
+    ids, length = CASES[case]["input_ids"], completion.prompt_tokens
+    assert completion.token_ids == ids[length:]
+    logprobs = as_array(completion.prompt_logprobs[1:] + completion.logprobs)
+    assert_close(logprobs, log_softmax(expected(f"exact/{case}")["logits"][:-1]))
+    if length == CASES[case]["prompt_len"]:
+        assert completion.text == CASES[case]["greedy_text"]
+
+
+def assert_idle(llm):
+    scheduler = llm._engine.scheduler
+    assert not scheduler.running
+    assert not scheduler.waiting
+    assert scheduler.pages.available == scheduler.pages.capacity
+    assert scheduler.slots.available == scheduler.slots.capacity

@@ -50,7 +50,11 @@ class CacheLayout:
 
         def rows(row_format: RowFormat | None, *shape: int) -> Any:
             floats = jax.ShapeDtypeStruct(shape, jnp.float32)
-            return jax.eval_shape(row_format.quantize, floats) if self.packed and row_format else floats
+            return (
+                jax.eval_shape(row_format.quantize, floats)
+                if self.packed and row_format
+                else floats
+            )
 
         pages, open_groups = {}, {}
         for layer in config.kv_source_layer_ids:

@@ -68,7 +68,10 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
 
 def _parse(content: dict[str, Any]) -> ModelConfig:
     named = content.get("architectures") or ["DeepseekV41ForCausalLM"]
-    for found, wanted in (content.get("model_type"), _MODEL_TYPE), (named, ["DeepseekV41ForCausalLM"]):
+    for found, wanted in (
+        (content.get("model_type"), _MODEL_TYPE),
+        (named, ["DeepseekV41ForCausalLM"]),
+    ):
         if found != wanted:
             raise FlashjaxError(
                 f"the architecture is {found!r}, but flashjax runs only {wanted!r}; "

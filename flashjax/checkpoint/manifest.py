@@ -49,7 +49,9 @@ def check_tensors(model: nnx.Module, tensors: Mapping[str, Tensor]) -> None:
     cure = "use the config.json and the shards of one and the same checkpoint"
     if missing := [name for name in expected if name not in tensors]:
         raise FlashjaxError(f"the checkpoint is missing the tensor {_some(missing)}; {cure}")
-    if extra := [name for name in tensors if name not in expected and not _NOT_TEXT.fullmatch(name)]:
+    if extra := [
+        name for name in tensors if name not in expected and not _NOT_TEXT.fullmatch(name)
+    ]:
         raise FlashjaxError(f"the checkpoint has the unexpected tensor {_some(extra)}; {cure}")
     for name, spec in expected.items():
         if (found := tensors[name].spec) != spec:

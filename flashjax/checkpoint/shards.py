@@ -98,7 +98,9 @@ def read_header(path: Path) -> dict[str, Tensor]:
             if name != "__metadata__"
         }
         for tensor in tensors.values():
-            sized = tensor.spec.dtype not in ITEM_SIZES or tensor.spec.size == tensor.end - tensor.start
+            sized = (
+                tensor.spec.dtype not in ITEM_SIZES or tensor.spec.size == tensor.end - tensor.start
+            )
             if not sized or tensor.start < 8 + length:
                 raise ValueError(tensor)
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -15,7 +15,9 @@ class Source:
     """The small files come first, so that a model that cannot run is refused before its download."""
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
-        require(isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id")
+        require(
+            isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id"
+        )
         self.name = os.fspath(model)
         self.folder = Path(self.name).expanduser()
         self._on_hub = isinstance(model, str) and bool(_HUB_ID.fullmatch(model))

@@ -41,7 +41,9 @@ def generate(
     if not prompts and not sys.stdin.isatty():
         prompts = (sys.stdin.read(),)
     if not (prompts and all(prompts)):
-        raise FlashjaxError("the prompt is empty; give some text as an argument or on standard input")
+        raise FlashjaxError(
+            "the prompt is empty; give some text as an argument or on standard input"
+        )
     if not as_json:
         _refuse_logprobs(params)
     with flashjax.LLM(model, **dataclasses.asdict(options)) as llm:
@@ -134,5 +136,7 @@ def _print_reply(llm: "LLM", prompt: Any, params: SamplingParams) -> Completion:
     reply = piece.completion
     assert reply is not None
     if reply.finish_reason == "length" and reply.reasoning and not reply.text:
-        logger.warning("the reply ran out of tokens while thinking; raise --max-tokens or use --no-thinking")
+        logger.warning(
+            "the reply ran out of tokens while thinking; raise --max-tokens or use --no-thinking"
+        )
     return reply

@@ -41,13 +41,17 @@ class _Call(NamedTuple):
 class Forward:
     def __init__(self, model: Transformer, block_size: int, fused: bool) -> None:
         config, backend = model.config, model.numerics.backend
-        self._embed = functools.partial(_embed, block_size=block_size, config=config, dtype=model.numerics.dtype)
+        self._embed = functools.partial(
+            _embed, block_size=block_size, config=config, dtype=model.numerics.dtype
+        )
         self._embedding = model.embed.stored
         calls, weights, encoder_size = [], [], 0
         for stage in model.stages():
             leaves, structure = jax.tree.flatten(stage.modules)
             function = _compiled_stage(stage.run, structure, backend, fused)
-            calls.append(_Call(function, stage.layer, stage.run is stages.recall, _uses(config, stage)))
+            calls.append(
+                _Call(function, stage.layer, stage.run is stages.recall, _uses(config, stage))
+            )
             weights.append(leaves)
             if stage.run is stages.compress:  # The encoder ends with the last of these.
                 encoder_size = len(calls)
@@ -96,7 +100,9 @@ def _uses(config: ModelConfig, stage: stages.Stage) -> tuple[tuple[str, str, int
 
 
 @functools.cache
-def _compiled_stage(run: Callable[..., Carry], structure: Any, backend: Backend, fused: bool) -> Any:
+def _compiled_stage(
+    run: Callable[..., Carry], structure: Any, backend: Backend, fused: bool
+) -> Any:
     def stage(
         weights: list[Array], owned: LayerCache, table: Array | None, carry: Carry, inputs: Any
     ) -> tuple[Carry, LayerCache]:

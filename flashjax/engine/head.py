@@ -77,7 +77,9 @@ class Ranking(NamedTuple):
 
 
 def rank(
-    logits: Float32[Array, "rows vocab"], tokens: Int32[Array, " rows"], counts: Sequence[int | None]
+    logits: Float32[Array, "rows vocab"],
+    tokens: Int32[Array, " rows"],
+    counts: Sequence[int | None],
 ) -> Ranking | None:
     """As much as the rows' `logprobs` settings call for."""
     wanted = [count for count in counts if count is not None]

@@ -47,7 +47,9 @@ class Runner:
         return [
             Outcome(
                 *sampled.get(request, (None, None)),
-                list(self._score(carry, request, request.positions_to_score(end), offsets[request])),
+                list(
+                    self._score(carry, request, request.positions_to_score(end), offsets[request])
+                ),
             )
             for request, _, end in chunks
         ]

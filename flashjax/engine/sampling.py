@@ -52,7 +52,9 @@ _INTEGERS = Settings._fields.index("temperature")
 class Sampler:
     def __init__(self, slots: int, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._history = History(*(jnp.zeros((slots, vocab_size), t) for t in ("int32", "float32", bool)))
+        self._history = History(
+            *(jnp.zeros((slots, vocab_size), t) for t in ("int32", "float32", bool))
+        )
         # Whose history each slot holds, and up to what length. Anything else is uploaded anew.
         self._holds: dict[int, tuple[weakref.ref[Request], int]] = {}
 
@@ -86,7 +88,9 @@ class Sampler:
 
     def _history_slot(self, request: Request) -> int:
         params, length = request.params, len(request.token_ids)
-        penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        penalized = (
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
         if not (penalized or params.logit_bias or params.min_tokens):
             return -1
         if self._holds.get(request.slot) != (weakref.ref(request), length):
@@ -122,7 +126,9 @@ def _sample(
     logits = jnp.where(settings.slot[:, None] >= 0, _penalize(logits, history, settings), logits)
     likeliest, greedy = logits.argmax(1).astype(jnp.int32), settings.temperature < _GREEDY_BELOW
     tokens = lax.cond(
-        greedy.all(), lambda: likeliest, lambda: jnp.where(greedy, likeliest, _draw(logits, settings))
+        greedy.all(),
+        lambda: likeliest,
+        lambda: jnp.where(greedy, likeliest, _draw(logits, settings)),
     )
     uses = history.uses.at[settings.slot, tokens].add(2, mode="drop", wrap_negative_indices=False)
     return history._replace(uses=uses), tokens
@@ -151,7 +157,9 @@ def _draw(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Arr
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
-    seeds = lax.bitcast_convert_type(jnp.stack([settings.seed_high, settings.seed_low], 1), jnp.uint32)
+    seeds = lax.bitcast_convert_type(
+        jnp.stack([settings.seed_high, settings.seed_low], 1), jnp.uint32
+    )
     return (jax.vmap(noise)(seeds, settings.position) - gaps).argmax(1).astype(jnp.int32)
 
 

@@ -116,4 +116,6 @@ class Scheduler:
             budget -= grant(prompts[0], math.ceil(budget * _OLDEST_PROMPT_SHARE))
         for request in sorted(prompts, key=lambda request: request.uncomputed):
             budget -= grant(request, budget)
-        return [Chunk(r, r.computed, r.computed + tokens) for r, tokens in granted.items() if tokens]
+        return [
+            Chunk(r, r.computed, r.computed + tokens) for r, tokens in granted.items() if tokens
+        ]

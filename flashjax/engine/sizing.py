@@ -17,7 +17,11 @@ _SAMPLER_BYTES = 9  # Kept for each slot and token of the vocabulary.
 
 def choose_limits(config: ModelConfig, numerics: Numerics, options: Options, free: int) -> Limits:
     """`free` is the device's memory once the weights are loaded."""
-    on_cpu, group, trained = numerics.backend.on_cpu, config.whole_groups, config.max_position_embeddings
+    on_cpu, group, trained = (
+        numerics.backend.on_cpu,
+        config.whole_groups,
+        config.max_position_embeddings,
+    )
     block_size = options.block_size or math.ceil(_BLOCK_SIZE / group) * group
     length = options.max_model_len or trained
     require(block_size % group == 0, "block_size", block_size, f"a multiple of {group}")
@@ -32,7 +36,9 @@ def choose_limits(config: ModelConfig, numerics: Numerics, options: Options, fre
     )
     layout = cache_layout(config, numerics, limits)
     page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
-    fixed = size_in_bytes(layout.abstract()) + limits.max_num_seqs * config.vocab_size * _SAMPLER_BYTES
+    fixed = (
+        size_in_bytes(layout.abstract()) + limits.max_num_seqs * config.vocab_size * _SAMPLER_BYTES
+    )
     fixed += scratch_estimate(config, limits)
     if (room := (free - fixed) // page) < 1:
         raise FlashjaxError(
@@ -50,7 +56,9 @@ def choose_limits(config: ModelConfig, numerics: Numerics, options: Options, fre
     if pages < one_context:
         held = f"the cache's {pages} pages hold {pages * block_size} tokens"
         if options.max_model_len:
-            raise FlashjaxError(f"max_model_len is {length}, but {held}; lower it or raise num_pages")
+            raise FlashjaxError(
+                f"max_model_len is {length}, but {held}; lower it or raise num_pages"
+            )
         logger.warning("%s, so max_model_len is that and not the model's %d", held, length)
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
 
@@ -73,6 +81,8 @@ def scratch_estimate(config: ModelConfig, limits: Limits) -> int:
     experts = config.num_experts_per_tok * (config.hidden_size + config.moe_intermediate_size)
     activations = limits.max_num_batched_tokens * 3 * (stream + queries + experts)
     gathered_rows = 256 * (config.sliding_window + config.index_topk) * config.head_dim
-    expanded_weight = (stream + config.hidden_size) * config.engram_rows_per_token * config.engram_head_dim
+    expanded_weight = (
+        (stream + config.hidden_size) * config.engram_rows_per_token * config.engram_head_dim
+    )
     logits = limits.max_num_seqs * 6 * config.vocab_size
     return 4 * (activations + gathered_rows + expanded_weight + logits)

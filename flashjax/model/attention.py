@@ -33,7 +33,10 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Float[Array, "tokens hidden"], groups: Int32[Array, "tokens topk"], context: Context
+        self,
+        x: Float[Array, "tokens hidden"],
+        groups: Int32[Array, "tokens topk"],
+        context: Context,
     ) -> Float[Array, "tokens hidden"]:
         config, backend, positions = self.config, context.backend, context.positions
         latent = self.query_latent(x, backend)

@@ -34,7 +34,11 @@ class Router(Linear):
 
 class RoutedExperts(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        count, hidden, width = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+        count, hidden, width = (
+            config.n_routed_experts,
+            config.hidden_size,
+            config.moe_intermediate_size,
+        )
         self.w1 = Matrix((count, width, hidden), ("experts", "expert_width", "hidden"), "mxfp4")
         self.w3 = Matrix((count, width, hidden), ("experts", "expert_width", "hidden"), "mxfp4")
         self.w2 = Matrix((count, hidden, width), ("experts", "hidden", "expert_width"), "mxfp4")

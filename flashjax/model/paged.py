@@ -112,7 +112,9 @@ class PagedContext:
             seen = self.positions[row] + jnp.arange(1 - window, 1) >= 0
             if selected is not None:
                 compressed = self._read_groups(self.tokens.slot[row], jnp.maximum(selected, 0))
-                rows = jnp.concatenate([rows, COMPRESSED_FORMAT.dequantize(compressed, query.dtype)])
+                rows = jnp.concatenate(
+                    [rows, COMPRESSED_FORMAT.dequantize(compressed, query.dtype)]
+                )
                 seen = jnp.concatenate([seen, selected >= 0])
             return attend(query, rows, seen, sink)
 

@@ -18,7 +18,15 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense import dense_product
-from pallas_kernels.formats import BLOCK, CODES_PER_WORD, FP8_ROWS, MXFP4, Packed, Stored, dequantize_tiles
+from pallas_kernels.formats import (
+    BLOCK,
+    CODES_PER_WORD,
+    FP8_ROWS,
+    MXFP4,
+    Packed,
+    Stored,
+    dequantize_tiles,
+)
 
 type Axes = tuple[str | None, ...]
 type Format = Literal["bfloat16", "fp8_tiles", "fp8_rows", "mxfp4"]

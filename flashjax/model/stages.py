@@ -15,10 +15,10 @@ from jaxtyping import Array, Float, Integer
 from flashjax.config import ModelConfig
 from flashjax.model.attention import Attention
 from flashjax.model.compressor import Compressor
-from flashjax.model.indexer import Indexer
 from flashjax.model.context import Carry, Context
 from flashjax.model.engram import Engram, EngramInput
 from flashjax.model.hyper import HyperConnection, collapse
+from flashjax.model.indexer import Indexer
 from flashjax.model.moe import MoE
 from flashjax.model.parameters import RMSNorm
 

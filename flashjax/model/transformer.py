@@ -16,10 +16,10 @@ from flashjax.errors import FlashjaxError
 from flashjax.model import stages
 from flashjax.model.attention import Attention
 from flashjax.model.compressor import Compressor
-from flashjax.model.indexer import Indexer
 from flashjax.model.context import Carry
 from flashjax.model.engram import Engram, EngramInput, HashConstants, HostTable, traced_row_ids
 from flashjax.model.hyper import HyperConnection, collapse
+from flashjax.model.indexer import Indexer
 from flashjax.model.moe import MoE
 from flashjax.model.parameters import Linear, Matrix, RMSNorm
 from flashjax.model.stages import Stage
@@ -65,7 +65,9 @@ class Block(nnx.Module):
         if hasattr(self, "engram"):
             yield Stage(stages.recall, self.engram, self.layer)
         if self.role.writes:
-            yield Stage(stages.compress, (self.attn_norm, self.compressor, self.indexer), self.layer)
+            yield Stage(
+                stages.compress, (self.attn_norm, self.compressor, self.indexer), self.layer
+            )
         if self.role.selects:
             yield Stage(stages.select, (self.attn_norm, self.attn, self.indexer), self.layer)
         yield Stage(stages.attend, (self.attn_norm, self.attn), self.layer)
@@ -80,7 +82,9 @@ class Transformer(nnx.Module):
     def __init__(self, config: ModelConfig, numerics: Numerics | None = None) -> None:
         self.config, self.numerics = config, numerics or Numerics()
         self.engram_host: EngramHost | None = None  # Set by loading, as it needs the tokenizer.
-        self.embed = Matrix((config.vocab_size, config.hidden_size), ("vocab", "hidden"), "bfloat16")
+        self.embed = Matrix(
+            (config.vocab_size, config.hidden_size), ("vocab", "hidden"), "bfloat16"
+        )
         self.layers = nnx.List(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.head = Linear(config.hidden_size, config.vocab_size, ("vocab", "hidden"), "bfloat16")
@@ -127,7 +131,9 @@ class Transformer(nnx.Module):
         lookups: dict[int, Any] = dict(zip(self.config.engram_layer_ids, row_ids, strict=True))
         for layer, table in host.tables.items():
             rows = table(np.zeros(lookups[layer].shape, np.int32))
-            lookups[layer] = jax.pure_callback(table, rows, lookups[layer], vmap_method="expand_dims")
+            lookups[layer] = jax.pure_callback(
+                table, rows, lookups[layer], vmap_method="expand_dims"
+            )
         return lookups
 
 

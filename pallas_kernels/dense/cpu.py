@@ -48,7 +48,9 @@ def _scales(weight: Packed) -> Float32[Array, "tile_rows 1 inner"]:
     return (decode_e8m0(weight.scale) * E4M3_SHORTFALL).repeat(BLOCK, 1)[:, None]
 
 
-def _one_token(x: Float32[Array, "groups inner"], weight: Stored, out: int) -> Float32[Array, "out"]:
+def _one_token(
+    x: Float32[Array, "groups inner"], weight: Stored, out: int
+) -> Float32[Array, "out"]:
     groups, inner = x.shape
     factors = x.repeat(out // groups // BLOCK, 0)[:, None]  # One row for each row of tiles.
     if isinstance(weight, Packed):

@@ -1,0 +1,70 @@
+import os
+import shutil
+import tempfile
+
+# Before JAX is imported. The tests are bound by compile time, which the lower level cuts by a
+# third. Subprocesses share this run's compiled code, and the user's cache is left alone.
+_COMPILED = tempfile.mkdtemp(prefix="flashjax-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _COMPILED)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if not shutil.which("nvidia-smi") and not shutil.which("rocminfo"):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+from conformance import SMALL_ENGINE, TINY  # noqa: E402
+
+from flashjax import LLM  # noqa: E402
+from pallas_kernels.backend import Backend  # noqa: E402
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_COMPILED, ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def platform(request):
+    """A test that takes this is also one of `pytest -m gpu`."""
+    if request.param != jax.default_backend():
+        pytest.skip(f"JAX is not on a {request.param}")
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["xla", "pallas"])
+def backend(request, platform):
+    return Backend(request.param, platform)
+
+
+@pytest.fixture(scope="session")
+def engine():
+    """Makes engines in `exact` mode, once for each set of options.
+
+    Engines share compiled code if their pools and slots have the same sizes.
+    """
+    made = {}
+
+    def make(**options):
+        options = SMALL_ENGINE | options
+        key = frozenset(options.items())
+        if key not in made:
+            made[key] = LLM(TINY, **options)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def llm(engine):
+    return engine()
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A copy of the tiny checkpoint, to damage."""
+    return shutil.copytree(TINY, tmp_path / "tiny")
