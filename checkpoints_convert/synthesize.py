@@ -19,9 +19,8 @@ from flashjax.checkpoint.shards import TensorSpec
 from flashjax.checkpoint.source import CONFIG, TOKENIZER
 from flashjax.config import RELEASE, ModelConfig
 from flashjax.errors import FlashjaxError, first_line, require_integer
-from flashjax.inputs.chat import IMAGE_TOKEN
 from flashjax.inputs.engram import bucket_primes, token_classes
-from flashjax.inputs.tokenizer import read_tokenizer
+from flashjax.inputs.tokenizer import IMAGE_TOKEN, read_tokenizer
 from flashjax.model.transformer import Transformer
 from flashjax.report import logger, size_text
 
@@ -86,7 +85,7 @@ def write_random_checkpoint(
             path.unlink()
         if isinstance(error, OSError):
             raise FlashjaxError(
-                f"cannot write the checkpoint to {folder} ({first_line(error)}); choose another place"
+                f"cannot write to {folder} ({first_line(error)}); choose another place"
             ) from error
         raise
     logger.info("wrote %s of random weights to %s", size_text(size), folder)
@@ -109,7 +108,7 @@ def _random_pieces(
             # Any sign and mantissa, with a size from 1/2 to 8.
             yield codes if spec.dtype == "I8" else (codes & 0x9F) + np.uint8(0x30)
         else:
-            values = rng.standard_normal(count, np.float32)
+            values: np.ndarray = rng.standard_normal(count, np.float32)
             if name.endswith(("norm.weight", "_scale", "q_weight", "k_weight")):
                 values = 1 + values / 8
             elif name.endswith("bias"):

@@ -5,7 +5,7 @@ import string
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from flashjax.inputs.chat import IMAGE_TOKEN
+from flashjax.inputs.tokenizer import IMAGE_TOKEN
 
 BOS, EOS, PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
 _CHAT_TOKENS = (

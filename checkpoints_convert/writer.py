@@ -28,7 +28,8 @@ def write_shards(
         shards[-1].append(name)
         filled += spec.size
 
-    total, weight_map = sum(spec.size for spec in specs.values()), {}
+    total = sum(spec.size for spec in specs.values())
+    weight_map: dict[str, str] = {}
     with progress("Writing", total, in_bytes=True) as advance:
         for number, names in enumerate(shards, 1):
             path = folder / f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 from jaxtyping import Float32
@@ -20,7 +20,6 @@ from flashjax.engine.runner import Runner
 from flashjax.engine.scheduler import Scheduler
 from flashjax.engine.sizing import choose_limits
 from flashjax.errors import FlashjaxError, is_integer, require, require_known
-from flashjax.inputs.chat import ChatPrompt, ChatTemplate, Messages, ReplyParser
 from flashjax.loading import Loader
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
@@ -28,6 +27,10 @@ from flashjax.prompts import Prompt, RequestMaker, as_list, is_list
 from flashjax.report import logger
 from flashjax.sampling_params import SamplingParams
 
+if TYPE_CHECKING:
+    from flashjax.inputs.chat import ChatTemplate, ReplyParser
+
+type Messages = Sequence[Mapping[str, Any]]
 type Model = str | os.PathLike[str]
 type Tools = Sequence[Mapping[str, Any]]
 
@@ -64,7 +67,6 @@ class LLM:
             runner.warm_up()
         self._engine = Engine(Scheduler(limits), runner)
         self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len)
-        self._template = ChatTemplate(loader.tokenizer)
 
     def generate(
         self,
@@ -99,8 +101,9 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
     ) -> Completion:
         """The next turn of a conversation, given as OpenAI's message dicts."""
-        prompt = self._template.render(messages, thinking, reasoning_effort, tools, tool_choice)
-        *_, last = self._pieces(prompt, params)
+        *_, last = self._chat_pieces(
+            messages, params, thinking, reasoning_effort, tools, tool_choice
+        )
         return cast(Completion, last.completion)
 
     def stream(
@@ -116,7 +119,7 @@ class LLM:
         prompt: Any = prompt_or_messages
         require_known("chat option", chat_options, _CHAT_OPTIONS)
         if chat_options or (is_list(prompt) and prompt and isinstance(prompt[0], Mapping)):
-            prompt = self._template.render(prompt, **chat_options)
+            return _texts(self._chat_pieces(prompt, params, **chat_options))
         return _texts(self._pieces(prompt, params))
 
     def logits(self, token_ids: Sequence[int]) -> Float32[np.ndarray, "tokens vocab"]:
@@ -145,6 +148,12 @@ class LLM:
     def __repr__(self) -> str:
         return f"<LLM {self._summary}>"
 
+    @functools.cached_property
+    def _template(self) -> "ChatTemplate":
+        from flashjax.inputs.chat import ChatTemplate  # Only chats need its large library.
+
+        return ChatTemplate(self._requests.tokenizer)
+
     def _check_open(self) -> None:
         if self._engine.runner is None:
             raise FlashjaxError("this LLM has been closed; make a new one")
@@ -165,19 +174,19 @@ class LLM:
                 while not request.finish_reason:
                     self._engine.step()
 
-    def _pieces(
-        self, prompt: Prompt | ChatPrompt, params: SamplingParams | None
+    def _chat_pieces(
+        self, messages: Messages, params: SamplingParams | None, *options: Any, **named: Any
     ) -> Generator[Piece]:
+        prompt = self._template.render(messages, *options, **named)
+        return _parsed(self._pieces(prompt.token_ids, params), prompt.reply_parser())
+
+    def _pieces(self, prompt: Prompt, params: SamplingParams | None) -> Generator[Piece]:
         """Bad input is refused now, and not when the first piece is asked for."""
         params = _checked(params)
         require(params.n == 1, "n", params.n, "1 in chat and stream; generate takes more")
         self._check_open()
-        parser = None
-        if isinstance(prompt, ChatPrompt):
-            prompt, parser = prompt.token_ids, ReplyParser(prompt)
         (request,) = self._requests.for_reply(prompt, params, "the prompt")
-        pieces = self._raw_pieces(request)
-        return _parsed(pieces, parser) if parser else pieces
+        return self._raw_pieces(request)
 
     def _raw_pieces(self, request: Request) -> Generator[Piece]:
         text, sent = request.text, 0
@@ -200,7 +209,8 @@ def _checked(params: Any) -> SamplingParams:
 
 
 def _completion(request: Request) -> Completion:
-    assert request.text is not None and request.finish_reason is not None
+    assert request.text is not None
+    assert request.finish_reason is not None
     params = request.params
     prompt_logprobs: list[Any] = [None, *request.prompt_scores]
     return Completion(
@@ -213,7 +223,7 @@ def _completion(request: Request) -> Completion:
     )
 
 
-def _parsed(pieces: Generator[Piece], parser: ReplyParser) -> Generator[Piece]:
+def _parsed(pieces: Generator[Piece], parser: "ReplyParser") -> Generator[Piece]:
     with contextlib.closing(pieces):
         for _, text, completion in pieces:
             reasoning, answer = parser.push(text, last=completion is not None)
@@ -247,7 +257,7 @@ def generate(
     require_known("chat option", chat_options, _CHAT_OPTIONS)
     params = _checked(params)
     with _shared_llm_lock:
-        llm = _shared_llm(os.path.realpath(model) if os.path.isdir(model) else model)
+        llm = _shared_llm(os.path.realpath(model) if os.path.isdir(model) else os.fspath(model))
     return llm.chat([{"role": "user", "content": prompt}], params, **chat_options).text
 
 

@@ -77,7 +77,7 @@ def _encode_e4m3(x: Float32[Array, "..."]) -> UInt8[Array, "..."]:
 def _encode_e2m1(
     x: Float32[Array, "*rows blocks block"], scale: Float32[Array, "*rows blocks"]
 ) -> UInt32[Array, "*rows words"]:
-    """Round x / scale to E2M1. It compares with scaled midpoints, as a GPU's division is inexact."""
+    """Round x / scale to E2M1. It compares with scaled midpoints: GPUs divide inexactly."""
     size, codes = jnp.abs(x), jnp.signbit(x).astype(jnp.uint32) << 3
     for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
         edge = midpoint * scale[..., None]

@@ -75,9 +75,9 @@ def compile_offline(fn: Callable[..., Any], *args: Any, target: str) -> list[Ker
 
 def _triton_calls(op: ir.Operation) -> Iterator[ir.DictAttr]:
     """Yield the backend config of each Triton custom call nested under `op`."""
-    if op.name == "stablehlo.custom_call":
-        if ir.StringAttr(op.attributes["call_target_name"]).value == "__gpu$xla.gpu.triton":
-            yield ir.DictAttr(op.attributes["mhlo.backend_config"])
+    is_call = op.name == "stablehlo.custom_call"
+    if is_call and ir.StringAttr(op.attributes["call_target_name"]).value == "__gpu$xla.gpu.triton":
+        yield ir.DictAttr(op.attributes["mhlo.backend_config"])
     for region in op.regions:
         for block in region:
             for child in block:

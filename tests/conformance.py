@@ -25,6 +25,7 @@ SMALL_ENGINE = {
     "block_size": 8,
     "num_pages": 40,
 }
+FEW_SIZES = {"max_num_batched_tokens": 8}  # Each case then takes steps of 8 and of 1 only.
 _TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "I32": np.int32, "U8": np.uint8}
 
 

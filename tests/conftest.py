@@ -2,14 +2,13 @@ import os
 import shutil
 import tempfile
 
-# Before JAX is imported. The tests are bound by compile time, which the lower level cuts by a
-# third. Subprocesses share this run's compiled code, and the user's cache is left alone.
+# Before JAX is imported. The tests are bound by compile time, which these flags
+# cut. Subprocesses share this run's compiled code, and the user's cache is left alone.
 _COMPILED = tempfile.mkdtemp(prefix="flashjax-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _COMPILED)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if not shutil.which("nvidia-smi") and not shutil.which("rocminfo"):
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0")
 
 import jax  # noqa: E402
 import pytest  # noqa: E402

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from conformance import CASES, SMALL_ENGINE, TINY, greedy
 
-from flashjax.cli.main import main
+main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
 
 ROOT, SHORT = Path(__file__).parents[1], CASES["short"]
 ENGINE = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_ENGINE.items()]
@@ -29,7 +29,7 @@ def test_generate(capsys, monkeypatch):
 
 
 def test_generate_a_batch_as_json(capsys):
-    flags = ["--json", "--logprobs", "1", "--logit-bias.1", "-50"]
+    flags = ["--json", "--logprobs", "1", "--logit-bias", '{"1": -50}']
     assert main(["generate", SHORT["prompt"], CASES["odd"]["prompt"], *flags, *GREEDY]) == 0
     first, second = map(json.loads, capsys.readouterr().out.split("\n")[:-1])
     assert (first["text"], len(first["logprobs"])) == (SHORT["greedy_text"], 24)

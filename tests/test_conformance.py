@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from conformance import (
     CASES,
+    FEW_SIZES,
     TEXT_CASES,
     TINY,
     assert_close,
@@ -42,7 +43,7 @@ def together(module):
 
 @pytest.mark.parametrize("case", TEXT_CASES)
 def test_exact_logits(engine, backend, case):
-    logits = engine(kernels=backend.kernels).logits(CASES[case]["input_ids"])
+    logits = engine(**FEW_SIZES, kernels=backend.kernels).logits(CASES[case]["input_ids"])
     assert logits.dtype == np.float32
     assert_close(logits, expected(f"exact/{case}")["logits"])
 
@@ -50,7 +51,7 @@ def test_exact_logits(engine, backend, case):
 @pytest.mark.parametrize("case", TEXT_CASES)
 def test_greedy_text(engine, backend, case):
     wanted = CASES[case]
-    llm = engine(kernels=backend.kernels)
+    llm = engine(**FEW_SIZES, kernels=backend.kernels)
     (completion,) = llm.generate([wanted["prompt"]], greedy(len(wanted["greedy_ids"])))
     assert completion.prompt_tokens == len(prompt_of(case))
     assert completion.token_ids == wanted["greedy_ids"]
@@ -59,7 +60,7 @@ def test_greedy_text(engine, backend, case):
 
 @pytest.mark.parametrize("case", TEXT_CASES)
 def test_packed_cache(engine, backend, case):
-    llm = engine(kernels=backend.kernels, kv_cache_dtype="packed")
+    llm = engine(**FEW_SIZES, kernels=backend.kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
 
 

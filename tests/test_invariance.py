@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from conformance import (
     CASES,
+    FEW_SIZES,
     SMALL_ENGINE,
     TEXT_CASES,
     TINY,
@@ -61,16 +62,15 @@ def test_any_batch(engine, options):
     assert_idle(llm)
 
 
-def test_preemption(engine):
-    """The prompts fill the pool exactly, and their replies then outgrow it."""
-    llm, cases = engine(long_prefill_token_threshold=5), ["odd", "odd", "odd", "long"]
-    before = llm._engine.scheduler.preemptions
-    for server in llm, engine():
-        completions = server.generate(*zip(*map(whole_case, cases), strict=True))
-        for completion, case in zip(completions, cases, strict=True):
-            assert_case(completion, case)
-        assert_idle(server)
+@pytest.mark.parametrize("threshold", [0, 5], ids=["while decoding", "in the prompt"])
+def test_preemption(engine, threshold):
+    """An older request grows until it needs the pages of `long`."""
+    llm = engine(long_prefill_token_threshold=threshold)
+    before, (prompt, params) = llm._engine.scheduler.preemptions, whole_case("long")
+    _, completion = llm.generate([prompt[:100], prompt], [greedy(30, ignore_eos=True), params])
     assert llm._engine.scheduler.preemptions > before
+    assert_case(completion, "long")
+    assert_idle(llm)
 
 
 def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
@@ -112,7 +112,7 @@ def test_the_fused_halves_that_a_gpu_runs():
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, backend, cache, monkeypatch):
-    llm = engine(kernels=backend.kernels, kv_cache_dtype=cache)
+    llm = engine(**FEW_SIZES, kernels=backend.kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]
     runner, embed = llm._engine.runner, llm._engine.runner.forward._embed
 
@@ -136,7 +136,7 @@ def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, backend, cach
 @pytest.mark.parametrize("cache", ["float32", "packed"])
 def test_an_all_zero_row(engine, cache, monkeypatch):
     """With an epsilon of 1e-20, each norm and each quantiser's scale is at its floor."""
-    llm = engine(kv_cache_dtype=cache)
+    llm = engine(**FEW_SIZES, kv_cache_dtype=cache)
     ids = prompt_of("odd")[:29]
     clean, embedding = llm.logits(ids), llm._engine.runner.forward._embedding
     monkeypatch.setattr(llm._engine.runner.forward, "_embedding", embedding.at[767].set(0))

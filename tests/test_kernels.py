@@ -48,6 +48,11 @@ def test_dense_product(tokens, kind, groups, platform):
     actual = jax.jit(dense_product, static_argnums=2)(x, weight, Backend("xla", platform))
     assert relative_error(actual, wanted) < 1e-5
 
+    # What a GPU runs by default. On a CPU, `scaled_dot` is JAX's own expansion of it.
+    as_on_gpu = jax.jit(dense_product, static_argnums=2)
+    actual = as_on_gpu(jnp.asarray(x, jnp.bfloat16), weight, Backend("xla", "gpu"))
+    assert relative_error(actual, wanted) < 1e-2
+
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width", "dtype", "tolerance"),
@@ -93,7 +98,7 @@ def test_every_pair_gets_a_row_of_its_own_in_a_tile_of_its_expert():
         assert (tiles.row[chosen < 0] == -1).all()
         assert (tiles.token[rows] == token).all()
         assert (tiles.expert[rows // tile_rows] == chosen[token, choice]).all()
-        assert set(rows // tile_rows) == set(range(tiles.count))
+        assert set(rows // tile_rows) == set(range(tiles.used))
         assert tiles.expert.max() < experts
 
 

@@ -230,7 +230,7 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
     )
     assert min(pool.index_keys.data.nbytes, pool.kv.data.nbytes) > 2**31
     position, zeros = np.arange(64, dtype=np.int32), np.zeros(64, np.int32)
-    tokens = Tokens(zeros, position, zeros, zeros + pages - 1, zeros, zeros + 64)
+    tokens = Tokens(*jnp.array([zeros, position, zeros, zeros + pages - 1, zeros, zeros + 64]))
     kv = np.random.default_rng(0).standard_normal((64, 128), np.float32)
     keys = np.eye(64, 128, dtype=np.float32)
 
@@ -272,7 +272,7 @@ def test_expert_383_of_a_stack_over_2_gib(backend):
     def run(stack, expert):
         down = jax.tree.map(lambda a: a.reshape(len(a), hidden, -1), stack)
         weights = ExpertWeights(stack, stack, down)
-        return routed_experts(x, jnp.full((1, 1), expert), gates, weights, 10, backend)
+        return routed_experts(jnp.array(x), jnp.full((1, 1), expert), gates, weights, 10, backend)
 
     stack = jax.tree.map(lambda a: jnp.pad(a, ((383, 0), (0, 0), (0, 0))), last)
     assert stack.data.nbytes > 2**31

@@ -11,14 +11,14 @@ from flashjax.errors import FlashjaxError, first_line, is_number, require
 
 _MODEL_TYPE = "deepseek_v41"
 _TOP_LEVEL = ("bos_token_id", "eos_token_id", "image_token_id")
-_QUANTIZATION = {
+_QUANTIZATION: dict[str, Any] = {
     "quant_method": "fp8",
     "weight_block_size": [32, 32],
     "scale_fmt": "ue8m0",
     "expert_dtype": "fp4",
 }
 # Switches that the architecture has only one setting for. A file may leave them out.
-_FIXED = {
+_FIXED: dict[str, Any] = {
     "num_key_value_heads": 1,
     "hidden_act": "silu",
     "attention_bias": False,
@@ -81,8 +81,8 @@ def _parse(content: dict[str, Any]) -> ModelConfig:
     for name, wanted in _QUANTIZATION.items():
         if quantization.get(name) != wanted:
             raise FlashjaxError(
-                f"quantization_config.{name} is {quantization.get(name)!r}, but flashjax reads only "
-                f"{wanted!r}; use DeepSeek's own FP8 and MXFP4 checkpoint"
+                f"quantization_config.{name} is {quantization.get(name)!r}, but flashjax reads "
+                f"only {wanted!r}; use DeepSeek's own FP8 and MXFP4 checkpoint"
             )
     values = {name: content[name] for name in _TOP_LEVEL if content.get(name) is not None}
     values = _section(content, "text_config") | values

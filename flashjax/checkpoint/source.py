@@ -12,7 +12,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source:
-    """The small files come first, so that a model that cannot run is refused before its download."""
+    """The small files come first, so a model that cannot run is refused before its download."""
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         require(

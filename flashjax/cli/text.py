@@ -1,10 +1,10 @@
-"""`flashjax generate` and `flashjax chat`. Answers go to standard output, all else to standard error."""
+"""`flashjax generate` and `flashjax chat`. Only answers go to standard output."""
 
 import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
@@ -17,11 +17,18 @@ from flashjax.report import logger
 from flashjax.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from flashjax.api import LLM
+    from flashjax.api import Piece
 
-SamplingFlags = Annotated[SamplingParams, Parameter(name="*", group="Sampling")]
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _SamplingFlags(SamplingParams):
+    logit_bias: dict[str, float] | None = None  # type: ignore[assignment]
+    """Added to these tokens' logits, as JSON: {"5": -100}."""
+
+
+SamplingFlags = Annotated[_SamplingFlags, Parameter(name="*", group="Sampling")]
 EngineFlags = Annotated[Options, Parameter(name="*", group="Engine")]
-_DEFAULT_PARAMS, _DEFAULT_OPTIONS = SamplingParams(), Options()
+_DEFAULT_PARAMS, _DEFAULT_OPTIONS = _SamplingFlags(), Options()
 
 
 def generate(
@@ -71,7 +78,8 @@ def chat(
     """Answer a message, or hold a conversation.
 
     Args:
-        message: With none, each line of standard input is a turn. Ctrl-C stops a reply, and Ctrl-D ends the conversation.
+        message: With none, each line of standard input is a turn. Ctrl-C stops a reply,
+            and Ctrl-D ends the conversation.
         model: A checkpoint's folder, or a Hub id.
         system: A system prompt.
         thinking: Reason before answering. The reasoning goes to standard error.
@@ -92,7 +100,7 @@ def chat(
 
         def take_turn(text: str) -> None:
             asked = [*history, {"role": "user", "content": text}]
-            reply = _print_reply(llm, llm._template.render(asked, thinking, effort), params)
+            reply = _print_reply(llm._chat_pieces(asked, params, thinking, effort))
             history[:] = [*asked, {"role": "assistant", "content": reply.text}]
 
         if message is not None:
@@ -124,9 +132,9 @@ def _user_lines() -> Iterator[str]:
             yield line.rstrip("\r\n")
 
 
-def _print_reply(llm: "LLM", prompt: Any, params: SamplingParams) -> Completion:
+def _print_reply(pieces: Generator["Piece"]) -> Completion:
     reasoning = False
-    with contextlib.closing(llm._pieces(prompt, params)) as pieces:
+    with contextlib.closing(pieces):
         for piece in pieces:
             reasoning |= bool(piece.reasoning)
             line_ends = reasoning and bool(piece.text or piece.completion)

@@ -49,7 +49,7 @@ class Engine:
                 self._step_was_cut_short = False
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        """Never waits: a dropped stream may be collected in the middle of this thread's own step."""
+        """Never waits: a dropped stream may be collected during this thread's own step."""
         with _uninterrupted():
             for request in requests:
                 request.finish_reason = request.finish_reason or "abort"

@@ -44,15 +44,12 @@ class Runner:
         # Add this to a position to get its row.
         offsets = {c.request: row - c.start for c, row in zip(chunks, first_rows, strict=True)}
         sampled = self._sample(carry, [c.request for c in chunks if c.samples], offsets)
-        return [
-            Outcome(
-                *sampled.get(request, (None, None)),
-                list(
-                    self._score(carry, request, request.positions_to_score(end), offsets[request])
-                ),
-            )
-            for request, _, end in chunks
-        ]
+        outcomes = []
+        for request, _, end in chunks:
+            token, logprobs = sampled.get(request, (None, None))
+            scores = self._score(carry, request, request.positions_to_score(end), offsets[request])
+            outcomes.append(Outcome(token, logprobs, list(scores)))
+        return outcomes
 
     def warm_up(self) -> None:
         """Compile everything that a step can call, by running it on padding."""

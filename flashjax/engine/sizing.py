@@ -47,8 +47,8 @@ def choose_limits(config: ModelConfig, numerics: Numerics, options: Options, fre
         )
     if options.num_pages and options.num_pages > room:
         raise FlashjaxError(
-            f"num_pages is {options.num_pages}, which takes {size_text(options.num_pages * page)} of "
-            f"memory, but {size_text(room * page)} is left; lower it to {room} or less"
+            f"num_pages is {options.num_pages}, which takes {size_text(options.num_pages * page)} "
+            f"of memory, but {size_text(room * page)} is left; lower it to {room} or less"
         )
     wanted = max(_CPU_POOL_BYTES // page, one_context) if on_cpu else room
     pages = options.num_pages or min(wanted, room, 2**31 - 1)
@@ -79,7 +79,7 @@ def scratch_estimate(config: ModelConfig, limits: Limits) -> int:
     stream = config.hc_mult * config.hidden_size
     queries = config.num_attention_heads * config.head_dim
     experts = config.num_experts_per_tok * (config.hidden_size + config.moe_intermediate_size)
-    activations = limits.max_num_batched_tokens * 3 * (stream + queries + experts)
+    activations = limits.max_num_batched_tokens * 2 * (stream + queries + experts)
     gathered_rows = 256 * (config.sliding_window + config.index_topk) * config.head_dim
     expanded_weight = (
         (stream + config.hidden_size) * config.engram_rows_per_token * config.engram_head_dim

@@ -11,12 +11,12 @@ import deepseek_recipe as recipe
 from tokenizers import Tokenizer
 
 from flashjax.errors import FlashjaxError, first_line, is_integer, require
+from flashjax.inputs.tokenizer import IMAGE_TOKEN
 
 _MODEL_NAME = "DeepSeek-V4.1-Flash"
 _EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
 _EFFORT_NAMES = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
 _CALLS_END = "</｜DSML｜ calls>"
-IMAGE_TOKEN = "<｜deepseek_image｜>"
 
 type Messages = Sequence[Mapping[str, Any]]
 
@@ -25,6 +25,9 @@ type Messages = Sequence[Mapping[str, Any]]
 class ChatPrompt:
     token_ids: list[int]
     request: recipe.ConversationRequest
+
+    def reply_parser(self) -> "ReplyParser":
+        return ReplyParser(self.request)
 
 
 class ChatTemplate:
@@ -69,7 +72,7 @@ class ChatTemplate:
         return ChatPrompt(self._encode(rendered, number), request)
 
     def _encode(self, rendered: recipe.RenderedPrompt, effort: str | None) -> list[int]:
-        """Only the template's own markers become special tokens; any that a user typed stay text."""
+        """Only the template's own markers become special tokens; typed ones stay text."""
         prompt, ids, done = rendered.prompt, [], 0
         for start, end in [*rendered.special_ranges, (len(prompt), len(prompt))]:
             text, marker, done = prompt[done:start], prompt[start:end], end
@@ -112,8 +115,7 @@ def _in_recipe_form(message: Mapping[str, Any]) -> dict[str, Any]:
 class ReplyParser:
     """Splits a reply, as it arrives, into reasoning, the answer and tool calls."""
 
-    def __init__(self, prompt: ChatPrompt) -> None:
-        request = prompt.request
+    def __init__(self, request: recipe.ConversationRequest) -> None:
         self.reasoning = "" if request.conversation.thinking_mode else None
         self.answer = ""
         self._declared = {tool.name for tool in request.conversation.tools}

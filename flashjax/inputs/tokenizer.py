@@ -8,6 +8,8 @@ from tokenizers.decoders import DecodeStream
 
 from flashjax.errors import FlashjaxError, first_line
 
+IMAGE_TOKEN = "<｜deepseek_image｜>"
+
 
 def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     try:

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.dense import cpu, reference
-from pallas_kernels.formats import Packed, Stored
+from pallas_kernels.dense import cpu, gpu, reference
+from pallas_kernels.formats import BLOCK, Packed, Stored
 
 _SMALL_WEIGHT = 2**19  # Elements. Expanded whole, such a weight still fits a CPU's cache.
 
@@ -17,4 +17,7 @@ def dense_product(
     data = weight.data if isinstance(weight, Packed) else weight
     if backend.on_cpu and data.dtype != jnp.float32 and data.size > _SMALL_WEIGHT:
         return cpu.product(x, weight)
+    scaled = not backend.on_cpu and x.dtype == jnp.bfloat16 and x.shape[-1] % BLOCK == 0
+    if scaled and isinstance(weight, Packed):
+        return gpu.product(x, weight)
     return reference.product(x, weight)

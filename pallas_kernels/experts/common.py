@@ -18,7 +18,7 @@ class ExpertWeights(NamedTuple):
 class Tiles(NamedTuple):
     """(Token, expert) pairs sorted by expert, each expert's run padded to whole tiles."""
 
-    count: Int32[Array, ""]  # Tiles in use; they come first.
+    used: Int32[Array, ""]  # How many tiles are in use; they come first.
     expert: Int32[Array, " tiles"]
     token: Int32[Array, " rows"]  # The token in each row of each tile; 0 in padding.
     row: Int32[Array, "tokens active"]  # Where each pair went; -1 if it is skipped.

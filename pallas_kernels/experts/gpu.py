@@ -54,7 +54,7 @@ def packed_experts(
         fitted = tiling._replace(out=math.gcd(out, tiling.out), inner=math.gcd(inner, tiling.inner))
         return launch(
             functools.partial(_kernel, tiling=fitted, limit=limit),
-            *(tiles.count[None], tiles.expert, token, inputs, stacks),
+            *(tiles.used[None], tiles.expert, token, inputs, stacks),
             out=jax.ShapeDtypeStruct((len(tiles.token), out), x.dtype),
             out_block=pl.BlockSpec((fitted.tokens, fitted.out), lambda part, tile: (tile, part)),
             grid=(out // fitted.out, len(tiles.expert)),
@@ -69,7 +69,7 @@ def packed_experts(
 
 
 def _kernel(
-    count: Any,
+    used: Any,
     experts: Any,
     token: Any,
     x: Any,
@@ -83,7 +83,7 @@ def _kernel(
     weight_rows = pl.ds(pl.program_id(0) * tiling.out, tiling.out)
     tile = pl.program_id(1)
 
-    @pl.when(tile < count[0])
+    @pl.when(tile < used[0])
     def _() -> None:
         expert = experts[tile]
         rows = pl.ds(tile * tiling.tokens, tiling.tokens)

@@ -58,7 +58,7 @@ def packed_experts(
         return lax.dynamic_update_slice_in_dim(rows, outputs, start, 0)
 
     rows = jnp.zeros((len(tiles.token), x.shape[1]), jnp.float32)
-    return combine(lax.fori_loop(0, tiles.count, run_tile, rows), tiles, gates)
+    return combine(lax.fori_loop(0, tiles.used, run_tile, rows), tiles, gates)
 
 
 def _by_code(x: Float[Array, "tokens inner"]) -> Float32[Array, "tokens 8 words"]:
