@@ -51,10 +51,21 @@ class LLM:
     """
 
     def __init__(self, model: Model, **options: Any) -> None:
-        settings = Options.from_keywords(options)
+        self._start(model, Options.from_keywords(options), lambda _: None)
+
+    @classmethod
+    def _after(cls, check: Callable[[Self], object], model: Model, settings: Options) -> Self:
+        """For a caller who knows its request already: `check` runs before any weight is read."""
+        llm = cls.__new__(cls)
+        llm._start(model, settings, check)
+        return llm
+
+    def _start(self, model: Model, settings: Options, check: Callable[[Self], object]) -> None:
         loader = Loader(model, settings)
         config, numerics = loader.config, loader.model.numerics
         limits = choose_limits(config, numerics, settings, loader.free_after_loading)
+        self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len)
+        check(self)
         runner = Runner(loader.read(), loader.hasher, limits)
         self._summary = (
             f"{loader.source.name} on {numerics.backend.platform}: kernels={numerics.backend}, "
@@ -66,7 +77,6 @@ class LLM:
         if settings.warmup:
             runner.warm_up()
         self._engine = Engine(Scheduler(limits), runner)
-        self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len)
 
     def generate(
         self,
@@ -184,7 +194,6 @@ class LLM:
         """Bad input is refused now, and not when the first piece is asked for."""
         params = _checked(params)
         require(params.n == 1, "n", params.n, "1 in chat and stream; generate takes more")
-        self._check_open()
         (request,) = self._requests.for_reply(prompt, params, "the prompt")
         return self._raw_pieces(request)
 

@@ -11,6 +11,10 @@ class FlashjaxError(ValueError):
     """Bad input. The message is one line that names the cause and the cure."""
 
 
+class PromptTooLong(FlashjaxError):
+    """The prompt leaves no room in the context for its reply."""
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

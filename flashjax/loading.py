@@ -4,9 +4,9 @@ import os
 
 from flashjax import device
 from flashjax.checkpoint.config_file import read_config
-from flashjax.checkpoint.manifest import check_tensors, weights_of
-from flashjax.checkpoint.shards import read_headers, shard_names
-from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
+from flashjax.checkpoint.manifest import check_names, check_tensors, tensor_specs, weights_of
+from flashjax.checkpoint.shards import read_headers, read_index, shard_names
+from flashjax.checkpoint.source import CONFIG, INDEX, TOKENIZER, Source
 from flashjax.checkpoint.weights import EngramPlace, read_weights
 from flashjax.errors import FlashjaxError
 from flashjax.inputs.engram import NgramHasher
@@ -47,9 +47,12 @@ class Loader:
 
     def read(self) -> Transformer:
         names = shard_names(self.source.folder)
+        expected = tensor_specs(self.model)
+        if self.source.on_hub and (self.source.folder / INDEX).exists():
+            check_names(expected, read_index(self.source.folder))
         self.source.fetch(names)
         tensors = read_headers(self.source.folder, names)
-        check_tensors(self.model, tensors)
+        check_tensors(expected, tensors)
         tables = read_weights(self.model, tensors, self.engram)
         if self.hasher:
             self.model.engram_host = EngramHost(self.hasher, dict(tables))

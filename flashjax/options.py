@@ -4,7 +4,7 @@ import dataclasses
 import typing
 from typing import Any, Literal
 
-from flashjax.errors import is_number, require, require_integer, require_known
+from flashjax.errors import is_integer, is_number, require, require_integer, require_known
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +56,8 @@ class Options:
                 require(isinstance(value, bool), name, value, "True or False")
             elif field.type == int | None:
                 require_integer(name, value, 1, optional=True)
+            if is_integer(value):  # NumPy's would overflow, and lack some of int's methods.
+                object.__setattr__(self, name, int(value))
         require_integer("long_prefill_token_threshold", self.long_prefill_token_threshold, 0)
         share = self.gpu_memory_utilization
         holds = share is None or (is_number(share) and 0 < share <= 1)

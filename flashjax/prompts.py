@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
 from flashjax.engine.request import Request
-from flashjax.errors import FlashjaxError, is_integer, require
+from flashjax.errors import FlashjaxError, PromptTooLong, is_integer, require
 from flashjax.inputs.tokenizer import TextStream, encode
 from flashjax.sampling_params import SamplingParams
 
@@ -50,7 +50,7 @@ class RequestMaker(NamedTuple):
             raise FlashjaxError(f"{name} is empty; give it at least one token")
         if len(ids) + reply_length > self.max_model_len:
             reply = f" and its reply at least {reply_length}" if reply_length else ""
-            raise FlashjaxError(
+            raise PromptTooLong(
                 f"{name} is too long: it has {len(ids)} tokens{reply}, but max_model_len is "
                 f"{self.max_model_len}; shorten it or raise max_model_len"
             )

@@ -105,7 +105,11 @@ def _quantize_mxfp4(x: Float32[Array, "*rows blocks block"]) -> Packed:
 
 
 def _quantize_fp4_16(x: Float32[Array, "*rows blocks block"]) -> Packed:
-    scale = _encode_e4m3(jnp.maximum(jnp.abs(x).max(-1), E2M1_MAX * 2.0**-9) / E2M1_MAX)
+    peak = jnp.maximum(jnp.abs(x).max(-1), E2M1_MAX * 2.0**-9)
+    # XLA divides inexactly, so round a little too low and settle the last step by comparing.
+    low = jnp.minimum(_encode_e4m3(peak * (0.999 / E2M1_MAX)), 0x7D)
+    midpoint = (decode_e4m3(low) + decode_e4m3(low + 1)) * (E2M1_MAX / 2)
+    scale = low + jnp.where(low % 2 == 1, peak >= midpoint, peak > midpoint).astype(jnp.uint8)
     return Packed(_encode_e2m1(x, decode_e4m3(scale)), scale)
 
 

@@ -59,6 +59,12 @@ def test_a_conversation_remembers_its_turns(capsys, monkeypatch, llm):
     assert capsys.readouterr().out == f"{SHORT['greedy_text']}\n{second}\n"
 
 
+def test_a_conversation_forgets_its_oldest_turns_when_the_context_is_full(monkeypatch, caplog):
+    monkeypatch.setattr(sys, "stdin", io.StringIO((" the" * 100 + "\n") * 3))
+    assert main(["chat", "--no-thinking", *GREEDY]) == 0
+    assert caplog.text.count("oldest turn is forgotten") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -69,6 +75,12 @@ def test_a_conversation_remembers_its_turns(capsys, monkeypatch, llm):
         ("generate a --model m --dtype float16", "bfloat16"),
         ("generate a --model m --top-p 2", "at most 1"),
         ("generate a --model m --max-tokens many", "--max-tokens"),
+        ("generate a --model m --top-k 0.9", "whole number"),
+        ("generate a --model m --max-tokens 2.5", "whole number"),
+        (f"generate a --model {'m' * 300}", "no folder"),
+        (f"generate 'a b c d e' --model {TINY} --max-model-len 4", "too long"),
+        (f"generate a --model {TINY} --stop-token-ids 5 768", "768 in stop_token_ids"),
+        (f"chat caf\udce9 --model {TINY}", "not valid Unicode"),
         ("generate a --model m --max-token 3", "--max-tokens"),
         ("generate a --model m --logprobs 3", "--json"),
         ("synthesize --preset huge out", "slice"),
@@ -76,7 +88,8 @@ def test_a_conversation_remembers_its_turns(capsys, monkeypatch, llm):
         ("serve-tea", "serve-tea"),
     ],
 )
-def test_errors_are_one_line(capsys, arguments, cause):
+def test_errors_are_one_line(capsys, arguments, cause, monkeypatch):
+    monkeypatch.setattr("flashjax.loading.Loader.read", lambda _: pytest.fail("the work began"))
     assert main(shlex.split(arguments)) == 2
     out, err = capsys.readouterr()
     assert not out

@@ -68,6 +68,22 @@ def test_threads_share_an_engine(llm):
     assert_idle(llm)
 
 
+def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch):
+    (short,) = llm._requests.for_reply(prompt_of("short"), greedy(1), "short")
+    run, steps = llm._engine.runner.run, []
+
+    def run_while_another_thread_adds(chunks):
+        if not steps:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(llm._engine.add, [short]).result(timeout=60)
+        steps.append([chunk.request for chunk in chunks])
+        return run(chunks)
+
+    monkeypatch.setattr(llm._engine.runner, "run", run_while_another_thread_adds)
+    llm.generate([prompt_of("long")], greedy(1))
+    assert short in steps[1]
+
+
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
@@ -89,10 +105,14 @@ def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(llm, owner, name, 
         return result
 
     monkeypatch.setattr(owner, name, interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    gc.collect()
+    arrays = len(jax.live_arrays())
+    with pytest.raises(KeyboardInterrupt) as kept:  # As a notebook keeps it.
         llm.generate([prompt_of("long")] * 3, greedy(50))
     assert text + "".join(bystander) == SHORT["greedy_text"]
     assert_idle(llm)
+    assert kept.tb
+    assert len(jax.live_arrays()) <= arrays
     assert_case(llm.generate(*whole_case("odd"))[0], "odd")
 
 

@@ -45,6 +45,14 @@ def test_quantisers_follow_their_definition(name, source, platform):
     np.testing.assert_array_equal(jax.jit(row_format.round)(x.astype(np.float32)), wanted)
 
 
+def test_fp4_16_scales_at_and_beside_every_tie(platform):
+    scales = expected("quantizers")["table.e4m3"][1:127]
+    ties = 3 * (scales[:-1] + scales[1:])
+    peaks = np.concatenate([np.nextafter(ties, np.float32(0)), ties, np.nextafter(ties, 2 * ties)])
+    packed = jax.jit(formats.FP4_16.quantize)(peaks[:, None].repeat(16, 1))
+    assert_same_bits(packed.scale[:, 0], (peaks / np.float32(6)).astype(ml_dtypes.float8_e4m3fn))
+
+
 def test_decoders_match_the_tables(platform):
     data, codes = expected("quantizers"), np.arange(256, dtype=np.uint8)
     np.testing.assert_array_equal(jax.jit(formats.decode_e4m3)(codes), data["table.e4m3"])

@@ -62,7 +62,7 @@ def test_any_batch(engine, options):
     assert_idle(llm)
 
 
-@pytest.mark.parametrize("threshold", [0, 5], ids=["while decoding", "in the prompt"])
+@pytest.mark.parametrize("threshold", [0, 3], ids=["while decoding", "in the prompt"])
 def test_preemption(engine, threshold):
     """An older request grows until it needs the pages of `long`."""
     llm = engine(long_prefill_token_threshold=threshold)

@@ -1,7 +1,7 @@
 """The tensors that a model's weights are stored as, and checking a checkpoint against them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -11,6 +11,7 @@ from flashjax.errors import FlashjaxError
 
 # The vision tower, its routing bias and the drafter, which text generation does not read.
 _NOT_TEXT = re.compile(r"(vision|aligner|mtp)\..+|image_(start|end|newline)|.+\.gate\.bias_vl")
+_CURE = "use the config.json and the shards of one and the same checkpoint"
 
 
 class Weight(NamedTuple):
@@ -44,21 +45,23 @@ def tensor_specs(model: nnx.Module) -> dict[str, TensorSpec]:
     return {name: weight.spec for weight in weights_of(model) for name in weight.names}
 
 
-def check_tensors(model: nnx.Module, tensors: Mapping[str, Tensor]) -> None:
-    expected = tensor_specs(model)
-    cure = "use the config.json and the shards of one and the same checkpoint"
+def check_names(expected: Collection[str], tensors: Collection[str]) -> None:
     if missing := [name for name in expected if name not in tensors]:
-        raise FlashjaxError(f"the checkpoint is missing the tensor {_some(missing)}; {cure}")
+        raise FlashjaxError(f"the checkpoint is missing the tensor {_some(missing)}; {_CURE}")
     if extra := [
         name for name in tensors if name not in expected and not _NOT_TEXT.fullmatch(name)
     ]:
-        raise FlashjaxError(f"the checkpoint has the unexpected tensor {_some(extra)}; {cure}")
+        raise FlashjaxError(f"the checkpoint has the unexpected tensor {_some(extra)}; {_CURE}")
+
+
+def check_tensors(expected: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor]) -> None:
+    check_names(expected, tensors)
     for name, spec in expected.items():
         if (found := tensors[name].spec) != spec:
             what = "shape" if found.dtype == spec.dtype else "type"
             raise FlashjaxError(
                 f"the tensor {name} has the wrong {what}: it is {found}, "
-                f"but config.json calls for {spec}; {cure}"
+                f"but config.json calls for {spec}; {_CURE}"
             )
 
 

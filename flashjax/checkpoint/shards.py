@@ -4,7 +4,7 @@ import json
 import math
 import mmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
@@ -56,11 +56,15 @@ class Tensor(NamedTuple):
 def shard_names(folder: Path) -> list[str]:
     if not (folder / INDEX).exists():
         return sorted(path.name for path in folder.glob("*.safetensors")) or [SINGLE_SHARD]
-    weight_map = read_json(folder / INDEX).get("weight_map")
+    return sorted(set(read_index(folder).values()))
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    weight_map: Any = read_json(folder / INDEX).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise _damaged(folder / INDEX, "has no weight_map from tensors to files in its folder")
-    return sorted(set(names))
+    return weight_map
 
 
 def read_headers(folder: Path, names: list[str]) -> dict[str, Tensor]:

@@ -19,24 +19,24 @@ class Source:
             isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id"
         )
         self.name = os.fspath(model)
-        self.folder = Path(self.name).expanduser()
-        self._on_hub = isinstance(model, str) and bool(_HUB_ID.fullmatch(model))
-        if self.folder.is_dir():
-            self._on_hub = False
-        elif self.folder.exists():
+        self.folder = Path(os.path.expanduser(self.name))
+        self.on_hub = isinstance(model, str) and bool(_HUB_ID.fullmatch(model))
+        if os.path.isdir(self.folder):
+            self.on_hub = False
+        elif os.path.exists(self.folder):
             raise FlashjaxError(f"{self.name} is a file; name the checkpoint's folder")
-        elif self._on_hub:
+        elif self.on_hub:
             self.folder = self._download([CONFIG, TOKENIZER, INDEX], revision=None)
         else:
             raise FlashjaxError(
-                f"there is no folder {self.name}; name a checkpoint's folder, "
+                f"there is no folder {self.name[:200]!r}; name a checkpoint's folder, "
                 "or a Hub id such as deepseek-ai/DeepSeek-V4.1-Flash"
             )
         if not (self.folder / CONFIG).is_file():
             raise FlashjaxError(f"{self.name} has no {CONFIG}; name the checkpoint's own folder")
 
     def fetch(self, files: list[str]) -> None:
-        if self._on_hub:
+        if self.on_hub:
             # A snapshot's folder is named after its commit, so both downloads are of one revision.
             self._download(files, revision=self.folder.name)
 

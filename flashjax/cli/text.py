@@ -2,22 +2,23 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
-from cyclopts import Parameter
+from cyclopts import ArgumentCollection, Group, Parameter
 
 import flashjax
 from flashjax.completion import Completion
-from flashjax.errors import FlashjaxError, require
+from flashjax.errors import FlashjaxError, PromptTooLong, require
 from flashjax.options import Options
 from flashjax.report import logger
 from flashjax.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from flashjax.api import Piece
+    from flashjax.api import LLM, Piece
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,9 +26,25 @@ class _SamplingFlags(SamplingParams):
     logit_bias: dict[str, float] | None = None  # type: ignore[assignment]
     """Added to these tokens' logits, as JSON: {"5": -100}."""
 
+    stop: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
+    """End at any of these strings, which are left out of the text."""
 
-SamplingFlags = Annotated[_SamplingFlags, Parameter(name="*", group="Sampling")]
-EngineFlags = Annotated[Options, Parameter(name="*", group="Engine")]
+    stop_token_ids: Annotated[tuple[int, ...], Parameter(consume_multiple=True)] = ()
+    """End at any of these tokens, which are left out of the text."""
+
+
+def _group(name: str) -> Group:
+    def refuse_fractions(arguments: ArgumentCollection) -> None:
+        """The parser would round them, and so make --top-k 0.9 greedy."""
+        for argument in arguments:
+            for token in argument.tokens if argument.hint in (int, int | None) else ():
+                require("." not in token.value, argument.name, token.value, "a whole number")
+
+    return Group(name, validator=refuse_fractions)
+
+
+SamplingFlags = Annotated[_SamplingFlags, Parameter(name="*", group=_group("Sampling"))]
+EngineFlags = Annotated[Options, Parameter(name="*", group=_group("Engine"))]
 _DEFAULT_PARAMS, _DEFAULT_OPTIONS = _SamplingFlags(), Options()
 
 
@@ -46,14 +63,18 @@ def generate(
         as_json: Print each completion whole, as a line of JSON.
     """
     if not prompts and not sys.stdin.isatty():
-        prompts = (sys.stdin.read(),)
+        prompts = (_standard_input().read(),)
     if not (prompts and all(prompts)):
         raise FlashjaxError(
             "the prompt is empty; give some text as an argument or on standard input"
         )
     if not as_json:
         _refuse_logprobs(params)
-    with flashjax.LLM(model, **dataclasses.asdict(options)) as llm:
+    with flashjax.LLM._after(
+        lambda llm: [llm._requests.for_reply(text, params, "a prompt") for text in prompts],
+        model,
+        options,
+    ) as llm:
         if len(prompts) == params.n == 1 and not as_json:
             for piece in llm.stream(prompts[0], params):
                 print(piece, end="", flush=True)
@@ -94,20 +115,31 @@ def chat(
     effort: Any = reasoning_effort
     effort = int(effort) if effort and effort.isdecimal() else effort
     check_effort(effort)
-    history = [{"role": "system", "content": system}] if system else []
+    opening = [{"role": "system", "content": system}] if system else []
+    turns: list[dict[str, Any]] = []
 
-    with flashjax.LLM(model, **dataclasses.asdict(options)) as llm:
+    def ask(llm: "LLM", text: str) -> Generator["Piece"]:
+        question = {"role": "user", "content": text}
+        return llm._chat_pieces([*opening, *turns, question], params, thinking, effort)
 
-        def take_turn(text: str) -> None:
-            asked = [*history, {"role": "user", "content": text}]
-            reply = _print_reply(llm._chat_pieces(asked, params, thinking, effort))
-            history[:] = [*asked, {"role": "assistant", "content": reply.text}]
+    def take_turn(llm: "LLM", text: str) -> None:
+        try:
+            reply = _print_reply(ask(llm, text))
+        except PromptTooLong:
+            if not turns:
+                raise
+            logger.warning("the context is full, so the oldest turn is forgotten")
+            del turns[:2]
+            return take_turn(llm, text)
+        turns.append({"role": "user", "content": text})
+        turns.append({"role": "assistant", "content": reply.text})
 
+    with flashjax.LLM._after(lambda llm: ask(llm, message or ""), model, options) as llm:
         if message is not None:
-            return take_turn(message)
+            return take_turn(llm, message)
         for line in _user_lines():
             try:
-                take_turn(line)
+                take_turn(llm, line)
             except KeyboardInterrupt:
                 print(file=sys.stderr)
                 logger.info("stopped; that turn is left out of the conversation")
@@ -122,11 +154,19 @@ def _refuse_logprobs(params: SamplingParams) -> None:
         raise FlashjaxError("plain text has no place for logprobs; use `flashjax generate --json`")
 
 
+def _standard_input() -> TextIO:
+    """Bytes that are not text get through, for the prompt's own check to name."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    return sys.stdin
+
+
 def _user_lines() -> Iterator[str]:
+    lines = _standard_input()
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := lines.readline()):
             return
         if line.strip():
             yield line.rstrip("\r\n")

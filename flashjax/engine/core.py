@@ -3,7 +3,9 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import traceback
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from flashjax.engine.request import Request
 from flashjax.engine.runner import Runner
@@ -11,60 +13,95 @@ from flashjax.engine.scheduler import Scheduler
 
 
 class Engine:
-    """Any thread may call it. Whoever takes a step advances every request, not only their own."""
+    """Any thread may call it. Whoever takes a step advances every request, not only their own.
+
+    Nobody queues for the lock: it is not fair, and a thread that steps in a loop would keep it.
+    """
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
         self.runner: Runner | None = runner
+        self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()
-        self._step_was_cut_short = False
+        self._released = threading.Condition()
+        self._closing = self._step_was_cut_short = False
 
-    def add(self, requests: Iterable[Request]) -> None:
-        with self._lock, _uninterrupted():
-            for request in requests:
-                self.scheduler.add(request)
-                if self.runner is None:
-                    request.finish("abort")
+    def add(self, requests: Sequence[Request]) -> None:
+        self._arrivals.extend(requests)
 
     def step(self) -> None:
-        with self._lock:
-            if self.runner is None:
+        """Take a step, or wait for the one that another thread is taking."""
+        with self._turn() as ours:
+            if ours:
+                try:
+                    self._step()
+                except BaseException as error:
+                    # A notebook keeps its last traceback, which would keep the old cache.
+                    traceback.clear_frames(error.__traceback__)
+                    raise
                 return
-            if self._step_was_cut_short:
-                # The step used up its cache and returned none, so everyone starts over.
-                with _uninterrupted():
-                    while self.scheduler.running:
-                        self.scheduler.preempt()
-                self.runner.reset()
-            with _uninterrupted():
-                chunks = self.scheduler.schedule()
-                self._step_was_cut_short = bool(chunks)
-            if not chunks:
-                return
-            outcomes = self.runner.run(chunks)
-            with _uninterrupted():
-                for chunk, outcome in zip(chunks, outcomes, strict=True):
-                    chunk.request.advance(chunk.end, outcome)
-                self.scheduler.retire()
-                self._step_was_cut_short = False
+        with self._released:
+            if self._lock.locked():
+                self._released.wait()
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """Never waits: a dropped stream may be collected during this thread's own step."""
-        with _uninterrupted():
+        with _uninterrupted(), self._turn() as ours:
             for request in requests:
                 request.finish_reason = request.finish_reason or "abort"
-            if self._lock.acquire(blocking=False):  # Otherwise that step retires them.
-                try:
-                    self.scheduler.retire()
-                finally:
-                    self._lock.release()
+            if ours:  # Otherwise the step that is running retires them.
+                self._retire()
 
     def close(self) -> None:
-        with self._lock:
+        self._closing = True
+        while self.runner:
+            self.step()
+
+    def _step(self) -> None:
+        with _uninterrupted():
+            self._retire()
+            if self._closing:
+                self.runner = None
+        if self.runner is None:
+            return
+        if self._step_was_cut_short:
+            # The step used up its cache and returned none, so everyone starts over.
+            with _uninterrupted():
+                self.scheduler.restart()
+            self.runner.reset()
+        with _uninterrupted():
+            chunks = self.scheduler.schedule()
+            self._step_was_cut_short = bool(chunks)
+        if not chunks:
+            return
+        outcomes = self.runner.run(chunks)
+        with _uninterrupted():
+            for chunk, outcome in zip(chunks, outcomes, strict=True):
+                chunk.request.advance(chunk.end, outcome)
+            self._retire()
+            self._step_was_cut_short = False
+
+    def _retire(self) -> None:
+        while self._arrivals:
+            self.scheduler.add(self._arrivals.popleft())
+        if self._closing:
             for request in (*self.scheduler.running, *self.scheduler.waiting):
                 request.finish("abort")
-            self.scheduler.retire()
-            self.runner = None
+        self.scheduler.retire()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Holds the lock if it is free, and says whether it was."""
+        ours = False
+        try:
+            with _uninterrupted():
+                ours = self._lock.acquire(blocking=False)
+            yield ours
+        finally:
+            if ours:
+                self._lock.release()
+                with self._released:
+                    self._released.notify_all()
 
 
 @contextlib.contextmanager

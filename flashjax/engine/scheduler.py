@@ -69,6 +69,11 @@ class Scheduler:
         self.waiting.appendleft(request)
         self.preemptions += 1
 
+    def restart(self) -> None:
+        """Forget everything that has been computed."""
+        while self.running:
+            self.preempt()
+
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
         self.pages.release(request.pages)

@@ -25,6 +25,12 @@ def choose_limits(config: ModelConfig, numerics: Numerics, options: Options, fre
     block_size = options.block_size or math.ceil(_BLOCK_SIZE / group) * group
     length = options.max_model_len or trained
     require(block_size % group == 0, "block_size", block_size, f"a multiple of {group}")
+    require(
+        block_size <= max(trained, _BLOCK_SIZE * group),
+        "block_size",
+        block_size,
+        f"at most {trained}",
+    )
     require(2 <= length <= trained, "max_model_len", length, f"from 2 to the model's {trained}")
     limits = Limits(
         max_model_len=length,

@@ -11,7 +11,7 @@ import deepseek_recipe as recipe
 from tokenizers import Tokenizer
 
 from flashjax.errors import FlashjaxError, first_line, is_integer, require
-from flashjax.inputs.tokenizer import IMAGE_TOKEN
+from flashjax.inputs.tokenizer import IMAGE_TOKEN, check_unicode
 
 _MODEL_NAME = "DeepSeek-V4.1-Flash"
 _EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
@@ -59,7 +59,10 @@ class ChatTemplate:
             "tool_choice": tool_choice,
         }
         try:
-            request = recipe.ChatCompletionRequest(json.dumps(body)).convert(self._options)
+            check_unicode(text := json.dumps(body, ensure_ascii=False))
+            request = recipe.ChatCompletionRequest(text).convert(self._options)
+        except FlashjaxError:
+            raise
         except (recipe.ConversionError, TypeError, ValueError) as error:
             raise FlashjaxError(
                 f"cannot render the chat ({first_line(error)}); give it in OpenAI's form"

@@ -27,13 +27,17 @@ def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
 
 def encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
     """The text's ids, with no BOS added."""
+    check_unicode(text)
+    return list(tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise FlashjaxError(
-            f"the prompt is not valid Unicode at character {error.start}; pass it as UTF-8"
+            f"the prompt is not valid Unicode near {text[error.start :][:20]!a}; pass it as UTF-8"
         ) from error
-    return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
 
 class TextStream:
