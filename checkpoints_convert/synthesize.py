@@ -35,6 +35,11 @@ SLICE = dataclasses.replace(
     n_routed_experts=32,
     engram_layer_ids=(1,),
     engram_vocab_size=20_000,
+    num_nextn_predict_layers=0,
+    dspark_block_size=0,
+    dspark_noise_token_id=0,
+    dspark_target_layer_ids=(),
+    vision=None,
 )
 """The benchmark model. `fit_to_tokenizer` completes it."""
 
@@ -109,9 +114,11 @@ def _random_pieces(
             yield codes if spec.dtype == "I8" else (codes & 0x9F) + np.uint8(0x30)
         else:
             values: np.ndarray = rng.standard_normal(count, np.float32)
-            if name.endswith(("norm.weight", "_scale", "q_weight", "k_weight")):
+            if name.endswith(
+                ("norm.weight", "norm1.weight", "norm2.weight", "_scale", "q_weight", "k_weight")
+            ):
                 values = 1 + values / 8
-            elif name.endswith("bias"):
+            elif name.endswith(("bias", "bias_vl")):
                 values /= 64
             elif len(spec.shape) == 2 and name != "embed.weight":
                 values /= math.sqrt(spec.shape[1])

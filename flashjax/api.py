@@ -14,12 +14,11 @@ import numpy as np
 from jaxtyping import Float32
 
 from flashjax.completion import Completion
-from flashjax.engine.core import Engine
+from flashjax.engine.assembly import assemble
 from flashjax.engine.request import Request
-from flashjax.engine.runner import Runner
-from flashjax.engine.scheduler import Scheduler
 from flashjax.engine.sizing import choose_limits
 from flashjax.errors import FlashjaxError, is_integer, require, require_known
+from flashjax.inputs.images import ImageSource
 from flashjax.loading import Loader
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
@@ -63,20 +62,19 @@ class LLM:
     def _start(self, model: Model, settings: Options, check: Callable[[Self], object]) -> None:
         loader = Loader(model, settings)
         config, numerics = loader.config, loader.model.numerics
-        limits = choose_limits(config, numerics, settings, loader.free_after_loading)
-        self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len)
+        limits = choose_limits(loader.model, settings, loader.free_after_loading)
+        takes_images = not settings.language_model_only
+        self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len, takes_images)
         check(self)
-        runner = Runner(loader.read(), loader.hasher, limits)
+        module = loader.read()
         self._summary = (
             f"{loader.source.name} on {numerics.backend.platform}: kernels={numerics.backend}, "
             f"dtype={numerics.dtype}, kv_cache_dtype={settings.kv_cache_dtype}, "
             f"engram={loader.engram}, max_model_len={limits.max_model_len}, "
-            f"num_pages={limits.num_pages}"
+            f"num_pages={limits.num_pages}, num_speculative_tokens={limits.num_drafts}"
         )
         logger.info(self._summary)
-        if settings.warmup:
-            runner.warm_up()
-        self._engine = Engine(Scheduler(limits), runner)
+        self._engine = assemble(module, loader.hasher, limits, settings)
 
     def generate(
         self,
@@ -132,9 +130,14 @@ class LLM:
             return _texts(self._chat_pieces(prompt, params, **chat_options))
         return _texts(self._pieces(prompt, params))
 
-    def logits(self, token_ids: Sequence[int]) -> Float32[np.ndarray, "tokens vocab"]:
-        """Every position's logits, through the engine's own step."""
-        request = self._requests.for_logits(token_ids)
+    def logits(
+        self, token_ids: Sequence[int], images: Sequence[ImageSource] = ()
+    ) -> Float32[np.ndarray, "tokens vocab"]:
+        """Every position's logits, through the engine's own step.
+
+        Each image has one placeholder in `token_ids`, which is expanded to its span.
+        """
+        request = self._requests.for_logits(token_ids, images)
         self._finish([request])
         self._check_open()
         return np.array(request.prompt_scores)
@@ -162,7 +165,7 @@ class LLM:
     def _template(self) -> "ChatTemplate":
         from flashjax.inputs.chat import ChatTemplate  # Only chats need its large library.
 
-        return ChatTemplate(self._requests.tokenizer)
+        return ChatTemplate(self._requests.tokenizer, self._requests.config.image_token_id)
 
     def _check_open(self) -> None:
         if self._engine.runner is None:
@@ -188,13 +191,16 @@ class LLM:
         self, messages: Messages, params: SamplingParams | None, *options: Any, **named: Any
     ) -> Generator[Piece]:
         prompt = self._template.render(messages, *options, **named)
-        return _parsed(self._pieces(prompt.token_ids, params), prompt.reply_parser())
+        pieces = self._pieces(prompt.token_ids, params, prompt.images, prompt.tool_use)
+        return _parsed(pieces, prompt.reply_parser())
 
-    def _pieces(self, prompt: Prompt, params: SamplingParams | None) -> Generator[Piece]:
+    def _pieces(
+        self, prompt: Prompt, params: SamplingParams | None, *extras: Any
+    ) -> Generator[Piece]:
         """Bad input is refused now, and not when the first piece is asked for."""
         params = _checked(params)
         require(params.n == 1, "n", params.n, "1 in chat and stream; generate takes more")
-        (request,) = self._requests.for_reply(prompt, params, "the prompt")
+        (request,) = self._requests.for_reply(prompt, params, "the prompt", *extras)
         return self._raw_pieces(request)
 
     def _raw_pieces(self, request: Request) -> Generator[Piece]:
@@ -229,6 +235,9 @@ def _completion(request: Request) -> Completion:
         prompt_tokens=request.prompt_length,
         logprobs=None if params.logprobs is None else request.logprobs,
         prompt_logprobs=None if params.prompt_logprobs is None else prompt_logprobs,
+        cached_tokens=request.cached,
+        drafted_tokens=request.drafted,
+        accepted_tokens=request.accepted,
     )
 
 

@@ -29,3 +29,12 @@ class Completion:
 
     prompt_logprobs: list[Logprobs | None] | None = None
     """The same for each token of the prompt. Nothing predicts the first, so it has None."""
+
+    cached_tokens: int = 0
+    """Tokens of the prompt that were not run again."""
+
+    drafted_tokens: int = 0
+    """Drafts that were verified."""
+
+    accepted_tokens: int = 0
+    """Drafts that became part of the reply."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from flashjax.errors import FlashjaxError
 
+_LOOKUP_DRAFTS = 5  # The most that a model with no drafter verifies at once.
+
 
 @dataclasses.dataclass(frozen=True)
 class Yarn:
@@ -13,6 +15,19 @@ class Yarn:
     beta_fast: float
     beta_slow: float
     original_max_position_embeddings: int
+
+
+@dataclasses.dataclass(frozen=True)
+class VisionConfig:
+    num_hidden_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    intermediate_size: int
+    patch_size: int
+    rope_theta: float
+    downsample_ratio: int
+    max_image_tokens: int
+    min_pixels: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +95,21 @@ class ModelConfig:
     engram_pad_token_id: int = 0
     engram_compressed_vocab_size: int = 0
 
+    num_nextn_predict_layers: int = 0  # The drafter's stages.
+    dspark_block_size: int = 0
+    dspark_noise_token_id: int = 0
+    dspark_target_layer_ids: tuple[int, ...] = ()
+    dspark_markov_rank: int = 0
+    dspark_n_routed_experts: int = 0
+    dspark_num_experts_per_tok: int = 0
+
+    vision: VisionConfig | None = None
+
     def role(self, layer: int) -> Role:
         selects = layer in self.index_source_layer_ids
         pool = self.candidate_source_layer_id
         return Role(
-            ratio=self.compress_ratios[layer],
+            ratio=self.compress_ratios[layer] if layer < self.num_hidden_layers else 0,
             writes=layer in self.kv_source_layer_ids,
             selects=selects,
             chooses_candidates=layer == pool,
@@ -94,7 +119,22 @@ class ModelConfig:
     def kv_source(self, layer: int) -> int | None:
         """The layer whose compressed KV this one reads."""
         earlier = [source for source in self.kv_source_layer_ids if source <= layer]
-        return max(earlier) if earlier and self.compress_ratios[layer] else None
+        return max(earlier) if earlier and self.role(layer).ratio else None
+
+    @property
+    def first_decoder_layer(self) -> int:
+        """The encoder ends with this layer's compressor, which writes the last long-range KV."""
+        return max(self.kv_source_layer_ids, default=0)
+
+    @property
+    def draft_layers(self) -> range:
+        """The drafter's stages are numbered on from the layers."""
+        stages = self.num_nextn_predict_layers if self.dspark_block_size else 0
+        return range(self.num_hidden_layers, self.num_hidden_layers + stages)
+
+    @property
+    def max_drafts(self) -> int:
+        return self.dspark_block_size or _LOOKUP_DRAFTS
 
     @property
     def whole_groups(self) -> int:
@@ -117,6 +157,8 @@ class ModelConfig:
         """The rules that these sizes break. Each check may rely on the ones before it."""
         yield from self._size_faults()
         yield from self._role_faults()
+        yield from self._drafter_faults() if self.draft_layers else ()
+        yield from self._vision_faults(self.vision) if self.vision else ()
 
     def _size_faults(self) -> Iterator[str]:
         required = (f.name for f in dataclasses.fields(self) if f.default is dataclasses.MISSING)
@@ -169,6 +211,25 @@ class ModelConfig:
             if role.uses_candidates and pool is not None and ratios[pool] != role.ratio:
                 yield f"layer {layer} must have the ratio of candidate_source_layer_id"
 
+    def _drafter_faults(self) -> Iterator[str]:
+        targets = list(self.dspark_target_layer_ids)
+        if not targets or targets != [n for n in range(self.num_hidden_layers) if n in targets]:
+            yield "dspark_target_layer_ids must name layers of the model, in ascending order"
+        if not 0 < self.dspark_num_experts_per_tok <= self.dspark_n_routed_experts:
+            yield "dspark_num_experts_per_tok must be from 1 to dspark_n_routed_experts"
+        if min(self.dspark_block_size, self.dspark_markov_rank) <= 0:
+            yield "dspark_block_size and dspark_markov_rank must be above 0"
+        if not 0 <= self.dspark_noise_token_id < self.vocab_size:
+            yield "dspark_noise_token_id must be inside the vocabulary"
+
+    def _vision_faults(self, vision: VisionConfig) -> Iterator[str]:
+        if min(dataclasses.astuple(vision)[:-1]) <= 0 or vision.max_image_tokens < 4:
+            yield "the sizes in vision_config must be above 0, and max_image_tokens at least 4"
+        if vision.hidden_size % (4 * vision.num_attention_heads):
+            yield "the vision tower's heads must have a width that is a multiple of 4"
+        if self.image_token_id is None or not 0 <= self.image_token_id < self.vocab_size:
+            yield "image_token_id must be inside the vocabulary"
+
 
 RELEASE = ModelConfig(
     vocab_size=129_280,
@@ -193,10 +254,7 @@ RELEASE = ModelConfig(
     rope_scaling=Yarn(
         factor=16, beta_fast=32, beta_slow=1, original_max_position_embeddings=65_536
     ),
-    compress_ratios=(0,) * 2
-    + (2,) * 18
-    + (1,) * 20
-    + (0,) * 3,  # The last three are the drafter's.
+    compress_ratios=(0,) * 2 + (2,) * 18 + (1,) * 20 + (0,) * 3,  # The last 3 are the drafter's.
     kv_source_layer_ids=(2, 8, 14, 20),
     index_source_layer_ids=(2, 8, 14, 20, 24, 28, 32, 36),
     index_n_heads=32,
@@ -219,5 +277,23 @@ RELEASE = ModelConfig(
     engram_head_dim=256,
     engram_pad_token_id=2,
     engram_compressed_vocab_size=99_092,
+    num_nextn_predict_layers=3,
+    dspark_block_size=5,
+    dspark_noise_token_id=128_799,
+    dspark_target_layer_ids=(37, 38, 39),
+    dspark_markov_rank=256,
+    dspark_n_routed_experts=128,
+    dspark_num_experts_per_tok=3,
+    vision=VisionConfig(
+        num_hidden_layers=32,
+        hidden_size=1024,
+        num_attention_heads=16,
+        intermediate_size=2816,
+        patch_size=14,
+        rope_theta=10_000,
+        downsample_ratio=3,
+        max_image_tokens=1024,
+        min_pixels=295_936,
+    ),
 )
 """DeepSeek-V4.1-Flash."""

@@ -34,6 +34,11 @@ class Loader:
         self.model = Transformer(
             config, Numerics(dtype, options.kv_cache_dtype == "packed", backend)
         )
+        if config.draft_layers and not options.wants_drafter:
+            del self.model.drafter
+        if config.vision and options.language_model_only:
+            for part in "vision", "aligner", "image_start", "image_newline", "image_end":
+                delattr(self.model, part)
         self._dequantize = dequantize
         self.engram, self.free_after_loading = self._place_weights(options)
 

@@ -42,6 +42,25 @@ class Options:
     gpu_memory_utilization: float | None = None
     """The share of a GPU's memory to use. By default 0.9, unless JAX's own variable sets it."""
 
+    decoder_replay: Literal["exact", "bounded", "off"] = "exact"
+    """exact runs the decoder on only as much of a prompt as can matter. bounded runs it on one
+    window, as vLLM does, and changes the answer."""
+
+    enable_prefix_caching: bool = True
+    """Resume from the tokens that a request shares with earlier ones."""
+
+    num_speculative_tokens: int | None = None
+    """Drafts to verify in a step; 0 for none. By default, all that the method makes."""
+
+    speculative_method: Literal["dspark", "ngram"] = "dspark"
+    """dspark is the checkpoint's own drafter, if it has one. ngram looks the prompt up."""
+
+    adaptive_verification: bool = True
+    """Verify only the drafts that are likely to pay for their time."""
+
+    language_model_only: bool = False
+    """Leave the vision tower unloaded, and refuse images."""
+
     warmup: bool = False
     """Compile every size of step at start-up instead of on first use."""
 
@@ -55,13 +74,18 @@ class Options:
             elif field.type is bool:
                 require(isinstance(value, bool), name, value, "True or False")
             elif field.type == int | None:
-                require_integer(name, value, 1, optional=True)
+                least = 0 if name == "num_speculative_tokens" else 1
+                require_integer(name, value, least, optional=True)
             if is_integer(value):  # NumPy's would overflow, and lack some of int's methods.
                 object.__setattr__(self, name, int(value))
         require_integer("long_prefill_token_threshold", self.long_prefill_token_threshold, 0)
         share = self.gpu_memory_utilization
         holds = share is None or (is_number(share) and 0 < share <= 1)
         require(holds, "gpu_memory_utilization", share, "above 0 and at most 1")
+
+    @property
+    def wants_drafter(self) -> bool:
+        return self.speculative_method == "dspark" and self.num_speculative_tokens != 0
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Options":

@@ -1,61 +1,88 @@
 """Checking what a caller passes in, and making requests of it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
+from flashjax.engine.guide import GuideMaker
 from flashjax.engine.request import Request
 from flashjax.errors import FlashjaxError, PromptTooLong, is_integer, require
+from flashjax.inputs.grammars import ToolUse, grammar_for
+from flashjax.inputs.images import ImageSource, Span, place_images
 from flashjax.inputs.tokenizer import TextStream, encode
 from flashjax.sampling_params import SamplingParams
 
 type Prompt = str | Sequence[int]
 
 
-class RequestMaker(NamedTuple):
-    config: ModelConfig
-    tokenizer: Tokenizer
-    max_model_len: int
+class RequestMaker:
+    def __init__(
+        self, config: ModelConfig, tokenizer: Tokenizer, max_model_len: int, takes_images: bool
+    ) -> None:
+        self.config, self.tokenizer, self.max_model_len = config, tokenizer, max_model_len
+        self._takes_images = takes_images
+        self._guides = GuideMaker(config, tokenizer)
 
-    def for_reply(self, prompt: Prompt, params: SamplingParams, name: str) -> list[Request]:
+    def for_reply(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        name: str,
+        images: Sequence[ImageSource] = (),
+        tool_use: ToolUse | None = None,
+    ) -> list[Request]:
         """One request for each of the `n` completions."""
-        ids = self._token_ids(prompt, name, reply_length=max(params.min_tokens, 1))
+        ids, spans = self._sequence(prompt, images, name, reply_length=max(params.min_tokens, 1))
         self.config.check_token_ids("stop_token_ids", params.stop_token_ids)
         self.config.check_token_ids("logit_bias", params.logit_bias or ())
-        ends = frozenset(
-            (*params.stop_token_ids, *(() if params.ignore_eos else self.config.eos_token_id))
-        )
+        grammar = grammar_for(params, tool_use)
+        guide = self._guides.make(ids, grammar, params.thinking_budget)
+        # Nothing can follow the end of a grammar.
+        goes_on = params.ignore_eos and (grammar is None or grammar.on_markup)
+        ends = frozenset((*params.stop_token_ids, *(() if goes_on else self.config.eos_token_id)))
         max_length = min(len(ids) + (params.max_tokens or self.max_model_len), self.max_model_len)
-        requests = [
-            Request(list(ids), params, max_length, ends, TextStream(self.tokenizer, params.stop))
-            for _ in range(params.n)
-        ]
-        if params.seed is not None:
-            for index, request in enumerate(requests):
-                request.seed = int(params.seed) + index
+        requests = []
+        for index in range(params.n):
+            text = TextStream(self.tokenizer, params.stop)
+            requests.append(
+                Request(list(ids), params, max_length, ends, text, spans, guide and guide.fork())
+            )
+            if params.seed is not None:
+                requests[-1].seed = int(params.seed) + index
         return requests
 
-    def for_logits(self, prompt: Prompt) -> Request:
-        ids = self._token_ids(prompt, "the prompt", reply_length=0)
-        return Request(ids, SamplingParams(), max_length=len(ids), wants_logits=True)
+    def for_logits(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:
+        require(is_list(images), "images", images, "a list of paths or Pillow images")
+        ids, spans = self._sequence(prompt, images, "the prompt", reply_length=0)
+        return Request(ids, SamplingParams(), len(ids), spans=spans, wants_logits=True)
 
-    def _token_ids(self, prompt: Prompt, name: str, reply_length: int) -> list[int]:
+    def _sequence(
+        self, prompt: Prompt, images: Sequence[ImageSource], name: str, reply_length: int
+    ) -> tuple[list[int], list[Span]]:
         ids = encode(self.tokenizer, prompt) if isinstance(prompt, str) else as_list(prompt)
-        require(
-            is_list(ids) and all(map(is_integer, ids)), name, prompt, "text or a list of token ids"
-        )
+        holds = is_list(ids) and all(map(is_integer, ids))
+        require(holds, name, prompt, "text or a list of token ids")
         if not ids:
             raise FlashjaxError(f"{name} is empty; give it at least one token")
+        self.config.check_token_ids(name, ids)
+        ids = [int(token) for token in ids]
+        spans: list[Span] = []
+        if images:
+            vision, placeholder = self.config.vision, self.config.image_token_id
+            if vision is None or placeholder is None:
+                raise FlashjaxError("this checkpoint has no vision tower; remove the images")
+            if not self._takes_images:
+                raise FlashjaxError("language_model_only is set; unset it or remove the images")
+            ids, spans = place_images(ids, images, placeholder, vision)
         if len(ids) + reply_length > self.max_model_len:
             reply = f" and its reply at least {reply_length}" if reply_length else ""
             raise PromptTooLong(
                 f"{name} is too long: it has {len(ids)} tokens{reply}, but max_model_len is "
                 f"{self.max_model_len}; shorten it or raise max_model_len"
             )
-        self.config.check_token_ids(name, ids)
-        return [int(token) for token in ids]
+        return ids, spans
 
 
 def as_list(value: Any) -> Any:

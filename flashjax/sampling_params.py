@@ -1,10 +1,19 @@
 """How a request's tokens are chosen, and when it ends."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from flashjax.errors import is_integer, is_number, require, require_integer, require_known
+from flashjax.errors import (
+    FlashjaxError,
+    first_line,
+    is_integer,
+    is_number,
+    require,
+    require_integer,
+    require_known,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +69,21 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     """Divides positive logits, and multiplies negative ones, of tokens in the prompt or reply."""
 
+    json_schema: Mapping[str, Any] | str | None = None
+    """The answer must be JSON that fits this schema; {} allows any JSON."""
+
+    regex: str | None = None
+    """The whole answer must match this."""
+
+    choices: Sequence[str] | None = None
+    """The answer must be one of these."""
+
+    thinking_budget: int | None = None
+    """Close the reasoning after this many tokens."""
+
+    cache_salt: str | None = None
+    """Share cached prefixes only with requests that have the same salt."""
+
     def __new__(cls, **fields: Any) -> Self:
         require_known("sampling parameter", fields, cls.__dataclass_fields__)
         return super().__new__(cls)
@@ -86,6 +110,7 @@ class SamplingParams:
             value = getattr(self, name)
             self._check(name, is_number(value) and holds(value), f"a number {wanted}")
 
+        self._check_guidance()
         stop, stop_ids = _as_tuple(self.stop), _as_tuple(self.stop_token_ids)
         self._check("stop", all(isinstance(s, str) and s for s in stop), "non-empty strings")
         self._check("stop_token_ids", all(map(is_integer, stop_ids)), "token ids")
@@ -100,6 +125,32 @@ class SamplingParams:
             )
             self._check("logit_bias", valid, "a mapping from token ids to finite numbers")
             object.__setattr__(self, "logit_bias", {int(t): float(b) for t, b in bias.items()})
+
+    def _check_guidance(self) -> None:
+        require_integer("thinking_budget", self.thinking_budget, 0, optional=True)
+        for name in "regex", "cache_salt":
+            self._check(name, isinstance(getattr(self, name), str | None), "text")
+        given = [
+            name for name in ("json_schema", "regex", "choices") if getattr(self, name) is not None
+        ]
+        if len(given) > 1:
+            raise FlashjaxError(
+                f"{' and '.join(given)} are both set; an answer can follow only one"
+            )
+        if self.choices is not None:
+            choices = () if isinstance(self.choices, str) else _as_tuple(self.choices)
+            texts = choices and all(isinstance(choice, str) and choice for choice in choices)
+            self._check("choices", texts, "a list of non-empty strings")
+            object.__setattr__(self, "choices", choices)
+        if (schema := self.json_schema) is not None:
+            try:
+                schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise FlashjaxError(
+                    f"json_schema is not JSON ({first_line(error)}); mend it"
+                ) from None
+            self._check("json_schema", isinstance(schema, dict), "a JSON Schema object")
+            object.__setattr__(self, "json_schema", schema)
 
     def _check(self, name: str, holds: Any, wanted: str) -> None:
         require(holds, name, getattr(self, name), wanted)

@@ -9,12 +9,14 @@ import numpy as np
 
 from flashjax import SamplingParams
 from flashjax.checkpoint.shards import read_header
+from flashjax.engine.request import Drafts
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "tiny"
 CASES = json.loads((DATA / "expected/cases.json").read_text(encoding="utf-8"))
 TEXT_CASES = ["short", "odd", "long"]
 # 320 tokens of pages: the three cases fit together, and two of `long` do not.
+# This is the plain engine, with every shortcut off.
 SMALL_ENGINE = {
     "dtype": "float32",
     "kv_cache_dtype": "float32",
@@ -24,7 +26,18 @@ SMALL_ENGINE = {
     "max_num_batched_tokens": 32,
     "block_size": 8,
     "num_pages": 40,
+    "decoder_replay": "off",
+    "enable_prefix_caching": False,
+    "num_speculative_tokens": 0,
 }
+# The defaults, but for a choice of drafts that would depend on timing.
+FEATURES = {
+    "decoder_replay": "exact",
+    "enable_prefix_caching": True,
+    "num_speculative_tokens": 5,
+    "adaptive_verification": False,
+}
+PICTURES = [DATA / "expected/wide.png", DATA / "expected/tall.png"]
 FEW_SIZES = {"max_num_batched_tokens": 8}  # Each case then takes steps of 8 and of 1 only.
 _TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "I32": np.int32, "U8": np.uint8}
 
@@ -88,3 +101,27 @@ def assert_idle(llm):
     assert not scheduler.waiting
     assert scheduler.pages.available == scheduler.pages.capacity
     assert scheduler.slots.available == scheduler.slots.capacity
+
+
+def random_tokens(seed, length):
+    return np.random.default_rng(seed).integers(3, 740, length).tolist()
+
+
+def assert_same_reply(actual, wanted):
+    """Token for token, and in every logprob. Both were asked for `logprobs=-1`."""
+    assert actual.token_ids == wanted.token_ids
+    assert (actual.text, actual.finish_reason) == (wanted.text, wanted.finish_reason)
+    assert_close(as_array(actual.logprobs), as_array(wanted.logprobs))
+
+
+def oracle(replies, right):
+    """A drafter that knows each reply by its prompt's length, and errs after `right` tokens."""
+
+    def draft(request, count):
+        truth = replies[request.prompt_length][request.generated :][:count]
+        tokens, wrong = (truth + [5] * count)[:count], right(request)
+        if wrong < count:
+            tokens[wrong] = (tokens[wrong] + 1) % 768
+        return Drafts(tokens, [0.9] * count)
+
+    return draft

@@ -12,9 +12,11 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
-from conformance import SMALL_ENGINE, TINY  # noqa: E402
+from conformance import FEATURES, SMALL_ENGINE, TINY  # noqa: E402
 
 from flashjax import LLM  # noqa: E402
+from flashjax.engine.drafting import Drafting  # noqa: E402
+from flashjax.engine.sampling import rows_of  # noqa: E402
 from pallas_kernels.backend import Backend  # noqa: E402
 
 
@@ -61,6 +63,36 @@ def engine():
 @pytest.fixture(scope="session")
 def llm(engine):
     return engine()
+
+
+@pytest.fixture
+def featured(engine):
+    """Makes engines with every feature on, and nothing cached yet."""
+
+    def make(**options):
+        llm = engine(**FEATURES | options)
+        llm._engine.scheduler.restart()
+        return llm
+
+    return make
+
+
+@pytest.fixture
+def drafts_seen(monkeypatch):
+    """DSpark's output for each request of each step: (request, tokens known, draft)."""
+    seen, draft = [], Drafting.__call__
+
+    def record(self, cache, blocks, verdict, size=None):
+        cache, drafts = draft(self, cache, blocks, verdict, size)
+        for index, ((request, _), rows) in enumerate(zip(blocks, rows_of(blocks), strict=True)):
+            known = len(request.token_ids) + int(jax.device_get(verdict.stands)[rows].sum())
+            seen.append(
+                (request, known, jax.tree.map(lambda a, i=index: a[i], jax.device_get(drafts)))
+            )
+        return cache, drafts
+
+    monkeypatch.setattr(Drafting, "__call__", record)
+    return seen
 
 
 @pytest.fixture

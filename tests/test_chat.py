@@ -5,13 +5,13 @@ import pytest
 from conformance import CASES, SMALL_ENGINE, TEXT_CASES, TINY, greedy, prompt_of
 
 import flashjax
-from flashjax import FlashjaxError
+from flashjax.engine.request import Outcome
 from flashjax.inputs.tokenizer import read_tokenizer
 
 recipe = pytest.importorskip("deepseek_recipe")  # `pytest -m gpu` runs without it.
 
 TOKENIZER = read_tokenizer(TINY / "tokenizer.json")
-TEMPLATE = importlib.import_module("flashjax.inputs.chat").ChatTemplate(TOKENIZER)
+TEMPLATE = importlib.import_module("flashjax.inputs.chat").ChatTemplate(TOKENIZER, 759)
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
 
@@ -30,16 +30,12 @@ def call(name="run", value="ls 2>&1", string="true"):
 
 @pytest.fixture
 def reply_with(llm, monkeypatch):
-    """Makes the model say this, and then the end token."""
+    """Makes the model say this, and then the end token, with no grammar to stop it."""
 
     def script(text):
         tokens = iter([*TOKENIZER.encode(text).ids, 1])
-        monkeypatch.setattr(
-            llm._engine.runner,
-            "_sample",
-            lambda _, requests, __: {r: (next(tokens), None) for r in requests},
-        )
-        monkeypatch.setattr(llm._engine.runner, "_forward", lambda *_: None)
+        monkeypatch.setattr(llm._engine.runner, "run", lambda *_: [Outcome([next(tokens)])])
+        monkeypatch.setattr("flashjax.prompts.grammar_for", lambda *_: None)
         # The tiny vocabulary spells the tools' prompt in more tokens than this engine holds.
         monkeypatch.setattr(llm._template, "_encode", lambda *_: [0])
 
@@ -93,12 +89,6 @@ def test_ids_equal_the_librarys_own_and_typed_markers_stay_text():
     assert TOKENIZER.decode(prompt.token_ids).count(typed) == 4
     assert TOKENIZER.token_to_id("<｜deepseek_image｜>") not in prompt.token_ids
     assert prompt.token_ids.count(TOKENIZER.token_to_id("<｜Assistant｜>")) == 2
-
-
-def test_an_image_is_refused_rather_than_dropped():
-    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    with pytest.raises(FlashjaxError, match="text only"):
-        TEMPLATE.render([{"role": "user", "content": [image]}])
 
 
 def test_reasoning_is_kept_apart_from_the_answer(llm, reply_with):

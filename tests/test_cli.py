@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conformance import CASES, SMALL_ENGINE, TINY, greedy
+from conformance import CASES, PICTURES, SMALL_ENGINE, TINY, greedy
 
 main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
 
@@ -46,6 +46,15 @@ def test_chat_sends_the_answer_to_standard_output_and_reasoning_to_standard_erro
     assert wanted.reasoning
     assert wanted.reasoning in err
     assert out == wanted.text + "\n"
+
+
+def test_chat_with_images_and_a_choice(capsys, llm):
+    flags = [f"--image={path}" for path in PICTURES]
+    assert main(["chat", "Which?", *flags, "--no-thinking", *GREEDY]) == 0
+    wanted = llm.chat([{"role": "user", "content": [*PICTURES, "Which?"]}], greedy(24), False)
+    assert capsys.readouterr().out == wanted.text + "\n"
+    assert main(["chat", "Well?", "--choices", "yes", "no", "--thinking-budget", "2", *GREEDY]) == 0
+    assert capsys.readouterr().out in ("yes\n", "no\n")
 
 
 def test_a_conversation_remembers_its_turns(capsys, monkeypatch, llm):

@@ -116,7 +116,7 @@ def test_bfloat16_sublayer_by_sublayer(backend):
     module = flashjax.load(TINY, dtype="bfloat16")
     config, length = module.config, len(trace["input_ids"])
     position, zeros = np.arange(length, dtype=np.int32), np.zeros(length, np.int32)
-    tokens = Tokens(trace["input_ids"], position, zeros, zeros, zeros, zeros + length)
+    tokens = Tokens(trace["input_ids"], position, zeros, zeros, zeros, zeros + length, zeros, zeros)
     layout = CacheLayout(config, True, block_size=64, num_pages=1, num_slots=1, max_model_len=64)
     cache = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), layout.abstract())
 

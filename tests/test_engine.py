@@ -13,14 +13,17 @@ import psutil
 import pytest
 from conformance import (
     CASES,
+    FEATURES,
     SMALL_ENGINE,
     TINY,
     assert_case,
     assert_idle,
     greedy,
     prompt_of,
+    random_tokens,
     whole_case,
 )
+from PIL import Image
 
 from flashjax import LLM, FlashjaxError, SamplingParams
 from flashjax.engine import batch, forward, request
@@ -72,12 +75,12 @@ def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch
     (short,) = llm._requests.for_reply(prompt_of("short"), greedy(1), "short")
     run, steps = llm._engine.runner.run, []
 
-    def run_while_another_thread_adds(chunks):
+    def run_while_another_thread_adds(chunks, copies):
         if not steps:
             with ThreadPoolExecutor(1) as pool:
                 pool.submit(llm._engine.add, [short]).result(timeout=60)
         steps.append([chunk.request for chunk in chunks])
-        return run(chunks)
+        return run(chunks, copies)
 
     monkeypatch.setattr(llm._engine.runner, "run", run_while_another_thread_adds)
     llm.generate([prompt_of("long")], greedy(1))
@@ -88,11 +91,12 @@ def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch
     ("owner", "name"),
     [
         (batch.BatchBuilder, "build"),  # Before the step.
-        (forward.Forward, "__call__"),  # With the old cache used up and the new one not yet kept.
+        (forward.Program, "__call__"),  # With the old cache used up and the new one not yet kept.
         (request.Request, "advance"),  # With one request's books updated and another's not.
     ],
 )
-def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(llm, owner, name, monkeypatch):
+def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, name, monkeypatch):
+    llm = featured()
     bystander = llm.stream(prompt_of("short"), greedy(24))
     text = next(bystander)
     original, calls = getattr(owner, name), []
@@ -111,13 +115,17 @@ def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(llm, owner, name, 
         llm.generate([prompt_of("long")] * 3, greedy(50))
     assert text + "".join(bystander) == SHORT["greedy_text"]
     assert_idle(llm)
+    assert llm.generate([prompt_of("long")], greedy(16))[0].text == CASES["long"]["greedy_text"]
     assert kept.tb
     assert len(jax.live_arrays()) <= arrays
     assert_case(llm.generate(*whole_case("odd"))[0], "odd")
 
 
 def test_nothing_compiles_after_warm_up():
-    llm, compiles = LLM(TINY, warmup=True, **SMALL_ENGINE), []
+    llm, compiles = (
+        LLM(TINY, warmup=True, **SMALL_ENGINE | FEATURES | {"adaptive_verification": True}),
+        [],
+    )
 
     def listen(event, _, **details):
         if event.startswith("/jax/core/compile/"):
@@ -138,6 +146,13 @@ def test_nothing_compiles_after_warm_up():
                 prompts, [SamplingParams(max_tokens=2 + count, **s) for s in settings[:count]]
             )
         llm.logits(list(range(77)))
+        for size in (1, 1), (90, 200), (3000, 9), (500, 500):
+            content = [Image.new("RGB", size), "What is it?"]
+            params = SamplingParams(max_tokens=12, regex="[a-z]{9}", thinking_budget=2)
+            llm.chat([{"role": "user", "content": content}], params)
+        for _ in range(2):
+            (completion,) = llm.generate([random_tokens(0, 150)], greedy(70, ignore_eos=True))
+        assert completion.cached_tokens
         assert not compiles
         jax.jit(lambda x: x + 1)(0)
         assert compiles
@@ -150,7 +165,7 @@ def test_making_and_ending_an_llm_ten_times_keeps_memory_flat(ending):
     gc.collect()
     arrays, resident = len(jax.live_arrays()), []
     for _ in range(10):
-        llm = LLM(TINY, engram="host", **SMALL_ENGINE)
+        llm = LLM(TINY, engram="host", **SMALL_ENGINE | FEATURES)
         llm.generate([[0]], greedy(2))
         table = weakref.ref(llm._engine.runner._builder.host_tables[1])
         if ending == "close":

@@ -58,6 +58,8 @@ def test_a_damaged_shard(checkpoint, damage, pattern):
     ("name", "spec", "pattern"),
     [
         ("layers.3.ffn.experts.7.w2.scale", None, "missing the tensor"),
+        ("mtp.2.markov_head.head.weight", None, "missing the tensor"),
+        ("vision.blocks.2.norm1.weight", TensorSpec("BF16", (64,)), "unexpected tensor"),
         ("layers.3.attn.extra.weight", TensorSpec("F32", (2,)), "unexpected tensor"),
         ("layers.3.attn.wkv.weight", TensorSpec("F8_E4M3", (128, 64)), r"wrong shape.*\[64, 128\]"),
         ("layers.3.attn.wkv.weight", TensorSpec("BF16", (64, 128)), "wrong type.*BF16"),
@@ -119,7 +121,7 @@ def test_weights_that_exceed_memory(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config_to_json(RELEASE)))
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.device.{probe}", lambda: 80 * 10**9)
-    with refused(r"resident take 29\d.\d GB, but 80.0 GB .* more memory"):
+    with refused(r"resident take 307.5 GB, but 80.0 GB .* more memory"):
         LLM(tmp_path)
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.device.{probe}", lambda: 400 * 10**9)
@@ -167,6 +169,7 @@ def test_a_hub_model_is_checked_before_its_shards_are_fetched(tmp_path, monkeypa
         ({"max_num_batched_tokens": 2.5}, "whole number"),
         ({"gpu_memory_utilization": 90}, "at most 1"),
         ({"warmup": "yes"}, "True or False"),
+        ({"num_speculative_tokens": 6}, "at most 5"),
         ({"block_size": 7}, "multiple of 2"),
         ({"max_model_len": 16385}, "the model's 16384"),
         ({"num_pages": 31}, "hold 248 tokens; lower it or raise num_pages"),
@@ -198,6 +201,10 @@ def test_a_bad_option(options, pattern):
         {"logit_bias": {1: float("inf")}},
         {"presence_penalty": 3},
         {"repetition_penalty": 0},
+        {"json_schema": "{"},
+        {"regex": "a", "choices": ["a"]},
+        {"choices": []},
+        {"thinking_budget": -1},
     ],
 )
 def test_a_bad_sampling_parameter(params):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from conformance import (
     CASES,
+    FEATURES,
     FEW_SIZES,
     SMALL_ENGINE,
     TEXT_CASES,
@@ -14,6 +15,7 @@ from conformance import (
     assert_case,
     assert_close,
     assert_idle,
+    assert_same_reply,
     expected,
     greedy,
     prompt_of,
@@ -103,11 +105,17 @@ def test_engram_tables_off_the_device(engine, place):
 
 
 @pytest.mark.slow
-def test_the_fused_halves_that_a_gpu_runs():
-    llm = LLM(TINY, **SMALL_ENGINE | {"kernels": "pallas"})
-    module = flashjax.load(TINY, dtype="float32", kernels="pallas")
-    llm._engine.runner.forward = forward.Forward(module, SMALL_ENGINE["block_size"], fused=True)
-    assert_close(llm.logits(CASES["long"]["input_ids"]), expected("exact/long")["logits"])
+def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
+    build = forward.Program.__init__
+    monkeypatch.setattr(
+        forward.Program,
+        "__init__",
+        lambda program, run, model, _, *rest: build(program, run, model, True, *rest),
+    )
+    options = SMALL_ENGINE | FEATURES | FEW_SIZES | {"kernels": "pallas"}
+    request = [prompt_of("long")], greedy(6, logprobs=-1)
+    with LLM(TINY, **options) as fused:
+        assert_same_reply(fused.generate(*request)[0], llm.generate(*request)[0])
 
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])

@@ -116,6 +116,7 @@ def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkey
     """Small whole numbers make every score exact, and give plenty of ties."""
     for name, value in {"FIRST_SPAN": 32, "SPAN_GROWTH": 4, "TILE_ROWS": 8}.items():
         monkeypatch.setattr(selecting, name, value)
+    monkeypatch.setattr("pallas_kernels.indexer.reference._ROWS_TO_SHARE", 8)
     rng, page_rows, block, topk, blocks = np.random.default_rng(1), 6, 4, 12, 40
     pool, values = random_mxfp4(rng, (151, page_rows, width), 0)
     pool = pool if keys_as == "mxfp4" else values.astype(np.float32)

@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 import pytest
-from conformance import TINY, as_array, assert_close, log_softmax
+from conformance import PICTURES, TINY, as_array, assert_close, assert_same_reply, log_softmax
 
 import flashjax
 from checkpoints_convert.synthesize import write_random_checkpoint
 from flashjax import LLM, FlashjaxError, SamplingParams
 from flashjax.checkpoint.config_file import read_config
-from flashjax.config import RELEASE
+from flashjax.config import RELEASE, VisionConfig
 
 ODD = dataclasses.replace(
     RELEASE,
@@ -40,11 +40,19 @@ ODD = dataclasses.replace(
     n_routed_experts=5,
     n_shared_experts=2,
     num_experts_per_tok=3,
-    engram_layer_ids=(3,),
+    engram_layer_ids=(4,),
     engram_max_ngram_size=3,
     engram_vocab_size=50,
     engram_n_heads=3,
     engram_head_dim=32,
+    num_nextn_predict_layers=2,
+    dspark_block_size=3,
+    dspark_noise_token_id=9,
+    dspark_target_layer_ids=(1, 4),
+    dspark_markov_rank=12,
+    dspark_n_routed_experts=3,
+    dspark_num_experts_per_tok=2,
+    vision=VisionConfig(1, 36, 3, 20, 4, 100.0, 2, 14, 200),
 )
 BARE = dataclasses.replace(
     ODD,
@@ -55,6 +63,9 @@ BARE = dataclasses.replace(
     candidate_source_layer_id=None,
     engram_layer_ids=(),
     rope_scaling=None,
+    num_nextn_predict_layers=0,
+    dspark_target_layer_ids=(),
+    vision=None,
 )
 
 
@@ -66,8 +77,14 @@ def test_the_engine_equals_the_plain_module(config, tmp_path):
     prompt = np.random.default_rng(0).integers(0, 333, 40).tolist()
     params = SamplingParams(max_tokens=20, seed=0, ignore_eos=True, logprobs=-1, prompt_logprobs=-1)
     for kernels in "xla", "pallas":
-        with LLM(tmp_path, kernels=kernels, max_num_batched_tokens=7, **exact) as llm:
+        with LLM(tmp_path, kernels=kernels, max_num_batched_tokens=7, block_size=6, **exact) as llm:
             (completion,) = llm.generate([prompt], params)
+            halved = dataclasses.replace(params, prompt_logprobs=None)
+            assert_same_reply(llm.generate([prompt], halved)[0], completion)
+            if config.vision:
+                logits = llm.logits([5, llm._requests.config.image_token_id, 6], PICTURES[:1])
+                assert len(logits) > 5
+                assert np.isfinite(logits).all()
         plain = flashjax.load(tmp_path, **exact)(prompt + completion.token_ids)
         assert 0.5 < np.std(plain) < 2
         logprobs = as_array(completion.prompt_logprobs[1:] + completion.logprobs)

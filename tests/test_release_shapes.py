@@ -49,16 +49,14 @@ def hasher():
     return NgramHasher.of(RELEASE, Tokenizer.from_str(json.dumps(content)))
 
 
-def test_the_abstract_model_has_the_text_tensors_of_the_release():
+def test_the_abstract_model_has_every_tensor_of_the_release():
     wanted = {
         entry["pattern"].format(layer=layer, expert=expert): (entry["dtype"], tuple(entry["shape"]))
         for entry in release("tensors")["patterns"]
-        if entry["pattern"].startswith(("layers.", "embed.", "head.", "norm."))
-        and not entry["pattern"].endswith("bias_vl")
         for layer in entry.get("layers", [None])
         for expert in range(entry.get("experts", 1))
     }
-    assert len(wanted) > 93_000
+    assert len(wanted) == 96_085
     assert tensor_specs(Transformer(RELEASE)) == wanted
 
 
@@ -80,7 +78,8 @@ def test_the_slice_is_7_gb_with_a_tokenizer_that_can_chat():
 def test_the_cache_is_890_bytes_a_token():
     layout = CacheLayout(RELEASE, True, block_size=64, num_pages=3, num_slots=1, max_model_len=64)
     assert layout.bytes_per_page == 890 * 64
-    assert size_in_bytes(layout.abstract().windows) == 40 * 128 * 528
+    snapshot = dataclasses.replace(layout, num_snapshots=1, drafts=True).abstract_snapshots()
+    assert size_in_bytes(snapshot) == 43 * 128 * 528
 
 
 def test_rotary_frequencies():
@@ -99,21 +98,14 @@ def test_engram_constants_and_classes(hasher):
 
 
 def test_engram_hashes(hasher):
-    """Text that follows an image looks back as the start of a sequence does."""
-    checked = 0
     for sequence in release("engram")["sequences"]:
-        spans = np.flatnonzero(sequence["is_image"])
-        length = len(sequence["token_ids"])
-        for text in (
-            [slice(spans[0]), slice(spans[-1] + 1, length)] if len(spans) else [slice(length)]
-        ):
-            ids = sequence["token_ids"][text]
-            assert hasher.row_ids(ids, 0, len(ids)).tolist() == sequence["rows"][text]
-            checked += len(ids)
-    assert checked == 23
+        ids, spans = sequence["token_ids"], np.flatnonzero(sequence["is_image"])
+        images = [range(spans[0], spans[-1] + 1)] if len(spans) else []
+        assert hasher.row_ids(ids, 0, len(ids), images).tolist() == sequence["rows"]
 
 
-def test_hashes_of_the_highest_ids_equal_big_integers_at_every_chunk_border(hasher):
+@pytest.mark.parametrize("images", [[], [range(5, 7), range(9, 10)]])
+def test_hashes_of_the_highest_ids_equal_big_integers_at_every_chunk_border(hasher, images):
     assert not jax.config.jax_enable_x64
     rng, top = random.Random(0), [RELEASE.vocab_size - 1, int(hasher.classes.argmax()), 2]
     ids = [top[0]] * 4 + [rng.choice(top) for _ in range(12)]
@@ -121,16 +113,20 @@ def test_hashes_of_the_highest_ids_equal_big_integers_at_every_chunk_border(hash
     for position, layer, order, head in np.ndindex(wanted.shape):
         mixed = 0
         for back in range(order + 2):
-            token = ids[position - back] if back <= position else RELEASE.engram_pad_token_id
+            passed = range(position - back, position + 1)
+            hidden = any(p < 0 or any(p in image for image in images) for p in passed)
+            token = RELEASE.engram_pad_token_id if hidden else ids[position - back]
             mixed ^= int(hasher.classes[token]) * int(hasher.multipliers[layer, back])
         bucket = (layer, order, head)
         wanted[position][bucket] = int(hasher.offsets[bucket]) + mixed % int(hasher.primes[bucket])
     wanted = wanted.reshape(len(ids), 2, 24)
     for start in range(len(ids)):
         for end in range(start + 1, len(ids) + 1):
-            np.testing.assert_array_equal(hasher.row_ids(ids, start, end), wanted[start:end])
+            np.testing.assert_array_equal(
+                hasher.row_ids(ids, start, end, images), wanted[start:end]
+            )
     traced = jax.jit(traced_row_ids, static_argnums=0)(hasher, np.array(ids, np.int32))
-    np.testing.assert_array_equal(traced, wanted)
+    np.testing.assert_array_equal(traced[: 5 if images else None], wanted[: 5 if images else None])
 
 
 def test_the_tiny_models_hashes():
@@ -169,8 +165,8 @@ def test_the_last_engram_row_of_a_sparse_file(tmp_path):
 def abstract_step(backend, tokens, pages, fused):
     model = Transformer(RELEASE, Numerics("bfloat16", True, backend))
     forward = Forward(model, 64, fused)
-    cache = CacheLayout(RELEASE, True, 64, pages, 256, MILLION).abstract()
-    batch = BatchBuilder(RELEASE, 64, None, {}).build([], tokens)
+    cache = CacheLayout(RELEASE, True, 64, pages, 256, MILLION, drafts=True).abstract()
+    batch = BatchBuilder(RELEASE, 64, None, {}).build([], tokens, decoder=False)
     _, carry = jax.eval_shape(forward._embed, forward._embedding, cache.page_table, batch.tokens)
     return forward, cache, carry, batch
 
@@ -184,8 +180,8 @@ def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
         lambda shape, itemsize: seen.append(shape) or check_addressable(shape, itemsize),
     )
     forward, cache, carry, batch = abstract_step(Backend("pallas", "gpu"), 4096, pages, fused=True)
-    for calls, weights in forward.halves:
-        forward.run_half.trace(calls, weights, cache, carry, batch)
+    for half in forward.encoder, forward.decoder:
+        half.run.trace(half.calls, half.weights, cache, carry, batch)
     assert (pages, 64, 16) in seen
 
 
@@ -204,8 +200,8 @@ def test_a_long_chunk_at_a_million_tokens_has_bounded_scratch_and_copies_no_pool
     backend = Backend("xla", jax.default_backend())
     forward, cache, carry, batch = abstract_step(backend, 4096, pages=2**18, fused=False)
     compiled = []
-    for calls, weights in forward.halves:
-        for call, leaves in zip(calls, weights, strict=True):
+    for half in forward.encoder, forward.decoder:
+        for call, leaves in zip(half.calls, half.weights, strict=True):
             name = call.function.__name__
             if (name, call.layer) in [("compress", 20), ("select", 20), ("select", 24)]:
                 owned = LayerCache(pages=cache.pages[20])
@@ -230,7 +226,9 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
     )
     assert min(pool.index_keys.data.nbytes, pool.kv.data.nbytes) > 2**31
     position, zeros = np.arange(64, dtype=np.int32), np.zeros(64, np.int32)
-    tokens = Tokens(*jnp.array([zeros, position, zeros, zeros + pages - 1, zeros, zeros + 64]))
+    tokens = Tokens(
+        *jnp.array([zeros, position, zeros, zeros + pages - 1, zeros, zeros + 64, zeros, zeros])
+    )
     kv = np.random.default_rng(0).standard_normal((64, 128), np.float32)
     keys = np.eye(64, 128, dtype=np.float32)
 

@@ -17,7 +17,7 @@ from conformance import (
 
 from flashjax import SamplingParams
 from flashjax.engine.request import Request
-from flashjax.engine.sampling import Sampler
+from flashjax.engine.sampling import Block, Sampler
 from flashjax.inputs.tokenizer import TextStream, read_tokenizer
 
 SHORT, PROMPT = CASES["short"], prompt_of("short")
@@ -30,7 +30,7 @@ def draw(params, rows=4096):
     for row, request in enumerate(requests):
         request.seed = 0 if row % 2 else row << 20
     logits = jax.device_put(np.tile(LOGITS, (rows, 1)))
-    return np.asarray(Sampler(1, len(LOGITS)).sample(logits, requests))
+    return np.asarray(Sampler(1, len(LOGITS), 5).sample(logits, list(map(Block, requests))).tokens)
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,48 @@
 """The scheduler and the allocator, with a stand-in for the device."""
 
+import dataclasses
 import random
 
 import pytest
 
 from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
-from flashjax.engine.request import Outcome, Request
+from flashjax.cache.prefix import PagePool
+from flashjax.config import RELEASE
+from flashjax.engine.replay import Replay
+from flashjax.engine.request import Drafts, Outcome, Request
+from flashjax.engine.residency import Residency
 from flashjax.engine.scheduler import Limits, Scheduler
 
 
-def request(prompt, reply):
-    return Request([0] * prompt, SamplingParams(), max_length=prompt + reply)
+def scheduler_for(limits, snapshots=0):
+    replay = Replay(dataclasses.replace(RELEASE, sliding_window=2), "exact")
+    return Scheduler(limits, Residency(replay, limits.block_size, limits.num_pages, snapshots))
+
+
+def request(prompt, reply, token=0):
+    return Request([token] * prompt, SamplingParams(), max_length=prompt + reply)
 
 
 def step(scheduler):
     chunks = scheduler.schedule()
     for chunk in chunks:
-        chunk.request.advance(chunk.end, Outcome(0 if chunk.samples else None, None, []))
+        request = chunk.request
+        tokens = [0] * (1 + (chunk.end - len(request.token_ids)) // 2) if chunk.samples else []
+        room = request.max_length - len(request.token_ids) - len(tokens) - 1
+        drafts = Drafts([0] * min(scheduler.limits.num_drafts, room) if tokens else ())
+        request.advance(chunk.end, Outcome(tokens, drafts=drafts))
+        scheduler.residency.record(request)
     return chunks
 
 
 def check_books(scheduler, chunks):
     limits, running = scheduler.limits, scheduler.running
     held = [page for request in running for page in request.pages]
-    assert len(set(held)) == len(held) == limits.num_pages - scheduler.pages.available
+    assert len(set(held)) == limits.num_pages - scheduler.pages.available
+    for chunk in chunks:  # A page that is written is nobody else's.
+        first = max(chunk.start, chunk.request.route.shared) // limits.block_size
+        assert all(held.count(page) == 1 for page in chunk.request.pages[first:])
     assert all(0 <= page < limits.num_pages for page in held)
     slots = {request.slot for request in running}
     assert len(slots) == len(running) == scheduler.slots.capacity - scheduler.slots.available
@@ -32,7 +50,8 @@ def check_books(scheduler, chunks):
     assert sum(chunk.end - chunk.start for chunk in chunks) <= limits.max_num_batched_tokens
     for chunk in chunks:
         assert chunk.start < chunk.end <= len(chunk.request.pages) * limits.block_size
-        assert chunk.end - chunk.start <= (limits.long_prefill_token_threshold or chunk.end)
+        most = (limits.long_prefill_token_threshold or chunk.end) + limits.num_drafts
+        assert chunk.end - chunk.start <= most
 
 
 def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
@@ -41,14 +60,23 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
         rng = random.Random(seed)
         block_size, pages = rng.choice([2, 4, 8]), rng.randint(4, 12)
         length, budget = block_size * pages, rng.randint(1, 24)
-        scheduler = Scheduler(
-            Limits(length, rng.randint(1, 6), budget, rng.choice([0, 3]), block_size, pages)
+        scheduler = scheduler_for(
+            Limits(
+                length,
+                rng.randint(1, 6),
+                budget,
+                rng.choice([0, 3]),
+                block_size,
+                pages,
+                num_drafts=seed % 4,
+            ),
+            snapshots=rng.choice([0, 3]),
         )
         live, cancelled, everyone = [], set(), []
         for now in range(10_000):
             while now < 60 and rng.random() < 0.3:
                 prompt = rng.randint(1, length - 1)
-                live.append(request(prompt, rng.randint(1, length - prompt)))
+                live.append(request(prompt, rng.randint(1, length - prompt), rng.randint(0, 1)))
                 everyone.append(live[-1])
                 scheduler.add(live[-1])
             if live and now < 100 and rng.random() < 0.08:
@@ -74,7 +102,7 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
 
 @pytest.mark.parametrize("long_prompts", [1, 5])
 def test_a_short_request_overtakes_long_prefills(long_prompts):
-    scheduler = Scheduler(Limits(2**17, 16, 512, 0, 64, 2**14))
+    scheduler = scheduler_for(Limits(2**17, 16, 512, 0, 64, 2**14))
     for _ in range(long_prompts):
         scheduler.add(request(100_000, 10))
     step(scheduler)
@@ -87,7 +115,7 @@ def test_a_short_request_overtakes_long_prefills(long_prompts):
 
 
 def test_a_stream_of_short_requests_does_not_stall_a_long_prefill():
-    scheduler = Scheduler(Limits(2048, 64, 64, 0, 16, 1024))
+    scheduler = scheduler_for(Limits(2048, 64, 64, 0, 16, 1024))
     scheduler.add(long := request(1000, 1))
     for _ in range(70):
         scheduler.add(request(48, 1))
@@ -107,3 +135,19 @@ def test_the_allocator_never_lends_a_number_twice():
         del held[keep:]
     with pytest.raises(RuntimeError):
         allocator.take(allocator.available + 1)
+
+
+def test_cached_pages_go_least_recently_used_first_and_tails_before_heads():
+    pool = PagePool(5)
+    for name in b"a", b"b":
+        pages = pool.take(2)
+        for index, page in enumerate(pages):
+            pool.publish(page, name * (index + 1))
+        pool.release(pages)
+    pool.release(pool.take(0, pool.find([b"a", b"aa"])))
+    kept = []
+    for _ in range(5):
+        pool.take(1)
+        kept.append([len(pool.find([name, name * 2])) for name in (b"a", b"b")])
+    assert kept == [[2, 2], [2, 1], [2, 0], [1, 0], [0, 0]]
+    assert pool.take(1) is None

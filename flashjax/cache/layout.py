@@ -43,6 +43,8 @@ class CacheLayout:
     num_pages: int
     num_slots: int
     max_model_len: int
+    num_snapshots: int = 0
+    drafts: bool = False  # Whether the drafter keeps windows too.
     ranks: int = 1
 
     def abstract(self) -> Cache:
@@ -56,6 +58,10 @@ class CacheLayout:
                 else floats
             )
 
+        # Rejected drafts are undone by a shorter length, so they must overwrite nothing that is
+        # still needed. That includes the window at the last page border, which may yet be saved.
+        verified = config.max_drafts + 1
+        ring = config.sliding_window + self.block_size + 2 * verified
         pages, open_groups = {}, {}
         for layer in config.kv_source_layer_ids:
             ratio = config.compress_ratios[layer]
@@ -65,11 +71,21 @@ class CacheLayout:
                 rows(INDEX_FORMAT, *pool, config.index_head_dim),
             )
             if ratio > 1:
-                open_groups[layer] = rows(None, *slots, ratio, 2 * config.head_dim)
-        window = rows(WINDOW_FORMAT, *slots, config.sliding_window, config.head_dim)
+                open_groups[layer] = rows(None, *slots, ratio + verified, 2 * config.head_dim)
+        window = rows(WINDOW_FORMAT, *slots, ring, config.head_dim)
         table: Any = jax.ShapeDtypeStruct((*slots, self.pages_per_sequence), jnp.int32)
-        windows = dict.fromkeys(range(config.num_hidden_layers), window)
+        windows = dict.fromkeys(
+            range(config.draft_layers.stop if self.drafts else config.num_hidden_layers), window
+        )
         return Cache(table, pages, windows, open_groups)
+
+    def abstract_snapshots(self) -> dict[int, Stored]:
+        """Like the windows, but [ranks, snapshots, window, width]."""
+        shape = (self.ranks, self.num_snapshots, self.config.sliding_window)
+        return jax.tree.map(
+            lambda ring: jax.ShapeDtypeStruct((*shape, ring.shape[-1]), ring.dtype),
+            self.abstract().windows,
+        )
 
     @property
     def pages_per_sequence(self) -> int:
@@ -78,6 +94,10 @@ class CacheLayout:
     @property
     def bytes_per_page(self) -> int:
         return size_in_bytes(self.abstract().pages) // (self.ranks * self.num_pages)
+
+
+def zeros[T](abstract: T) -> T:
+    return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract)
 
 
 def size_in_bytes(arrays: Any) -> int:

@@ -6,7 +6,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from flashjax.config import ModelConfig, Yarn
+from flashjax.config import ModelConfig, VisionConfig, Yarn
 from flashjax.errors import FlashjaxError, first_line, is_number, require
 
 _MODEL_TYPE = "deepseek_v41"
@@ -52,6 +52,8 @@ def read_config(path: Path) -> ModelConfig:
 def config_to_json(config: ModelConfig) -> dict[str, Any]:
     text = dataclasses.asdict(config)
     top = {name: text.pop(name) for name in _TOP_LEVEL}
+    if vision := text.pop("vision"):
+        top["vision_config"] = {"model_type": f"{_MODEL_TYPE}_vision", **vision}
     if len(config.eos_token_id) == 1:
         top["eos_token_id"] = config.eos_token_id[0]
     if config.rope_scaling:
@@ -93,6 +95,7 @@ def _parse(content: dict[str, Any]) -> ModelConfig:
     if values.get("candidate_source_layer_id") == -1:
         values["candidate_source_layer_id"] = None
     values.setdefault("rope_scaling", None)
+    values["vision"] = content.get("vision_config") or None
     config = _build(ModelConfig, values)
     if fault := next(config.faults(), None):
         raise FlashjaxError(fault)
@@ -123,6 +126,12 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
         is_yarn = isinstance(value, dict) and value.get("rope_type", value.get("type")) == "yarn"
         require(is_yarn, name, value, "null, or an object whose rope_type is 'yarn'")
         return _build(Yarn, value)
+    if kind == VisionConfig | None:
+        require(isinstance(value, dict), "vision_config", value, "an object")
+        require(
+            value.get("max_wh_ratio") is None, "max_wh_ratio", value.get("max_wh_ratio"), "null"
+        )
+        return _build(VisionConfig, value) if value.get("num_hidden_layers") != 0 else None
     if typing.get_origin(kind) is tuple:
         require(isinstance(value, list), name, value, "a list of whole numbers")
         return tuple(_convert(f"an entry of {name}", int, entry) for entry in value)

@@ -8,9 +8,13 @@ from flax import nnx
 
 from flashjax.checkpoint.shards import ITEM_SIZES, Tensor, TensorSpec
 from flashjax.errors import FlashjaxError
+from flashjax.model.transformer import Transformer
 
-# The vision tower, its routing bias and the drafter, which text generation does not read.
-_NOT_TEXT = re.compile(r"(vision|aligner|mtp)\..+|image_(start|end|newline)|.+\.gate\.bias_vl")
+_OPTIONAL_PARTS = [
+    re.compile(r"mtp\..+"),
+    re.compile(r"(vision|aligner)\..+|image_(start|newline|end)"),
+    re.compile(r".+\.gate\.bias_vl"),
+]
 _CURE = "use the config.json and the shards of one and the same checkpoint"
 
 
@@ -26,12 +30,20 @@ class Weight(NamedTuple):
         return len(self.names) * self.spec.size
 
 
-def weights_of(model: nnx.Module) -> Iterator[Weight]:
+def weights_of(model: Transformer) -> Iterator[Weight]:
+    renames = {
+        r"(hc_attn|hc_ffn)\.": r"\1_",
+        r"\.(?=compressor|indexer)": ".attn.",
+        r"^drafter\.blocks": "mtp",
+        r"^drafter\.head": f"mtp.{len(model.config.draft_layers) - 1}",
+        r"^drafter": "mtp.0",
+    }
     for path, variable in nnx.iter_graph(model):
         if not isinstance(variable, nnx.Variable):
             continue
-        name = re.sub(r"(hc_attn|hc_ffn)\.", r"\1_", ".".join(map(str, path)))
-        name = re.sub(r"\.(?=compressor|indexer)", ".attn.", name)
+        name = ".".join(map(str, path))
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
         array, declaration = variable.get_value(), variable.declaration
         *shape, last = array.shape
         shape.append(last * array.dtype.itemsize // ITEM_SIZES[declaration.stored])
@@ -41,16 +53,17 @@ def weights_of(model: nnx.Module) -> Iterator[Weight]:
         yield Weight(variable, names, TensorSpec(declaration.stored, tuple(shape)))
 
 
-def tensor_specs(model: nnx.Module) -> dict[str, TensorSpec]:
+def tensor_specs(model: Transformer) -> dict[str, TensorSpec]:
     return {name: weight.spec for weight in weights_of(model) for name in weight.names}
 
 
 def check_names(expected: Collection[str], tensors: Collection[str]) -> None:
+    """The tensors of a part that is not being loaded are neither needed nor in the way."""
+    unloaded = [part for part in _OPTIONAL_PARTS if not any(map(part.fullmatch, expected))]
     if missing := [name for name in expected if name not in tensors]:
         raise FlashjaxError(f"the checkpoint is missing the tensor {_some(missing)}; {_CURE}")
-    if extra := [
-        name for name in tensors if name not in expected and not _NOT_TEXT.fullmatch(name)
-    ]:
+    others = (name for name in tensors if name not in expected)
+    if extra := [name for name in others if not any(part.fullmatch(name) for part in unloaded)]:
         raise FlashjaxError(f"the checkpoint has the unexpected tensor {_some(extra)}; {_CURE}")
 
 

@@ -26,6 +26,12 @@ class _SamplingFlags(SamplingParams):
     logit_bias: dict[str, float] | None = None  # type: ignore[assignment]
     """Added to these tokens' logits, as JSON: {"5": -100}."""
 
+    json_schema: str | None = None
+    """The answer must be JSON that fits this schema; {} allows any JSON."""
+
+    choices: Annotated[tuple[str, ...] | None, Parameter(consume_multiple=True)] = None
+    """The answer must be one of these."""
+
     stop: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
     """End at any of these strings, which are left out of the text."""
 
@@ -90,6 +96,7 @@ def chat(
     /,
     *,
     model: str,
+    image: tuple[str, ...] = (),
     system: str | None = None,
     thinking: bool = True,
     reasoning_effort: str | None = None,
@@ -102,6 +109,7 @@ def chat(
         message: With none, each line of standard input is a turn. Ctrl-C stops a reply,
             and Ctrl-D ends the conversation.
         model: A checkpoint's folder, or a Hub id.
+        image: A picture's file, to go with the first message. Repeat the flag for more.
         system: A system prompt.
         thinking: Reason before answering. The reasoning goes to standard error.
         reasoning_effort: low, high, max, or a number from 1 to 100.
@@ -118,9 +126,13 @@ def chat(
     opening = [{"role": "system", "content": system}] if system else []
     turns: list[dict[str, Any]] = []
 
+    pictures = [{"type": "image", "image": path} for path in image]
+
+    def question(text: str) -> dict[str, Any]:
+        return {"role": "user", "content": [*pictures, text] if pictures else text}
+
     def ask(llm: "LLM", text: str) -> Generator["Piece"]:
-        question = {"role": "user", "content": text}
-        return llm._chat_pieces([*opening, *turns, question], params, thinking, effort)
+        return llm._chat_pieces([*opening, *turns, question(text)], params, thinking, effort)
 
     def take_turn(llm: "LLM", text: str) -> None:
         try:
@@ -131,8 +143,8 @@ def chat(
             logger.warning("the context is full, so the oldest turn is forgotten")
             del turns[:2]
             return take_turn(llm, text)
-        turns.append({"role": "user", "content": text})
-        turns.append({"role": "assistant", "content": reply.text})
+        turns.extend([question(text), {"role": "assistant", "content": reply.text}])
+        pictures.clear()
 
     with flashjax.LLM._after(lambda llm: ask(llm, message or ""), model, options) as llm:
         if message is not None:

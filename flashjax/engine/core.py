@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from flashjax.engine.request import Request
 from flashjax.engine.runner import Runner
 from flashjax.engine.scheduler import Scheduler
+from flashjax.engine.speculation import Speculation
 
 
 class Engine:
@@ -18,8 +19,8 @@ class Engine:
     Nobody queues for the lock: it is not fair, and a thread that steps in a loop would keep it.
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, runner: Runner, speculation: Speculation) -> None:
+        self.scheduler, self.speculation = scheduler, speculation
         self.runner: Runner | None = runner
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()
@@ -70,14 +71,17 @@ class Engine:
                 self.scheduler.restart()
             self.runner.reset()
         with _uninterrupted():
+            self.speculation.plan(self.scheduler.running)
             chunks = self.scheduler.schedule()
             self._step_was_cut_short = bool(chunks)
         if not chunks:
             return
-        outcomes = self.runner.run(chunks)
+        with self.speculation.timing(chunks):
+            outcomes = self.runner.run(chunks, self.scheduler.residency.drain())
         with _uninterrupted():
             for chunk, outcome in zip(chunks, outcomes, strict=True):
                 chunk.request.advance(chunk.end, outcome)
+                self.scheduler.residency.record(chunk.request)
             self._retire()
             self._step_was_cut_short = False
 

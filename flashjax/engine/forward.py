@@ -5,18 +5,21 @@ beside the work, each stage is its own, and all the stages of one kind share a s
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.batch import Batch
-from flashjax.model import stages
+from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
 from flashjax.model.paged import LayerCache, PagedContext, Tokens, write_rows
+from flashjax.model.stages import Stage
 from flashjax.model.transformer import Transformer
 from pallas_kernels.backend import Backend
 
@@ -38,37 +41,59 @@ class _Call(NamedTuple):
     uses: tuple[tuple[str, str, int], ...]  # A field of LayerCache, and its field and key in Cache.
 
 
+class Program:
+    """A run of stages. With `draft_block`, its chunks are blocks of that many drafts."""
+
+    def __init__(
+        self, run: Sequence[Stage], model: Transformer, fused: bool, draft_block: int = 0
+    ) -> None:
+        calls, self.weights = [], []
+        for stage in run:
+            leaves, structure = jax.tree.flatten(stage.modules)
+            function = _compiled_stage(
+                stage.run, structure, model.numerics.backend, fused, draft_block
+            )
+            takes_lookup = stage.run is stages.recall
+            calls.append(_Call(function, stage.layer, takes_lookup, _uses(model.config, stage)))
+            self.weights.append(leaves)
+        self.calls = tuple(calls)
+        self.run: Any = _run_fused if fused else _run_calls
+
+    def __call__(self, cache: Cache, carry: Carry, batch: Batch) -> tuple[Cache, Carry]:
+        """The cache that is passed in is used up."""
+        return self.run(self.calls, self.weights, cache, carry, batch)
+
+
 class Forward:
     def __init__(self, model: Transformer, block_size: int, fused: bool) -> None:
-        config, backend = model.config, model.numerics.backend
         self._embed = functools.partial(
-            _embed, block_size=block_size, config=config, dtype=model.numerics.dtype
+            _embed, block_size=block_size, config=model.config, dtype=model.numerics.dtype
         )
         self._embedding = model.embed.stored
-        calls, weights, encoder_size = [], [], 0
-        for stage in model.stages():
-            leaves, structure = jax.tree.flatten(stage.modules)
-            function = _compiled_stage(stage.run, structure, backend, fused)
-            calls.append(
-                _Call(function, stage.layer, stage.run is stages.recall, _uses(config, stage))
-            )
-            weights.append(leaves)
-            if stage.run is stages.compress:  # The encoder ends with the last of these.
-                encoder_size = len(calls)
-        self.run_half: Any = _run_fused if fused else _run_calls
-        self.halves = [
-            (tuple(calls[half]), weights[half])
-            for half in (slice(encoder_size), slice(encoder_size, None))
-        ]
+        run = model.stages() + (model.drafter.context_stages() if hasattr(model, "drafter") else [])
+        border = max((i + 1 for i, s in enumerate(run) if s.run is stages.compress), default=0)
+        self.encoder, self.decoder = (
+            Program(half, model, fused) for half in (run[:border], run[border:])
+        )
 
-    def __call__(self, cache: Cache, batch: Batch) -> tuple[Cache, Carry]:
-        """Run a batch through every layer. The cache that is passed in is used up."""
-        batch = jax.device_put(batch)
+    def embed(self, cache: Cache, batch: Batch) -> tuple[Cache, Carry]:
         table, carry = self._embed(self._embedding, cache.page_table, batch.tokens)
-        cache = cache._replace(page_table=table)
-        for calls, weights in self.halves:
-            cache, carry = self.run_half(calls, weights, cache, carry, batch)
-        return cache, carry
+        return cache._replace(page_table=table), carry
+
+
+def take_rows(carry: Carry, rows: Int32[np.ndarray, " size"], largest: int) -> Carry:
+    """By way of a buffer of one size, so that the two halves' sizes compile apart."""
+    return _take(_pad(carry, largest), rows)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pad(carry: Carry, size: int) -> Carry:
+    return jax.tree.map(lambda a: jnp.pad(a, [(0, size - len(a))] + [(0, 0)] * (a.ndim - 1)), carry)
+
+
+@jax.jit
+def _take(carry: Carry, rows: Int32[Array, " size"]) -> Carry:
+    return jax.tree.map(lambda array: array[rows], carry)
 
 
 @functools.partial(jax.jit, static_argnames=("block_size", "config", "dtype"), donate_argnums=1)
@@ -82,15 +107,15 @@ def _embed(
 ) -> tuple[Array, Carry]:
     """Each token also enters its own page in the table, so the host never sends the table."""
     tokens = Tokens(*fields[0])
-    opens_page = (tokens.position >= 0) & (tokens.position % block_size == 0)
+    opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
     where = (tokens.slot, tokens.position // block_size)
     table = write_rows(page_table[0], where, tokens.page, opens_page)
     return table[None], stages.embed(embedding, tokens.id, config, dtype)
 
 
-def _uses(config: ModelConfig, stage: stages.Stage) -> tuple[tuple[str, str, int], ...]:
+def _uses(config: ModelConfig, stage: Stage) -> tuple[tuple[str, str, int], ...]:
     uses, layer, source = [], stage.layer, config.kv_source(stage.layer)
-    if stage.run is stages.attend:
+    if stage.run in (stages.attend, dspark.remember):
         uses.append(("window", "windows", layer))
     if stage.run in (stages.compress, stages.select, stages.attend) and source is not None:
         uses.append(("pages", "pages", source))
@@ -101,7 +126,7 @@ def _uses(config: ModelConfig, stage: stages.Stage) -> tuple[tuple[str, str, int
 
 @functools.cache
 def _compiled_stage(
-    run: Callable[..., Carry], structure: Any, backend: Backend, fused: bool
+    run: Callable[..., Carry], structure: Any, backend: Backend, fused: bool, draft_block: int
 ) -> Any:
     def stage(
         weights: list[Array], owned: LayerCache, table: Array | None, carry: Carry, inputs: Any
@@ -109,7 +134,7 @@ def _compiled_stage(
         cache, (fields, lookup) = jax.tree.map(
             lambda by_rank: by_rank[0], (owned._replace(page_table=table), inputs)
         )
-        context = PagedContext(backend, Tokens(*fields), cache)
+        context = PagedContext(backend, Tokens(*fields), cache, draft_block)
         carry = run(jax.tree.unflatten(structure, weights), carry, context, lookup)
         return carry, jax.tree.map(lambda a: a[None], context.cache._replace(page_table=None))
 

@@ -26,8 +26,8 @@ _TOP = 20  # Alternatives ranked on the device. For more, the host fetches the w
 class Head:
     """Rows pass through a buffer of one size, so step sizes and row counts compile apart."""
 
-    def __init__(self, model: Transformer, max_num_seqs: int) -> None:
-        self.sizes = buckets(max(max_num_seqs, _LEAST_CAPACITY))
+    def __init__(self, model: Transformer, most_rows: int) -> None:
+        self.sizes = buckets(max(most_rows, _LEAST_CAPACITY))
         self._norm, self._weight = jax.tree.flatten(model.norm), model.head.stored
         self._project = _compiled_projection(model.numerics.backend)
 

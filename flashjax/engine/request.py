@@ -2,21 +2,37 @@
 
 import dataclasses
 import secrets
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from flashjax.completion import FinishReason, Logprobs
+from flashjax.engine.guide import Guide
+from flashjax.engine.replay import Route
+from flashjax.inputs.images import Span
 from flashjax.inputs.tokenizer import TextStream
+from flashjax.report import logger
 from flashjax.sampling_params import SamplingParams
+
+
+class Drafts(NamedTuple):
+    """Guesses at the next tokens."""
+
+    tokens: Sequence[int] = ()
+    chances: Sequence[float] = ()  # That each is accepted, if those before it are.
+
+    def first(self, count: int) -> "Drafts":
+        return Drafts(self.tokens[:count], self.chances[:count])
 
 
 class Outcome(NamedTuple):
     """What a step found out for one request."""
 
-    token: int | None
-    logprobs: Logprobs | None
-    prompt_scores: list[Logprobs | np.ndarray]
+    tokens: Sequence[int] = ()  # The accepted drafts, and then one more.
+    logprobs: Sequence[Logprobs] = ()
+    drafts: Drafts = Drafts()
+    prompt_scores: Sequence[Logprobs | np.ndarray] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +42,8 @@ class Request:
     max_length: int  # Of both together.
     end_tokens: frozenset[int] = frozenset()
     text: TextStream | None = None
+    spans: Sequence[Span] = ()
+    guide: Guide | None = None
     wants_logits: bool = False  # Of every prompt token, in place of a reply.
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(64))
 
@@ -33,11 +51,18 @@ class Request:
     logprobs: list[Logprobs] = dataclasses.field(default_factory=list)
     # What each prompt position predicts: its logits, or the logprobs of the next token.
     prompt_scores: list[Logprobs | np.ndarray] = dataclasses.field(default_factory=list)
+    drafts: Drafts = dataclasses.field(default_factory=Drafts)
+    cached: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
-    # The scheduler's.
+    # Its place in the cache.
     computed: int = 0  # Tokens whose keys and values are in the cache.
     pages: list[int] = dataclasses.field(default_factory=list)
     slot: int = -1
+    route: Route = dataclasses.field(default_factory=Route)
+    pause_at: int | None = None  # No chunk may run past this position.
+    page_keys: list[bytes] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.token_ids)
@@ -50,6 +75,30 @@ class Request:
     def uncomputed(self) -> int:
         return len(self.token_ids) - self.computed
 
+    @property
+    def runnable(self) -> int:
+        """How many of those the next step may run."""
+        return (
+            min(self.uncomputed, self.pause_at - self.computed)
+            if self.pause_at
+            else self.uncomputed
+        )
+
+    def inputs(self, start: int, end: int) -> list[int]:
+        """The known tokens at these positions, and past them the drafts."""
+        return [
+            *self.token_ids[start:end],
+            *self.drafts.tokens[: max(end - len(self.token_ids), 0)],
+        ]
+
+    def spans_in(self, start: int, end: int) -> list[Span]:
+        return [span for span in self.spans if span.start < end and start < span.end]
+
+    def begin(self, route: Route) -> None:
+        self.route, self.computed, self.drafts = route, route.start, Drafts()
+        if not self.generated:
+            self.cached = route.start
+
     def positions_to_score(self, end: int) -> range:
         """The prompt positions below `end` whose scores are wanted and not yet known."""
         if self.wants_logits:
@@ -57,14 +106,20 @@ class Request:
         wanted = 0 if self.params.prompt_logprobs is None else self.prompt_length - 1
         return range(len(self.prompt_scores), min(end, wanted))
 
-    def advance(self, computed: int, outcome: Outcome) -> None:
-        self.computed = computed
+    def advance(self, end: int, outcome: Outcome) -> None:
+        """Take in a step that ran up to position `end`. Nothing is kept after the reply stops."""
+        self.computed = min(end, len(self.token_ids))
+        self.drafted += end - self.computed
+        self.drafts = outcome.drafts
         self.prompt_scores += outcome.prompt_scores
-        if outcome.logprobs is not None:
-            self.logprobs.append(outcome.logprobs)
-        if outcome.token is not None:
-            self._append(outcome.token)
-        elif not self.uncomputed:
+        for index, token in enumerate(outcome.tokens):
+            if self.finish_reason:
+                break
+            self.computed = len(self.token_ids)
+            self.accepted += index < len(outcome.tokens) - 1
+            self.logprobs += outcome.logprobs[index : index + 1]
+            self._append(token)
+        if not self.uncomputed:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
@@ -78,7 +133,12 @@ class Request:
 
     def _append(self, token: int) -> None:
         self.token_ids.append(token)
-        if token in self.end_tokens or (self.text and self.text.push(token, self._may_stop)):
+        if self.guide:
+            self.guide.accept(token)
+        if self.guide and self.guide.failed:
+            logger.warning("a reply was aborted because its grammar grew too complex; simplify it")
+            self.finish("abort")
+        elif token in self.end_tokens or (self.text and self.text.push(token, self._may_stop)):
             self.finish("stop")
         elif len(self.token_ids) >= self.max_length:
             self.finish("length")

@@ -4,17 +4,21 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from flashjax.cache.layout import zeros
 from flashjax.completion import Logprobs
-from flashjax.engine.batch import BatchBuilder, bucket_for, buckets
-from flashjax.engine.forward import Forward
+from flashjax.engine.batch import BatchBuilder, bucket_for, buckets, first_rows
+from flashjax.engine.drafting import Drafting
+from flashjax.engine.forward import Forward, take_rows
 from flashjax.engine.head import Head, rank
-from flashjax.engine.request import Outcome, Request
-from flashjax.engine.sampling import Sampler
+from flashjax.engine.request import Drafts, Outcome, Request
+from flashjax.engine.residency import TableRow, WindowCopy
+from flashjax.engine.sampling import Block, Sampler, rows_of
 from flashjax.engine.scheduler import Chunk, Limits
 from flashjax.engine.sizing import cache_layout
+from flashjax.engine.snapshots import Snapshots
+from flashjax.engine.vision import ImageEncoder
 from flashjax.inputs.engram import NgramHasher
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
@@ -23,67 +27,133 @@ from flashjax.report import progress
 
 class Runner:
     def __init__(self, model: Transformer, hasher: NgramHasher | None, limits: Limits) -> None:
-        self.layout = cache_layout(model.config, model.numerics, limits)
-        self.forward = Forward(model, limits.block_size, fused=not model.numerics.backend.on_cpu)
-        self._sizes = buckets(limits.max_num_batched_tokens)
+        fused = not model.numerics.backend.on_cpu
+        self.layout = cache_layout(model, limits)
+        self.sizes = buckets(limits.max_num_batched_tokens)
+        self.forward = Forward(model, limits.block_size, fused)
         tables = model.engram_host.tables if model.engram_host else {}
         self._builder = BatchBuilder(model.config, limits.block_size, hasher, tables)
-        self._head = Head(model, limits.max_num_seqs)
+        self._head = Head(model, limits.sampled_rows)
+        self._images = ImageEncoder(model) if hasattr(model, "vision") else None
+        self._drafting = Drafting(model, limits, fused) if hasattr(model, "drafter") else None
         self.reset()
 
     def reset(self) -> None:
         """Start from an empty cache."""
-        for name in ("cache", "_sampler"):  # There may be no room for the old beside the new.
+        for name in ("cache", "_snapshots", "_sampler"):  # The old may leave no room for the new.
             vars(self).pop(name, None)
-        self.cache = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), self.layout.abstract())
-        self._sampler = Sampler(self.layout.num_slots, self.layout.config.vocab_size)
+        layout = self.layout
+        self.cache, self._snapshots = zeros(layout.abstract()), Snapshots(layout)
+        self._sampler = Sampler(
+            layout.num_slots, layout.config.vocab_size, layout.config.max_drafts
+        )
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Outcome]:
-        *first_rows, total = itertools.accumulate((c.end - c.start for c in chunks), initial=0)
-        carry = self._forward(chunks, bucket_for(total, self._sizes))
+    def run(
+        self, chunks: Sequence[Chunk], copies: Sequence[WindowCopy | TableRow]
+    ) -> list[Outcome]:
+        self.cache = self._snapshots.apply(self.cache, copies)
+        carry = self._encode(chunks, self._size_of(chunks))
+        kept: list[Chunk] = []
+        rows: list[int] = []
+        for (request, start, end), first in zip(chunks, first_rows(chunks), strict=True):
+            if (skipped := max(request.route.decoder_from - start, 0)) < end - start:
+                kept.append(Chunk(request, start + skipped, end))
+                rows += range(first + skipped, first + end - start)
+        if kept:
+            size = self._size_of(kept)
+            if kept != list(chunks):
+                carry = take_rows(carry, np.resize(np.array(rows, np.int32), size), self.sizes[-1])
+            carry = self._decode(carry, kept, size)
+
         # Add this to a position to get its row.
-        offsets = {c.request: row - c.start for c, row in zip(chunks, first_rows, strict=True)}
-        sampled = self._sample(carry, [c.request for c in chunks if c.samples], offsets)
-        outcomes = []
-        for request, _, end in chunks:
-            token, logprobs = sampled.get(request, (None, None))
-            scores = self._score(carry, request, request.positions_to_score(end), offsets[request])
-            outcomes.append(Outcome(token, logprobs, list(scores)))
-        return outcomes
+        offsets = {c.request: row - c.start for c, row in zip(kept, first_rows(kept), strict=True)}
+        outcomes = self._sample(carry, [chunk for chunk in kept if chunk.samples], offsets)
+        for request, _, end in kept:
+            if positions := request.positions_to_score(end):
+                scores = list(self._score(carry, request, positions, offsets[request]))
+                outcomes[request] = outcomes.get(request, Outcome())._replace(prompt_scores=scores)
+        return [outcomes.get(chunk.request, Outcome()) for chunk in chunks]
 
     def warm_up(self) -> None:
         """Compile everything that a step can call, by running it on padding."""
-        with progress("Compiling", len(self._sizes) + len(self._head.sizes)) as advance:
-            for size in self._sizes:
-                carry = self._forward([], size)
+        drafting, images = self._drafting, self._images
+        draft_sizes = drafting.sizes if drafting else []
+        steps = len(self.sizes) + len(self._head.sizes) + len(draft_sizes) + 1
+        with progress("Compiling", steps) as advance:
+            carries = []
+            for size in self.sizes:
+                carry = take_rows(self._encode([], size), np.zeros(size, np.int32), self.sizes[-1])
+                carries.append(carry := self._decode(carry, [], size))
                 self._head.logits(carry, [0])
                 advance(1)
             for size in self._head.sizes:
-                logits = self._head.logits(carry, [0] * size)
-                jax.block_until_ready(rank(logits, self._sampler.sample(logits, []), [0]))
+                logits = self._sampler.restrict(self._head.logits(carry, [0] * size), {})
+                verdict = self._sampler.sample(logits, [])
+                jax.block_until_ready(rank(logits, verdict.tokens, [0]))
+                if drafting:
+                    self.cache, _ = drafting(self.cache, [], verdict)
                 advance(1)
+            for size in draft_sizes:
+                assert drafting is not None
+                self.cache, _ = drafting(self.cache, [], verdict, size)
+                advance(1)
+            if images:
+                images.warm_up(carries)
         self._sampler.warm_up()
+        if self.layout.num_snapshots:
+            copies = [WindowCopy(0, 0, 0, saves) for saves in (True, False)]
+            self.cache = self._snapshots.apply(self.cache, [*copies, TableRow(0, [])])
 
-    def _forward(self, chunks: Sequence[Chunk], size: int) -> Carry:
-        self.cache, carry = self.forward(self.cache, self._builder.build(chunks, size))
+    def _size_of(self, chunks: Sequence[Chunk]) -> int:
+        return bucket_for(sum(chunk.end - chunk.start for chunk in chunks), self.sizes)
+
+    def _encode(self, chunks: Sequence[Chunk], size: int) -> Carry:
+        batch = jax.device_put(self._builder.build(chunks, size, decoder=False))
+        self.cache, carry = self.forward.embed(self.cache, batch)
+        if self._images:
+            carry = self._images.paste(carry, chunks)
+        self.cache, carry = self.forward.encoder(self.cache, carry, batch)
+        return carry
+
+    def _decode(self, carry: Carry, chunks: Sequence[Chunk], size: int) -> Carry:
+        batch = jax.device_put(self._builder.build(chunks, size, decoder=True))
+        self.cache, carry = self.forward.decoder(self.cache, carry, batch)
         return carry
 
     def _sample(
-        self, carry: Carry, requests: list[Request], offsets: dict[Request, int]
-    ) -> dict[Request, tuple[int, Logprobs | None]]:
-        if not requests:
+        self, carry: Carry, chunks: list[Chunk], offsets: dict[Request, int]
+    ) -> dict[Request, Outcome]:
+        if not chunks:
             carry.pre.block_until_ready()  # Or a long prompt's steps would all queue up at once.
             return {}
-        logits = self._head.logits(carry, [offsets[r] + len(r.token_ids) - 1 for r in requests])
-        tokens = self._sampler.sample(logits, requests)
-        counts = [request.params.logprobs for request in requests]
-        tokens, ranking = jax.device_get((tokens, rank(logits, tokens, counts)))
-        return {
-            request: (token, None if count is None else ranking.report(row, token, count))
-            for row, (request, token, count) in enumerate(
-                zip(requests, tokens.tolist(), counts, strict=False)
+        blocks = [Block(r, r.inputs(len(r.token_ids), end)) for r, _, end in chunks]
+        rows = [offsets[r] + p for r, _, end in chunks for p in range(len(r.token_ids) - 1, end)]
+        logits = self._head.logits(carry, rows)
+        verdict, guesses = self._sampler.sample(logits, blocks), None
+        ranking = rank(logits, verdict.tokens, [block.request.params.logprobs for block in blocks])
+        if self._drafting:
+            self.cache, draft = self._drafting(self.cache, blocks, verdict)
+            guesses = draft.tokens, draft.confidence
+        verdict, ranking, guesses = jax.device_get(
+            (verdict, ranking, guesses)
+        )  # The one read-back.
+
+        outcomes = {}
+        for index, ((request, _), own) in enumerate(zip(blocks, rows_of(blocks), strict=True)):
+            tokens, logprobs, drafts = (
+                verdict.tokens[own][verdict.stands[own]].tolist(),
+                [],
+                Drafts(),
             )
-        }
+            if ranking and (count := request.params.logprobs) is not None:
+                logprobs = [
+                    ranking.report(row, t, count) for row, t in enumerate(tokens, own.start)
+                ]
+            if guesses:
+                chances = (1 + np.tanh(guesses[1][index] / 2)) / 2  # The sigmoid, with no overflow.
+                drafts = Drafts(guesses[0][index].tolist(), np.nan_to_num(chances).tolist())
+            outcomes[request] = Outcome(tokens, logprobs, drafts)
+        return outcomes
 
     def _score(
         self, carry: Carry, request: Request, positions: range, offset: int

@@ -2,11 +2,14 @@
 
 The token at position p is the argmax of the processed logits plus Gumbel noise keyed by the
 request's seed and p. Nothing else enters, so a seeded sample does not depend on how it is served.
+A draft is accepted when it equals that token, so speculation changes nothing either.
 """
 
 import functools
+import itertools
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +18,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
+from flashjax.engine.guide import Mask
 from flashjax.engine.request import Request
 
 _GREEDY_BELOW = 1e-5
@@ -34,6 +38,8 @@ class Settings(NamedTuple):
 
     slot: Int32[Array, " rows"]  # -1 if the row has no history.
     position: Int32[Array, " rows"]
+    depth: Int32[Array, " rows"]  # How many drafts of its own request come before the row.
+    draft: Int32[Array, " rows"]  # The guess at the row's token; -1 in a request's last row.
     top_k: Int32[Array, " rows"]
     may_end: Int32[Array, " rows"]
     seed_high: Int32[Array, " rows"]
@@ -49,51 +55,85 @@ class Settings(NamedTuple):
 _INTEGERS = Settings._fields.index("temperature")
 
 
+class Verdict(NamedTuple):
+    tokens: Int32[Array, " rows"]
+    stands: Bool[Array, " rows"]  # Every draft before the row was accepted.
+
+
+class Block(NamedTuple):
+    """A request's rows of logits: after its last token, and after each draft."""
+
+    request: Request
+    drafts: Sequence[int] = ()
+
+
+def pack_settings(
+    blocks: Sequence[Block], size: int, vocab_size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The integer and the float fields of `Settings`, with no history. Spare rows are padding."""
+    integers = np.zeros((_INTEGERS, size), np.int32)
+    floats = np.zeros((len(Settings._fields) - _INTEGERS, size), np.float32)
+    settings: Any = Settings(*integers, *floats)
+    settings.slot[:], settings.draft[:], settings.top_p[:] = -1, -1, 1
+    for (request, drafts), rows in zip(blocks, rows_of(blocks), strict=True):
+        params, depth = request.params, np.arange(len(drafts) + 1)
+        settings.position[rows] = len(request.token_ids) + depth
+        settings.depth[rows], settings.draft[rows] = depth, [*drafts, -1]
+        settings.top_k[rows] = min(params.top_k or 0, vocab_size)
+        settings.may_end[rows] = request.generated + depth >= params.min_tokens
+        seed = np.array(divmod(request.seed % 2**64, 2**32), np.uint32).view(np.int32)
+        settings.seed_high[rows], settings.seed_low[rows] = seed
+        settings.temperature[rows] = min(params.temperature, _LARGEST)
+        settings.top_p[rows], settings.min_p[rows] = params.top_p, params.min_p
+        settings.presence[rows] = params.presence_penalty
+        settings.frequency[rows] = params.frequency_penalty
+        settings.repetition[rows] = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
+    return integers, floats
+
+
+def rows_of(blocks: Sequence[Block]) -> list[slice]:
+    ends = itertools.accumulate((len(block.drafts) + 1 for block in blocks), initial=0)
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+
 class Sampler:
-    def __init__(self, slots: int, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
+    def __init__(self, slots: int, vocab_size: int, max_drafts: int) -> None:
+        self._vocab_size, self._max_drafts = vocab_size, max_drafts
         self._history = History(
             *(jnp.zeros((slots, vocab_size), t) for t in ("int32", "float32", bool))
         )
-        # Whose history each slot holds, and up to what length. Anything else is uploaded anew.
-        self._holds: dict[int, tuple[weakref.ref[Request], int]] = {}
+        self._holder: dict[int, weakref.ref[Request]] = {}  # Whose history each slot has.
 
-    def sample(
-        self, logits: Float32[Array, "rows vocab"], requests: Sequence[Request]
-    ) -> Int32[Array, " rows"]:
-        """The next token of each request. Rows past the last request are padding."""
-        integers = np.zeros((_INTEGERS, len(logits)), np.int32)
-        floats = np.zeros((len(Settings._fields) - _INTEGERS, len(logits)), np.float32)
-        settings: Any = Settings(*integers, *floats)
-        settings.slot[:], settings.top_p[:] = -1, 1
-        for row, request in enumerate(requests):
-            params = request.params
-            settings.slot[row] = self._history_slot(request)
-            settings.position[row] = len(request.token_ids)
-            settings.top_k[row] = min(params.top_k or 0, self._vocab_size)
-            settings.may_end[row] = request.generated >= params.min_tokens
-            seed = np.array(divmod(request.seed % 2**64, 2**32), np.uint32).view(np.int32)
-            settings.seed_high[row], settings.seed_low[row] = seed
-            settings.temperature[row] = min(params.temperature, _LARGEST)
-            settings.top_p[row], settings.min_p[row] = params.top_p, params.min_p
-            settings.presence[row] = params.presence_penalty
-            settings.frequency[row] = params.frequency_penalty
-            settings.repetition[row] = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
-        tokens: Array
-        self._history, tokens = _sample(self._history, logits, integers, floats)
-        return tokens
+    def sample(self, logits: Float32[Array, "rows vocab"], blocks: Sequence[Block]) -> Verdict:
+        integers, floats = pack_settings(blocks, len(logits), self._vocab_size)
+        masks: dict[int, Mask] = {}
+        for (request, drafts), rows in zip(blocks, rows_of(blocks), strict=True):
+            integers[Settings._fields.index("slot"), rows] = self._history_slot(request)
+            if request.guide:
+                ahead = enumerate(request.guide.masks(drafts), rows.start)
+                masks |= {row: mask for row, mask in ahead if mask is not None}
+        if masks:
+            logits = self.restrict(logits, masks)
+        self._history, verdict = _sample(self._history, logits, integers, floats, self._max_drafts)
+        return verdict
+
+    def restrict(self, logits: Float32[Array, "rows vocab"], masks: Mapping[int, Mask]) -> Array:
+        words = np.full((len(logits), math.ceil(self._vocab_size / 32)), 2**32 - 1, np.uint32)
+        for row, mask in masks.items():
+            words[row] = mask[: words.shape[1]]
+        return _restrict(logits, words)
 
     def warm_up(self) -> None:
         self._upload(0, self._blank_row())
 
     def _history_slot(self, request: Request) -> int:
-        params, length = request.params, len(request.token_ids)
+        params, holder = request.params, weakref.ref(request)
         penalized = (
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
         if not (penalized or params.logit_bias or params.min_tokens):
             return -1
-        if self._holds.get(request.slot) != (weakref.ref(request), length):
+        if self._holder.get(request.slot) != holder:
             row = self._blank_row()
             row.uses[request.token_ids[: request.prompt_length]] = 1
             np.add.at(row.uses, request.token_ids[request.prompt_length :], 2)
@@ -101,14 +141,16 @@ class Sampler:
             row.bias[list(bias)] = np.clip(list(bias.values()), -_LARGEST, _LARGEST)
             row.ends[list(request.end_tokens)] = True
             self._upload(request.slot, row)
-        self._holds[request.slot] = (weakref.ref(request), length + 1)
+            # A slot that it had before a preemption is out of date from now on.
+            self._holder = {slot: other for slot, other in self._holder.items() if other != holder}
+            self._holder[request.slot] = holder
         return request.slot
 
     def _blank_row(self) -> Any:
         return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._history)
 
     def _upload(self, slot: int, row: History) -> None:
-        self._holds.pop(slot, None)
+        self._holder.pop(slot, None)
         self._history = _set_row(self._history, np.int32(slot), row)
 
 
@@ -117,31 +159,54 @@ def _set_row(history: History, slot: Int32[Array, ""], row: History) -> History:
     return History(*(array.at[slot].set(new) for array, new in zip(history, row, strict=True)))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@jax.jit
+@jax.named_scope("grammar")
+def _restrict(logits: Float32[Array, "rows vocab"], words: UInt32[Array, "rows words"]) -> Array:
+    bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(bits.reshape(len(words), -1)[:, : logits.shape[1]], logits, -jnp.inf)
+
+
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=4)
 @jax.named_scope("sampler")
 def _sample(
-    history: History, logits: Float32[Array, "rows vocab"], integers: Array, floats: Array
-) -> tuple[History, Int32[Array, " rows"]]:
-    settings = Settings(*integers, *floats)
-    logits = jnp.where(settings.slot[:, None] >= 0, _penalize(logits, history, settings), logits)
+    history: History, logits: Array, integers: Array, floats: Array, max_drafts: int
+) -> tuple[History, Verdict]:
+    settings, row = Settings(*integers, *floats), jnp.arange(len(logits))[:, None]
+    back = jnp.arange(1, max_drafts + 1)
+    earlier, in_block = jnp.maximum(row - back, 0), back <= settings.depth[:, None]
+
+    uses, bias, ends = (array[settings.slot] for array in history)
+    uses = uses.at[row, jnp.maximum(settings.draft[earlier], 0)].add(2 * in_block)
+    penalized = _penalize(logits, History(uses, bias, ends), settings)
+    tokens = choose(jnp.where(settings.slot[:, None] >= 0, penalized, logits), settings)
+
+    stands = ((tokens == settings.draft)[earlier] | ~in_block).all(1)
+    where = (settings.slot, tokens)
+    uses = history.uses.at[where].add(2 * stands, mode="drop", wrap_negative_indices=False)
+    return history._replace(uses=uses), Verdict(tokens, stands)
+
+
+def choose(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Array, " rows"]:
     likeliest, greedy = logits.argmax(1).astype(jnp.int32), settings.temperature < _GREEDY_BELOW
-    tokens = lax.cond(
+    return lax.cond(
         greedy.all(),
         lambda: likeliest,
         lambda: jnp.where(greedy, likeliest, _draw(logits, settings)),
     )
-    uses = history.uses.at[settings.slot, tokens].add(2, mode="drop", wrap_negative_indices=False)
-    return history._replace(uses=uses), tokens
 
 
 def _penalize(logits: Float32[Array, "rows vocab"], history: History, settings: Settings) -> Array:
-    uses, bias, ends = (array[settings.slot] for array in history)
     columns: Settings = jax.tree.map(lambda array: array[:, None], settings)
-    logits += bias
+    uses, barred = history.uses, logits == -jnp.inf
+    logits += history.bias
     weakened = jnp.where(logits > 0, logits / columns.repetition, logits * columns.repetition)
     logits = jnp.where(uses > 0, weakened, logits).clip(-_LARGEST, _LARGEST)
     logits -= columns.frequency * (uses // 2) + columns.presence * (uses > 1)
-    return jnp.where(ends & (columns.may_end == 0), -jnp.inf, logits)
+    too_early = barred | (history.ends & (columns.may_end == 0))
+    # A grammar that can only end overrules min_tokens.
+    return jnp.where(
+        jnp.where(too_early.all(1, keepdims=True), barred, too_early), -jnp.inf, logits
+    )
 
 
 def _draw(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Array, " rows"]:

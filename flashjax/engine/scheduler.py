@@ -10,9 +10,12 @@ from collections import deque
 from typing import NamedTuple
 
 from flashjax.cache.allocator import Allocator
+from flashjax.cache.prefix import PagePool
 from flashjax.engine.request import Request
+from flashjax.engine.residency import Residency
 
 _OLDEST_PROMPT_SHARE = 0.25  # Of the budget that decoding leaves; shorter prompts get the rest.
+_DRAFT_SHARE = 0.5  # Of that budget, when prompts want it too.
 
 
 class Limits(NamedTuple):
@@ -22,10 +25,17 @@ class Limits(NamedTuple):
     long_prefill_token_threshold: int
     block_size: int
     num_pages: int
+    num_snapshots: int = 0
+    num_drafts: int = 0
+
+    @property
+    def sampled_rows(self) -> int:
+        """The most that a step can have."""
+        return min(self.max_num_seqs * (1 + self.num_drafts), self.max_num_batched_tokens)
 
 
 class Chunk(NamedTuple):
-    """The positions of one request that a step runs."""
+    """The positions of one request that a step runs. Those past its known tokens are drafts."""
 
     request: Request
     start: int
@@ -33,18 +43,22 @@ class Chunk(NamedTuple):
 
     @property
     def samples(self) -> bool:
-        return self.end == len(self.request.token_ids) < self.request.max_length
+        known = len(self.request.token_ids)
+        return self.end >= known and known < self.request.max_length
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, residency: Residency) -> None:
+        self.limits, self.residency = limits, residency
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # Oldest first.
-        self.pages = Allocator(limits.num_pages)
         # No more run than the budget has a token for.
         self.slots = Allocator(min(limits.max_num_seqs, limits.max_num_batched_tokens))
         self.preemptions = 0
+
+    @property
+    def pages(self) -> PagePool:
+        return self.residency.pages
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -73,50 +87,65 @@ class Scheduler:
         """Forget everything that has been computed."""
         while self.running:
             self.preempt()
+        self.residency.clear()
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
-        self.pages.release(request.pages)
+        self.residency.release(request)
         self.slots.release([request.slot])
         request.pages, request.slot, request.computed = [], -1, 0
 
-    def _missing_pages(self, request: Request) -> int:
-        return math.ceil(len(request.token_ids) / self.limits.block_size) - len(request.pages)
+    def _pages_for(self, length: int) -> int:
+        return math.ceil(length / self.limits.block_size)
+
+    def _extend(self, request: Request, length: int) -> bool:
+        """Give a request the pages for this many tokens, if there are enough."""
+        pages = self.pages.take(max(self._pages_for(length) - len(request.pages), 0))
+        request.pages += pages or ()
+        return pages is not None
 
     def _grow(self) -> None:
         served = 0
         while served < len(self.running):
             request = self.running[served]
-            if (missing := self._missing_pages(request)) > self.pages.available:
-                self.preempt()
-            else:
-                request.pages += self.pages.take(missing)
+            if self._extend(request, len(request.token_ids)):
                 served += 1
+            else:
+                self.preempt()
 
     def _admit(self) -> None:
         """A request gets pages for its whole prompt at once, so no prefill stalls half-way."""
         while self.waiting and self.slots.available:
             request = self.waiting[0]
             if not request.finish_reason:
-                if (missing := self._missing_pages(request)) > self.pages.available:
+                (request.slot,) = self.slots.take(1)
+                if not self.residency.admit(request, self._pages_for(len(request.token_ids))):
+                    self.slots.release([request.slot])
                     return
-                request.pages, (request.slot,) = self.pages.take(missing), self.slots.take(1)
                 self.running.append(request)
             self.waiting.popleft()
 
     def _share_budget(self) -> list[Chunk]:
-        """Decoding first; then a share for the oldest prompt; then the shortest prompts."""
+        """Decoding first, then drafts; a share for the oldest prompt; then the shortest prompts."""
         budget = self.limits.max_num_batched_tokens
         longest_chunk = self.limits.long_prefill_token_threshold or budget
-        granted = dict.fromkeys(self.running, 0)
+        decoding = [request for request in self.running if request.uncomputed == 1]
+        prompts = [request for request in self.running if request.uncomputed > 1]
+        granted = dict.fromkeys(self.running, 0) | dict.fromkeys(decoding, 1)
+        budget -= len(decoding)
+
+        for_drafts = int(budget * _DRAFT_SHARE) if prompts else budget
+        for request in decoding:
+            drafts = min(len(request.drafts.tokens), for_drafts)
+            if drafts and self._extend(request, len(request.token_ids) + drafts):
+                granted[request] += drafts
+                budget, for_drafts = budget - drafts, for_drafts - drafts
 
         def grant(request: Request, most: int) -> int:
-            tokens = min(min(request.uncomputed, longest_chunk) - granted[request], most)
+            tokens = min(min(request.runnable, longest_chunk) - granted[request], most)
             granted[request] += tokens
             return tokens
 
-        prompts = [request for request in self.running if request.uncomputed > 1]
-        budget -= sum(grant(request, 1) for request in self.running if request.uncomputed == 1)
         if prompts:
             budget -= grant(prompts[0], math.ceil(budget * _OLDEST_PROMPT_SHARE))
         for request in sorted(prompts, key=lambda request: request.uncomputed):

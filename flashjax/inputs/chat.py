@@ -3,19 +3,25 @@
 import dataclasses
 import functools
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import deepseek_recipe as recipe
+from PIL import Image
 from tokenizers import Tokenizer
 
 from flashjax.errors import FlashjaxError, first_line, is_integer, require
+from flashjax.inputs.grammars import Tool, ToolUse
+from flashjax.inputs.images import ImageSource
 from flashjax.inputs.tokenizer import IMAGE_TOKEN, check_unicode
 
 _MODEL_NAME = "DeepSeek-V4.1-Flash"
 _EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
 _EFFORT_NAMES = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
+_IMAGE_PARTS = ("image_url", "image", "image_pil")
+_IMAGE_URL = "data:image/png;base64,"
 _CALLS_END = "</｜DSML｜ calls>"
 
 type Messages = Sequence[Mapping[str, Any]]
@@ -25,14 +31,16 @@ type Messages = Sequence[Mapping[str, Any]]
 class ChatPrompt:
     token_ids: list[int]
     request: recipe.ConversationRequest
+    images: list[ImageSource]  # One for each placeholder in `token_ids`.
+    tool_use: ToolUse | None
 
     def reply_parser(self) -> "ReplyParser":
         return ReplyParser(self.request)
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+        self._tokenizer, self._image_token_id = tokenizer, image_token_id
         special = recipe.SpecialTokens(image=IMAGE_TOKEN)
         self._options = recipe.ConversionOptions().with_special_tokens(special)
         self._encoding = recipe.DeepseekV41Encoding().with_special_tokens(special)
@@ -50,29 +58,51 @@ class ChatTemplate:
         require(isinstance(thinking, bool), "thinking", thinking, "True or False")
         check_effort(effort := reasoning_effort)
         numeric = is_integer(effort)
-        body = {
+        thinking = thinking and effort != "none"
+        required = tool_choice not in (None, "auto", "none")
+        images: list[ImageSource] = []
+        body: dict[str, Any] = {
             "model": _MODEL_NAME,
-            "messages": [_in_recipe_form(message) for message in messages],
-            "thinking": {"type": "enabled" if thinking and effort != "none" else "disabled"},
+            "messages": [_in_recipe_form(message, images) for message in messages],
+            "thinking": {"type": "enabled" if thinking else "disabled"},
             "reasoning_effort": "high" if numeric else effort,
             "tools": tools or None,
             "tool_choice": tool_choice,
         }
+        # The library takes a required call only with thinking off, as it opens the block of calls
+        # in the prompt. With thinking on, it only checks the choice; the grammar opens it.
+        if required and thinking:
+            self._convert(body | {"thinking": {"type": "disabled"}, "reasoning_effort": None})
+            body["tool_choice"] = "auto"
+        request = self._convert(body)
+        conversation, use = request.conversation, None
+        if request.parsing_options.parse_tool_calls and conversation.tools:
+            named = tool_choice["function"]["name"] if isinstance(tool_choice, Mapping) else None
+            use = ToolUse(
+                [
+                    Tool(t.name, t.parameters, bool(t.strict))
+                    for t in conversation.tools
+                    if named in (None, t.name)
+                ],
+                required,
+                opened=request.parsing_options.starts_in_tool_calls,
+            )
+        rendered = self._encoding.render_conversation(conversation)
+        shown = [images[int((source.data_url or "")[-8:])] for source in rendered.image_sources]
+        # The library knows efforts by name only, so a number is put in afterwards.
+        number = str(effort) if numeric and thinking else None
+        return ChatPrompt(self._encode(rendered, number), request, shown, use)
+
+    def _convert(self, body: dict[str, Any]) -> recipe.ConversationRequest:
         try:
             check_unicode(text := json.dumps(body, ensure_ascii=False))
-            request = recipe.ChatCompletionRequest(text).convert(self._options)
+            return recipe.ChatCompletionRequest(text).convert(self._options)
         except FlashjaxError:
             raise
-        except (recipe.ConversionError, TypeError, ValueError) as error:
+        except (recipe.ConversionError, TypeError, ValueError, RecursionError) as error:
             raise FlashjaxError(
                 f"cannot render the chat ({first_line(error)}); give it in OpenAI's form"
             ) from error
-        rendered = self._encoding.render_conversation(request.conversation)
-        if rendered.image_sources:
-            raise FlashjaxError("this version serves text only; remove the images from the chat")
-        # The library knows efforts by name only, so a number is put in afterwards.
-        number = str(effort) if numeric and request.conversation.thinking_mode else None
-        return ChatPrompt(self._encode(rendered, number), request)
 
     def _encode(self, rendered: recipe.RenderedPrompt, effort: str | None) -> list[int]:
         """Only the template's own markers become special tokens; typed ones stay text."""
@@ -83,7 +113,9 @@ class ChatTemplate:
                 text, effort = _EFFORT.sub(effort, text, count=1), None
             ids += self._plain.encode(text, add_special_tokens=False).ids
             if marker:
-                if (token := self._tokenizer.token_to_id(marker)) is None:
+                is_image = marker == IMAGE_TOKEN
+                token = self._image_token_id if is_image else self._tokenizer.token_to_id(marker)
+                if token is None:
                     raise FlashjaxError(
                         f"the tokenizer has no chat token {marker}; "
                         "use plain generation, or the model's own tokenizer.json"
@@ -105,14 +137,31 @@ def check_effort(effort: Any) -> None:
     require(holds, "reasoning_effort", effort, "low, high, max or a number from 1 to 100")
 
 
-def _in_recipe_form(message: Mapping[str, Any]) -> dict[str, Any]:
+def _in_recipe_form(message: Mapping[str, Any], images: list[ImageSource]) -> dict[str, Any]:
     """Accept the spellings that OpenAI and vLLM have and DeepSeek's API lacks."""
     message = dict(message)
     if message.get("role") == "developer":
         message["role"] = "system"
     if (reasoning := message.pop("reasoning", None)) and not message.get("reasoning_content"):
         message["reasoning_content"] = reasoning
+    if isinstance(content := message.get("content"), list | tuple):
+        message["content"] = [_part_in_recipe_form(part, images) for part in content]
     return message
+
+
+def _part_in_recipe_form(part: Any, images: list[ImageSource]) -> Any:
+    """An image goes to `images`, and the library is given its number in place of a URL."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Mapping):
+        if part.get("type") not in _IMAGE_PARTS:
+            return part
+        part = part.get(part["type"])
+        part = part.get("url") if isinstance(part, Mapping) else part
+    is_image = isinstance(part, str | os.PathLike | bytes | Image.Image)
+    require(is_image, "an image in the chat", part, "a path, a data URL, bytes or a Pillow image")
+    images.append(part)
+    return {"type": "image_url", "image_url": {"url": f"{_IMAGE_URL}{len(images) - 1:08}"}}
 
 
 class ReplyParser:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Int32, Int64
@@ -81,7 +81,7 @@ class NgramHasher:
         return cls(classes, pad_class, 2 * np.array(draws, np.int64) + 1, primes, ends - primes)
 
     def row_ids(
-        self, token_ids: Sequence[int], start: int, end: int
+        self, token_ids: Sequence[int], start: int, end: int, images: Iterable[range] = ()
     ) -> Int32[np.ndarray, "tokens layers rows"]:
         """The table rows for positions `start` to `end` of a sequence."""
         lookback = self.multipliers.shape[1]
@@ -89,6 +89,10 @@ class NgramHasher:
         known = token_ids[max(start - lookback + 1, 0) : end]
         classes[-len(known) :] = self.classes[np.asarray(known)]
         recent = classes[np.arange(end - start)[:, None] + np.arange(lookback)[::-1]]
+        positions = np.arange(start, end)[:, None]
+        for span in images:  # Looking back stops at an image as it does at the sequence's start.
+            hidden = (positions >= span.start) & (positions - np.arange(lookback) < span.stop)
+            recent[hidden] = self.pad_class
         hashes = np.bitwise_xor.accumulate(recent[:, None] * self.multipliers, axis=-1)
         ids: np.ndarray = hashes[..., 1:, None] % self.primes + self.offsets
         return ids.reshape(end - start, len(self.primes), -1).astype(np.int32)

@@ -31,6 +31,12 @@ class Attention(nnx.Module):
     ) -> Float[Array, "tokens rank"]:
         return self.q_norm(self.wq_a(x, backend))
 
+    def window_row(
+        self, x: Float[Array, "tokens hidden"], context: Context
+    ) -> Float[Array, "tokens width"]:
+        """One row is key and value for every head."""
+        return self.rope(self.kv_norm(self.wkv(x, context.backend)), context.positions)
+
     @jax.named_scope("attention")
     def __call__(
         self,
@@ -43,7 +49,7 @@ class Attention(nnx.Module):
         queries = self.wq_b(latent, backend).reshape(len(x), -1, config.head_dim)
         heads = context.attend(
             self.rope(queries, positions),
-            self.rope(self.kv_norm(self.wkv(x, backend)), positions),
+            self.window_row(x, context),
             groups if self.compressed else None,
             self.attn_sink[...],
             config.sliding_window,

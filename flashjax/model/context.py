@@ -16,6 +16,7 @@ class Carry(NamedTuple):
     output: Float[Array, "tokens hidden"]  # The latest sublayer's.
     groups: Int32[Array, "tokens topk"]  # The latest selection.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
+    taps: Float[Array, "tokens targets hidden"]  # What the drafter is shown of the stream.
 
 
 class Context(Protocol):
@@ -33,6 +34,9 @@ class Context(Protocol):
     @property
     def valid(self) -> Bool[Array, " tokens"]:
         """False in padding."""
+
+    @property
+    def in_image(self) -> Bool[Array, " tokens"]: ...
 
     def gather_groups(
         self, rows: Float32[Array, "tokens width"], ratio: int

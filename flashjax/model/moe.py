@@ -19,14 +19,19 @@ class Router(Linear):
         super().__init__(config.hidden_size, config.n_routed_experts, (None, "hidden"), "bfloat16")
         self.config = config
         self.bias = declare("F32", (config.n_routed_experts,))
+        if config.vision:
+            self.bias_vl = declare("F32", (config.n_routed_experts,))
 
     @jax.named_scope("router")
     def route(
-        self, x: Float[Array, "tokens hidden"], backend: Backend
+        self, x: Float[Array, "tokens hidden"], context: Context
     ) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
         """Each token's experts and their weights. The bias steers the choice only."""
-        scores = jnp.sqrt(jax.nn.softplus(self.in_float32(x, backend)))
-        _, chosen = lax.top_k(scores + self.bias[...], self.config.num_experts_per_tok)
+        scores = jnp.sqrt(jax.nn.softplus(self.in_float32(x, context.backend)))
+        bias = self.bias[...]
+        if self.config.vision:
+            bias = jnp.where(context.in_image[:, None], self.bias_vl[...], bias)
+        _, chosen = lax.top_k(scores + bias, self.config.num_experts_per_tok)
         scores = jnp.take_along_axis(scores, chosen, 1)
         total = scores.sum(1, keepdims=True) + 1e-20
         return chosen, self.config.routed_scaling_factor * scores / total
@@ -76,7 +81,7 @@ class MoE(nnx.Module):
         self, x: Float[Array, "tokens hidden"], context: Context
     ) -> Float[Array, "tokens hidden"]:
         backend = context.backend
-        chosen, gates = self.gate.route(x, backend)
+        chosen, gates = self.gate.route(x, context)
         chosen = jnp.where(context.valid[:, None], chosen, -1)  # Padding reads no expert.
         with jax.named_scope("routed_experts"):
             routed = routed_experts(x, chosen, gates, self.experts.weights, self.limit, backend)

@@ -25,9 +25,13 @@ class Tokens(NamedTuple):
     id: Int32[Array, " tokens"]
     position: Int32[Array, " tokens"]  # -1 in padding.
     slot: Int32[Array, " tokens"]
-    page: Int32[Array, " tokens"]  # The one that holds this position.
+    page: Int32[
+        Array, " tokens"
+    ]  # The one that holds this position; -1 if it is shared, and not written.
     chunk_start: Int32[Array, " tokens"]  # The sequence's first position in this step.
     chunk_end: Int32[Array, " tokens"]  # One past its last.
+    window_start: Int32[Array, " tokens"]  # The sequence's rings hold nothing from before this.
+    in_image: Int32[Array, " tokens"]
 
 
 class LayerCache(NamedTuple):
@@ -46,6 +50,8 @@ class PagedContext:
     backend: Backend
     tokens: Tokens
     cache: LayerCache
+    # If set, each chunk is a block of this many drafts, which all see one another and are not kept.
+    draft_block: int = 0
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:
@@ -54,6 +60,10 @@ class PagedContext:
     @property
     def valid(self) -> Bool[Array, " tokens"]:
         return self.tokens.position >= 0
+
+    @property
+    def in_image(self) -> Bool[Array, " tokens"]:
+        return self.tokens.in_image != 0
 
     def gather_groups(
         self, rows: Float32[Array, "tokens width"], ratio: int
@@ -68,7 +78,7 @@ class PagedContext:
         self, kv: Float[Array, "tokens width"], keys: Float[Array, "tokens key"], ratio: int
     ) -> None:
         pages: Pages = self.cache.pages
-        closes = self.valid & ((self.positions + 1) % ratio == 0)
+        closes = self.valid & (self.tokens.page >= 0) & ((self.positions + 1) % ratio == 0)
         where = (self.tokens.page, self.positions // ratio % _rows_in(pages))
         rows = Pages(
             _store_like(pages.kv, COMPRESSED_FORMAT, kv),
@@ -104,12 +114,15 @@ class PagedContext:
         window: int,
     ) -> Float[Array, "tokens heads width"]:
         ring = self.cache.window
-        own = _store_like(ring, WINDOW_FORMAT, kv)
+        own, last_seen = _store_like(ring, WINDOW_FORMAT, kv), self._rows
+        if self.draft_block:
+            last_seen += self.draft_block - 1 - self._rows % self.draft_block
+            window += self.draft_block
 
         def attend_token(token: tuple[Array, Array, Array | None]) -> Array:
             row, query, selected = token
             rows = WINDOW_FORMAT.dequantize(self._look_back(ring, own, row, window), query.dtype)
-            seen = self.positions[row] + jnp.arange(1 - window, 1) >= 0
+            seen = self.positions[row] + jnp.arange(1 - window, 1) >= self.tokens.window_start[row]
             if selected is not None:
                 compressed = self._read_groups(self.tokens.slot[row], jnp.maximum(selected, 0))
                 rows = jnp.concatenate(
@@ -119,11 +132,20 @@ class PagedContext:
             return attend(query, rows, seen, sink)
 
         tile = largest_divisor(len(queries), _CPU_TILE if self.backend.on_cpu else _GPU_TILE)
-        out: Array = lax.map(attend_token, (self._rows, queries, groups), batch_size=tile)
+        out: Array = lax.map(attend_token, (last_seen, queries, groups), batch_size=tile)
+        if self.draft_block:
+            return out
         # Unless the write is ordered after the reads, XLA copies the ring.
         out, ring = lax.optimization_barrier((out, ring))
         self.cache = self.cache._replace(window=self._remember(ring, own))
         return out
+
+    def write_window(self, kv: Float[Array, "tokens width"]) -> None:
+        """Add the tokens' rows to the window without attending."""
+        ring = self.cache.window
+        self.cache = self.cache._replace(
+            window=self._remember(ring, _store_like(ring, WINDOW_FORMAT, kv))
+        )
 
     @property
     def _rows(self) -> Int32[Array, " tokens"]:

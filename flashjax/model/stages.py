@@ -26,7 +26,7 @@ from flashjax.model.parameters import RMSNorm
 class Stage(NamedTuple):
     """`run(modules, carry, context, lookup)` gives the next carry. Only Engram takes a lookup."""
 
-    run: Callable[[Any, Carry, Context, Any], Carry]
+    run: Callable[[Any, Carry, Any, Any], Carry]
     modules: Any
     layer: int
 
@@ -46,11 +46,18 @@ def embed(
         output=embeddings,
         groups=jnp.full((tokens, config.index_topk), -1, jnp.int32),
         candidates=jnp.zeros((tokens, config.candidate_topk_blocks), jnp.int32),
+        taps=jnp.zeros((tokens, len(config.dspark_target_layer_ids), config.hidden_size), dtype),
     )
 
 
 def recall(engram: Engram, carry: Carry, context: Context, lookup: EngramInput) -> Carry:
-    return carry._replace(stream=engram(carry.stream, lookup, context.backend))
+    written = engram(carry.stream, lookup, context.backend)
+    return carry._replace(stream=jnp.where(context.in_image[:, None, None], carry.stream, written))
+
+
+def tap(_: None, carry: Carry, context: Context, __: None) -> Carry:
+    mean = carry.stream.astype(jnp.float32).mean(1, keepdims=True).astype(carry.taps.dtype)
+    return carry._replace(taps=jnp.concatenate([carry.taps[:, 1:], mean], 1))
 
 
 def compress(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,15 +14,14 @@ from jaxtyping import Array, ArrayLike, Float32, Integer
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
 from flashjax.model import stages
-from flashjax.model.attention import Attention
-from flashjax.model.compressor import Compressor
+from flashjax.model.block import Block
 from flashjax.model.context import Carry
-from flashjax.model.engram import Engram, EngramInput, HashConstants, HostTable, traced_row_ids
-from flashjax.model.hyper import HyperConnection, collapse
-from flashjax.model.indexer import Indexer
-from flashjax.model.moe import MoE
-from flashjax.model.parameters import Linear, Matrix, RMSNorm
+from flashjax.model.dspark import Drafter
+from flashjax.model.engram import EngramInput, HashConstants, HostTable, traced_row_ids
+from flashjax.model.hyper import collapse
+from flashjax.model.parameters import Linear, Matrix, RMSNorm, declare
 from flashjax.model.stages import Stage
+from flashjax.model.vision import Aligner, VisionTower
 from flashjax.model.whole import WholeContext
 from pallas_kernels.backend import Backend
 
@@ -44,40 +43,8 @@ class EngramHost:
     tables: dict[int, HostTable]
 
 
-class Block(nnx.Module):
-    def __init__(self, config: ModelConfig, layer: int) -> None:
-        self.layer, self.role = layer, config.role(layer)
-        if layer in config.engram_layer_ids:
-            table_rows = config.engram_num_embeddings[config.engram_layer_ids.index(layer)]
-            self.engram = Engram(config, table_rows)
-        self.attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        if self.role.writes:
-            self.compressor = Compressor(config, self.role.ratio)
-        if self.role.selects:
-            self.indexer = Indexer(config, self.role)
-        self.attn = Attention(config, compressed=self.role.ratio > 0)
-        self.hc_attn = HyperConnection(config)
-        self.ffn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.ffn = MoE(config)
-        self.hc_ffn = HyperConnection(config)
-
-    def stages(self) -> Iterator[Stage]:
-        if hasattr(self, "engram"):
-            yield Stage(stages.recall, self.engram, self.layer)
-        if self.role.writes:
-            yield Stage(
-                stages.compress, (self.attn_norm, self.compressor, self.indexer), self.layer
-            )
-        if self.role.selects:
-            yield Stage(stages.select, (self.attn_norm, self.attn, self.indexer), self.layer)
-        yield Stage(stages.attend, (self.attn_norm, self.attn), self.layer)
-        yield Stage(stages.connect, self.hc_attn, self.layer)
-        yield Stage(stages.feed_forward, (self.ffn_norm, self.ffn), self.layer)
-        yield Stage(stages.connect, self.hc_ffn, self.layer)
-
-
 class Transformer(nnx.Module):
-    """DeepSeek-V4.1's text model. Call it on token ids to get logits."""
+    """DeepSeek-V4.1-Flash. Call it on the token ids of a text to get logits."""
 
     def __init__(self, config: ModelConfig, numerics: Numerics | None = None) -> None:
         self.config, self.numerics = config, numerics or Numerics()
@@ -88,6 +55,14 @@ class Transformer(nnx.Module):
         self.layers = nnx.List(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.head = Linear(config.hidden_size, config.vocab_size, ("vocab", "hidden"), "bfloat16")
+        if config.draft_layers:
+            self.drafter = Drafter(config)
+        if config.vision:
+            self.vision = VisionTower(config.vision)
+            self.aligner = Aligner(config.vision, config.hidden_size)
+            self.image_start, self.image_newline, self.image_end = (
+                declare("BF16", (config.hidden_size,)) for _ in range(3)
+            )
 
     def stages(self) -> list[Stage]:
         return [stage for block in self.layers for stage in block.stages()]

@@ -34,6 +34,10 @@ class WholeContext:
     def valid(self) -> Bool[Array, " tokens"]:
         return jnp.ones(self.length, bool)
 
+    @property
+    def in_image(self) -> Bool[Array, " tokens"]:
+        return jnp.zeros(self.length, bool)
+
     def gather_groups(
         self, rows: Float32[Array, "tokens width"], ratio: int
     ) -> Float32[Array, "tokens ratio width"]:

@@ -9,7 +9,8 @@ from pallas_kernels.backend import contract, largest_divisor
 from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.common import PagedKeys, Queries, groups_at
 
-_KEYS_AT_A_TIME = 2**14  # Each row gathers and expands its own keys.
+_KEYS_AT_A_TIME = 2**14  # When each row gathers and expands its own.
+_ROWS_TO_SHARE = 64  # From here on, a scan of one sequence expands its keys once for all rows.
 
 
 def score(
@@ -18,14 +19,27 @@ def score(
     """Scores of the columns from `start` on; -inf where the row cannot see the group."""
     page_rows = jax.tree.leaves(keys.pool)[0].shape[1]
 
-    def score_row(query: Queries) -> Array:
-        group = groups_at(start + jnp.arange(span), query.candidates, block_size)
-        seen = group < query.visible
-        group = jnp.where(seen, group, 0)
-        page = keys.page_table[query.slot, group // page_rows]
-        rows = jax.tree.map(lambda a: a[page, group % page_rows], keys.pool)
-        matches = contract("gd,hd->gh", MXFP4.dequantize(rows, query.heads.dtype), query.heads)
-        return jnp.where(seen, (jax.nn.relu(matches) * query.weights).sum(-1), -jnp.inf)
+    columns, rows = start + jnp.arange(span), len(queries.slot)
 
-    batch_size = largest_divisor(len(queries.slot), _KEYS_AT_A_TIME // span)
-    return lax.map(score_row, queries, batch_size=batch_size)
+    def load(slot: Array, group: Int32[Array, " span"]) -> Array:
+        page = keys.page_table.at[slot, group // page_rows].get(mode="clip")
+        stored = jax.tree.map(lambda a: a[page, group % page_rows], keys.pool)
+        return MXFP4.dequantize(stored, queries.heads.dtype)
+
+    def score_row(query: Queries, shared: Array | None) -> Array:
+        group = groups_at(columns, query.candidates, block_size)
+        own = load(query.slot, group) if shared is None else shared
+        matches = jax.nn.relu(contract("hd,gd->hg", query.heads, own))
+        scores = contract("h,hg->g", query.weights, matches)
+        return jnp.where(group < query.visible, scores, -jnp.inf)
+
+    def score_rows(shared: Array | None) -> Array:
+        batch_size = largest_divisor(rows, _KEYS_AT_A_TIME // span * (1 if shared is None else 4))
+        return lax.map(lambda query: score_row(query, shared), queries, batch_size=batch_size)
+
+    if queries.candidates is not None or rows < _ROWS_TO_SHARE:
+        return score_rows(None)
+    one_sequence = ((queries.slot == queries.slot[0]) | (queries.visible == 0)).all()
+    return lax.cond(
+        one_sequence, lambda: score_rows(load(queries.slot[0], columns)), lambda: score_rows(None)
+    )

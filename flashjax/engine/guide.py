@@ -1,0 +1,120 @@
+"""Guided decoding: which tokens a reply may take next."""
+
+import copy
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt32
+from tokenizers import Tokenizer
+
+from flashjax.config import ModelConfig
+from flashjax.errors import FlashjaxError
+from flashjax.inputs.grammars import MARKUP_TOKEN, Grammar
+
+MAX_GRAMMAR_LENGTH = 500_000
+
+type Mask = UInt32[np.ndarray, " words"]
+"""A bit for each token, the first in the lowest place; set if the token is allowed."""
+
+
+class GuideMaker:
+    """What the guides of one vocabulary share."""
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        self._config, self._tokenizer = config, tokenizer
+        self.think, self.end_think, self.markup = map(
+            tokenizer.token_to_id, ("<think>", "</think>", MARKUP_TOKEN)
+        )
+        self.only_end_think = self._mask([] if self.end_think is None else [self.end_think])
+        self.no_end = ~self._mask(config.eos_token_id)
+
+    def make(
+        self, prompt: Sequence[int], grammar: Grammar | None, thinking_budget: int | None
+    ) -> "Guide | None":
+        if grammar is None and thinking_budget is None:
+            return None
+        marks = (token for token in reversed(prompt) if token in (self.think, self.end_think))
+        thinking = self.end_think is not None and next(marks, -1) == self.think
+        matcher = self._compile(grammar.lark) if grammar else None
+        return Guide(self, matcher, bool(grammar and grammar.on_markup), thinking, thinking_budget)
+
+    def _compile(self, lark: str) -> Any:
+        import llguidance
+
+        if len(lark) > MAX_GRAMMAR_LENGTH:
+            raise FlashjaxError(
+                f"the schema or grammar has {len(lark):,} characters, over the limit of "
+                f"{MAX_GRAMMAR_LENGTH:,}; simplify it"
+            )
+        matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0)
+        matcher.compute_bitmask()  # Some faults show only now.
+        if matcher.is_error():
+            cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(matcher.get_error().split()))
+            cause = re.split(r" \d+ \| | <state>", cause)[0][:200]
+            cause = "nothing matches it" if cause.startswith("NoExtension") else cause
+            raise FlashjaxError(f"the schema or grammar cannot be enforced ({cause}); simplify it")
+        return matcher
+
+    @functools.cached_property
+    def _vocabulary(self) -> Any:
+        import llguidance
+
+        ends = list(self._config.eos_token_id)
+        return llguidance.LLTokenizer(self._tokenizer.to_str(), self._config.vocab_size, ends)
+
+    def _mask(self, tokens: Sequence[int]) -> Mask:
+        allowed = np.zeros(math.ceil(self._config.vocab_size / 32) * 32, bool)
+        allowed[list(tokens)] = True
+        return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+
+class Guide:
+    """One reply's progress: through its reasoning, which is free, and then through its grammar."""
+
+    def __init__(
+        self, maker: GuideMaker, matcher: Any, on_markup: bool, thinking: bool, budget: int | None
+    ) -> None:
+        self._maker, self._matcher = maker, matcher
+        self._awaits_markup, self._thinking = on_markup, thinking
+        self._thoughts_left = math.inf if budget is None else budget
+
+    def fork(self) -> "Guide":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher and self._matcher.deep_copy()
+        return twin
+
+    @property
+    def failed(self) -> bool:
+        """The grammar has run into one of the library's limits."""
+        return bool(self._matcher and self._matcher.is_error())
+
+    def accept(self, token: int) -> None:
+        if self._thinking:
+            self._thinking = token != self._maker.end_think
+            self._thoughts_left -= 1
+        elif self._awaits_markup:
+            self._awaits_markup = token != self._maker.markup
+        elif self._matcher:
+            self._matcher.consume_token(token)
+
+    def masks(self, drafts: Sequence[int]) -> Iterator[Mask | None]:
+        """For the next token, and for the one after each draft, up to a draft that is barred."""
+        yield (mask := self._mask())
+        ahead = self.fork() if drafts else self
+        for token in drafts:
+            if mask is not None and not mask[token // 32] >> token % 32 & 1:
+                return
+            ahead.accept(token)
+            yield (mask := ahead._mask())
+
+    def _mask(self) -> Mask | None:
+        enforcing = self._matcher and not self._awaits_markup
+        if not self._thinking:
+            return np.frombuffer(self._matcher.compute_bitmask(), np.uint32) if enforcing else None
+        if self._thoughts_left <= 0:
+            return self._maker.only_end_think
+        return self._maker.no_end if enforcing else None  # An answer has to follow.

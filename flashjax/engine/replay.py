@@ -1,0 +1,53 @@
+"""Which positions of a prompt each half of the model has to run.
+
+A layer looks back one window, less one position, for everything but the compressed KV. So given
+that KV, the state after `n` layers depends on the last `n * (window - 1) + 1` positions alone. The
+decoder writes no compressed KV, so it can skip the rest of a prompt and change nothing. For the
+same reason, a prefix whose pages are cached needs only its end run again to get its windows back.
+"""
+
+from typing import Literal, NamedTuple
+
+from flashjax.config import ModelConfig
+
+
+class Route(NamedTuple):
+    """A request's way through the two halves, fixed when it is admitted."""
+
+    start: int = 0  # The first position that the encoder runs.
+    decoder_from: int = 0  # The first that the decoder runs.
+    encoder_start: int = 0  # The encoder's windows hold nothing from before this.
+    decoder_start: int = 0  # Nor the decoder's from before this.
+    shared: int = 0  # Pages before this position are read and not written.
+
+
+class Hit(NamedTuple):
+    """How much of a sequence is cached."""
+
+    pages_end: int = 0
+    windows_end: int = 0
+    decoder_start: int = 0  # Of those windows.
+
+
+class Replay(NamedTuple):
+    config: ModelConfig
+    mode: Literal["exact", "bounded", "off"]
+
+    def route(self, length: int, exact_from: int, hit: Hit) -> Route:
+        """For `length` known tokens, so that every window is right from `exact_from` on."""
+        config = self.config
+        start, encoder_start, decoder_start = hit.windows_end, 0, hit.decoder_start
+        if (rebuild_from := hit.pages_end - self._reach(config.num_hidden_layers)) > start:
+            start = encoder_start = decoder_start = rebuild_from
+        decoder_from = {
+            "exact": exact_from
+            - self._reach(config.num_hidden_layers - config.first_decoder_layer),
+            "bounded": length - config.sliding_window,
+            "off": 0,
+        }[self.mode]
+        if decoder_from > start:
+            decoder_start = decoder_from
+        return Route(start, max(decoder_from, start), encoder_start, decoder_start, hit.pages_end)
+
+    def _reach(self, layers: int) -> int:
+        return layers * (self.config.sliding_window - 1) + 1

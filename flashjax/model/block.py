@@ -1,0 +1,51 @@
+"""One layer."""
+
+from collections.abc import Iterator
+
+from flax import nnx
+
+from flashjax.config import ModelConfig
+from flashjax.model import stages
+from flashjax.model.attention import Attention
+from flashjax.model.compressor import Compressor
+from flashjax.model.engram import Engram
+from flashjax.model.hyper import HyperConnection
+from flashjax.model.indexer import Indexer
+from flashjax.model.moe import MoE
+from flashjax.model.parameters import RMSNorm
+from flashjax.model.stages import Stage
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        self.layer, self.role = layer, config.role(layer)
+        self.tapped = layer in config.dspark_target_layer_ids
+        if layer in config.engram_layer_ids:
+            table_rows = config.engram_num_embeddings[config.engram_layer_ids.index(layer)]
+            self.engram = Engram(config, table_rows)
+        self.attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        if self.role.writes:
+            self.compressor = Compressor(config, self.role.ratio)
+        if self.role.selects:
+            self.indexer = Indexer(config, self.role)
+        self.attn = Attention(config, compressed=self.role.ratio > 0)
+        self.hc_attn = HyperConnection(config)
+        self.ffn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.ffn = MoE(config)
+        self.hc_ffn = HyperConnection(config)
+
+    def stages(self) -> Iterator[Stage]:
+        if hasattr(self, "engram"):
+            yield Stage(stages.recall, self.engram, self.layer)
+        if self.tapped:
+            yield Stage(stages.tap, None, self.layer)
+        if self.role.writes:
+            yield Stage(
+                stages.compress, (self.attn_norm, self.compressor, self.indexer), self.layer
+            )
+        if self.role.selects:
+            yield Stage(stages.select, (self.attn_norm, self.attn, self.indexer), self.layer)
+        yield Stage(stages.attend, (self.attn_norm, self.attn), self.layer)
+        yield Stage(stages.connect, self.hc_attn, self.layer)
+        yield Stage(stages.feed_forward, (self.ffn_norm, self.ffn), self.layer)
+        yield Stage(stages.connect, self.hc_ffn, self.layer)

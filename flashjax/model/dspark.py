@@ -1,0 +1,103 @@
+"""DSpark, the drafter: a few window-only blocks that guess a whole block of tokens at once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float32, Int32
+
+from flashjax.config import ModelConfig
+from flashjax.model.attention import Attention
+from flashjax.model.block import Block
+from flashjax.model.context import Carry
+from flashjax.model.hyper import collapse
+from flashjax.model.paged import PagedContext
+from flashjax.model.parameters import Linear, Matrix, RMSNorm
+from flashjax.model.stages import Stage
+from pallas_kernels.backend import Backend
+
+
+class Draft(NamedTuple):
+    tokens: Int32[Array, "sequences block"]
+    confidence: Float32[Array, "sequences block"]  # The logit of each token's being accepted.
+    logits: Float32[Array, "sequences block vocab"]
+
+
+class DraftHead(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        vocab, rank, axes = config.vocab_size, config.dspark_markov_rank, ("vocab", None)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.markov_head: Any = nnx.Dict(
+            embed=Matrix((vocab, rank), axes, "bfloat16"),
+            head=Linear(rank, vocab, axes, "bfloat16"),
+        )
+        self.confidence_head = nnx.Dict(
+            proj=Linear(config.hidden_size + rank, 1, (None, None), "bfloat16")
+        )
+
+    @jax.named_scope("draft_head")
+    def __call__(
+        self,
+        carry: Carry,
+        head: Linear,
+        first: Int32[Array, " sequences"],
+        choose: Callable[[Array, Array], Array],
+        backend: Backend,
+    ) -> Draft:
+        """`choose(logits, index)` picks each draft, which then biases the next one's logits."""
+        hidden = collapse(carry)
+        rows = hidden, head.in_float32(self.norm(hidden), backend)
+        hidden, logits = (a.reshape(len(first), -1, a.shape[1]).swapaxes(0, 1) for a in rows)
+
+        def draft(previous: Array, place: tuple[Array, Array, Array]) -> tuple[Array, Draft]:
+            index, hidden, logits = place
+            memory = self.markov_head["embed"].stored[previous].astype(hidden.dtype)
+            logits += self.markov_head["head"].in_float32(memory, backend)
+            both = jnp.concatenate([hidden, memory], 1)
+            confidence = self.confidence_head["proj"].in_float32(both, backend)[:, 0]
+            token = choose(logits, index)
+            return token, Draft(token, confidence, logits)
+
+        _, drafts = lax.scan(draft, first, (jnp.arange(len(hidden)), hidden, logits))
+        return jax.tree.map(lambda array: array.swapaxes(0, 1), drafts)
+
+
+class Drafter(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        hidden = config.hidden_size
+        self.main_proj = Linear(
+            len(config.dspark_target_layer_ids) * hidden, hidden, ("hidden", None)
+        )
+        self.main_norm = RMSNorm(hidden, config.rms_norm_eps)
+        own_experts = dataclasses.replace(
+            config,
+            n_routed_experts=config.dspark_n_routed_experts,
+            num_experts_per_tok=config.dspark_num_experts_per_tok,
+        )
+        self.blocks = nnx.List(Block(own_experts, layer) for layer in config.draft_layers)
+        self.head = DraftHead(config)
+
+    def context_stages(self) -> list[Stage]:
+        """These follow the decoder, and fill the drafter's windows from what it computed."""
+        summary = Stage(summarize, (self.main_proj, self.main_norm), self.blocks[0].layer)
+        return [summary, *(Stage(remember, block.attn, block.layer) for block in self.blocks)]
+
+    def stages(self) -> list[Stage]:
+        return [stage for block in self.blocks for stage in block.stages()]
+
+
+def summarize(
+    modules: tuple[Linear, RMSNorm], carry: Carry, context: PagedContext, _: None
+) -> Carry:
+    project, norm = modules
+    taps = carry.taps.reshape(len(carry.taps), -1)
+    return carry._replace(output=norm(project(taps, context.backend)))
+
+
+def remember(attention: Attention, carry: Carry, context: PagedContext, _: None) -> Carry:
+    context.write_window(attention.window_row(carry.output, context))
+    return carry

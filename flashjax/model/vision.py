@@ -1,0 +1,112 @@
+"""The vision tower and the aligner, which turn one image into the vectors of its span."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from flashjax.config import VisionConfig
+from flashjax.model.parameters import Linear, RMSNorm, declare
+from pallas_kernels.backend import Backend, contract, largest_divisor
+
+_EPS = 1e-6
+_QUERY_TILE = 256  # All of a large image's scores at once would take 5 GB.
+
+
+class Patches(NamedTuple):
+    """One image, padded to a compiled size."""
+
+    pixels: Float[Array, "patches values"]
+    place: Int32[Array, "patches 2"]  # Row and column; -1 in padding.
+    cells: Int32[Array, "cells ratio*ratio"]  # Each cell's patches; -1 past the image's edge.
+
+
+class Affine(Linear):
+    def __init__(self, inner: int, out: int) -> None:
+        super().__init__(inner, out, (None, None), "bfloat16")
+        self.bias = declare("BF16", (out,))
+
+    def __call__(self, x: Float[Array, "rows inner"], backend: Backend) -> Float[Array, "rows out"]:
+        return (self.in_float32(x, backend) + self.bias[...]).astype(x.dtype)
+
+
+class VisionBlock(nnx.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        self.config, hidden, width = config, config.hidden_size, config.intermediate_size
+        self.norm1, self.norm2 = RMSNorm(hidden, _EPS), RMSNorm(hidden, _EPS)
+        self.attn = nnx.Dict(wqkv=Affine(hidden, 3 * hidden), wo=Affine(hidden, hidden))
+        self.mlp = nnx.Dict(
+            w1=Linear(hidden, 2 * width, (None, None), "bfloat16"),
+            w2=Linear(width, hidden, (None, None), "bfloat16"),
+        )
+
+    @functools.partial(jax.jit, static_argnums=3)
+    @jax.named_scope("vision_block")
+    def __call__(
+        self, x: Float[Array, "patches hidden"], place: Int32[Array, "patches 2"], backend: Backend
+    ) -> Float[Array, "patches hidden"]:
+        fused = self.attn["wqkv"](self.norm1(x), backend)
+        queries, keys, values = jnp.unstack(
+            fused.reshape(len(x), 3, self.config.num_attention_heads, -1), axis=1
+        )
+        heads = _attend(
+            self._turn(queries, place), self._turn(keys, place), values, place[:, 0] >= 0
+        )
+        x += self.attn["wo"](heads.reshape(x.shape), backend)
+        gate, up = jnp.split(self.mlp["w1"](self.norm2(x), backend), 2, 1)
+        return x + self.mlp["w2"](jax.nn.silu(gate) * up, backend)
+
+    def _turn(self, x: Float[Array, "patches heads width"], place: Array) -> Array:
+        """2-D RoPE. It pairs the halves of a head, with angles by row and then by column."""
+        half = x.shape[-1] // 2
+        frequencies = (self.config.rope_theta ** (-np.arange(0, half, 2) / half)).astype(np.float32)
+        angles = (place[:, :, None] * frequencies).reshape(len(x), 1, half)
+        cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
+
+
+def _attend(queries: Array, keys: Array, values: Array, real: Bool[Array, " patches"]) -> Array:
+    def attend_patch(query: Float[Array, "heads width"]) -> Float32[Array, "heads width"]:
+        scores = contract("hd,phd->hp", query, keys) * query.shape[-1] ** -0.5
+        weights = jax.nn.softmax(jnp.where(real, scores, -jnp.inf))
+        return contract("hp,phd->hd", weights.astype(values.dtype), values)
+
+    tile = largest_divisor(len(queries), _QUERY_TILE)
+    return lax.map(attend_patch, queries, batch_size=tile).astype(queries.dtype)
+
+
+class VisionTower(nnx.Module):
+    def __init__(self, config: VisionConfig) -> None:
+        self.patch_embed = nnx.Dict(proj=Affine(3 * config.patch_size**2, config.hidden_size))
+        self.blocks = nnx.List(VisionBlock(config) for _ in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, _EPS)
+
+    def __call__(self, patches: Patches, backend: Backend) -> Float[Array, "patches hidden"]:
+        """The blocks share one compile."""
+        x = _project(self.patch_embed["proj"], patches.pixels, backend)
+        for block in self.blocks:
+            x = block(x, patches.place, backend)
+        return _normalize(self.norm, x)
+
+
+_project = jax.jit(Affine.__call__, static_argnums=2)
+_normalize = jax.jit(RMSNorm.__call__)
+
+
+class Aligner(nnx.Module):
+    def __init__(self, config: VisionConfig, out: int) -> None:
+        self.w1 = Affine(config.hidden_size * config.downsample_ratio**2, out)
+        self.w2 = Affine(out, out)
+
+    @jax.named_scope("aligner")
+    def __call__(
+        self, x: Float[Array, "patches hidden"], cells: Int32[Array, "cells n"], backend: Backend
+    ) -> Float[Array, "cells out"]:
+        by_channel = jnp.where(cells[..., None] >= 0, x[cells], 0).swapaxes(1, 2)
+        inner = self.w1(by_channel.reshape(len(cells), -1), backend)
+        return self.w2(jax.nn.gelu(inner, approximate=False), backend)
