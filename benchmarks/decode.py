@@ -61,17 +61,18 @@ def step_seconds(llm: LLM) -> float:
 def main(folder: Path) -> None:
     config = read_config(folder / "config.json")
     size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
-    longest = LLM(folder, kernels="xla")
+    plain = {"kernels": "xla", "enable_prefix_caching": False, "decoder_replay": "off"}
+    longest = LLM(folder, **plain)
     full_chunk, one_token = list(range(512)), SamplingParams(max_tokens=1)
     longest.generate(full_chunk, one_token)
     start = time.perf_counter()
     longest.generate(full_chunk, one_token)
-    print(f"prefill of 512 tokens: {512 / (time.perf_counter() - start):.1f} tokens/s")
+    print(f"whole-model prefill: {512 / (time.perf_counter() - start):.1f} tokens/s")
     start_decoding(longest)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"peak memory: {peak / 1e9:.2f} GB, the checkpoint plus {(peak - size) / 1e9:.2f} GB")
 
-    short, data = LLM(folder, kernels="xla", max_model_len=4096), np.ones(2**28, np.uint64)
+    short, data = LLM(folder, max_model_len=4096, **plain), np.ones(2**28, np.uint64)
     start_decoding(short)
     rounds = [
         (read_bandwidth(data), step_seconds(longest), step_seconds(short)) for _ in range(ROUNDS)

@@ -235,7 +235,7 @@ def _completion(request: Request) -> Completion:
         prompt_tokens=request.prompt_length,
         logprobs=None if params.logprobs is None else request.logprobs,
         prompt_logprobs=None if params.prompt_logprobs is None else prompt_logprobs,
-        cached_tokens=request.cached,
+        cached_tokens=request.cached or 0,
         drafted_tokens=request.drafted,
         accepted_tokens=request.accepted,
     )

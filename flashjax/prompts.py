@@ -75,11 +75,12 @@ class RequestMaker:
                 raise FlashjaxError("this checkpoint has no vision tower; remove the images")
             if not self._takes_images:
                 raise FlashjaxError("language_model_only is set; unset it or remove the images")
-            ids, spans = place_images(ids, images, placeholder, vision)
+            ids, spans = place_images(ids, images, placeholder, vision, self.max_model_len)
         if len(ids) + reply_length > self.max_model_len:
             reply = f" and its reply at least {reply_length}" if reply_length else ""
+            size = f"over {len(ids)}" if len(spans) < len(images) else len(ids)
             raise PromptTooLong(
-                f"{name} is too long: it has {len(ids)} tokens{reply}, but max_model_len is "
+                f"{name} is too long: it has {size} tokens{reply}, but max_model_len is "
                 f"{self.max_model_len}; shorten it or raise max_model_len"
             )
         return ids, spans

@@ -101,8 +101,8 @@ def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, n
     text = next(bystander)
     original, calls = getattr(owner, name), []
 
-    def interrupted(*arguments):
-        result = original(*arguments)
+    def interrupted(*arguments, **named):
+        result = original(*arguments, **named)
         calls.append(name)
         if len(calls) == 3:
             signal.raise_signal(signal.SIGINT)
@@ -121,7 +121,9 @@ def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, n
     assert_case(llm.generate(*whole_case("odd"))[0], "odd")
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up():
+    jax.clear_caches()  # Or another test might have compiled what warm-up misses.
     llm, compiles = (
         LLM(TINY, warmup=True, **SMALL_ENGINE | FEATURES | {"adaptive_verification": True}),
         [],

@@ -124,11 +124,72 @@ def calls(name, *parameters):
     ],
 )
 def test_the_tool_call_markup(llm, choice, reply, allowed):
-    prompt = llm._template.render(HELLO, tools=TOOLS, tool_choice=choice)
+    assert allows(llm, TOOLS, choice, reply) == allowed
+
+
+def allows(llm, tools, choice, reply):
+    prompt = llm._template.render(HELLO, tools=tools, tool_choice=choice)
     grammar = grammar_for(SamplingParams(), prompt.tool_use)
     guide = llm._requests._guides.make(prompt.token_ids, grammar, None)
     tokens = [*TOKENIZER.encode(f"Hm.</think>{reply}").ids, 1]
-    assert (len(list(guide.masks(tokens))) > len(tokens)) == allowed
+    return len(list(guide.masks(tokens))) > len(tokens)
+
+
+def tool(**schema):
+    return [
+        {"type": "function", "function": {"name": "f", "parameters": {"type": "object", **schema}}}
+    ]
+
+
+NUMBER = {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"properties": {"a": {"type": "array", "items": {"$ref": "#"}}}}, '[{"a": []}]', "[[]]"),
+        ({"properties": {"b": NUMBER, "a": {"$ref": "#/properties/b"}}}, "1", "true"),
+        ({"$ref": "#/$defs/f", "$defs": {"f": {"properties": {"a": NUMBER}}}}, "1", "true"),
+        ({"properties": {}, "additionalProperties": NUMBER}, "1", "true"),
+        ({"properties": {}, "required": ["a"]}, "1", None),
+        ({"additionalProperties": False}, None, "1"),
+        ({"properties": {"a": False}}, None, "1"),
+        ({"properties": {"a": {"const": {"$ref": "#"}}}}, '{"$ref": "#"}', "{}"),
+    ],
+)
+def test_required_calls_follow_the_whole_schema(llm, schema, good, bad):
+    for value, allowed in (good, True), (bad, False):
+        reply = calls("f", *([("a", "false", value)] if value else []))
+        assert allows(llm, tool(**schema), "required", reply) == allowed
+
+
+def test_a_parameter_carries_only_the_definitions_that_it_uses(llm):
+    properties = {f"p{n}": NUMBER for n in range(30)}
+    tools = tool(properties=properties, **{"$defs": {"large": {"description": "x" * 20_000}}})
+    assert allows(llm, tools, "required", calls("f", ("p7", "false", "1")))
+
+
+@pytest.mark.parametrize(
+    ("tools", "params", "pattern"),
+    [
+        (None, {}, "tool_choice"),
+        (tool(), {"regex": "a"}, "drop one"),
+        (tool(anyOf=[{"required": ["a"]}]), {}, "anyOf at the top"),
+        (tool(properties={"a": {"$ref": "#/absent"}}), {}, "/absent"),
+    ],
+)
+def test_a_required_call_that_cannot_be_enforced_is_refused(
+    llm, tools, params, pattern, monkeypatch
+):
+    monkeypatch.setattr(llm._template, "_encode", lambda *_: [0])
+    with pytest.raises(FlashjaxError, match=pattern):
+        llm.chat(HELLO, SamplingParams(**params), tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize("choice", ["a<think>b", "<｜end▁of▁sentence｜>!"])
+def test_a_grammar_may_spell_a_special_token(llm, choice):
+    (completion,) = llm.generate(["Hello"], greedy(60, choices=[choice]))
+    assert (completion.text, completion.finish_reason) == (choice, "stop")
 
 
 @pytest.mark.parametrize(
@@ -138,6 +199,18 @@ def test_the_tool_call_markup(llm, choice, reply, allowed):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "#/absent"}}, "does not exist"),
         ({"json_schema": {"enum": list(range(200_000))}}, "over the limit of 500,000"),
+        (
+            {
+                "json_schema": {
+                    "type": "object",
+                    "properties": {"a": {"$ref": "#"}},
+                    "required": ["a"],
+                }
+            },
+            "enforced",
+        ),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"regex": "\ud800"}, "not valid Unicode"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": r"[^\s\S]"}, "nothing matches it"),
     ],

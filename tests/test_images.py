@@ -26,7 +26,7 @@ IDS = CASE["prompt_ids_unexpanded"] + CASE["greedy_ids"]
 
 
 def span_of(source):
-    return place_images([759], [source], 759, VISION)[1][0]
+    return place_images([759], [source], 759, VISION, 256)[1][0]
 
 
 def saved(picture, kind, **options):
@@ -59,7 +59,7 @@ def test_every_plan_fits_the_budget():
 
 def test_patches_tower_and_aligner(llm):
     wanted, encoder = expected("exact/images"), llm._engine.runner._images
-    ids, spans = place_images(IDS, PICTURES, 759, VISION)
+    ids, spans = place_images(IDS, PICTURES, 759, VISION, 256)
     assert ids == wanted["input_ids"].tolist()
     for index, span in enumerate(spans):
         name, model = f"image.{index}", encoder._model
@@ -146,6 +146,16 @@ def test_a_palette_with_transparency(recwarn):
 def test_an_animation_gives_its_first_frame(kind):
     first, second = (Image.new("RGB", (20, 20), colour) for colour in ("red", "blue"))
     assert centre(saved(first, kind, save_all=True, append_images=[second])).argmax() == 0
+
+
+def test_broken_exif_is_ignored():
+    picture = Image.open(PICTURES[0])
+    assert span_of(saved(picture, "PNG", exif=b"not EXIF")).digest == span_of(picture).digest
+
+
+def test_images_past_the_end_of_the_context_are_not_read(llm):
+    with pytest.raises(FlashjaxError, match="too long: it has over"):
+        llm.logits([759] * 20, [*PICTURES[:1] * 19, "/absent/picture.png"])
 
 
 def test_exif_rotation():

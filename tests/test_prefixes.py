@@ -166,6 +166,17 @@ def test_the_next_turn_of_a_chat_hits(engine, featured, options):
     assert_same_reply(second, plain.chat(messages, PARAMS, **options))
 
 
+def test_the_next_turn_resumes_from_the_end_of_the_reply(llm, featured):
+    """Random tokens would be rendered as others, so the reply is held to ordinary text."""
+    server, reply = featured(), "In the morning the boats go out. " * 3 + "They come back."
+    messages = [{"role": "user", "content": "When?"}]
+    first = server.chat(messages, greedy(99, choices=[reply]), thinking=False)
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Why?"}]
+    second = server.chat(messages, PARAMS, thinking=False)
+    assert second.cached_tokens == (first.prompt_tokens + len(first.token_ids) - 1) // 8 * 8 > 16
+    assert_same_reply(second, llm.chat(messages, PARAMS, thinking=False))
+
+
 def test_a_third_conversation_hits_the_system_prompt(llm, featured):
     server, system = (
         featured(),

@@ -265,6 +265,16 @@ def test_adaptive_verification_keeps_the_drafts_that_pay(seconds_a_row, kept):
     assert [len(request.drafts.tokens) for request in requests] == kept
 
 
+def test_a_size_that_was_dropped_in_a_slow_spell_is_tried_again():
+    times = StepTimes([1, 8])
+    for rows, seconds in [(8, 30.0)] * 9 + [(1, 1.0)] * 9:
+        times.record(rows, seconds)
+    assert times.estimate(8) == 30
+    for _ in range(600):
+        times.record(1, 1.0)
+    assert times.estimate(8) == 1
+
+
 def test_the_default_engine_speculates_adaptively_and_gives_the_plain_reply(llm, featured):
     request = [prompt_of("short")], greedy(90, logprobs=-1, ignore_eos=True)
     server = featured(num_speculative_tokens=None, adaptive_verification=True)

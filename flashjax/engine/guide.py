@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -51,9 +52,12 @@ class GuideMaker:
                 f"{MAX_GRAMMAR_LENGTH:,}; simplify it"
             )
         matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0)
-        matcher.compute_bitmask()  # Some faults show only now.
-        if matcher.is_error():
-            cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(matcher.get_error().split()))
+        trial = matcher.deep_copy()  # Some faults show only once the forced text has been written.
+        trial.consume_tokens(trial.compute_ff_tokens())
+        if not trial.is_stopped() or not trial.is_accepting():
+            trial.compute_bitmask()
+        if trial.is_error():
+            cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(trial.get_error().split()))
             cause = re.split(r" \d+ \| | <state>", cause)[0][:200]
             cause = "nothing matches it" if cause.startswith("NoExtension") else cause
             raise FlashjaxError(f"the schema or grammar cannot be enforced ({cause}); simplify it")
@@ -63,8 +67,17 @@ class GuideMaker:
     def _vocabulary(self) -> Any:
         import llguidance
 
+        # A grammar may spell a special token in its text. Renamed, the token cannot stand for it.
+        content = json.loads(self._tokenizer.to_str())
+        known = content["model"]["vocab"]
+        for token in content["added_tokens"]:
+            name = token["content"]
+            if token["special"] or (name.startswith("<") and name.endswith(">")):
+                token["content"] = f"<\ue000{token['id']}>"
+                if name in known:
+                    known[token["content"]] = known.pop(name)
         ends = list(self._config.eos_token_id)
-        return llguidance.LLTokenizer(self._tokenizer.to_str(), self._config.vocab_size, ends)
+        return llguidance.LLTokenizer(json.dumps(content), self._config.vocab_size, ends)
 
     def _mask(self, tokens: Sequence[int]) -> Mask:
         allowed = np.zeros(math.ceil(self._config.vocab_size / 32) * 32, bool)

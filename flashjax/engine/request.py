@@ -52,7 +52,7 @@ class Request:
     # What each prompt position predicts: its logits, or the logprobs of the next token.
     prompt_scores: list[Logprobs | np.ndarray] = dataclasses.field(default_factory=list)
     drafts: Drafts = dataclasses.field(default_factory=Drafts)
-    cached: int = 0
+    cached: int | None = None  # As found when it was first admitted.
     drafted: int = 0
     accepted: int = 0
 
@@ -96,7 +96,7 @@ class Request:
 
     def begin(self, route: Route) -> None:
         self.route, self.computed, self.drafts = route, route.start, Drafts()
-        if not self.generated:
+        if self.cached is None:
             self.cached = route.start
 
     def positions_to_score(self, end: int) -> range:

@@ -17,6 +17,7 @@ _LONGEST_NGRAM, _SHORTEST_NGRAM = 4, 2
 _LOOKUP_TOKENS = 65_536
 _STEPS_BEFORE_EXPLORING = 32  # Trying another size may compile it, which a short reply would feel.
 _TIMINGS_KEPT = 9
+_TIMINGS_LAST = 512  # Steps.
 _WORTH_A_PROMPT_ROW = 0.5  # Beside a prefill, a draft takes the place of a prompt token.
 
 
@@ -42,6 +43,7 @@ class StepTimes:
     def __init__(self, sizes: Sequence[int]) -> None:
         self._sizes = sizes
         self._seconds: dict[int, deque[float]] = {}
+        self._last_timed: dict[int, int] = {}
         self.steps = 0
 
     def record(self, rows: int, seconds: float) -> None:
@@ -50,6 +52,10 @@ class StepTimes:
             self._seconds[size].append(seconds)
         else:  # The first may include a compile.
             self._seconds[size] = deque(maxlen=_TIMINGS_KEPT)
+        self._last_timed[size] = self.steps
+        for other, step in self._last_timed.items():
+            if self.steps - step > _TIMINGS_LAST:  # Or a slow spell would rule a size out for good.
+                self._seconds[other].clear()
 
     def estimate(self, rows: int) -> float:
         """An untimed size gets the best that it could do, so that it is tried if it may win."""

@@ -60,6 +60,7 @@ class ChatTemplate:
         numeric = is_integer(effort)
         thinking = thinking and effort != "none"
         required = tool_choice not in (None, "auto", "none")
+        require(tools or not required, "tool_choice", tool_choice, "auto or none, with no tools")
         images: list[ImageSource] = []
         body: dict[str, Any] = {
             "model": _MODEL_NAME,
@@ -154,8 +155,12 @@ def _part_in_recipe_form(part: Any, images: list[ImageSource]) -> Any:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, Mapping):
-        if part.get("type") not in _IMAGE_PARTS:
+        if part.get("type") == "text":
             return part
+        kind = part.get("type")
+        require(
+            kind in _IMAGE_PARTS, "the type of a content part", kind, "text, image or image_url"
+        )
         part = part.get(part["type"])
         part = part.get("url") if isinstance(part, Mapping) else part
     is_image = isinstance(part, str | os.PathLike | bytes | Image.Image)

@@ -4,6 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from flashjax.errors import FlashjaxError, require
+from flashjax.inputs.schemas import resolve, standalone
+from flashjax.inputs.tokenizer import check_unicode
 from flashjax.sampling_params import SamplingParams
 
 MARKUP_TOKEN = "｜DSML｜"
@@ -12,6 +15,11 @@ _END_PARAMETER = f"{_CLOSE}parameter>"
 # Free whitespace would let a model pad its JSON for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+# These tie one parameter to another.
+_JOINT_RULES = {
+    *("anyOf", "oneOf", "allOf", "not", "if", "$ref", "enum", "const", "minProperties"),
+    *("maxProperties", "dependentRequired", "dependentSchemas", "patternProperties"),
+}
 
 
 class Tool(NamedTuple):
@@ -38,6 +46,10 @@ def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
     if use is None:
         return Grammar(f"start: {answer}") if answer else None
     opening = _text(f"\n\n{_OPEN}calls>\n")
+    if use.required and answer:
+        raise FlashjaxError(
+            "a required tool call leaves no answer for json_schema, regex or choices; drop one"
+        )
     if use.required:
         start = "calls" if use.opened else f"{opening} calls"
     elif answer:
@@ -62,43 +74,67 @@ def _answer(params: SamplingParams) -> str | None:
     if params.regex is not None:
         import llguidance
 
+        check_unicode(params.regex)
+        dangling = (len(params.regex) - len(params.regex.rstrip("\\"))) % 2
+        require(not dangling, "regex", params.regex, "complete; it ends in a lone backslash")
         return f"/{llguidance.regex_to_lark(params.regex, 'd')}/"
     return _one_of(params.choices) if params.choices is not None else None
 
 
 def _invoke(tool: Tool, exact: bool) -> str:
-    """An exact call has the schema's parameters, in order. Others need only be well formed."""
-    schema = tool.parameters if isinstance(tool.parameters, Mapping) else {}
-    properties = schema.get("properties")
-    if exact and isinstance(properties, Mapping):
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        parameters = " ".join(
-            f"({_parameter(_text(name), _value(part, shared))})"
-            + ("" if name in schema.get("required", ()) else "?")
-            for name, part in properties.items()
-        )
-    else:
-        either = f"({_value({'type': 'string'}, {})} | {_value({}, {})})"
-        parameters = "(" + _parameter('/[^"<>\\n]+/', either) + ")*"
+    """An exact call fits the tool's schema. Any other need only be well formed."""
+    parameters = _exact_parameters(tool) if exact else _any_parameters({}, None)
     head, tail = _text(f'{_OPEN}invoke name="{tool.name}">\n'), _text(f"{_CLOSE}invoke>\n")
     # The model writes an empty line in a call that has no parameters.
     return f'{head} {parameters} "\\n"? {tail}'
+
+
+def _exact_parameters(tool: Tool) -> str:
+    root = tool.parameters
+    schema = resolve(root, root)
+    schema = schema if isinstance(schema, Mapping) else {}
+    if joint := sorted(schema.keys() & _JOINT_RULES):
+        raise FlashjaxError(
+            f"the tool {tool.name} has {joint[0]} at the top of its schema, which cannot be "
+            "enforced; move it into a parameter, or make the call neither required nor strict"
+        )
+    required, declared = schema.get("required") or [], schema.get("properties") or {}
+    names = isinstance(required, list) and all(isinstance(name, str) for name in required)
+    require(names, f"`required` of the tool {tool.name}", required, "a list of names")
+    require(isinstance(declared, Mapping), f"`properties` of {tool.name}", declared, "an object")
+    others = schema.get("additionalProperties", "properties" not in schema)
+    properties = {**declared, **{name: others or {} for name in required if name not in declared}}
+    if not properties:
+        return "" if others is False else _any_parameters(others, root)
+    return " ".join(
+        f"({_parameter(_text(name), _value(part, root))})" + ("" if name in required else "?")
+        for name, part in properties.items()
+        if part is not False
+    )
+
+
+def _any_parameters(schema: Any, root: Any) -> str:
+    value = _value(schema, root)
+    if not isinstance(schema, Mapping) or not schema:
+        value = f"({_value({'type': 'string'}, None)} | {value})"
+    return "(" + _parameter('/[^"<>\\n]+/', value) + ")*"
 
 
 def _parameter(name: str, value: str) -> str:
     return " ".join([_text(f'{_OPEN}parameter name="'), name, _text('" string="'), value, '"\\n"'])
 
 
-def _value(schema: Any, shared: Mapping[str, Any]) -> str:
+def _value(schema: Any, root: Any) -> str:
     """Strings are written bare, unless they have a rule that only the JSON form can enforce."""
     bare, quoted, end = _text('true">'), _text('false">'), _text(_END_PARAMETER)
     schema = schema if isinstance(schema, Mapping) else {}
     rules, choices = schema.keys() - _ANNOTATIONS, schema.get("enum")
     if schema.get("type") == "string" and not rules:
         return f"{bare} text"
-    if rules == {"enum"} and choices and all(isinstance(choice, str) for choice in choices):
+    texts = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
+    if rules == {"enum"} and choices and texts:
         return f"{bare} {_one_of(choices)} {end}"
-    return f"{quoted} {_json({**shared, **schema})} {end}"
+    return f"{quoted} {_json(standalone(schema, root))} {end}"
 
 
 def _json(schema: Any) -> str:
@@ -110,4 +146,5 @@ def _one_of(choices: Sequence[str]) -> str:
 
 
 def _text(literal: str) -> str:
+    check_unicode(literal)
     return json.dumps(literal, ensure_ascii=False)

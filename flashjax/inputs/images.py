@@ -14,7 +14,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 from jaxtyping import BFloat16, UInt8
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from flashjax.config import VisionConfig
 from flashjax.errors import FlashjaxError, first_line
@@ -84,9 +84,13 @@ def plan_grid(width: int, height: int, config: VisionConfig) -> Grid:
 
 
 def place_images(
-    token_ids: Sequence[int], sources: Sequence[ImageSource], placeholder: int, config: VisionConfig
+    token_ids: Sequence[int],
+    sources: Sequence[ImageSource],
+    placeholder: int,
+    config: VisionConfig,
+    limit: int,
 ) -> tuple[list[int], list[Span]]:
-    """Expand each placeholder to its image's span."""
+    """Expand each placeholder to its image's span, up to the first that starts past `limit`."""
     if (count := token_ids.count(placeholder)) != len(sources):
         raise FlashjaxError(
             f"the prompt has {count} image placeholders (id {placeholder}) for {len(sources)} "
@@ -95,7 +99,7 @@ def place_images(
     ids: list[int] = []
     spans: list[Span] = []
     for token in token_ids:
-        if token != placeholder:
+        if token != placeholder or len(ids) > limit:
             ids.append(token)
             continue
         picture = _read(sources[len(spans)], f"image {len(spans) + 1}")
@@ -119,6 +123,8 @@ def _read(source: ImageSource, name: str) -> Image.Image:
                 return _upright_rgb(picture, name)
     except FlashjaxError:
         raise
+    except UnidentifiedImageError:
+        raise FlashjaxError(f"cannot read {name}; give a PNG, JPEG, WebP or GIF") from None
     except Image.DecompressionBombError:
         raise _too_large(name) from None
     except Exception as error:  # Pillow's decoders raise many kinds.
@@ -149,7 +155,11 @@ def _upright_rgb(picture: Image.Image, name: str) -> Image.Image:
         raise _too_large(name)
     if not picture.width * picture.height:
         raise FlashjaxError(f"{name} has no pixels; give one of at least 1 by 1")
-    picture = ImageOps.exif_transpose(picture)
+    picture.load()
+    try:
+        picture = ImageOps.exif_transpose(picture)
+    except Exception:  # The pixels are sound, and viewers too show them as they are.
+        picture = picture.copy()
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
         picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
     picture.info.pop("transparency", None)
