@@ -12,18 +12,16 @@ import resource
 import statistics
 import sys
 import time
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from engines import Engines, step_seconds, submit
 
-from flashjax import LLM, SamplingParams
-from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.model.transformer import Transformer
 
-CONTEXT, STEPS, ROUNDS = 100, 5, 5
+CONTEXT, STEPS = 100, 25
 
 
 def bytes_per_token(model: Transformer) -> float:
@@ -47,38 +45,30 @@ def read_bandwidth(data: np.ndarray) -> float:
     return data.nbytes / min(seconds)
 
 
-def start_decoding(llm: LLM) -> None:
-    params = SamplingParams(ignore_eos=True, seed=0)
-    llm._engine.add(llm._requests.for_reply(range(300, 300 + CONTEXT), params, "the prompt"))
-    step_seconds(llm)  # The prefill, and the compiles.
-
-
-def step_seconds(llm: LLM) -> float:
-    """The median time of a step, sampler and host work included."""
-    return statistics.median(timeit.repeat(llm._engine.step, number=1, repeat=STEPS))
-
-
 def main(folder: Path) -> None:
-    config = read_config(folder / "config.json")
-    size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
-    plain = {"kernels": "xla", "enable_prefix_caching": False, "decoder_replay": "off"}
-    longest = LLM(folder, **plain)
-    full_chunk, one_token = list(range(512)), SamplingParams(max_tokens=1)
-    longest.generate(full_chunk, one_token)
-    start = time.perf_counter()
-    longest.generate(full_chunk, one_token)
-    print(f"whole-model prefill: {512 / (time.perf_counter() - start):.1f} tokens/s")
-    start_decoding(longest)
+    engines, size = Engines(folder), sum(f.stat().st_size for f in folder.glob("*.safetensors"))
+    config = engines.model.config
+    longest, short = (
+        engines.make(max_model_len=length, enable_prefix_caching=False, decoder_replay="off")
+        for length in (config.max_position_embeddings, 4096)
+    )
+    for _ in range(2):  # The first compiles.
+        submit(longest, range(512), 1)
+        prefill = step_seconds(longest)
+    for engine in longest, short:
+        submit(engine, range(300, 300 + CONTEXT), 2 * STEPS)
+        engine.step()
+        engine.step()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"whole-model prefill: {512 / prefill:.1f} tokens/s")
     print(f"peak memory: {peak / 1e9:.2f} GB, the checkpoint plus {(peak - size) / 1e9:.2f} GB")
 
-    short, data = LLM(folder, max_model_len=4096, **plain), np.ones(2**28, np.uint64)
-    start_decoding(short)
+    data = np.ones(2**28, np.uint64)
     rounds = [
-        (read_bandwidth(data), step_seconds(longest), step_seconds(short)) for _ in range(ROUNDS)
+        (read_bandwidth(data), step_seconds(longest), step_seconds(short)) for _ in range(STEPS)
     ]
     bandwidth, at_longest, at_short = map(statistics.median, zip(*rounds, strict=True))
-    read = bytes_per_token(Transformer(config))
+    read = bytes_per_token(engines.model)
     print(
         f"decode: {1 / at_longest:.2f} tokens/s at {read / 1e9:.3f} GB a token, which is "
         f"{read / at_longest / bandwidth:.1%} of {bandwidth / 1e9:.1f} GB/s\n"

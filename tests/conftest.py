@@ -43,6 +43,14 @@ def backend(request, platform):
 
 
 @pytest.fixture(scope="session")
+def kernels(backend):
+    """For a whole engine. On a GPU each takes long to compile, so only the default is built."""
+    if backend == Backend("xla", "gpu"):
+        pytest.skip("the kernel tests cover XLA on a GPU")
+    return backend.kernels
+
+
+@pytest.fixture(scope="session")
 def engine():
     """Makes engines in `exact` mode, once for each set of options.
 

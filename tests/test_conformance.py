@@ -42,16 +42,16 @@ def together(module):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
-def test_exact_logits(engine, backend, case):
-    logits = engine(**FEW_SIZES, kernels=backend.kernels).logits(CASES[case]["input_ids"])
+def test_exact_logits(engine, kernels, case):
+    logits = engine(**FEW_SIZES, kernels=kernels).logits(CASES[case]["input_ids"])
     assert logits.dtype == np.float32
     assert_close(logits, expected(f"exact/{case}")["logits"])
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
-def test_greedy_text(engine, backend, case):
+def test_greedy_text(engine, kernels, case):
     wanted = CASES[case]
-    llm = engine(**FEW_SIZES, kernels=backend.kernels)
+    llm = engine(**FEW_SIZES, kernels=kernels)
     (completion,) = llm.generate([wanted["prompt"]], greedy(len(wanted["greedy_ids"])))
     assert completion.prompt_tokens == len(prompt_of(case))
     assert completion.token_ids == wanted["greedy_ids"]
@@ -59,8 +59,8 @@ def test_greedy_text(engine, backend, case):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
-def test_packed_cache(engine, backend, case):
-    llm = engine(**FEW_SIZES, kernels=backend.kernels, kv_cache_dtype="packed")
+def test_packed_cache(engine, kernels, case):
+    llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
 
 

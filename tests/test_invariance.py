@@ -119,8 +119,8 @@ def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
 
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])
-def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, backend, cache, monkeypatch):
-    llm = engine(**FEW_SIZES, kernels=backend.kernels, kv_cache_dtype=cache)
+def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
+    llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]
     runner, embed = llm._engine.runner, llm._engine.runner.forward._embed
 

@@ -24,6 +24,7 @@ from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
 from flashjax.engine import forward
 from flashjax.engine.request import Drafts, Outcome, Request
+from flashjax.engine.scheduler import Limits
 from flashjax.engine.speculation import Speculation, StepTimes, look_up
 from flashjax.model.hyper import collapse
 from flashjax.model.whole import WholeContext
@@ -52,7 +53,7 @@ def drafts_after(llm, drafts_seen, ids, images=()):
 
 @pytest.mark.parametrize("case", [*TEXT_CASES, "images"])
 def test_drafts_match_the_reference(featured, drafts_seen, case, platform):
-    llm, wanted = featured(**FEW_SIZES), expected(f"exact/{case}")
+    llm, wanted = featured(**FEW_SIZES, kernels="auto"), expected(f"exact/{case}")
     ids = CASES[case]["prompt_ids_unexpanded"] + CASES[case]["greedy_ids"]
     expansion, images = len(wanted["input_ids"]) - len(ids), PICTURES if case == "images" else ()
     for index, position in enumerate(wanted["dspark.positions"]):
@@ -221,6 +222,15 @@ def test_a_grammar_starts_inside_the_block_that_ends_the_thinking(llm, featured,
     assert plain.text in ('{"a": true}', '{"a": false}')
 
 
+@pytest.mark.parametrize("length", [250, 251, 254])
+def test_drafts_stop_at_the_end_of_the_context(llm, featured, length):
+    params = SamplingParams(temperature=1e6, seed=0, logprobs=-1, ignore_eos=True)
+    request = [random_tokens(0, length)], params
+    (completion,) = featured().generate(*request)
+    assert_same_reply(completion, llm.generate(*request)[0])
+    assert len(completion.token_ids) == 256 - length == completion.accepted_tokens + 1
+
+
 def test_the_drafter_shares_the_samplers_noise(featured):
     """At so high a temperature only the noise counts, so even a random drafter is right."""
     params = SamplingParams(max_tokens=31, temperature=1e6, seed=0, ignore_eos=True)
@@ -261,7 +271,7 @@ def test_adaptive_verification_keeps_the_drafts_that_pay(seconds_a_row, kept):
     requests = [Request([0], SamplingParams(), 99) for _ in range(2)]
     for request, chance in zip(requests, [0.9, 0.3], strict=True):
         request.advance(1, Outcome([0], drafts=Drafts([0] * 5, [chance] * 5)))
-    Speculation(5, None, times).plan(requests)
+    Speculation(Limits(99, 2, 16, 0, 8, 99, num_drafts=5), None, times).plan(requests)
     assert [len(request.drafts.tokens) for request in requests] == kept
 
 

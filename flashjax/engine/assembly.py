@@ -21,7 +21,7 @@ def assemble(
     residency = Residency(replay, limits.block_size, limits.num_pages, limits.num_snapshots)
     drafts = limits.num_drafts
     speculation = Speculation(
-        drafts,
+        limits,
         look_up if drafts and options.speculative_method == "ngram" else None,
         StepTimes(runner.sizes) if drafts and options.adaptive_verification else None,
     )

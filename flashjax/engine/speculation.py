@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 
 from flashjax.engine.request import Drafts, Request
-from flashjax.engine.scheduler import Chunk
+from flashjax.engine.scheduler import Chunk, Limits
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 4, 2
 _LOOKUP_TOKENS = 65_536
@@ -71,18 +71,22 @@ class StepTimes:
 
 class Speculation:
     def __init__(
-        self, count: int, drafter: Callable[[Request, int], Drafts] | None, times: StepTimes | None
+        self,
+        limits: Limits,
+        drafter: Callable[[Request, int], Drafts] | None,
+        times: StepTimes | None,
     ) -> None:
         """Without a `drafter`, drafts come from the last step. Without `times`, all are kept."""
-        self.count, self.drafter, self.times = count, drafter, times
+        self.count, self._max_model_len = limits.num_drafts, limits.max_model_len
+        self.drafter, self.times = drafter, times
 
     def plan(self, running: Sequence[Request]) -> None:
         """Leave each request with the drafts that it should verify."""
         decoding = [r for r in running if r.uncomputed == 1 and r.generated and not r.finish_reason]
         for request in decoding:
             drafts = self.drafter(request, self.count) if self.drafter else request.drafts
-            # The token after the last draft must still fit in the reply.
-            room = request.max_length - len(request.token_ids) - 1
+            # Drafts may run past the reply's end: trimming them would call for new sizes of step.
+            room = self._max_model_len - len(request.token_ids)
             request.drafts = drafts.first(min(self.count, room))
         if self.times:
             self._keep_the_profitable(self.times, decoding, alone=len(decoding) == len(running))
