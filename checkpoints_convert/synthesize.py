@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -12,13 +11,13 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from checkpoints_convert.vocabulary import BOS, EOS, generate_tokenizer
-from checkpoints_convert.writer import write_shards
 from flashjax.checkpoint.config_file import config_to_json
 from flashjax.checkpoint.manifest import tensor_specs
 from flashjax.checkpoint.shards import TensorSpec
 from flashjax.checkpoint.source import CONFIG, TOKENIZER
+from flashjax.checkpoint.writer import require_empty, write_checkpoint
 from flashjax.config import RELEASE, ModelConfig
-from flashjax.errors import FlashjaxError, first_line, require_integer
+from flashjax.errors import FlashjaxError, require_integer
 from flashjax.inputs.engram import bucket_primes, token_classes
 from flashjax.inputs.tokenizer import IMAGE_TOKEN, read_tokenizer
 from flashjax.model.transformer import Transformer
@@ -67,32 +66,20 @@ def write_random_checkpoint(
     config: ModelConfig, folder: Path, tokenizer_file: Path | None = None, seed: int = 0
 ) -> None:
     require_integer("the seed", seed, 0)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FlashjaxError(f"{folder} exists and is not an empty folder; name a new one")
+    require_empty(folder)
     tokenizer = (
         read_tokenizer(tokenizer_file) if tokenizer_file else generate_tokenizer(config.vocab_size)
     )
     config = fit_to_tokenizer(config, tokenizer)
     specs, rng = tensor_specs(Transformer(config)), np.random.default_rng(seed)
+    names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": BOS, "eos_token": EOS}
+    files = {
+        TOKENIZER: tokenizer.to_str().encode(),
+        "tokenizer_config.json": json.dumps(names, indent=2).encode(),
+        CONFIG: json.dumps(config_to_json(config), indent=2).encode(),
+    }
+    write_checkpoint(folder, specs, lambda name, _: _random_pieces(name, specs, rng), files)
     size = sum(spec.size for spec in specs.values())
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if size > (free := shutil.disk_usage(folder).free):
-            raise OSError(f"it takes {size_text(size)}, and {size_text(free)} of the disk is free")
-        write_shards(folder, specs, lambda name, _: _random_pieces(name, specs, rng))
-        (folder / TOKENIZER).write_text(tokenizer.to_str(), encoding="utf-8")
-        names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": BOS, "eos_token": EOS}
-        (folder / "tokenizer_config.json").write_text(json.dumps(names, indent=2))
-        # Last, so that a folder with a config is complete even after a kill.
-        (folder / CONFIG).write_text(json.dumps(config_to_json(config), indent=2))
-    except BaseException as error:
-        for path in (*folder.glob("model*.safetensors*"), *folder.glob("tokenizer*.json")):
-            path.unlink()
-        if isinstance(error, OSError):
-            raise FlashjaxError(
-                f"cannot write to {folder} ({first_line(error)}); choose another place"
-            ) from error
-        raise
     logger.info("wrote %s of random weights to %s", size_text(size), folder)
 
 

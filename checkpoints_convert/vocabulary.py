@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from flashjax.inputs.tokenizer import IMAGE_TOKEN
 
 BOS, EOS, PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
-_CHAT_TOKENS = (
+CHAT_TOKENS = (
     "<｜System｜>",
     "<｜User｜>",
     "<｜Assistant｜>",
@@ -31,12 +31,12 @@ def generate_tokenizer(size: int) -> Tokenizer:
         for start in (_SPACE, "")
     )
     merged = list(
-        itertools.islice((r for r in runs if len(r) > 1), size - len(tokens) - len(_CHAT_TOKENS))
+        itertools.islice((r for r in runs if len(r) > 1), size - len(tokens) - len(CHAT_TOKENS))
     )
     vocabulary = {token: index for index, token in enumerate(tokens + merged)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [(run[:-1], run[-1]) for run in merged]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([BOS, EOS, PAD])
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in _CHAT_TOKENS])
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in CHAT_TOKENS])
     return tokenizer

@@ -8,17 +8,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flashjax.api import LLM, generate, load
+    from flashjax.api import LLM, generate, load, save
     from flashjax.completion import Completion
     from flashjax.errors import FlashjaxError
     from flashjax.sampling_params import SamplingParams
 
-__all__ = ["LLM", "Completion", "FlashjaxError", "SamplingParams", "generate", "load"]
+__all__ = ["LLM", "Completion", "FlashjaxError", "SamplingParams", "generate", "load", "save"]
 
 _MODULES = {
     "LLM": "api",
     "generate": "api",
     "load": "api",
+    "save": "api",
     "Completion": "completion",
     "FlashjaxError": "errors",
     "SamplingParams": "sampling_params",

@@ -7,27 +7,34 @@ import gc
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 from jaxtyping import Float32
 
+from flashjax.checkpoint.saving import save_module
 from flashjax.completion import Completion
 from flashjax.engine.assembly import assemble
 from flashjax.engine.request import Request
 from flashjax.engine.sizing import choose_limits
+from flashjax.engine.tracing import Recording
 from flashjax.errors import FlashjaxError, is_integer, require, require_known
 from flashjax.inputs.images import ImageSource
-from flashjax.loading import Loader
+from flashjax.loading import Adopter, Loader, origin_of
 from flashjax.model.transformer import Transformer
-from flashjax.options import Options
+from flashjax.notebook import html_table
+from flashjax.options import DEMO, Options
+from flashjax.profiling import profile
 from flashjax.prompts import Prompt, RequestMaker, as_list, is_list
-from flashjax.report import logger
+from flashjax.report import logger, progress
 from flashjax.sampling_params import SamplingParams
+from flashjax.trace import Trace
 
 if TYPE_CHECKING:
-    from flashjax.inputs.chat import ChatTemplate, ReplyParser
+    from flashjax.inputs.chat import ChatTemplate
+    from flashjax.inputs.replies import ReplyParser
 
 type Messages = Sequence[Mapping[str, Any]]
 type Model = str | os.PathLike[str]
@@ -45,11 +52,11 @@ class Piece(NamedTuple):
 class LLM:
     """A model with its engine.
 
-    `model` is a checkpoint's folder or a Hub id. The options are the fields of
-    `flashjax.options.Options`.
+    `model` is "demo", a checkpoint's folder, a Hub id, or a module from `load`. The options are
+    the fields of `flashjax.options.Options`.
     """
 
-    def __init__(self, model: Model, **options: Any) -> None:
+    def __init__(self, model: Model | Transformer = DEMO, **options: Any) -> None:
         self._start(model, Options.from_keywords(options), lambda _: None)
 
     @classmethod
@@ -59,20 +66,28 @@ class LLM:
         llm._start(model, settings, check)
         return llm
 
-    def _start(self, model: Model, settings: Options, check: Callable[[Self], object]) -> None:
-        loader = Loader(model, settings)
+    def _start(
+        self, model: Model | Transformer, settings: Options, check: Callable[[Self], object]
+    ) -> None:
+        loader = (
+            Adopter(model, settings) if isinstance(model, Transformer) else Loader(model, settings)
+        )
         config, numerics = loader.config, loader.model.numerics
         limits = choose_limits(loader.model, settings, loader.free_after_loading)
         takes_images = not settings.language_model_only
         self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len, takes_images)
         check(self)
         module = loader.read()
-        self._summary = (
-            f"{loader.source.name} on {numerics.backend.platform}: kernels={numerics.backend}, "
-            f"dtype={numerics.dtype}, kv_cache_dtype={settings.kv_cache_dtype}, "
-            f"engram={loader.engram}, max_model_len={limits.max_model_len}, "
-            f"num_pages={limits.num_pages}, num_speculative_tokens={limits.num_drafts}"
-        )
+        self._title = f"{loader.name} on {numerics.backend.platform}"
+        self._facts = {
+            "kernels": numerics.backend,
+            "dtype": numerics.dtype,
+            "kv_cache_dtype": settings.kv_cache_dtype,
+            "engram": loader.engram,
+            "max_model_len": limits.max_model_len,
+            "num_pages": limits.num_pages,
+            "num_speculative_tokens": limits.num_drafts,
+        }
         logger.info(self._summary)
         self._engine = assemble(module, loader.hasher, limits, settings)
 
@@ -125,8 +140,7 @@ class LLM:
         Messages are treated as by `chat`, whose options apply; anything else as by `generate`.
         """
         prompt: Any = prompt_or_messages
-        require_known("chat option", chat_options, _CHAT_OPTIONS)
-        if chat_options or (is_list(prompt) and prompt and isinstance(prompt[0], Mapping)):
+        if _is_chat(prompt, chat_options):
             return _texts(self._chat_pieces(prompt, params, **chat_options))
         return _texts(self._pieces(prompt, params))
 
@@ -137,10 +151,35 @@ class LLM:
 
         Each image has one placeholder in `token_ids`, which is expanded to its span.
         """
-        request = self._requests.for_logits(token_ids, images)
+        request = self._requests.for_inspection(token_ids, images)
+        request.wants_logits = True
         self._finish([request])
         self._check_open()
         return np.array(request.prompt_scores)
+
+    def trace(
+        self, prompt_or_messages: Prompt | Messages, stream: bool = False, **chat_options: Any
+    ) -> Trace:
+        """What each layer does with each token of a prompt, or of a chat's prompt.
+
+        `stream` adds the residual stream after each layer.
+        """
+        prompt: Any = prompt_or_messages
+        images: Sequence[ImageSource] = ()
+        if _is_chat(prompt, chat_options):
+            rendered = self._template.render(prompt, **chat_options)
+            prompt, images = rendered.token_ids, rendered.images
+        request = self._requests.for_inspection(prompt, images)
+        ids, tokenizer = request.token_ids, self._requests.tokenizer
+        request.recording = recording = Recording(self._requests.config, len(ids), stream)
+        self._finish([request])
+        self._check_open()
+        texts = tokenizer.decode_batch([[token] for token in ids], skip_special_tokens=False)
+        return Trace(token_ids=np.array(ids, np.int32), tokens=texts, layers=recording.layers())
+
+    def profile(self, folder: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """Write an XLA profile of the `with` block to the folder, for XProf and Perfetto."""
+        return profile(folder)
 
     def close(self) -> None:
         """Free the weights and the cache. Requests that are still running end with `abort`."""
@@ -160,6 +199,13 @@ class LLM:
 
     def __repr__(self) -> str:
         return f"<LLM {self._summary}>"
+
+    def _repr_html_(self) -> str:
+        return html_table({"LLM": self._title, **self._facts})
+
+    @property
+    def _summary(self) -> str:
+        return f"{self._title}: {', '.join(f'{k}={value}' for k, value in self._facts.items())}"
 
     @functools.cached_property
     def _template(self) -> "ChatTemplate":
@@ -182,17 +228,24 @@ class LLM:
             self._engine.cancel(requests)
 
     def _finish(self, requests: list[Request]) -> None:
-        with self._running(requests):
-            for request in requests:
-                while not request.finish_reason:
-                    self._engine.step()
+        with self._running(requests), progress("Generating", len(requests)) as advance:
+            unfinished = deque(requests)
+            while unfinished:
+                self._engine.step()
+                # Requests start in order, so only the first few can have ended.
+                started = [unfinished.popleft() for _ in range(min(len(unfinished), _WATCHED))]
+                going = [request for request in started if not request.finish_reason]
+                unfinished.extendleft(reversed(going))
+                advance(len(started) - len(going))
 
     def _chat_pieces(
         self, messages: Messages, params: SamplingParams | None, *options: Any, **named: Any
     ) -> Generator[Piece]:
+        from flashjax.inputs.replies import ReplyParser
+
         prompt = self._template.render(messages, *options, **named)
         pieces = self._pieces(prompt.token_ids, params, prompt.images, prompt.tool_use)
-        return _parsed(pieces, prompt.reply_parser())
+        return _parsed(pieces, ReplyParser(prompt))
 
     def _pieces(
         self, prompt: Prompt, params: SamplingParams | None, *extras: Any
@@ -215,7 +268,13 @@ class LLM:
         yield Piece("", text.text[sent:], _completion(request))
 
 
+_WATCHED = 1024
 _CHAT_OPTIONS = ("thinking", "reasoning_effort", "tools", "tool_choice")
+
+
+def _is_chat(prompt: Any, chat_options: Mapping[str, Any]) -> bool:
+    require_known("chat option", chat_options, _CHAT_OPTIONS)
+    return bool(chat_options or (is_list(prompt) and prompt and isinstance(prompt[0], Mapping)))
 
 
 def _checked(params: Any) -> SamplingParams:
@@ -267,19 +326,20 @@ _shared_llm_lock = threading.Lock()
 
 
 def generate(
-    prompt: str, model: Model, params: SamplingParams | None = None, **chat_options: Any
+    prompt: str, model: Model = DEMO, params: SamplingParams | None = None, **chat_options: Any
 ) -> str:
     """The answer to one chat message. The model stays loaded for later calls."""
     require(isinstance(prompt, str) and prompt, "the prompt", prompt, "text that is not empty")
     require(isinstance(model, str | os.PathLike), "model", model, "a folder or a Hub id")
     require_known("chat option", chat_options, _CHAT_OPTIONS)
     params = _checked(params)
+    is_folder = model != DEMO and os.path.isdir(model)
     with _shared_llm_lock:
-        llm = _shared_llm(os.path.realpath(model) if os.path.isdir(model) else os.fspath(model))
+        llm = _shared_llm(os.path.realpath(model) if is_folder else os.fspath(model))
     return llm.chat([{"role": "user", "content": prompt}], params, **chat_options).text
 
 
-def load(model: Model, dequantize: bool = False, **options: Any) -> Transformer:
+def load(model: Model = DEMO, dequantize: bool = False, **options: Any) -> Transformer:
     """The model as a plain Flax module: `module(token_ids)` gives logits, with no engine.
 
     `dequantize` makes every weight a float32 parameter, for gradients. The options are `dtype`,
@@ -289,3 +349,13 @@ def load(model: Model, dequantize: bool = False, **options: Any) -> Transformer:
     require_known("option of load", options, ("dtype", "kv_cache_dtype", "kernels", "engram"))
     settings = Options.from_keywords({"kv_cache_dtype": "float32", **options})
     return Loader(model, settings, dequantize).read()
+
+
+def save(module: Transformer, folder: str | os.PathLike[str]) -> None:
+    """Write a module from `load` to a new or empty folder, in the release's format.
+
+    Float weights are packed again, so a change too small for MXFP4 or FP8 is lost.
+    """
+    origin_of(module)
+    require(isinstance(folder, str | os.PathLike) and folder, "folder", folder, "a path")
+    save_module(module, folder)

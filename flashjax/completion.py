@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any, Literal
 
+from flashjax.notebook import html_table
+
 type FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 type Logprobs = dict[int, float]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Completion:
     text: str
     """The reply. From `chat`, the answer alone, without reasoning or tool calls."""
@@ -38,3 +40,17 @@ class Completion:
 
     accepted_tokens: int = 0
     """Drafts that became part of the reply."""
+
+    def __repr__(self) -> str:
+        """Without the token ids and logprobs, which can run to millions of numbers."""
+        return f"Completion({', '.join(f'{k}={value!r}' for k, value in self._shown().items())})"
+
+    def _repr_html_(self) -> str:
+        return html_table(self._shown())
+
+    def _shown(self) -> dict[str, Any]:
+        shown = {"text": self.text, "finish_reason": self.finish_reason}
+        counts = ("prompt_tokens", "cached_tokens", "drafted_tokens", "accepted_tokens")
+        extras = {name: getattr(self, name) for name in ("reasoning", "tool_calls", *counts)}
+        extras["len(token_ids)"] = len(self.token_ids)
+        return shown | {name: value for name, value in extras.items() if value}

@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from flashjax.errors import is_integer, is_number, require, require_integer, require_known
 
+DEMO = "demo"
+"""The name of the bundled model. A folder of that name is reached as ./demo."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:

@@ -53,14 +53,29 @@ class RequestMaker:
                 requests[-1].seed = int(params.seed) + index
         return requests
 
-    def for_logits(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:
+    def for_inspection(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:
+        """A request that ends with its prompt."""
         require(is_list(images), "images", images, "a list of paths or Pillow images")
         ids, spans = self._sequence(prompt, images, "the prompt", reply_length=0)
-        return Request(ids, SamplingParams(), len(ids), spans=spans, wants_logits=True)
+        return Request(ids, SamplingParams(), len(ids), spans=spans)
 
     def _sequence(
         self, prompt: Prompt, images: Sequence[ImageSource], name: str, reply_length: int
     ) -> tuple[list[int], list[Span]]:
+        ids, spans = self.expand(prompt, images, name)
+        if len(ids) + reply_length > self.max_model_len:
+            reply = f" and its reply at least {reply_length}" if reply_length else ""
+            size = f"over {len(ids)}" if len(spans) < len(images) else len(ids)
+            raise PromptTooLong(
+                f"{name} is too long: it has {size} tokens{reply}, but max_model_len is "
+                f"{self.max_model_len}; shorten it or raise max_model_len"
+            )
+        return ids, spans
+
+    def expand(
+        self, prompt: Prompt, images: Sequence[ImageSource], name: str
+    ) -> tuple[list[int], list[Span]]:
+        """Checked ids, with each image's span as far as the context reaches."""
         ids = encode(self.tokenizer, prompt) if isinstance(prompt, str) else as_list(prompt)
         holds = is_list(ids) and all(map(is_integer, ids))
         require(holds, name, prompt, "text or a list of token ids")
@@ -76,13 +91,6 @@ class RequestMaker:
             if not self._takes_images:
                 raise FlashjaxError("language_model_only is set; unset it or remove the images")
             ids, spans = place_images(ids, images, placeholder, vision, self.max_model_len)
-        if len(ids) + reply_length > self.max_model_len:
-            reply = f" and its reply at least {reply_length}" if reply_length else ""
-            size = f"over {len(ids)}" if len(spans) < len(images) else len(ids)
-            raise PromptTooLong(
-                f"{name} is too long: it has {size} tokens{reply}, but max_model_len is "
-                f"{self.max_model_len}; shorten it or raise max_model_len"
-            )
         return ids, spans
 
 

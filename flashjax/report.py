@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from rich import progress as bars
 from rich.console import Console
 
+from flashjax.notebook import html_bar
+
 
 class _UntilLoggingIsConfigured(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -27,8 +29,17 @@ def size_text(size: float) -> str:
 
 @contextlib.contextmanager
 def progress(label: str, total: int, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
-    """A bar for a terminal or a notebook. Yields the function that advances it."""
+    """A bar for a terminal or a notebook, if there are several things to do.
+
+    Yields the function that advances it.
+    """
     console = Console(stderr=True)
+    if total > 1 and console.is_jupyter:
+        yield html_bar(label, total, size_text if in_bytes else str)
+        return
+    if total <= 1 or not console.is_terminal:
+        yield lambda _: None
+        return
     with bars.Progress(
         bars.TextColumn(label),
         bars.BarColumn(),
@@ -37,7 +48,6 @@ def progress(label: str, total: int, in_bytes: bool = False) -> Iterator[Callabl
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -119,12 +119,19 @@ class SamplingParams:
         if (bias := self.logit_bias) is not None:
             # Keys that came from JSON are strings.
             valid = isinstance(bias, Mapping) and all(
-                (is_integer(token) or (isinstance(token, str) and token.isdecimal()))
+                (
+                    is_integer(token)
+                    or (isinstance(token, str) and token.isdecimal() and len(token) < 20)
+                )
                 and is_number(amount)
                 for token, amount in bias.items()
             )
             self._check("logit_bias", valid, "a mapping from token ids to finite numbers")
-            object.__setattr__(self, "logit_bias", {int(t): float(b) for t, b in bias.items()})
+            object.__setattr__(
+                self,
+                "logit_bias",
+                {int(t): float(max(min(b, 1e300), -1e300)) for t, b in bias.items()},
+            )
 
     def _check_guidance(self) -> None:
         require_integer("thinking_budget", self.thinking_budget, 0, optional=True)

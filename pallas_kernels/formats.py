@@ -70,6 +70,16 @@ def dequantize_tiles(weight: Packed, dtype: DTypeLike) -> Float[Array, "out inne
     return (_bits(weight.data, jnp.float8_e4m3fn).astype(jnp.float32) * scale).astype(dtype)
 
 
+def quantize_tiles(weight: Float[Array, "out inner"]) -> Packed:
+    rows, columns = weight.shape
+    padded = jnp.pad(weight.astype(jnp.float32), ((0, -rows % BLOCK), (0, -columns % BLOCK)))
+    tiles = padded.reshape(len(padded) // BLOCK, BLOCK, -1, BLOCK)
+    peak = jnp.maximum(jnp.abs(tiles).max((1, 3)), E4M3_MAX * 2.0**-126)
+    scale = _power_of_two_scale(peak, E4M3_MAX)
+    data = _encode_e4m3(tiles * decode_e8m0(254 - scale)[:, None, :, None])
+    return Packed(data.reshape(padded.shape)[:rows, :columns], scale)
+
+
 def _encode_e4m3(x: Float32[Array, "..."]) -> UInt8[Array, "..."]:
     return _bits(jnp.clip(x, -E4M3_MAX, E4M3_MAX).astype(jnp.float8_e4m3fn), jnp.uint8)
 

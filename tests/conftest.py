@@ -73,6 +73,12 @@ def llm(engine):
     return engine()
 
 
+@pytest.fixture(scope="session")
+def demo():
+    """With the default options, but fewer sizes of step."""
+    return LLM(max_num_batched_tokens=32, max_num_seqs=8, max_model_len=4096, num_pages=128)
+
+
 @pytest.fixture
 def featured(engine):
     """Makes engines with every feature on, and nothing cached yet."""

@@ -77,7 +77,13 @@ def test_a_conversation_forgets_its_oldest_turns_when_the_context_is_full(monkey
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("chat hello", "--model"),
+        ("serve --port 70000", "cannot listen"),
+        ("serve -tp 0", "tensor.parallel.size"),
+        ("serve --speculative-config nope", "--speculative-config is not JSON"),
+        ('serve --speculative-config \'{"method": "eagle"}\'', "dspark, ngram"),
+        ("serve --default-chat-template-kwargs '{\"think\": true}'", "did you mean thinking"),
+        ("serve --api-key ''", "not empty"),
+        ("batch /absent/in /absent/out", "cannot read"),
         ("chat hello --model /absent/folder", "no folder"),
         ("chat hello --model m --reasoning-effort 0", "1 to 100"),
         ("generate '' --model m", "empty"),

@@ -9,10 +9,10 @@ import pytest
 from conformance import SMALL_ENGINE, TINY, assert_idle, greedy
 
 import flashjax
-from checkpoints_convert.writer import write_shards
 from flashjax import LLM, FlashjaxError, SamplingParams
 from flashjax.checkpoint.config_file import config_to_json, read_config
 from flashjax.checkpoint.shards import TensorSpec, read_headers, shard_names
+from flashjax.checkpoint.writer import write_shards
 from flashjax.config import RELEASE
 
 SHARD = "model-00002-of-00003.safetensors"

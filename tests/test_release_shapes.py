@@ -15,12 +15,12 @@ from tokenizers import Tokenizer
 
 from checkpoints_convert.synthesize import SLICE, fit_to_tokenizer
 from checkpoints_convert.vocabulary import generate_tokenizer
-from checkpoints_convert.writer import encode_header
 from flashjax.cache.layout import CacheLayout, size_in_bytes
 from flashjax.checkpoint.config_file import config_to_json, read_config
 from flashjax.checkpoint.manifest import tensor_specs
 from flashjax.checkpoint.shards import TensorSpec, read_header
 from flashjax.checkpoint.weights import EngramTable
+from flashjax.checkpoint.writer import encode_header
 from flashjax.config import RELEASE
 from flashjax.engine.batch import BatchBuilder
 from flashjax.engine.forward import Forward

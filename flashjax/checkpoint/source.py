@@ -5,9 +5,14 @@ import re
 from pathlib import Path
 
 from flashjax.errors import FlashjaxError, first_line, require
+from flashjax.options import DEMO
+from flashjax.report import logger
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 INDEX, SINGLE_SHARD = "model.safetensors.index.json", "model.safetensors"
+SMALL_FILES = (TOKENIZER, "tokenizer_config.json", "generation_config.json", CONFIG)
+_RELEASE_ID = "deepseek-ai/DeepSeek-V4.1-Flash"
+_DEMO_FOLDER = Path(__file__).parents[1] / "demo"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -19,21 +24,33 @@ class Source:
             isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id"
         )
         self.name = os.fspath(model)
-        self.folder = Path(os.path.expanduser(self.name))
+        self.folder = _DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(self.name))
         self.on_hub = isinstance(model, str) and bool(_HUB_ID.fullmatch(model))
         if os.path.isdir(self.folder):
             self.on_hub = False
         elif os.path.exists(self.folder):
             raise FlashjaxError(f"{self.name} is a file; name the checkpoint's folder")
         elif self.on_hub:
-            self.folder = self._download([CONFIG, TOKENIZER, INDEX], revision=None)
+            self.folder = self._download([*SMALL_FILES, INDEX], revision=None)
         else:
             raise FlashjaxError(
                 f"there is no folder {self.name[:200]!r}; name a checkpoint's folder, "
-                "or a Hub id such as deepseek-ai/DeepSeek-V4.1-Flash"
+                f"or a Hub id such as {_RELEASE_ID}"
+            )
+        if model == DEMO:
+            logger.info(
+                "the demo is a toy that knows only products of numbers up to 20, colours of "
+                "pictures, code words, a weather tool and JSON; for the real model, use "
+                "--model %s or LLM(%r)",
+                _RELEASE_ID,
+                _RELEASE_ID,
             )
         if not (self.folder / CONFIG).is_file():
             raise FlashjaxError(f"{self.name} has no {CONFIG}; name the checkpoint's own folder")
+
+    def small_files(self) -> dict[str, bytes]:
+        paths = (self.folder / name for name in SMALL_FILES)
+        return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
     def fetch(self, files: list[str]) -> None:
         if self.on_hub:

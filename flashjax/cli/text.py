@@ -13,7 +13,7 @@ from cyclopts import ArgumentCollection, Group, Parameter
 import flashjax
 from flashjax.completion import Completion
 from flashjax.errors import FlashjaxError, PromptTooLong, require
-from flashjax.options import Options
+from flashjax.options import DEMO, Options
 from flashjax.report import logger
 from flashjax.sampling_params import SamplingParams
 
@@ -39,7 +39,7 @@ class _SamplingFlags(SamplingParams):
     """End at any of these tokens, which are left out of the text."""
 
 
-def _group(name: str) -> Group:
+def flag_group(name: str) -> Group:
     def refuse_fractions(arguments: ArgumentCollection) -> None:
         """The parser would round them, and so make --top-k 0.9 greedy."""
         for argument in arguments:
@@ -49,23 +49,23 @@ def _group(name: str) -> Group:
     return Group(name, validator=refuse_fractions)
 
 
-SamplingFlags = Annotated[_SamplingFlags, Parameter(name="*", group=_group("Sampling"))]
-EngineFlags = Annotated[Options, Parameter(name="*", group=_group("Engine"))]
-_DEFAULT_PARAMS, _DEFAULT_OPTIONS = _SamplingFlags(), Options()
+SamplingFlags = Annotated[_SamplingFlags, Parameter(name="*", group=flag_group("Sampling"))]
+EngineFlags = Annotated[Options, Parameter(name="*", group=flag_group("Engine"))]
+_DEFAULT_PARAMS, DEFAULT_OPTIONS = _SamplingFlags(), Options()
 
 
 def generate(
     *prompts: str,
-    model: str,
+    model: str = DEMO,
     as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
     params: SamplingFlags = _DEFAULT_PARAMS,
-    options: EngineFlags = _DEFAULT_OPTIONS,
+    options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
     """Continue texts as they are, with no chat template.
 
     Args:
         prompts: The texts, which run as one batch. With none, standard input is the text.
-        model: A checkpoint's folder, or a Hub id.
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         as_json: Print each completion whole, as a line of JSON.
     """
     if not prompts and not sys.stdin.isatty():
@@ -95,20 +95,20 @@ def chat(
     message: str | None = None,
     /,
     *,
-    model: str,
+    model: str = DEMO,
     image: tuple[str, ...] = (),
     system: str | None = None,
     thinking: bool = True,
     reasoning_effort: str | None = None,
     params: SamplingFlags = _DEFAULT_PARAMS,
-    options: EngineFlags = _DEFAULT_OPTIONS,
+    options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
     """Answer a message, or hold a conversation.
 
     Args:
         message: With none, each line of standard input is a turn. Ctrl-C stops a reply,
             and Ctrl-D ends the conversation.
-        model: A checkpoint's folder, or a Hub id.
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         image: A picture's file, to go with the first message. Repeat the flag for more.
         system: A system prompt.
         thinking: Reason before answering. The reasoning goes to standard error.

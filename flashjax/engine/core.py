@@ -7,6 +7,8 @@ import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from jax.profiler import TraceAnnotation
+
 from flashjax.engine.request import Request
 from flashjax.engine.runner import Runner
 from flashjax.engine.scheduler import Scheduler
@@ -70,7 +72,7 @@ class Engine:
             with _uninterrupted():
                 self.scheduler.restart()
             self.runner.reset()
-        with _uninterrupted():
+        with _uninterrupted(), TraceAnnotation("schedule"):
             self.speculation.plan(self.scheduler.running)
             chunks = self.scheduler.schedule()
             self._step_was_cut_short = bool(chunks)
@@ -78,7 +80,7 @@ class Engine:
             return
         with self.speculation.timing(chunks):
             outcomes = self.runner.run(chunks, self.scheduler.residency.drain())
-        with _uninterrupted():
+        with _uninterrupted(), TraceAnnotation("record"):
             for chunk, outcome in zip(chunks, outcomes, strict=True):
                 chunk.request.advance(chunk.end, outcome)
                 self.scheduler.residency.record(chunk.request)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int32
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.batch import Batch
+from flashjax.engine.tracing import Watcher
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
 from flashjax.model.paged import LayerCache, PagedContext, Tokens, write_rows
@@ -25,6 +26,17 @@ from pallas_kernels.backend import Backend
 
 # XLA keeps to 256 bits unless asked, and unpacking weights is bound by arithmetic.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# What a profile calls each stage's executable.
+_PARTS: dict[Callable[..., Carry], str] = {
+    stages.recall: "engram",
+    stages.compress: "compressor",
+    stages.select: "indexer",
+    stages.attend: "attention",
+    stages.feed_forward: "moe",
+    stages.connect: "hyper_connection",
+    dspark.summarize: "draft_context",
+    dspark.remember: "draft_window",
+}
 
 
 def executable(function: Callable[..., Any], backend: Backend, **options: Any) -> Any:
@@ -47,6 +59,7 @@ class Program:
     def __init__(
         self, run: Sequence[Stage], model: Transformer, fused: bool, draft_block: int = 0
     ) -> None:
+        self._stages, self._model, self._fused = run, model, fused
         calls, self.weights = [], []
         for stage in run:
             leaves, structure = jax.tree.flatten(stage.modules)
@@ -59,9 +72,18 @@ class Program:
         self.calls = tuple(calls)
         self.run: Any = _run_fused if fused else _run_calls
 
-    def __call__(self, cache: Cache, carry: Carry, batch: Batch) -> tuple[Cache, Carry]:
+    def __call__(
+        self, cache: Cache, carry: Carry, batch: Batch, watch: Watcher | None = None
+    ) -> tuple[Cache, Carry]:
         """The cache that is passed in is used up."""
-        return self.run(self.calls, self.weights, cache, carry, batch)
+        if watch is None:
+            return self.run(self.calls, self.weights, cache, carry, batch)
+        apart = Program(self._stages, self._model, fused=False) if self._fused else self
+        for stage, call, weights in zip(self._stages, apart.calls, apart.weights, strict=True):
+            cache, after = _run_calls((call,), [weights], cache, carry, batch)
+            watch(stage, carry, after, batch)
+            carry = after
+        return cache, carry
 
 
 class Forward:
@@ -138,7 +160,7 @@ def _compiled_stage(
         carry = run(jax.tree.unflatten(structure, weights), carry, context, lookup)
         return carry, jax.tree.map(lambda a: a[None], context.cache._replace(page_table=None))
 
-    stage.__name__ = run.__name__
+    stage.__name__ = _PARTS.get(run, run.__name__)
     return jax.jit(stage) if fused else executable(stage, backend, donate_argnums=1)
 
 

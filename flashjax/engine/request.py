@@ -3,17 +3,24 @@
 import dataclasses
 import secrets
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from flashjax.completion import FinishReason, Logprobs
 from flashjax.engine.guide import Guide
 from flashjax.engine.replay import Route
+from flashjax.errors import FlashjaxError
 from flashjax.inputs.images import Span
 from flashjax.inputs.tokenizer import TextStream
 from flashjax.report import logger
 from flashjax.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from flashjax.engine.tracing import Recording
+
+NO_TOKEN = -1
+"""What the sampler gives for logits that are not finite."""
 
 
 class Drafts(NamedTuple):
@@ -45,9 +52,11 @@ class Request:
     spans: Sequence[Span] = ()
     guide: Guide | None = None
     wants_logits: bool = False  # Of every prompt token, in place of a reply.
+    recording: "Recording | None" = None  # Of what the layers do, in place of a reply.
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(64))
 
     finish_reason: FinishReason | None = None
+    fault: Exception | None = None  # Why the engine aborted it.
     logprobs: list[Logprobs] = dataclasses.field(default_factory=list)
     # What each prompt position predicts: its logits, or the logprobs of the next token.
     prompt_scores: list[Logprobs | np.ndarray] = dataclasses.field(default_factory=list)
@@ -83,6 +92,11 @@ class Request:
             if self.pause_at
             else self.uncomputed
         )
+
+    @property
+    def is_inspected(self) -> bool:
+        """Every layer runs on every token, and nothing is cached."""
+        return self.wants_logits or self.recording is not None
 
     def inputs(self, start: int, end: int) -> list[int]:
         """The known tokens at these positions, and past them the drafts."""
@@ -131,13 +145,20 @@ class Request:
     def _may_stop(self) -> bool:
         return self.generated > self.params.min_tokens
 
+    def _fail(self, fault: Exception) -> None:
+        logger.warning("a reply was aborted because %s", fault)
+        self.fault = fault
+        self.finish("abort")
+
     def _append(self, token: int) -> None:
+        if token == NO_TOKEN:
+            del self.logprobs[self.generated :]
+            return self._fail(FloatingPointError("the model's logits were not finite"))
         self.token_ids.append(token)
         if self.guide:
             self.guide.accept(token)
         if self.guide and self.guide.failed:
-            logger.warning("a reply was aborted because its grammar grew too complex; simplify it")
-            self.finish("abort")
+            self._fail(FlashjaxError("its grammar grew too complex; simplify it"))
         elif token in self.end_tokens or (self.text and self.text.push(token, self._may_stop)):
             self.finish("stop")
         elif len(self.token_ids) >= self.max_length:

@@ -57,8 +57,8 @@ class Residency:
     def admit(self, request: Request, pages: int) -> bool:
         """Give a request that has a slot this many pages, cached where possible, and its route."""
         block, length = self._block_size, len(request.token_ids)
-        caches = bool(self._sizes[1]) and not request.wants_logits
-        runs_whole = bool(request.positions_to_score(length))
+        caches = bool(self._sizes[1]) and not request.is_inspected
+        runs_whole = request.is_inspected or bool(request.positions_to_score(length))
         last = (length - 1) // block  # The final token always runs, for its logits.
         found = self.pages.find(self._keys(request, 0, last)) if caches and not runs_whole else []
         if (taken := self.pages.take(pages - len(found), found)) is None:

@@ -1,10 +1,12 @@
 """Running a scheduled step on the device."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
+from jax.profiler import TraceAnnotation, annotate_function
 
 from flashjax.cache.layout import zeros
 from flashjax.completion import Logprobs
@@ -18,6 +20,7 @@ from flashjax.engine.sampling import Block, Sampler, rows_of
 from flashjax.engine.scheduler import Chunk, Limits
 from flashjax.engine.sizing import cache_layout
 from flashjax.engine.snapshots import Snapshots
+from flashjax.engine.tracing import watcher
 from flashjax.engine.vision import ImageEncoder
 from flashjax.inputs.engram import NgramHasher
 from flashjax.model.context import Carry
@@ -28,6 +31,9 @@ from flashjax.report import progress
 class Runner:
     def __init__(self, model: Transformer, hasher: NgramHasher | None, limits: Limits) -> None:
         fused = not model.numerics.backend.on_cpu
+        self._watcher = functools.partial(
+            watcher, config=model.config, backend=model.numerics.backend
+        )
         self.layout = cache_layout(model, limits)
         self.sizes = buckets(limits.max_num_batched_tokens)
         self.forward = Forward(model, limits.block_size, fused)
@@ -107,19 +113,22 @@ class Runner:
     def _size_of(self, chunks: Sequence[Chunk]) -> int:
         return bucket_for(sum(chunk.end - chunk.start for chunk in chunks), self.sizes)
 
+    @functools.partial(annotate_function, name="encoder")
     def _encode(self, chunks: Sequence[Chunk], size: int) -> Carry:
         batch = jax.device_put(self._builder.build(chunks, size, decoder=False))
         self.cache, carry = self.forward.embed(self.cache, batch)
         if self._images:
             carry = self._images.paste(carry, chunks)
-        self.cache, carry = self.forward.encoder(self.cache, carry, batch)
+        self.cache, carry = self.forward.encoder(self.cache, carry, batch, self._watcher(chunks))
         return carry
 
+    @functools.partial(annotate_function, name="decoder")
     def _decode(self, carry: Carry, chunks: Sequence[Chunk], size: int) -> Carry:
         batch = jax.device_put(self._builder.build(chunks, size, decoder=True))
-        self.cache, carry = self.forward.decoder(self.cache, carry, batch)
+        self.cache, carry = self.forward.decoder(self.cache, carry, batch, self._watcher(chunks))
         return carry
 
+    @functools.partial(annotate_function, name="sample")
     def _sample(
         self, carry: Carry, chunks: list[Chunk], offsets: dict[Request, int]
     ) -> dict[Request, Outcome]:
@@ -132,11 +141,11 @@ class Runner:
         verdict, guesses = self._sampler.sample(logits, blocks), None
         ranking = rank(logits, verdict.tokens, [block.request.params.logprobs for block in blocks])
         if self._drafting:
-            self.cache, draft = self._drafting(self.cache, blocks, verdict)
+            with TraceAnnotation("draft"):
+                self.cache, draft = self._drafting(self.cache, blocks, verdict)
             guesses = draft.tokens, draft.confidence
-        verdict, ranking, guesses = jax.device_get(
-            (verdict, ranking, guesses)
-        )  # The one read-back.
+        with TraceAnnotation("read_back"):  # The only one of a step.
+            verdict, ranking, guesses = jax.device_get((verdict, ranking, guesses))
 
         outcomes = {}
         for index, ((request, _), own) in enumerate(zip(blocks, rows_of(blocks), strict=True)):

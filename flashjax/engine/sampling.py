@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from flashjax.engine.guide import Mask
-from flashjax.engine.request import Request
+from flashjax.engine.request import NO_TOKEN, Request
 
 _GREEDY_BELOW = 1e-5
 _LARGEST = 1e30  # Logits and settings are kept inside this, so that their differences are finite.
@@ -179,6 +179,9 @@ def _sample(
     uses = uses.at[row, jnp.maximum(settings.draft[earlier], 0)].add(2 * in_block)
     penalized = _penalize(logits, History(uses, bias, ends), settings)
     tokens = choose(jnp.where(settings.slot[:, None] >= 0, penalized, logits), settings)
+    # A NaN or +inf must fail its request, and not pass for a token.
+    finite = (logits < jnp.inf).all(1) & (logits > -jnp.inf).any(1)
+    tokens = jnp.where(finite, tokens, NO_TOKEN)
 
     stands = ((tokens == settings.draft)[earlier] | ~in_block).all(1)
     where = (settings.slot, tokens)

@@ -42,12 +42,14 @@ class ImageEncoder:
                     self._open[request.slot] = span, vectors
         return carry
 
+    @functools.partial(jax.profiler.annotate_function, name="vision")
     def encode(self, span: Span) -> Float[Array, "max_image_tokens hidden"]:
-        return self._run(self.patches(span), self._layout(span.grid))
+        return span_vectors(self._model, jax.device_put(self.patches(span)), self.layout(span.grid))
 
     def warm_up(self, carries: Sequence[Carry]) -> None:
         for size in self.sizes:
-            vectors = self._run(self._blank(size), self._layout(Grid(1, 1, 1, 1)))
+            blank = jax.device_put(self.blank(size))
+            vectors = span_vectors(self._model, blank, self.layout(Grid(1, 1, 1, 1)))
         for carry in carries:
             _paste(carry.stream, vectors, np.zeros(len(carry.stream), np.int32))
 
@@ -58,12 +60,12 @@ class ImageEncoder:
         numbers[: grid.patch_rows, : grid.patch_columns] = np.arange(count).reshape(grid[:2])
         cells = numbers.reshape(grid.rows, ratio, grid.columns, ratio).swapaxes(1, 2)
         values = span.patches(), np.argwhere(numbers >= 0), cells.reshape(-1, ratio**2)
-        patches = self._blank(bucket_for(count, self.sizes))
+        patches = self.blank(bucket_for(count, self.sizes))
         for array, value in zip(patches, values, strict=True):
             np.copyto(np.asarray(array)[: len(value)], value, casting="unsafe")
         return patches
 
-    def _blank(self, size: int) -> Patches:
+    def blank(self, size: int) -> Patches:
         config = self._config
         return Patches._make(
             [
@@ -75,20 +77,20 @@ class ImageEncoder:
             ]
         )
 
-    def _layout(self, grid: Grid) -> Int32[np.ndarray, " max_image_tokens"]:
+    def layout(self, grid: Grid) -> Int32[np.ndarray, " max_image_tokens"]:
         cells = _FIRST_CELL + np.arange(grid.rows * grid.columns).reshape(grid.rows, -1)
         rows = np.pad(cells, ((0, 0), (0, 1)), constant_values=_NEWLINE)
         return np.resize(
             np.array([_START, *rows.flat, _END], np.int32), self._config.max_image_tokens
         )
 
-    def _run(self, patches: Patches, layout: np.ndarray) -> Array:
-        model, patches = self._model, jax.device_put(patches)
-        marks = [
-            mark.get_value() for mark in (model.image_start, model.image_newline, model.image_end)
-        ]
-        features = model.vision(patches, model.numerics.backend)
-        return _span(model.aligner, marks, features, patches.cells, layout, model.numerics.backend)
+
+def span_vectors(
+    model: Transformer, patches: Patches, layout: Int32[np.ndarray, " max_image_tokens"]
+) -> Float[Array, "max_image_tokens hidden"]:
+    marks = [mark.get_value() for mark in (model.image_start, model.image_newline, model.image_end)]
+    features = model.vision(patches, model.numerics.backend)
+    return _span(model.aligner, marks, features, patches.cells, layout, model.numerics.backend)
 
 
 @functools.partial(jax.jit, static_argnums=5)

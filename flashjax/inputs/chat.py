@@ -1,11 +1,11 @@
-"""Chat prompts and replies, through `deepseek-recipe`, DeepSeek's own renderer and parser."""
+"""Chat prompts, through `deepseek-recipe`, DeepSeek's own renderer."""
 
 import dataclasses
 import functools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import deepseek_recipe as recipe
@@ -15,34 +15,51 @@ from tokenizers import Tokenizer
 from flashjax.errors import FlashjaxError, first_line, is_integer, require
 from flashjax.inputs.grammars import Tool, ToolUse
 from flashjax.inputs.images import ImageSource
-from flashjax.inputs.tokenizer import IMAGE_TOKEN, check_unicode
+from flashjax.inputs.tokenizer import IMAGE_TOKEN, check_unicode, encode
 
-_MODEL_NAME = "DeepSeek-V4.1-Flash"
+MODEL_NAME = "DeepSeek-V4.1-Flash"
 _EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
-_EFFORT_NAMES = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
+# Each name of an effort, and the library's level for it.
+_EFFORTS: dict[str, Any] = {
+    "none": None,
+    **dict.fromkeys(("minimal", "low"), "low"),
+    **dict.fromkeys(("medium", "high", "xhigh"), "high"),
+    **dict.fromkeys(("ultra", "max"), "max"),
+}
 _IMAGE_PARTS = ("image_url", "image", "image_pil")
 _IMAGE_URL = "data:image/png;base64,"
-_CALLS_END = "</｜DSML｜ calls>"
 
 type Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """How to reply. The library refuses or ignores some of this, so it is applied afterwards."""
+
+    thinking: bool = True
+    effort: str | int | None = None
+    call_required: bool = False
+    named_tool: str | None = None
+    single_call: bool = False
+    strict_tools: Collection[str] = ()
+    schema: Mapping[str, Any] | None = None  # Shown in the prompt; {} asks for any JSON.
+    continues: bool = False  # The last message is the start of the reply.
 
 
 @dataclasses.dataclass(frozen=True)
 class ChatPrompt:
     token_ids: list[int]
     request: recipe.ConversationRequest
+    parsing: recipe.ParsingOptions
     images: list[ImageSource]  # One for each placeholder in `token_ids`.
     tool_use: ToolUse | None
-
-    def reply_parser(self) -> "ReplyParser":
-        return ReplyParser(self.request)
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
         self._tokenizer, self._image_token_id = tokenizer, image_token_id
         special = recipe.SpecialTokens(image=IMAGE_TOKEN)
-        self._options = recipe.ConversionOptions().with_special_tokens(special)
+        self.options = recipe.ConversionOptions().with_special_tokens(special)
         self._encoding = recipe.DeepseekV41Encoding().with_special_tokens(special)
 
     def render(
@@ -52,58 +69,73 @@ class ChatTemplate:
         reasoning_effort: str | int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        schema: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
         listed = isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)
         require(listed and messages, "messages", messages, "a list of {'role', 'content'} dicts")
         require(isinstance(thinking, bool), "thinking", thinking, "True or False")
-        check_effort(effort := reasoning_effort)
-        numeric = is_integer(effort)
-        thinking = thinking and effort != "none"
-        required = tool_choice not in (None, "auto", "none")
-        require(tools or not required, "tool_choice", tool_choice, "auto or none, with no tools")
+        required, named = read_tool_choice(tool_choice)
         images: list[ImageSource] = []
-        body: dict[str, Any] = {
-            "model": _MODEL_NAME,
-            "messages": [_in_recipe_form(message, images) for message in messages],
-            "thinking": {"type": "enabled" if thinking else "disabled"},
-            "reasoning_effort": "high" if numeric else effort,
-            "tools": tools or None,
-            "tool_choice": tool_choice,
+        listed_messages = [_with_numbered_images(in_recipe_form(m), images) for m in messages]
+        body = {
+            "messages": listed_messages,
+            "tools": None if tool_choice == "none" else tools or None,
         }
-        # The library takes a required call only with thinking off, as it opens the block of calls
-        # in the prompt. With thinking on, it only checks the choice; the grammar opens it.
-        if required and thinking:
-            self._convert(body | {"thinking": {"type": "disabled"}, "reasoning_effort": None})
-            body["tool_choice"] = "auto"
-        request = self._convert(body)
-        conversation, use = request.conversation, None
-        if request.parsing_options.parse_tool_calls and conversation.tools:
-            named = tool_choice["function"]["name"] if isinstance(tool_choice, Mapping) else None
-            use = ToolUse(
-                [
-                    Tool(t.name, t.parameters, bool(t.strict))
-                    for t in conversation.tools
-                    if named in (None, t.name)
-                ],
-                required,
-                opened=request.parsing_options.starts_in_tool_calls,
-            )
-        rendered = self._encoding.render_conversation(conversation)
-        shown = [images[int((source.data_url or "")[-8:])] for source in rendered.image_sources]
-        # The library knows efforts by name only, so a number is put in afterwards.
-        number = str(effort) if numeric and thinking else None
-        return ChatPrompt(self._encode(rendered, number), request, shown, use)
+        conversation = self.convert(recipe.ChatCompletionRequest, body)
+        wishes = Wishes(
+            thinking=thinking,
+            effort=reasoning_effort,
+            call_required=required,
+            named_tool=named,
+            schema=schema,
+        )
+        return self.compose(conversation, wishes, lambda source: images[int(source.data_url[-8:])])
 
-    def _convert(self, body: dict[str, Any]) -> recipe.ConversationRequest:
+    def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.Conversation:
+        """The messages and tools of a request to one of the library's protocols."""
         try:
-            check_unicode(text := json.dumps(body, ensure_ascii=False))
-            return recipe.ChatCompletionRequest(text).convert(self._options)
+            check_unicode(text := json.dumps({**body, "model": MODEL_NAME}, ensure_ascii=False))
+            return protocol(text).convert(self.options).conversation
         except FlashjaxError:
             raise
         except (recipe.ConversionError, TypeError, ValueError, RecursionError) as error:
+            form = "Anthropic" if protocol is recipe.MessagesRequest else "OpenAI"
             raise FlashjaxError(
-                f"cannot render the chat ({first_line(error)}); give it in OpenAI's form"
+                f"cannot render the chat ({first_line(error)[:500]}); give it in {form}'s form"
             ) from error
+
+    def compose(
+        self, given: recipe.Conversation, wishes: Wishes, image_of: Callable[[Any], ImageSource]
+    ) -> ChatPrompt:
+        check_effort(effort := wishes.effort)
+        thinking, messages = wishes.thinking and effort != "none", _messages(given, wishes)
+        # With thinking off, the prompt opens the block of calls. With it on, the grammar does.
+        opened = wishes.call_required and not thinking and not messages[-1].prefix
+        use = _tool_use(given.tools, wishes, opened)
+        conversation = recipe.Conversation(
+            messages,
+            thinking_mode=thinking,
+            tools=[t for t in given.tools if not opened or wishes.named_tool in (None, t.name)],
+            tool_choice="required" if opened else given.tool_choice,
+            reasoning_effort=_EFFORTS[effort] if isinstance(effort, str) else "high",
+            response_format="json_object" if wishes.schema == {} else "text",
+            response_schema=wishes.schema or None,
+        )
+        rendered = self._encoding.render_conversation(conversation)
+        stages = recipe.ThinkingInitialStage
+        stage = stages.ReasoningStart
+        if messages[-1].prefix:
+            answering = messages[-1].content or not thinking
+            stage = stages.ContentContinuation if answering else stages.ReasoningContinuation
+        # Markup is parsed even with no tools, so that it never reaches an answer.
+        parsing = recipe.ParsingOptions(
+            starts_in_tool_calls=opened,
+            thinking_initial_stage=stage if thinking or messages[-1].prefix else None,
+        )
+        # The library knows efforts by name only, so a number is put in afterwards.
+        ids = self._encode(rendered, str(effort) if is_integer(effort) and thinking else None)
+        request = recipe.ConversationRequest(conversation, recipe.ModelVersion.DeepseekV41Flash)
+        return ChatPrompt(ids, request, parsing, list(map(image_of, rendered.image_sources)), use)
 
     def _encode(self, rendered: recipe.RenderedPrompt, effort: str | None) -> list[int]:
         """Only the template's own markers become special tokens; typed ones stay text."""
@@ -112,7 +144,7 @@ class ChatTemplate:
             text, marker, done = prompt[done:start], prompt[start:end], end
             if text and effort:
                 text, effort = _EFFORT.sub(effort, text, count=1), None
-            ids += self._plain.encode(text, add_special_tokens=False).ids
+            ids += encode(self._plain, text)
             if marker:
                 is_image = marker == IMAGE_TOKEN
                 token = self._image_token_id if is_image else self._tokenizer.token_to_id(marker)
@@ -134,17 +166,54 @@ class ChatTemplate:
 
 
 def check_effort(effort: Any) -> None:
-    holds = 1 <= effort <= 100 if is_integer(effort) else effort in (None, *_EFFORT_NAMES)
+    holds = 1 <= effort <= 100 if is_integer(effort) else effort in (None, *_EFFORTS)
     require(holds, "reasoning_effort", effort, "low, high, max or a number from 1 to 100")
 
 
-def _in_recipe_form(message: Mapping[str, Any], images: list[ImageSource]) -> dict[str, Any]:
+def read_tool_choice(choice: Any) -> tuple[bool, str | None]:
+    """Whether OpenAI's `tool_choice` requires a call, and of which tool."""
+    if choice in (None, "auto", "none", "required"):
+        return choice == "required", None
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    name = function.get("name") if isinstance(function, Mapping) else None
+    require(isinstance(name, str), "tool_choice", choice, "auto, none, required or a named tool")
+    return True, name
+
+
+def _tool_use(tools: list[recipe.ToolDefinition], wishes: Wishes, opened: bool) -> ToolUse | None:
+    allowed = [
+        Tool(tool.name, tool.parameters, bool(tool.strict) or tool.name in wishes.strict_tools)
+        for tool in tools
+        if wishes.named_tool in (None, tool.name)
+    ]
+    if wishes.call_required and not allowed:
+        choice = wishes.named_tool or "required"
+        wanted = "one of the tools" if tools else "auto or none, with no tools"
+        require(False, "tool_choice", choice, wanted)
+    return ToolUse(allowed, wishes.call_required, opened, wishes.single_call) if allowed else None
+
+
+def _messages(conversation: recipe.Conversation, wishes: Wishes) -> list[recipe.Message]:
+    require(conversation.messages, "the conversation", [], "at least one message long")
+    *earlier, last = conversation.messages
+    if not wishes.continues:
+        return [*earlier, last]
+    if last.role != "assistant" or last.tool_calls:
+        raise FlashjaxError("only an assistant's message with no tool calls can be continued")
+    return [*earlier, recipe.AssistantMessage(last.content, last.reasoning_content, prefix=True)]
+
+
+def in_recipe_form(message: Mapping[str, Any]) -> dict[str, Any]:
     """Accept the spellings that OpenAI and vLLM have and DeepSeek's API lacks."""
     message = dict(message)
     if message.get("role") == "developer":
         message["role"] = "system"
     if (reasoning := message.pop("reasoning", None)) and not message.get("reasoning_content"):
         message["reasoning_content"] = reasoning
+    return message
+
+
+def _with_numbered_images(message: dict[str, Any], images: list[ImageSource]) -> dict[str, Any]:
     if isinstance(content := message.get("content"), list | tuple):
         message["content"] = [_part_in_recipe_form(part, images) for part in content]
     return message
@@ -167,52 +236,3 @@ def _part_in_recipe_form(part: Any, images: list[ImageSource]) -> Any:
     require(is_image, "an image in the chat", part, "a path, a data URL, bytes or a Pillow image")
     images.append(part)
     return {"type": "image_url", "image_url": {"url": f"{_IMAGE_URL}{len(images) - 1:08}"}}
-
-
-class ReplyParser:
-    """Splits a reply, as it arrives, into reasoning, the answer and tool calls."""
-
-    def __init__(self, request: recipe.ConversationRequest) -> None:
-        self.reasoning = "" if request.conversation.thinking_mode else None
-        self.answer = ""
-        self._declared = {tool.name for tool in request.conversation.tools}
-        self._calls: list[dict[str, Any]] = []
-        self._raw = ""
-        generator = recipe.ChatCompletionRequest.chunk_generator(request, "chat", _MODEL_NAME)
-        self._processor = recipe.StreamProcessor(generator, request.parsing_options)
-        self._processor.push(recipe.InferenceChunk.ready())
-
-    def push(self, text: str, last: bool) -> tuple[str, str]:
-        """What this much more of the reply adds to the reasoning and to the answer."""
-        self._raw += text
-        reasoned, answered = len(self.reasoning or ""), len(self.answer)
-        self._take(recipe.InferenceChunk.text(text))
-        if last:
-            self._take(recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop))
-        return (self.reasoning or "")[reasoned:], self.answer[answered:]
-
-    def tool_calls(self) -> list[dict[str, Any]]:
-        """The finished reply's calls, or none if any is cut off, undeclared or not JSON."""
-        # The library closes a call that was cut off, which could make it a different command.
-        closed = _CALLS_END in self._raw[max(self._raw.rfind("<｜DSML｜"), 0) :]
-        return self._calls if closed and all(map(self._is_sound, self._calls)) else []
-
-    def _take(self, chunk: recipe.InferenceChunk) -> None:
-        for output in self._processor.push(chunk):
-            delta = json.loads(output.to_json())["choices"][0]["delta"]
-            self.answer += delta.get("content") or ""
-            if self.reasoning is not None:
-                self.reasoning += delta.get("reasoning_content") or ""
-            for call in delta.get("tool_calls") or ():
-                index = call.pop("index")
-                if index == len(self._calls):
-                    self._calls.append(call)
-                else:
-                    self._calls[index]["function"]["arguments"] += call["function"]["arguments"]
-
-    def _is_sound(self, call: dict[str, Any]) -> bool:
-        try:
-            arguments = json.loads(call["function"]["arguments"])
-        except ValueError:
-            return False
-        return call["function"]["name"] in self._declared and isinstance(arguments, dict)

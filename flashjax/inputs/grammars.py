@@ -34,6 +34,7 @@ class ToolUse(NamedTuple):
     tools: Sequence[Tool]
     required: bool
     opened: bool  # The prompt ends inside the block of calls.
+    single: bool = False
 
 
 class Grammar(NamedTuple):
@@ -60,7 +61,7 @@ def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
     lark = "\n".join(
         [
             f"start: {start}",
-            f"calls: invoke+ {_text(f'{_CLOSE}calls>')}",
+            f"calls: invoke{'' if use.single else '+'} {_text(f'{_CLOSE}calls>')}",
             f"invoke: {' | '.join(invokes)}",
             f"text[lazy]: /(?s:.*)/ {_text(_END_PARAMETER)}",
         ]

@@ -9,6 +9,7 @@ from tokenizers.decoders import DecodeStream
 from flashjax.errors import FlashjaxError, first_line
 
 IMAGE_TOKEN = "<｜deepseek_image｜>"
+_LONG_TEXT = 2000
 
 
 def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
@@ -25,10 +26,13 @@ def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-    """The text's ids, with no BOS added."""
+def encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool = False) -> list[int]:
+    """The text's ids. `add_special` adds whatever the tokenizer's file says, such as a BOS."""
     check_unicode(text)
-    return list(tokenizer.encode(text, add_special_tokens=False).ids)
+    if len(text) < _LONG_TEXT:
+        return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
+    # Only the form for batches lets other threads run meanwhile.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
 
 def check_unicode(text: str) -> None:
@@ -45,6 +49,7 @@ class TextStream:
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, stop: Sequence[str]) -> None:
         self.text = ""
+        self.stopped_by: str | None = None
         self._tokenizer, self._stop = tokenizer, stop
         self._decoder = DecodeStream(skip_special_tokens=True)
         self._ids: list[int] = []
@@ -75,10 +80,11 @@ class TextStream:
     def _extend(self, piece: str, may_stop: bool) -> bool:
         known, text = len(self.text), self.text + piece
         found = [
-            (start + len(stop), start)
+            (start + len(stop), start, stop)
             for stop in (self._stop if may_stop else ())
             if (start := text.find(stop, max(known - len(stop) + 1, 0))) >= 0
         ]
-        self.text = text[: min(found)[1]] if found else text  # At the one completed first.
+        _, cut, self.stopped_by = min(found, default=(0, len(text), None))  # The first completed.
+        self.text = text[:cut]
         self._ended |= bool(found)
         return bool(found)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int32, Int64, Integer
+from jaxtyping import Array, Float, Float32, Int32, Int64, Integer
 
 from flashjax.config import ModelConfig
 from flashjax.model.parameters import Linear, Matrix, declare, inverse_rms
@@ -30,6 +30,12 @@ class Engram(nnx.Module):
     def __call__(
         self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, backend: Backend
     ) -> Float[Array, "tokens copies hidden"]:
+        gate, value = self.gated_value(stream, lookup, backend)
+        return (stream.astype(jnp.float32) + gate[..., None] * value).astype(stream.dtype)
+
+    def gated_value(
+        self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, backend: Backend
+    ) -> tuple[Float32[Array, "tokens copies"], Float32[Array, "tokens 1 hidden"]]:
         tokens, _, hidden = stream.shape
         rows: Stored = lookup
         if not isinstance(lookup, Packed):
@@ -42,7 +48,7 @@ class Engram(nnx.Module):
         match = (wide * weight * keys).sum(-1) * hidden**-0.5
         match *= inverse_rms(wide, self.eps) * inverse_rms(keys, self.eps)
         gate = jax.nn.sigmoid(jnp.sign(match) * jnp.sqrt(jnp.maximum(jnp.abs(match), 1e-6)))
-        return (wide + gate[..., None] * value).astype(stream.dtype)
+        return gate, value
 
 
 class HostTable(Protocol):

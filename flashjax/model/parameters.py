@@ -26,6 +26,7 @@ from pallas_kernels.formats import (
     Packed,
     Stored,
     dequantize_tiles,
+    quantize_tiles,
 )
 
 type Axes = tuple[str | None, ...]
@@ -55,6 +56,11 @@ _DEQUANTIZE: dict[Format, Callable[[Packed, DTypeLike], Array]] = {
     "fp8_tiles": dequantize_tiles,
     "fp8_rows": FP8_ROWS.dequantize,
     "mxfp4": MXFP4.dequantize,
+}
+_QUANTIZE: dict[Format, Callable[[Array], Packed]] = {
+    "fp8_tiles": quantize_tiles,
+    "fp8_rows": FP8_ROWS.quantize,
+    "mxfp4": MXFP4.quantize,
 }
 
 
@@ -95,6 +101,14 @@ class Matrix(nnx.Module):
             values = jax.jit(_DEQUANTIZE[self.format], static_argnums=1)(stored, jnp.float32)
             self.weight = nnx.Param(values, declaration=self.weight.declaration)
             del self.scale
+
+    def quantize(self) -> None:
+        """Hold the nearest values that the checkpoint's format has, packed."""
+        if self.format != "bfloat16" and not isinstance(self.weight, Quantized):
+            data, scale = jax.jit(_QUANTIZE[self.format])(self.weight[...])
+            declaration = self.weight.declaration
+            self.weight = Quantized(data, declaration=declaration)
+            self.scale = Quantized(scale, declaration=Declaration("F8_E8M0", declaration.axes))
 
 
 class Linear(Matrix):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float32, Integer
+from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
@@ -43,12 +44,22 @@ class EngramHost:
     tables: dict[int, HostTable]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """What else came with the weights, and is needed to serve or save them."""
+
+    name: str
+    tokenizer: Tokenizer
+    files: dict[str, bytes]  # The checkpoint's small files, by name.
+
+
 class Transformer(nnx.Module):
     """DeepSeek-V4.1-Flash. Call it on the token ids of a text to get logits."""
 
     def __init__(self, config: ModelConfig, numerics: Numerics | None = None) -> None:
         self.config, self.numerics = config, numerics or Numerics()
         self.engram_host: EngramHost | None = None  # Set by loading, as it needs the tokenizer.
+        self.origin: Origin | None = None
         self.embed = Matrix(
             (config.vocab_size, config.hidden_size), ("vocab", "hidden"), "bfloat16"
         )
@@ -90,6 +101,14 @@ class Transformer(nnx.Module):
                 node.dequantize()
             elif isinstance(node, nnx.Param):
                 node.set_value(node[...].astype(jnp.float32))
+
+    def quantize(self) -> None:
+        """Round every weight to the type that a checkpoint stores it in."""
+        for _, node in list(nnx.iter_graph(self)):
+            if isinstance(node, Matrix):
+                node.quantize()
+            elif isinstance(node, nnx.Param) and node.declaration.stored == "BF16":
+                node.set_value(node[...].astype(jnp.bfloat16))
 
     def _checked(self, token_ids: ArrayLike) -> Array:
         ids = token_ids if isinstance(token_ids, jax.core.Tracer) else np.asarray(token_ids)

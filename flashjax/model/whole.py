@@ -41,13 +41,13 @@ class WholeContext:
     def gather_groups(
         self, rows: Float32[Array, "tokens width"], ratio: int
     ) -> Float32[Array, "tokens ratio width"]:
-        return rows[jnp.maximum(self.positions[:, None] + jnp.arange(1 - ratio, 1), 0)]
+        return rows[jnp.maximum(jnp.arange(self.length)[:, None] + jnp.arange(1 - ratio, 1), 0)]
 
     def write_groups(
         self, kv: Float[Array, "tokens width"], keys: Float[Array, "tokens key"], ratio: int
     ) -> None:
         # A last group that is still open is never visible, and keeps the arrays from being empty.
-        closers = jnp.minimum(self.positions[::ratio] + ratio - 1, self.length - 1)
+        closers = jnp.minimum(jnp.arange(0, self.length, ratio) + ratio - 1, self.length - 1)
         self.kv = self._round(COMPRESSED_FORMAT, kv[closers])
         self.index_keys = self._round(INDEX_FORMAT, keys[closers])
 
@@ -59,11 +59,12 @@ class WholeContext:
         selector: Selector,
         ratio: int,
     ) -> Selection:
-        assert self.index_keys is not None
-        matches = contract("thd,gd->tgh", self._round(INDEX_FORMAT, heads), self.index_keys)
-        scores = (jax.nn.relu(matches) * weights[:, None]).sum(-1)
-        group, visible = jnp.arange(scores.shape[1]), (self.positions[:, None] + 1) // ratio
-        seen, block = group < visible, group // selector.block_size
+        scores = self.index_scores(heads, weights)
+        group, visible = (
+            jnp.arange(scores.shape[1]),
+            (jnp.arange(self.length)[:, None] + 1) // ratio,
+        )
+        seen, block = self.sees_groups(ratio), group // selector.block_size
         if candidates is not None:
             seen &= _membership(candidates, len(group))[:, block]
         scores = jnp.where(seen, lax.stop_gradient(scores), -jnp.inf)
@@ -81,15 +82,43 @@ class WholeContext:
         sink: Float32[Array, " heads"],
         window: int,
     ) -> Float[Array, "tokens heads width"]:
-        distance = self.positions[:, None] - self.positions
-        rows, seen = self._round(WINDOW_FORMAT, kv), (distance >= 0) & (distance < window)
+        rows, seen = self._round(WINDOW_FORMAT, kv), self.sees_window(window)
         if groups is not None:
             assert self.kv is not None
             rows = jnp.concatenate([rows, self.kv])
-            seen = jnp.concatenate([seen, _membership(groups, len(self.kv))], 1)
+            seen = jnp.concatenate([seen, self.sees_selection(groups)], 1)
         scores = contract("thd,rd->thr", queries, rows) * queries.shape[-1] ** -0.5
-        weights = softmax_with_sink(scores, seen, sink).astype(rows.dtype)
+        weights = self.weigh(scores, seen, sink).astype(rows.dtype)
         return contract("thr,rd->thd", weights, rows).astype(queries.dtype)
+
+    # A trainer overrides these, to pack several texts into a sequence and to teach the indexer.
+
+    def sees_window(self, window: int) -> Bool[Array, "tokens tokens"]:
+        distance = self.positions[:, None] - self.positions
+        return (distance >= 0) & (distance < window)
+
+    def sees_groups(self, ratio: int) -> Bool[Array, "tokens groups"]:
+        token = jnp.arange(self.length)
+        return token[::ratio] + ratio - 1 <= token[:, None]
+
+    def sees_selection(self, groups: Int32[Array, "tokens topk"]) -> Bool[Array, "tokens groups"]:
+        assert self.kv is not None
+        return _membership(groups, len(self.kv))
+
+    def index_scores(
+        self, heads: Float[Array, "tokens heads key"], weights: Float32[Array, "tokens heads"]
+    ) -> Float32[Array, "tokens groups"]:
+        assert self.index_keys is not None
+        matches = contract("thd,gd->thg", self._round(INDEX_FORMAT, heads), self.index_keys)
+        return (jax.nn.relu(matches) * weights[..., None]).sum(1)
+
+    def weigh(
+        self,
+        scores: Float32[Array, "tokens heads rows"],
+        seen: Bool[Array, "tokens rows"],
+        sink: Float32[Array, " heads"],
+    ) -> Float32[Array, "tokens heads rows"]:
+        return softmax_with_sink(scores, seen, sink)
 
     def _round(self, row_format: RowFormat, x: Array) -> Array:
         return row_format.round(x) if self.packed else x

@@ -1,6 +1,7 @@
 """Attention in XLA, for one token and the rows gathered for it."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import contract
@@ -13,7 +14,7 @@ def softmax_with_sink(
 ) -> Float32[Array, "*tokens heads rows"]:
     """The sink takes a share of each head's weight and adds no value."""
     scores = jnp.where(seen[..., None, :], scores, -jnp.inf)
-    peak = jnp.maximum(scores.max(-1, keepdims=True), sink[:, None])
+    peak = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sink[:, None]))
     weights = jnp.exp(scores - peak)
     return weights / (weights.sum(-1, keepdims=True) + jnp.exp(sink[:, None] - peak))
 

@@ -1,24 +1,56 @@
 """Writing safetensors shards from a stream of bytes, so that no tensor has to fit in memory."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from flashjax.checkpoint.shards import ITEM_SIZES, TensorSpec
-from flashjax.checkpoint.source import INDEX
-from flashjax.report import progress
+from flashjax.checkpoint.source import CONFIG, INDEX
+from flashjax.errors import FlashjaxError, first_line
+from flashjax.report import progress, size_text
 
 _SHARD_SIZE = 2**31
 
 
-def write_shards(
-    folder: Path,
-    specs: Mapping[str, TensorSpec],
-    pieces: Callable[[str, TensorSpec], Iterable[np.ndarray]],
+type Pieces = Callable[[str, TensorSpec], Iterable[np.ndarray]]
+"""Gives a tensor's bytes, in order."""
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FlashjaxError(f"{folder} exists and is not an empty folder; name a new one")
+
+
+def write_checkpoint(
+    folder: Path, specs: Mapping[str, TensorSpec], pieces: Pieces, files: Mapping[str, bytes]
 ) -> None:
-    """Write the shards and their index. `pieces` gives a tensor's bytes, in order."""
+    """Into a new or empty folder, which a failure leaves empty."""
+    require_empty(folder)
+    size = sum(spec.size for spec in specs.values())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if size > (free := shutil.disk_usage(folder).free):
+            raise OSError(f"it takes {size_text(size)}, and {size_text(free)} of the disk is free")
+        write_shards(folder, specs, pieces)
+        # The config is last, so that a folder with one is complete even after a kill.
+        for name in sorted(files, key=lambda name: name == CONFIG):
+            (folder / name).write_bytes(files[name])
+    except BaseException as error:
+        for pattern in ("model*.safetensors*", *files):
+            for path in folder.glob(pattern):
+                path.unlink()
+        if isinstance(error, OSError):
+            raise FlashjaxError(
+                f"cannot write to {folder} ({first_line(error)}); choose another place"
+            ) from error
+        raise
+
+
+def write_shards(folder: Path, specs: Mapping[str, TensorSpec], pieces: Pieces) -> None:
+    """Write the shards and their index."""
     shards: list[list[str]] = [[]]
     filled = 0
     for name, spec in specs.items():

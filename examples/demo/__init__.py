@@ -1,0 +1,1 @@
+"""The trainer of the demo model. `docs/demo.md` describes it."""

@@ -1,0 +1,1 @@
+"""The HTTP server, and batch files of its requests."""

@@ -1,0 +1,65 @@
+"""This package's subcommands of `flashjax`. They import JAX only once they run."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import flashjax
+from flashjax.cli.text import DEFAULT_OPTIONS, EngineFlags, flag_group
+from flashjax.options import DEMO
+from flashjax.report import logger
+from serving.flags import ServeOptions, ServerFlags, Several, UnusedFlags, VllmFlags
+from serving.settings import Settings
+
+_SERVER, _OPTIONS, _VLLM, _UNUSED = ServerFlags(), ServeOptions(), VllmFlags(), UnusedFlags()
+
+
+def serve(
+    model: str = DEMO,
+    *,
+    server: Annotated[ServerFlags, Parameter(name="*", group=flag_group("Server"))] = _SERVER,
+    options: Annotated[ServeOptions, Parameter(name="*", group=flag_group("Engine"))] = _OPTIONS,
+    vllm: Annotated[VllmFlags, Parameter(name="*", group=flag_group("From vLLM"))] = _VLLM,
+    unused: Annotated[UnusedFlags, Parameter(name="*", show=False)] = _UNUSED,
+) -> None:
+    """Serve OpenAI's and Anthropic's APIs.
+
+    Args:
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
+    """
+    settings, keywords = server.settings(model), vllm.options(options)
+    unused.give_notice()
+
+    from serving import server as http
+
+    with http.listen(server.host, server.port) as listener:
+        if not settings.api_keys and not listener.getsockname()[0].startswith(("127.", "::1")):
+            logger.warning("anyone who can reach %s can use the server; set --api-key", server.host)
+        http.serve(
+            listener, settings, lambda: flashjax.LLM(model, **keywords), server.shutdown_timeout
+        )
+
+
+def batch(
+    source: Path,
+    results: Path,
+    /,
+    *,
+    model: str = DEMO,
+    allowed_media_domains: Several = (),
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format.
+
+    Args:
+        source: A request on each line.
+        results: Gets a record for each line, in order. A run that was cut short goes on from it.
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
+        allowed_media_domains: The hosts that image URLs are fetched from.
+    """
+    from serving.batch import run_batch
+
+    settings = Settings(names=(model,), media_domains=allowed_media_domains)
+    run_batch(source, results, settings, lambda: flashjax.LLM(model, **dataclasses.asdict(options)))

@@ -1,0 +1,94 @@
+"""The bytes of a request's images. Local files are never read."""
+
+import base64
+import http.client
+import string
+import time
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flashjax.errors import FlashjaxError, first_line
+from serving.settings import Settings
+
+MAX_FETCHED_BYTES = 32 * 2**20  # For each image.
+FETCH_SECONDS = 30  # For all the images of a request.
+_REDIRECTS = 5
+_CONNECTIONS: dict[str, Any] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
+
+
+class Media:
+    """For one request."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._count = settings, 0
+        self._deadline = time.monotonic() + FETCH_SECONDS
+        self._room = settings.max_body_bytes
+
+    def __call__(self, source: Any) -> bytes:
+        self._count += 1
+        name = f"image {self._count}"
+        if self._count > (most := self._settings.max_images):
+            raise FlashjaxError(
+                f"the request has more than {most} images; send fewer, or raise "
+                "--limit-mm-per-prompt"
+            )
+        try:
+            return _decode(source.data_url) if source.data_url else self._fetch(source.url or "")
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise FlashjaxError(
+                f"cannot get {name} ({first_line(error)[:200]}); send it as a base64 data URL"
+            ) from None
+
+    def _fetch(self, url: str) -> bytes:
+        """Redirects are followed here, so that each one's host is checked before any connection."""
+        for _ in range(1 + _REDIRECTS):
+            parts = urllib.parse.urlsplit(url)
+            host = parts.hostname or ""
+            if parts.scheme not in _CONNECTIONS:
+                raise ValueError("only http and https addresses are fetched")
+            if not _allowed(host, self._settings.media_domains):
+                raise ValueError(f"{host} is not in --allowed-media-domains")
+            kind = _CONNECTIONS[parts.scheme]
+            connection = kind(host, parts.port or kind.default_port, timeout=self._seconds_left())
+            try:
+                target = urllib.parse.urlunsplit(("", "", parts.path or "/", parts.query, ""))
+                target = urllib.parse.quote(target, safe=string.punctuation)
+                connection.request("GET", target, headers={"User-Agent": "flashjax"})
+                with connection.getresponse() as reply:
+                    if 300 <= reply.status < 400 and (place := reply.getheader("Location")):
+                        url = urllib.parse.urljoin(url, place)
+                        continue
+                    if reply.status != 200:
+                        raise ValueError(f"its server answered {reply.status}")
+                    return b"".join(self._pieces(reply))
+            finally:
+                connection.close()
+        raise ValueError(f"it is redirected more than {_REDIRECTS} times")
+
+    def _pieces(self, reply: http.client.HTTPResponse) -> Iterator[bytes]:
+        size = 0
+        while self._seconds_left() and (piece := reply.read1(2**16)):
+            size, self._room = size + len(piece), self._room - len(piece)
+            if size > MAX_FETCHED_BYTES or self._room < 0:
+                raise ValueError("it is too large")
+            yield piece
+
+    def _seconds_left(self) -> float:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError(f"the images took over {FETCH_SECONDS} seconds")
+        return left
+
+
+def _allowed(host: str, domains: Sequence[str]) -> bool:
+    return host in (domain.lower() for domain in domains)
+
+
+def _decode(url: str) -> bytes:
+    header, _, body = url.partition(",")
+    if header.lower().endswith(";base64"):
+        return base64.b64decode(urllib.parse.unquote(body))
+    return urllib.parse.unquote_to_bytes(body)

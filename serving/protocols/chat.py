@@ -1,0 +1,118 @@
+"""OpenAI's Chat Completions."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import deepseek_recipe as recipe
+
+from flashjax.inputs.chat import Wishes, in_recipe_form, read_tool_choice
+from flashjax.sampling_params import SamplingParams
+from serving.bodies import ChatBody, Object
+from serving.errors import ApiError
+from serving.protocols.base import DONE, event, finite
+from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
+from serving.sampling import sampling_params, schema_of
+from serving.served import ServedModel
+
+
+class ChatExchange(ConversationExchange):
+    Body, Response, id_prefix = ChatBody, recipe.ChatCompletionResponse, "chatcmpl-"
+    body: ChatBody
+
+    def __init__(self, served: ServedModel, content: Object) -> None:
+        super().__init__(served, content)
+        self._reported: dict[int, int] = defaultdict(int)  # Logprobs, by choice.
+
+    @classmethod
+    def read(cls, served: ServedModel, body: ChatBody) -> tuple[recipe.Conversation, Wishes]:
+        if not (body.add_generation_prompt or body.continue_final_message):
+            raise ApiError(
+                400, "add_generation_prompt can be false only with continue_final_message"
+            )
+        refuse_files(body.messages)
+        required, named = read_tool_choice(body.tool_choice)
+        tools = None if body.tool_choice == "none" else body.tools or None
+        given = {"messages": list(map(in_recipe_form, body.messages)), "tools": tools}
+        return served.template.convert(recipe.ChatCompletionRequest, given), Wishes(
+            **thinking_wishes(served, body, body.thinking, body.reasoning_effort),
+            call_required=required,
+            named_tool=named,
+            single_call=not body.parallel_tool_calls,
+            schema=schema_of(body.response_format),
+            continues=body.continue_final_message,
+        )
+
+    def params(self, body: ChatBody) -> SamplingParams:
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return sampling_params(
+            body,
+            schema_of(body.response_format),
+            n=body.n,
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            thinking_budget=body.thinking and body.thinking.budget_tokens,
+        )
+
+    def generator(self) -> Any:
+        return recipe.ChatCompletionRequest.chunk_generator(
+            self.prompt.request, self.id, self.model
+        )
+
+    def events(self) -> Iterator[str]:
+        options = self.body.stream_options
+        for index, news in self.news():
+            for output in self.outputs(index, news):
+                (choice,) = json.loads(output.to_json())["choices"]
+                chunk = self._envelope(".chunk", [self._mended(choice, index, "delta")])
+                if options.include_usage:
+                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                yield event(chunk)
+        if self.ended:
+            if options.include_usage:
+                yield event(self._envelope(".chunk", []) | {"usage": self._usage()})
+            yield DONE
+
+    def whole(self) -> Object:
+        choices = [
+            self._mended(self.accumulated(index, news)["choices"][0], index, "message")
+            for index, news in self.news()
+        ]
+        return self._envelope("", choices) | {"usage": self._usage()}
+
+    def _envelope(self, suffix: str, choices: list[Object]) -> Object:
+        names = {"id": self.id, "object": f"chat.completion{suffix}", "model": self.model}
+        return {**names, "created": self.created, "choices": choices}
+
+    def _mended(self, choice: Object, index: int, key: str) -> Object:
+        said = choice[key] = {name: part for name, part in choice[key].items() if part is not None}
+        if "reasoning_content" in said:
+            said["reasoning"] = said["reasoning_content"]
+        for call in said.get("tool_calls", ()) if key == "message" else ():
+            del call["index"]
+        choice["index"] = index
+        # A client that assembles a stream counts the logprobs of the opening chunk twice.
+        if self.body.logprobs and (key == "message" or "role" not in said):
+            places = range(self._reported[index], self.readers[index].tokens)
+            self._reported[index] = places.stop
+            choice["logprobs"] = {"content": [self._logprobs(index, place) for place in places]}
+        return choice
+
+    def _logprobs(self, index: int, place: int) -> Object:
+        request = self.requests[index]
+        row, token = request.logprobs[place], request.token_ids[request.prompt_length + place]
+
+        def entry(token: int) -> Object:
+            raw = self.served.token_bytes(token)
+            text = raw.decode(errors="replace")
+            return {"token": text, "logprob": finite(row[token]), "bytes": list(raw)}
+
+        likeliest = sorted(row, key=row.__getitem__, reverse=True)[: self.body.top_logprobs]
+        return entry(token) | {"top_logprobs": list(map(entry, likeliest))}
+
+    def _usage(self) -> Object:
+        reasoning = sum(map(self.reasoning_tokens, self.requests))
+        details = {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+        return self.usage(self.body.n) | details

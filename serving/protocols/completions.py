@@ -1,0 +1,107 @@
+"""OpenAI's Completions: texts or token ids, continued as they are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from flashjax.engine.request import Request
+from flashjax.inputs.tokenizer import encode
+from serving.bodies import CompletionBody, Object
+from serving.errors import ApiError
+from serving.protocols.base import DONE, Exchange, News, event, finite
+from serving.sampling import sampling_params, schema_of
+from serving.settings import MAX_SEQUENCES
+
+
+class CompletionExchange(Exchange):
+    Body, id_prefix = CompletionBody, "cmpl-"
+    body: CompletionBody
+
+    def prepare(self, body: CompletionBody) -> list[Request]:
+        prompts: Any = body.prompt
+        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        if len(prompts) * body.n > MAX_SEQUENCES:
+            raise ApiError(400, f"prompts times n is over {MAX_SEQUENCES}; send several requests")
+        if not (body.max_tokens or body.echo):
+            raise ApiError(400, "max_tokens can be 0 only with echo", "max_tokens")
+        params = sampling_params(
+            body,
+            schema_of(body.response_format),
+            n=body.n,
+            max_tokens=body.max_tokens or None,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
+        )
+        requests, tokenizer = [], self.served.tokenizer
+        for index, prompt in enumerate(prompts):
+            is_text = isinstance(prompt, str)
+            ids = encode(tokenizer, prompt, body.add_special_tokens) if is_text else prompt
+            name = f"prompt {index}" if len(prompts) > 1 else "the prompt"
+            requests += self.served.requests.for_reply(ids, params, name)
+        for request in requests if not body.max_tokens else ():
+            request.max_length = request.prompt_length
+        self._echoes = [
+            prompt if isinstance(prompt, str) else tokenizer.decode(prompt, False)
+            for prompt in (prompts if body.echo else ())
+        ]
+        self._offsets = [_Offsets(tokenizer) for _ in requests if body.logprobs is not None]
+        return requests
+
+    def events(self) -> Iterator[str]:
+        options = self.body.stream_options
+        for index, news in self.news():
+            choice = self._choice(index, news)
+            if choice["text"] or choice["logprobs"] or news.finish_reason:
+                counted = options.include_usage and options.continuous_usage_stats
+                yield event(self._envelope([choice], counted))
+        if self.ended:
+            if options.include_usage:
+                yield event(self._envelope([], counted=True))
+            yield DONE
+
+    def whole(self) -> Object:
+        return self._envelope([self._choice(*each) for each in self.news()], counted=True)
+
+    def _envelope(self, choices: list[Object], counted: bool) -> Object:
+        names = {"id": self.id, "object": "text_completion", "model": self.model}
+        usage = self.usage(self.body.n) if counted else None
+        return {**names, "created": self.created, "choices": choices, "usage": usage}
+
+    def _choice(self, index: int, news: News) -> Object:
+        echoes = self.body.echo and not news.tokens.start
+        return {
+            "index": index,
+            "text": self._echoes[index // self.body.n] + news.text if echoes else news.text,
+            "logprobs": None if self.body.logprobs is None else self._logprobs(index, news, echoes),
+            "finish_reason": news.finish_reason,
+        }
+
+    def _logprobs(self, index: int, news: News, echoes: bool) -> Object:
+        request, (start, stop) = self.requests[index], (news.tokens.start, news.tokens.stop)
+        rows: list[Any] = [None, *request.prompt_scores] if echoes else []
+        rows += request.logprobs[start:stop]
+        ids = request.token_ids[request.prompt_length + stop - len(rows) :][: len(rows)]
+
+        def by_text(row: dict[int, float]) -> dict[str, float]:
+            return {self.served.token_text(token): finite(value) for token, value in row.items()}
+
+        return {
+            "tokens": list(map(self.served.token_text, ids)),
+            "token_logprobs": [row and finite(row[i]) for i, row in zip(ids, rows, strict=True)],
+            "top_logprobs": [row and by_text(row) for row in rows],
+            "text_offset": list(map(self._offsets[index].next, ids)),
+        }
+
+
+class _Offsets:
+    """Where each token starts in the text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._decoder, self._length = tokenizer, DecodeStream(), 0
+
+    def next(self, token: int) -> int:
+        start = self._length
+        self._length += len(self._decoder.step(self._tokenizer, token) or "")
+        return start

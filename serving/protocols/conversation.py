@@ -1,0 +1,147 @@
+"""What the three chat protocols share. `deepseek-recipe` reads and writes their forms."""
+
+import abc
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import deepseek_recipe as recipe
+
+from flashjax.engine.request import Request
+from flashjax.inputs.chat import ChatPrompt, Wishes
+from flashjax.inputs.replies import ReplyParser
+from flashjax.report import logger
+from flashjax.sampling_params import SamplingParams
+from serving.bodies import Conversational, Object, TemplateKeywords, Thinking
+from serving.errors import ApiError
+from serving.media import Media
+from serving.protocols.base import Exchange, News
+from serving.served import ServedModel
+
+# The parser takes everything from here on for calls. The other branch is how that might begin.
+_MARKUP = re.compile(r"\n*<｜DSML｜|\n*(<(｜(D(S(ML?)?)?)?)?)?\Z")
+_FILE_PARTS = ("document", "file", "input_file")
+
+
+class Relay:
+    """Passes one reply to the library. Calls are held back until they are complete and checked.
+
+    The library would close a call that was cut off, and a client may run a call as it arrives.
+    """
+
+    def __init__(self, prompt: ChatPrompt, request: Request, generator: Any) -> None:
+        self._prompt, self._request = prompt, request
+        self._processor = recipe.StreamProcessor(generator, prompt.parsing)
+        self._held, self._in_calls = "", prompt.parsing.starts_in_tool_calls
+
+    def push(self, news: News) -> Iterator[Any]:
+        request, chunks = self._request, recipe.InferenceChunk
+        if not news.tokens.start:
+            usage = recipe.PromptUsage(
+                prompt_tokens=request.prompt_length, prompt_cache_hit_tokens=request.cached or 0
+            )
+            yield from self._processor.push(chunks.ready(prompt_usage=usage))
+        text = self._release(news.text) + (self._rest() if news.finish_reason else "")
+        yield from self._processor.push(chunks.text(text, len(news.tokens)))
+        if news.finish_reason:
+            reasons = recipe.InferenceFinishReason
+            reason = reasons.Length if news.finish_reason == "length" else reasons.Stop
+            yield from self._processor.push(chunks.finish(reason))
+
+    def _release(self, text: str) -> str:
+        self._held += text
+        if self._in_calls:
+            return ""
+        found = _MARKUP.search(self._held)
+        assert found is not None
+        self._in_calls = found[0].endswith("DSML｜")
+        released, self._held = self._held[: found.start()], self._held[found.start() :]
+        return released
+
+    def _rest(self) -> str:
+        if not self._in_calls:
+            return self._held
+        assert self._request.text is not None
+        parser = ReplyParser(self._prompt)
+        parser.push(self._request.text.text, last=True)
+        return self._held if self._request.finish_reason == "stop" and parser.tool_calls() else ""
+
+
+class ConversationExchange(Exchange):
+    Response: ClassVar[Any]  # The library's accumulator.
+
+    @classmethod
+    @abc.abstractmethod
+    def read(cls, served: ServedModel, body: Any) -> tuple[recipe.Conversation, Wishes]: ...
+
+    @abc.abstractmethod
+    def params(self, body: Any) -> SamplingParams: ...
+
+    @abc.abstractmethod
+    def generator(self) -> Any:
+        """The library's maker of this protocol's events."""
+
+    @classmethod
+    def render(cls, served: ServedModel, body: Any) -> ChatPrompt:
+        conversation, wishes = cls.read(served, body)
+        return served.template.compose(conversation, wishes, Media(served.settings))
+
+    def prepare(self, body: Any) -> list[Request]:
+        prompt = self.render(self.served, body)
+        requests = self.served.requests.for_reply(
+            prompt.token_ids, self.params(body), "the prompt", prompt.images, prompt.tool_use
+        )
+        self.prompt = prompt
+        self._relays = [Relay(prompt, request, self.generator()) for request in requests]
+        return requests
+
+    def outputs(self, index: int, news: News) -> Iterator[Any]:
+        request = self.requests[index]
+        if news.finish_reason == "length" and self.reasoning_tokens(request) == request.generated:
+            logger.warning(
+                "a reply ran out of tokens while thinking, so its answer is empty; raise "
+                'max_tokens, or turn thinking off with chat_template_kwargs {"thinking": false}'
+            )
+        return self._relays[index].push(news)
+
+    def accumulated(self, index: int, news: News) -> Object:
+        request = self.requests[index]
+        response = self.Response(
+            self.id, self.model, self.created, request.prompt_length, request.cached or 0
+        )
+        for output in self.outputs(index, news):
+            response.accumulate(output)
+        return json.loads(response.to_json())
+
+    def reasoning_tokens(self, request: Request) -> int:
+        stage = self.prompt.parsing.thinking_initial_stage
+        if stage is None or not stage.starts_in_reasoning():
+            return 0
+        reply, end = request.token_ids[request.prompt_length :], self.served.end_of_thinking
+        return reply.index(end) if end in reply else len(reply)
+
+
+def thinking_wishes(
+    served: ServedModel, body: Conversational, thinking: Thinking | None, effort: str | int | None
+) -> dict[str, Any]:
+    """`chat_template_kwargs` comes first, then the protocol's own fields, then the server's."""
+    switch = thinking.type != "disabled" if thinking else None
+    own = TemplateKeywords(thinking=switch, reasoning_effort=effort)
+    layers = body.chat_template_kwargs, own, served.template_defaults
+    switches = [on for layer in layers for on in (layer.thinking, layer.enable_thinking)]
+    if body.chat_template_kwargs.reasoning_effort is not None or effort is not None:
+        switches.insert(4, True)  # Asking for an effort overrules the server's default.
+    efforts = (layer.reasoning_effort for layer in layers)
+    return {
+        "thinking": next((on for on in switches if on is not None), True),
+        "effort": next((effort for effort in efforts if effort is not None), None),
+    }
+
+
+def refuse_files(messages: list[Object]) -> None:
+    """The library would put a few words in their place."""
+    for message in messages:
+        for part in content if isinstance(content := message.get("content"), list) else ():
+            if isinstance(part, dict) and part.get("type") in _FILE_PARTS:
+                raise ApiError(400, f"a {part['type']} part is not supported; send text or images")

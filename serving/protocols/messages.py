@@ -1,0 +1,77 @@
+"""Anthropic's Messages."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import deepseek_recipe as recipe
+
+from flashjax.inputs.chat import Wishes
+from flashjax.sampling_params import SamplingParams
+from serving.bodies import MessagesBody, Object
+from serving.errors import ApiError
+from serving.protocols.base import event
+from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
+from serving.sampling import sampling_params, schema_of
+from serving.served import ServedModel
+
+
+class MessagesExchange(ConversationExchange):
+    Body, Response, id_prefix = MessagesBody, recipe.MessagesResponse, "msg_"
+    keep_alive = event({"type": "ping"}, "ping")
+
+    @classmethod
+    def read(cls, served: ServedModel, body: MessagesBody) -> tuple[recipe.Conversation, Wishes]:
+        refuse_files(body.messages)
+        choice = body.tool_choice
+        if choice.type == "tool" and choice.name is None:
+            raise ApiError(400, "a tool_choice of type tool needs a name")
+        tools = [] if choice.type == "none" else body.tools
+        given = {"messages": body.messages, "system": body.system, "tools": tools}
+        return served.template.convert(recipe.MessagesRequest, given), Wishes(
+            **thinking_wishes(served, body, body.thinking, body.output_config.effort),
+            call_required=choice.type in ("any", "tool"),
+            named_tool=choice.name if choice.type == "tool" else None,
+            single_call=choice.disable_parallel_tool_use,
+            strict_tools=[tool.get("name", "") for tool in tools if tool.get("strict")],
+            schema=_schema(body),
+            continues=body.continue_final_message or body.messages[-1].get("role") == "assistant",
+        )
+
+    def params(self, body: MessagesBody) -> SamplingParams:
+        return sampling_params(
+            body,
+            _schema(body),
+            body.stop_sequences,
+            max_tokens=body.max_tokens,
+            thinking_budget=body.thinking and body.thinking.budget_tokens,
+        )
+
+    def generator(self) -> Any:
+        return recipe.MessagesRequest.chunk_generator(self.prompt.request, self.id, self.model)
+
+    def events(self) -> Iterator[str]:
+        for index, news in self.news():
+            for output in self.outputs(index, news):
+                data = json.loads(output.to_json())
+                if data["type"] == "message_delta":
+                    data["delta"] = self._with_stop_sequence(data["delta"])
+                yield event(data, data["type"])
+
+    def whole(self) -> Object:
+        (news,) = self.news()
+        return self._with_stop_sequence(self.accumulated(*news))
+
+    def error_event(self, error: ApiError) -> str:
+        return event(error.body("/v1/messages"), "error")
+
+    def _with_stop_sequence(self, ending: Object) -> Object:
+        """The engine finds stop strings, so the library never sees one."""
+        text = self.requests[0].text
+        if text and text.stopped_by and ending["stop_reason"] == "end_turn":
+            return ending | {"stop_reason": "stop_sequence", "stop_sequence": text.stopped_by}
+        return ending
+
+
+def _schema(body: MessagesBody) -> Object | None:
+    return schema_of(body.output_config.format or body.output_format)

@@ -1,0 +1,89 @@
+"""OpenAI's Responses. Nothing is stored, so a client sends the whole conversation each time."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import deepseek_recipe as recipe
+
+from flashjax.errors import first_line
+from flashjax.inputs.chat import MODEL_NAME, Wishes, read_tool_choice
+from flashjax.sampling_params import SamplingParams
+from serving.bodies import Object, ResponsesBody
+from serving.errors import ApiError
+from serving.protocols.base import event
+from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
+from serving.sampling import sampling_params, schema_of
+from serving.served import ServedModel
+
+_ECHOED = {
+    *("instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice"),
+    *("parallel_tool_calls", "reasoning", "text", "presence_penalty", "frequency_penalty"),
+    *("metadata", "user", "prompt_cache_key", "safety_identifier"),
+}
+
+
+class ResponsesExchange(ConversationExchange):
+    Body, Response, id_prefix = ResponsesBody, recipe.ResponsesResponse, "resp_"
+    body: ResponsesBody
+    _sent = 0  # Events.
+
+    @classmethod
+    def read(cls, served: ServedModel, body: ResponsesBody) -> tuple[recipe.Conversation, Wishes]:
+        items = [] if isinstance(body.input, str) else body.input
+        refuse_files(items)
+        if any(item.get("type") == "item_reference" for item in items):
+            raise ApiError(400, "no item is stored to refer to; send the item itself", "input")
+        if "message.output_text.logprobs" in body.include:
+            raise ApiError(400, "logprobs are given by /v1/chat/completions only", "include")
+        required, named = read_tool_choice(body.tool_choice)
+        tools = [] if body.tool_choice == "none" else body.tools
+        given = {"input": body.input, "instructions": body.instructions, "tools": tools}
+        return served.template.convert(recipe.ResponsesRequest, given), Wishes(
+            **thinking_wishes(served, body, None, body.reasoning.effort),
+            call_required=required,
+            named_tool=named,
+            single_call=not body.parallel_tool_calls,
+            schema=schema_of(body.text.format),
+            continues=body.continue_final_message,
+        )
+
+    def params(self, body: ResponsesBody) -> SamplingParams:
+        return sampling_params(body, schema_of(body.text.format), max_tokens=body.max_output_tokens)
+
+    def generator(self) -> Any:
+        try:
+            tools = recipe.ResponsesRequest({"model": MODEL_NAME, "tools": self.body.tools})
+            namespaces = tools.namespace_tool_map(self.served.template.options)
+        except (recipe.ConversionError, ValueError) as error:
+            raise ApiError(400, f"cannot read the tools ({first_line(error)})", "tools") from None
+        generator = recipe.ResponsesRequest.chunk_generator(
+            self.prompt.request, self.id, self.model
+        )
+        return generator.with_namespace_tool_map(namespaces)
+
+    def events(self) -> Iterator[str]:
+        for index, news in self.news():
+            for output in self.outputs(index, news):
+                data = json.loads(output.to_json())
+                if "response" in data:
+                    data["response"] = self._mended(data["response"])
+                self._sent += 1
+                yield event(data, data["type"])
+
+    def whole(self) -> Object:
+        (news,) = self.news()
+        return self._mended(self.accumulated(*news))
+
+    def error_event(self, error: ApiError) -> str:
+        fault = error.body("")["error"]
+        # The flat fields are the documented event; `error` is what makes OpenAI's client raise.
+        data = {**fault, "type": "error", "sequence_number": self._sent, "error": fault}
+        return event(data, "error")
+
+    def _mended(self, response: Object) -> Object:
+        if usage := response.get("usage"):
+            usage["output_tokens_details"]["reasoning_tokens"] = self.reasoning_tokens(
+                *self.requests
+            )
+        return response | self.body.model_dump(include=_ECHOED, exclude_unset=True, by_alias=True)

@@ -1,0 +1,47 @@
+"""The loaded model, as the protocols see it."""
+
+import functools
+
+from tokenizers import decoders
+
+from flashjax.api import LLM
+from serving.bodies import TemplateKeywords
+from serving.errors import ApiError
+from serving.settings import Settings
+
+# Byte-level BPE spells a printable byte as itself, and the others with letters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): b for i, b in enumerate(_OTHERS)
+}
+
+
+class ServedModel:
+    def __init__(self, llm: LLM, settings: Settings) -> None:
+        self._llm, self.settings = llm, settings  # An LLM closes its engine once it is dropped.
+        self.engine, self.requests, self.template = llm._engine, llm._requests, llm._template
+        self.tokenizer = self.requests.tokenizer
+        self.template_defaults = TemplateKeywords.read(dict(settings.template_defaults))
+        self.end_of_thinking = self.tokenizer.token_to_id("</think>")
+        self._added = self.tokenizer.get_added_tokens_decoder()
+        self.token_bytes = functools.cache(self._token_bytes)
+
+    def name_for(self, asked: str | None) -> str:
+        names = self.settings.names
+        if asked and asked not in names:
+            message = f"there is no model {asked[:200]!r}; this server has {', '.join(names)}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return asked or names[0]
+
+    def token_text(self, token: int) -> str:
+        """Part of a character is spelt as OpenAI does, so that no two tokens share a text."""
+        try:
+            return (raw := self.token_bytes(token)).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _token_bytes(self, token: int) -> bytes:
+        if token in self._added or not isinstance(self.tokenizer.decoder, decoders.ByteLevel):
+            return self.tokenizer.decode([token], skip_special_tokens=False).encode()
+        return bytes(_BYTE_OF.get(letter, 63) for letter in self.tokenizer.id_to_token(token) or "")

@@ -1,0 +1,28 @@
+"""What the server is told at start-up, and the limits that it holds requests to."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+MAX_JSON_DEPTH = 100
+MAX_N = 128
+MAX_SEQUENCES = 2048  # Prompts times `n`, in one request.
+MAX_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    names: tuple[str, ...]  # Of the model. Replies carry the first unless asked by another.
+    api_keys: tuple[str, ...] = ()
+    template_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    media_domains: tuple[str, ...] = ()
+    profile_dir: Path | None = None
+
+    max_images: int = 600
+    max_body_bytes: int = 128 * 2**20
+    max_queued_requests: int = 2048
+    step_timeout: float = 600
+    keep_alive_seconds: float = 5
+    log_seconds: float = 10

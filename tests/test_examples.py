@@ -1,0 +1,40 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
+
+
+def test_the_readmes_first_command():
+    (message,) = re.findall(
+        r'^uv run flashjax chat "(.*)"$', (ROOT / "README.md").read_text(), re.M
+    )
+    command = [sys.executable, "-m", "flashjax", "chat", message, "--seed", "0"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "323\n"
+
+
+def test_the_notebook():
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    if keep := os.environ.get("EXECUTED_NOTEBOOK"):
+        nbformat.write(notebook, keep)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    shown = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    for text in (
+        *("only a demo", "324 361 400", "It is sunny and 24 degrees in Lisbon.", "walrus"),
+        *("demo: 7*7 = 49", "module: 7*7 = 50", "saved: 7*7 = 50"),
+    ):
+        assert text in printed
+    assert "Warning" not in printed
+    for text in ">323<", ">orange<", '<progress value="20" max="20">':
+        assert text in shown
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
