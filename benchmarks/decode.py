@@ -18,20 +18,9 @@ from pathlib import Path
 import numpy as np
 from engines import Engines, step_seconds, submit
 
-from flashjax.checkpoint.manifest import weights_of
-from flashjax.model.transformer import Transformer
+from checkpoints_convert.ledger import active
 
 CONTEXT, STEPS = 100, 25
-
-
-def bytes_per_token(model: Transformer) -> float:
-    total = 0.0
-    for weight in weights_of(model):
-        if len(weight.names) > 1:
-            total += weight.spec.size * model.config.num_experts_per_tok
-        elif "embed." not in weight.names[0]:  # Of these, a token reads a few rows.
-            total += weight.size
-    return total
 
 
 def read_bandwidth(data: np.ndarray) -> float:
@@ -68,7 +57,7 @@ def main(folder: Path) -> None:
         (read_bandwidth(data), step_seconds(longest), step_seconds(short)) for _ in range(STEPS)
     ]
     bandwidth, at_longest, at_short = map(statistics.median, zip(*rounds, strict=True))
-    read = bytes_per_token(engines.model)
+    read = active(engines.model).output_bytes
     print(
         f"decode: {1 / at_longest:.2f} tokens/s at {read / 1e9:.3f} GB a token, which is "
         f"{read / at_longest / bandwidth:.1%} of {bandwidth / 1e9:.1f} GB/s\n"

@@ -3,18 +3,80 @@
 from pathlib import Path
 from typing import Literal
 
+from flashjax.errors import require
+from flashjax.options import RELEASE_ID
+
+
+def convert(source: str, folder: Path, /, *, to: Literal["orbax", "hf"] = "orbax") -> None:
+    """Convert a checkpoint. After an interruption, the same command goes on.
+
+    Args:
+        source: A checkpoint's folder, or a Hub id.
+        folder: Where to write it. It must be new or empty.
+        to: orbax, or hf for the release's own format.
+    """
+    from checkpoints_convert import convert
+
+    convert.convert(source, folder, to)
+
+
+def verify(source: str, copy: str, /) -> None:
+    """Check that two checkpoints, in either format, hold the same bytes."""
+    from checkpoints_convert import verify
+
+    print(verify.verify(source, copy))
+
+
+def inspect(model: str, /) -> None:
+    """Check a checkpoint's files against its config, and print its size by component."""
+    from checkpoints_convert.ledger import ledger
+    from checkpoints_convert.opening import Checkpoint
+
+    print(ledger(Checkpoint(model).model))
+
+
+def plan(
+    *,
+    gpu: Literal["h100", "h200", "b200", "gb200", "mi300x", "mi325x", "mi355x"],
+    count: int = 8,
+    model: str | None = None,
+) -> None:
+    """Work out which layouts fit some GPUs. It needs no weights and no GPU.
+
+    Args:
+        gpu: The kind.
+        count: How many, on all the hosts together.
+        model: A folder with a config.json, or a Hub id. By default, the release.
+    """
+    from checkpoints_convert.plan import report
+    from flashjax.checkpoint.config_file import read_config
+    from flashjax.checkpoint.source import CONFIG, Source
+    from flashjax.config import RELEASE
+
+    require(1 <= count <= 1024, "--count", count, "from 1 to 1024")
+    config = read_config(Source(model).folder / CONFIG) if model else RELEASE
+    print(report(config, model or RELEASE_ID, gpu, count))
+
 
 def synthesize(
-    folder: Path, /, *, preset: Literal["slice"], tokenizer: Path | None = None, seed: int = 0
+    folder: Path,
+    /,
+    *,
+    preset: Literal["slice", "release"],
+    tokenizer: Path | None = None,
+    seed: int = 0,
 ) -> None:
-    """Write a checkpoint with random weights, for benchmarks.
+    """Write a checkpoint with made-up weights, for benchmarks and tests.
 
     Args:
         folder: Where to write it. It must be new or empty.
         preset: slice has the release's widths with 8 layers and 32 experts, and takes 7.1 GB.
+            release has all 510 GB as sparse files, with values only at the far ends.
         tokenizer: A tokenizer.json to use in place of a generated one.
         seed: The seed of the weights.
     """
     from checkpoints_convert.synthesize import SLICE, write_random_checkpoint
+    from flashjax.config import RELEASE
 
-    write_random_checkpoint({"slice": SLICE}[preset], folder, tokenizer, seed)
+    sparse = preset == "release"
+    write_random_checkpoint(RELEASE if sparse else SLICE, folder, tokenizer, seed, sparse)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer
 from checkpoints_convert.vocabulary import BOS, EOS, generate_tokenizer
 from flashjax.checkpoint.config_file import config_to_json
 from flashjax.checkpoint.manifest import tensor_specs
-from flashjax.checkpoint.shards import TensorSpec
+from flashjax.checkpoint.shards import ITEM_SIZES, TensorSpec
 from flashjax.checkpoint.source import CONFIG, TOKENIZER
 from flashjax.checkpoint.writer import require_empty, write_checkpoint
 from flashjax.config import RELEASE, ModelConfig
@@ -63,7 +64,11 @@ def fit_to_tokenizer(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
 
 
 def write_random_checkpoint(
-    config: ModelConfig, folder: Path, tokenizer_file: Path | None = None, seed: int = 0
+    config: ModelConfig,
+    folder: Path,
+    tokenizer_file: Path | None = None,
+    seed: int = 0,
+    sparse: bool = False,
 ) -> None:
     require_integer("the seed", seed, 0)
     require_empty(folder)
@@ -78,17 +83,33 @@ def write_random_checkpoint(
         "tokenizer_config.json": json.dumps(names, indent=2).encode(),
         CONFIG: json.dumps(config_to_json(config), indent=2).encode(),
     }
-    write_checkpoint(folder, specs, lambda name, _: _random_pieces(name, specs, rng), files)
+    pieces = _far_ends if sparse else _random_pieces
+    write_checkpoint(folder, specs, lambda name, _: pieces(name, specs, rng), files, sparse)
     size = sum(spec.size for spec in specs.values())
-    logger.info("wrote %s of random weights to %s", size_text(size), folder)
+    logger.info(
+        "wrote %s of %s weights to %s", size_text(size), "sparse" if sparse else "random", folder
+    )
+
+
+def _far_ends(
+    name: str, specs: Mapping[str, TensorSpec], rng: np.random.Generator
+) -> Iterator[np.ndarray | int]:
+    """A hole, and then a last row of values. Of a layer's experts, only the last has one."""
+    spec = specs[name]
+    following = re.sub(r"(?<=experts\.)\d+", lambda number: str(int(number[0]) + 1), name)
+    if following != name and following in specs:
+        yield spec.size
+        return
+    yield spec.size - spec.shape[-1] * ITEM_SIZES[spec.dtype]
+    yield from _random_pieces(name, specs, rng, spec.shape[-1])
 
 
 def _random_pieces(
-    name: str, specs: Mapping[str, TensorSpec], rng: np.random.Generator
+    name: str, specs: Mapping[str, TensorSpec], rng: np.random.Generator, total: int | None = None
 ) -> Iterator[np.ndarray]:
     """Values at which each product keeps its input's size, so that activations stay ordinary."""
     spec = specs[name]
-    total = math.prod(spec.shape)
+    total = total or math.prod(spec.shape)
     for count in (min(_PIECE, total - start) for start in range(0, total, _PIECE)):
         if spec.dtype == "F8_E8M0":
             weight = specs[name.removesuffix("scale") + "weight"]

@@ -80,6 +80,7 @@ class LLM:
         module = loader.read()
         self._title = f"{loader.name} on {numerics.backend.platform}"
         self._facts = {
+            **({"layout": settings.layout.flags} if settings.layout.size > 1 else {}),
             "kernels": numerics.backend,
             "dtype": numerics.dtype,
             "kv_cache_dtype": settings.kv_cache_dtype,

@@ -8,12 +8,14 @@ import psutil
 from jax._src.xla_bridge import backends_are_initialized  # It has no public counterpart.
 from jax.experimental.compilation_cache import compilation_cache
 
-from flashjax.errors import FlashjaxError
+from flashjax.errors import FlashjaxError, first_line
 from flashjax.options import Options
 from flashjax.report import logger
 from pallas_kernels.backend import Backend
+from sharding import hosts
+from sharding.mesh import ONE_DEVICE, Mesh
 
-_DEFAULT_SHARE = 0.9
+DEFAULT_SHARE = 0.9
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -21,6 +23,13 @@ _CGROUP = Path("/sys/fs/cgroup")
 def start_jax(options: Options) -> Backend:
     _claim_gpu_share(options.gpu_memory_utilization)
     _keep_compiled_code()
+    if not backends_are_initialized() and (local := options.layout.size // options.nnodes) > 1:
+        chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get(
+            "XLA_FLAGS", ""
+        )
+        if not chosen:  # It matters only where there is no GPU.
+            jax.config.update("jax_num_cpu_devices", local)
+    hosts_of(options)
     platform = jax.default_backend()
     if platform == "cpu":
         return Backend("xla" if options.kernels == "auto" else options.kernels, "cpu")
@@ -29,12 +38,44 @@ def start_jax(options: Options) -> Backend:
     raise FlashjaxError(f"flashjax runs on CPUs and GPUs, not on {platform}; set JAX_PLATFORMS=cpu")
 
 
+def hosts_of(options: Options) -> hosts.Hosts | None:
+    """The first call joins them."""
+    if options.nnodes == 1:
+        return None
+    try:
+        return hosts.join(
+            options.master_addr, options.master_port, options.nnodes, options.node_rank
+        )
+    except (RuntimeError, ValueError, OSError) as error:
+        raise FlashjaxError(
+            f"cannot join the hosts at {options.master_addr}:{options.master_port} "
+            f"({first_line(error)}); check the address, and start before anything else uses JAX"
+        ) from error
+
+
+def make_mesh(options: Options) -> Mesh:
+    """From the same number of each host's devices."""
+    layout, each = options.layout, options.layout.size // options.nnodes
+    devices = []
+    for host in range(options.nnodes):
+        own = jax.local_devices(host if options.nnodes > 1 else None)
+        if len(own) < each:
+            raise FlashjaxError(
+                f"`{layout.flags}` needs {each} devices on each host, but JAX has {len(own)} "
+                f"({own[0].device_kind}); lower it, or for a CPU set JAX_NUM_CPU_DEVICES={each}"
+            )
+        devices += own[:each]
+    if options.mm_encoder_tp_mode == "weights" and layout.tensor > 1:
+        logger.info("mm_encoder_tp_mode is weights, but the vision tower runs data-parallel")
+    return Mesh.of(layout, devices)
+
+
 def _claim_gpu_share(share: float | None) -> None:
     """JAX reads its share of each GPU from the environment, once, as it starts."""
     variable = next((name for name in _SHARE_VARIABLES if os.environ.get(name)), None)
     if not backends_are_initialized():
         if share is not None or variable is None:
-            os.environ[variable or _SHARE_VARIABLES[1]] = str(share or _DEFAULT_SHARE)
+            os.environ[variable or _SHARE_VARIABLES[1]] = str(share or DEFAULT_SHARE)
     elif share is not None and os.environ.get(variable or "") != str(share):
         logger.warning(
             "gpu_memory_utilization=%s has no effect, because JAX has already started; "
@@ -76,8 +117,12 @@ def free_host_memory() -> int:
     return free
 
 
-def free_device_memory() -> int:
-    stats = jax.local_devices()[0].memory_stats()
-    if not stats or "bytes_limit" not in stats:
-        return free_host_memory()
-    return int(stats["bytes_limit"] - stats["bytes_in_use"])
+def free_device_memory(mesh: Mesh = ONE_DEVICE) -> int:
+    """On the fullest device. A host's CPU devices share its memory."""
+    devices = mesh.devices.local_devices if mesh.devices else jax.local_devices()[:1]
+    stats = [device.memory_stats() or {} for device in devices]
+    if all("bytes_limit" in each for each in stats):
+        free = min(int(each["bytes_limit"] - each["bytes_in_use"]) for each in stats)
+    else:
+        free = free_host_memory() // len(devices)
+    return hosts.least(free) if mesh.devices else free

@@ -7,19 +7,18 @@ from flax import nnx
 
 from flashjax import device
 from flashjax.checkpoint.config_file import read_config
-from flashjax.checkpoint.manifest import check_names, check_tensors, tensor_specs, weights_of
-from flashjax.checkpoint.shards import read_headers, read_index, shard_names
-from flashjax.checkpoint.source import CONFIG, INDEX, TOKENIZER, Source
-from flashjax.checkpoint.weights import EngramPlace, read_weights
+from flashjax.checkpoint.manifest import check_tensors, tensor_specs
+from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
+from flashjax.checkpoint.weights import EngramPlace, read_weights, spread_weights
+from flashjax.engine.sizing import TABLE_SHARE, tables_fit_on_device
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.model.transformer import EngramHost, Numerics, Origin, Transformer
 from flashjax.options import Options
+from flashjax.placement import check_layout, footprint
 from flashjax.report import size_text
-
-_AUTO_SHARE = 0.8  # Of the memory that is left, the most that `auto` gives to the Engram tables.
-_FLOAT32_SIZES = {"F32": 1, "BF16": 2, "F8_E4M3": 4, "I8": 8, "F8_E8M0": 0}
+from sharding import hosts
 
 
 def _adapt(model: Transformer, options: Options) -> None:
@@ -28,12 +27,14 @@ def _adapt(model: Transformer, options: Options) -> None:
     dtype: str = options.dtype
     if dtype == "auto":
         dtype = "float32" if backend.on_cpu else "bfloat16"
-    model.numerics = Numerics(dtype, options.kv_cache_dtype == "packed", backend)
     if model.config.draft_layers and not options.wants_drafter:
         del model.drafter
     if model.config.vision and options.language_model_only:
         for part in "vision", "aligner", "image_start", "image_newline", "image_end":
             delattr(model, part)
+    check_layout(model, options.layout)
+    mesh = device.make_mesh(options)
+    model.numerics = Numerics(dtype, options.kv_cache_dtype == "packed", backend, mesh)
 
 
 def origin_of(module: Transformer) -> Origin:
@@ -56,7 +57,8 @@ class Adopter:
         _adapt(self.model, options)
         self.hasher = cast(NgramHasher, host.hasher) if host else None
         self.engram = "as loaded"
-        self.free_after_loading = device.free_device_memory()
+        spread_weights(self.model)
+        self.free_after_loading = device.free_device_memory(self.model.numerics.mesh)
 
     def read(self) -> Transformer:
         return self.model
@@ -84,12 +86,7 @@ class Loader:
         self.hasher = NgramHasher.of(config, self.tokenizer) if config.engram_layer_ids else None
 
     def read(self) -> Transformer:
-        names = shard_names(self.source.folder)
-        expected = tensor_specs(self.model)
-        if self.source.on_hub and (self.source.folder / INDEX).exists():
-            check_names(expected, read_index(self.source.folder))
-        self.source.fetch(names)
-        tensors = read_headers(self.source.folder, names)
+        tensors = self.source.tensors(expected := tensor_specs(self.model))
         check_tensors(expected, tensors)
         tables = read_weights(self.model, tensors, self.engram)
         if self.hasher:
@@ -101,32 +98,36 @@ class Loader:
 
     def _place_weights(self, options: Options) -> tuple[EngramPlace, int]:
         """Where the Engram tables go, and how much device memory that leaves."""
-        tables = others = 0
-        for weight in weights_of(self.model):
-            size = weight.size * (_FLOAT32_SIZES[weight.spec.dtype] if self._dequantize else 1)
-            if weight.variable.declaration.axes[0] == "engram_rows":
-                tables += size
-            else:
-                others += size
-        on_cpu, free = self.model.numerics.backend.on_cpu, device.free_device_memory()
+        mesh, on_cpu = self.model.numerics.mesh, self.model.numerics.backend.on_cpu
+        others, shards, tables = footprint(self.model, mesh, self._dequantize)
+        free = device.free_device_memory(mesh)
         if others > free:
-            cure = "use a machine with more memory" if on_cpu else "use a GPU with more memory"
+            cure = (
+                "use a machine with more memory" if on_cpu else "use more GPUs: see `flashjax plan`"
+            )
             raise FlashjaxError(
-                f"the weights that must be resident take {size_text(others)}, but "
+                f"the weights that must be resident take {size_text(others)} a device, but "
                 f"{size_text(free)} of {'host' if on_cpu else 'GPU'} memory is free; {cure}"
                 + (", or load without dequantize" if self._dequantize else "")
             )
-        room: dict[EngramPlace, float] = {
-            "device": free - others,
-            "host": free - others if on_cpu else device.free_host_memory(),
-            "disk": float("inf"),
+        sharing = mesh.size // options.nnodes if on_cpu else 0  # Devices that use host memory.
+        host = hosts.least(device.free_host_memory()) if mesh.devices else device.free_host_memory()
+        needs: dict[EngramPlace, tuple[int, float]] = {
+            "device": (shards, free - others),
+            "host": (tables, (free - others) * sharing if on_cpu else host),
+            "disk": (0, float("inf")),
         }
-        if options.engram == "auto":
-            place = next(place for place in room if tables <= room[place] * _AUTO_SHARE)
-        elif tables > room[place := options.engram]:
+        place = options.engram
+        if place == "auto" and tables_fit_on_device(self.model, options, shards, free - others):
+            place = "device"
+        elif place == "auto":
+            # On a CPU, the host's memory is the device's.
+            place = "host" if not on_cpu and tables <= host * TABLE_SHARE else "disk"
+        size, room = needs[place]
+        if size > room:
             raise FlashjaxError(
-                f"the Engram tables take {size_text(tables)}, but {size_text(room[place])} of "
+                f"the Engram tables take {size_text(size)}, but {size_text(room)} of "
                 f'{place} memory is left for them; set engram to "disk" or "auto"'
             )
-        resident = place == "device" or (place == "host" and on_cpu)
-        return place, free - others - (tables if resident else 0)
+        resident = {"device": shards, "host": tables // sharing if on_cpu else 0, "disk": 0}[place]
+        return place, free - others - resident

@@ -5,7 +5,9 @@ import typing
 from typing import Any, Literal
 
 from flashjax.errors import is_integer, is_number, require, require_integer, require_known
+from sharding.layout import Layout
 
+RELEASE_ID = "deepseek-ai/DeepSeek-V4.1-Flash"
 DEMO = "demo"
 """The name of the bundled model. A folder of that name is reached as ./demo."""
 
@@ -61,6 +63,30 @@ class Options:
     adaptive_verification: bool = True
     """Verify only the drafts that are likely to pay for their time."""
 
+    tensor_parallel_size: int = 1
+    """Devices that share each request: heads, expert width and the vocabulary are split."""
+
+    data_parallel_size: int = 1
+    """Ranks, each with its own requests and cache. They share the experts."""
+
+    enable_expert_parallel: bool = False
+    """Give each device whole experts, and not a slice of every expert."""
+
+    mm_encoder_tp_mode: Literal["data", "weights"] = "data"
+    """The vision tower takes an image on each device. weights is accepted, and does the same."""
+
+    nnodes: int = 1
+    """Hosts. Run the same command on each; the first takes the requests."""
+
+    node_rank: int = 0
+    """This host's number."""
+
+    master_addr: str = "127.0.0.1"
+    """The first host's address."""
+
+    master_port: int = 29501
+    """A free port there."""
+
     language_model_only: bool = False
     """Leave the vision tower unloaded, and refuse images."""
 
@@ -81,10 +107,26 @@ class Options:
                 require_integer(name, value, least, optional=True)
             if is_integer(value):  # NumPy's would overflow, and lack some of int's methods.
                 object.__setattr__(self, name, int(value))
-        require_integer("long_prefill_token_threshold", self.long_prefill_token_threshold, 0)
+        for name in "long_prefill_token_threshold", "node_rank":
+            require_integer(name, getattr(self, name), 0)
+        for name in "tensor_parallel_size", "data_parallel_size", "nnodes", "master_port":
+            require_integer(name, getattr(self, name), 1)
+        require(self.node_rank < self.nnodes, "node_rank", self.node_rank, "below nnodes")
+        require(self.master_port < 2**16, "master_port", self.master_port, "below 65536")
+        require(isinstance(self.master_addr, str), "master_addr", self.master_addr, "an address")
+        devices = self.layout.size
+        require(
+            devices % self.nnodes == 0, "nnodes", self.nnodes, f"a divisor of tp * dp, {devices}"
+        )
         share = self.gpu_memory_utilization
         holds = share is None or (is_number(share) and 0 < share <= 1)
         require(holds, "gpu_memory_utilization", share, "above 0 and at most 1")
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(
+            self.data_parallel_size, self.tensor_parallel_size, self.enable_expert_parallel
+        )
 
     @property
     def wants_drafter(self) -> bool:

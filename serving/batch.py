@@ -42,7 +42,8 @@ def run_batch(source: Path, target: Path, settings: Settings, load: Callable[[],
         jobs = iter(prepared.to_iter_dataset(grain.ReadOptions(2, prefetch_buffer_size=16)))
         with progress("Answering", len(lines) - skipped) as advance:
             while results.count < len(lines):
-                room = engine.scheduler.limits.max_num_seqs - len(engine.scheduler.waiting)
+                limits = engine.scheduler.limits
+                room = limits.ranks * limits.max_num_seqs - len(engine.scheduler.waiting)
                 while room > 0 and len(held) < _MOST_HELD and (job := next(jobs, None)):
                     held.append(job)
                     if isinstance(job.work, Exchange):

@@ -31,6 +31,8 @@ def serve(
     """
     settings, keywords = server.settings(model), vllm.options(options)
     unused.give_notice()
+    if options.node_rank:
+        flashjax.LLM(model, **keywords)  # Follows the first host, and exits with it.
 
     from serving import server as http
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from flashjax.cli.text import OptionFlags
 from flashjax.errors import FlashjaxError, first_line, require, require_integer, require_known
 from flashjax.options import Options
 from flashjax.report import logger
@@ -95,7 +96,7 @@ _TEMPLATE_SETTINGS = ("thinking", "enable_thinking", "reasoning_effort")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ServeOptions(Options):
+class ServeOptions(OptionFlags):
     kv_cache_dtype: Literal["packed", "float32", "fp8", "auto"] = "packed"  # type: ignore[assignment]
     """packed (also fp8 and auto) is the cache that the model was trained with."""
 
@@ -105,12 +106,6 @@ class ServeOptions(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VllmFlags:
-    tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
-    """Only 1."""
-
-    data_parallel_size: Annotated[int, Parameter(alias="-dp")] = 1
-    """Only 1."""
-
     swa_bounded_replay: bool | None = None
     """The same as --decoder-replay bounded; its negation is exact."""
 
@@ -122,10 +117,6 @@ class VllmFlags:
 
     def options(self, given: ServeOptions) -> dict[str, Any]:
         options = dataclasses.asdict(given)
-        for name in "tensor_parallel_size", "data_parallel_size":
-            require(
-                getattr(self, name) == 1, _flag(name), getattr(self, name), "1: one device is used"
-            )
         if given.kv_cache_dtype in ("fp8", "auto"):
             options["kv_cache_dtype"] = "packed"
         if self.swa_bounded_replay is not None:

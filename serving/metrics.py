@@ -8,6 +8,7 @@ from typing import Any
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from flashjax.engine.ranks import Ranks
 from flashjax.engine.request import Request
 from flashjax.engine.scheduler import Scheduler
 from flashjax.report import logger
@@ -121,7 +122,7 @@ class Metrics:
             if line.tokens > 1:
                 self._tpot.observe((now - line.first_token) / (line.tokens - 1))
 
-    def observe_engine(self, scheduler: Scheduler, waiting: int) -> None:
+    def observe_engine(self, scheduler: Scheduler | Ranks, waiting: int) -> None:
         self._running.set(len(scheduler.running))
         self._waiting.set(waiting)
         self._pages.set(scheduler.pages.capacity)

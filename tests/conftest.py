@@ -98,7 +98,7 @@ def drafts_seen(monkeypatch):
 
     def record(self, cache, blocks, verdict, size=None):
         cache, drafts = draft(self, cache, blocks, verdict, size)
-        for index, ((request, _), rows) in enumerate(zip(blocks, rows_of(blocks), strict=True)):
+        for index, ((request, _), rows) in enumerate(zip(blocks, rows_of(blocks, 0), strict=True)):
             known = len(request.token_ids) + int(jax.device_get(verdict.stands)[rows].sum())
             seen.append(
                 (request, known, jax.tree.map(lambda a, i=index: a[i], jax.device_get(drafts)))

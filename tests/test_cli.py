@@ -137,3 +137,16 @@ def test_an_installed_copy_runs_from_another_folder(tmp_path, source):
     run(uv, "pip", "install", "--python", "env/bin/python", package)
     answer = run("env/bin/flashjax", "chat", "naive", "--no-thinking", *GREEDY)
     assert answer == SHORT["greedy_text"] + "\n"
+
+
+@pytest.mark.slow
+def test_selftest(capsys, monkeypatch):
+    sizes = ["--max-num-batched-tokens=8", "--max-num-seqs=1", "--kernels=pallas"]
+    assert main(["selftest", *sizes]) == 0
+    report = capsys.readouterr().out
+    assert len(re.findall("^ok ", report, re.MULTILINE)) == 10
+    assert "pallas (interpreted)" in report
+
+    monkeypatch.setattr("pallas_kernels.experts.routed_experts", lambda x, *_: 0 * x)
+    assert main(["selftest", *sizes]) == 2
+    assert capsys.readouterr().out.count("FAIL routed experts") == 2

@@ -147,6 +147,8 @@ def test_an_all_zero_row(engine, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kv_cache_dtype=cache)
     ids = prompt_of("odd")[:29]
     clean, embedding = llm.logits(ids), llm._engine.runner.forward._embedding
-    monkeypatch.setattr(llm._engine.runner.forward, "_embedding", embedding.at[767].set(0))
+    monkeypatch.setattr(
+        llm._engine.runner.forward, "_embedding", embedding.replace(embedding[...].at[767].set(0))
+    )
     assert np.isfinite(llm.logits([767] * 29)).all()
     assert_close(llm.logits([*ids[:20], 767, *ids[21:]])[:20], clean[:20], tolerance=0)

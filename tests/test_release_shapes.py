@@ -203,7 +203,7 @@ def test_a_long_chunk_at_a_million_tokens_has_bounded_scratch_and_copies_no_pool
     for half in forward.encoder, forward.decoder:
         for call, leaves in zip(half.calls, half.weights, strict=True):
             name = call.function.__name__
-            if (name, call.layer) in [("compress", 20), ("select", 20), ("select", 24)]:
+            if (name, call.layer) in [("compressor", 20), ("indexer", 20), ("indexer", 24)]:
                 owned = LayerCache(pages=cache.pages[20])
                 step = call.function.lower(
                     leaves, owned, cache.page_table, carry, (batch.tokens, None)

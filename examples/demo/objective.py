@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.cache.layout import WINDOW_FORMAT
-from flashjax.engine.vision import span_vectors
+from flashjax.engine.vision import Tower, span_vectors
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
 from flashjax.model.hyper import collapse
@@ -18,6 +18,7 @@ from flashjax.model.transformer import Transformer
 from flashjax.model.whole import WholeContext
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend
+from sharding.layout import Layout
 
 
 class Losses(NamedTuple):
@@ -34,7 +35,9 @@ def losses(model: Transformer, row: Any, dense: Bool[Array, ""]) -> Losses:
     config, backend = model.config, model.numerics.backend
     context: Any = _PackedContext(backend, True, len(row.ids), row=row, dense=dense)
     carry = stages.embed(model.embed.weight[...], row.ids, config, jnp.float32)
-    vectors = jax.vmap(span_vectors, (None, 0, 0))(model, row.patches, row.layouts)
+    vectors = jax.vmap(span_vectors, (None, 0, 0, None))(
+        Tower.of(model), row.patches, row.layouts, backend
+    )
     pasted = vectors.reshape(-1, 1, config.hidden_size)[row.image_rows]
     carry = carry._replace(stream=jnp.where(context.in_image[:, None, None], pasted, carry.stream))
     for run, modules, layer in model.stages():
@@ -113,6 +116,7 @@ class _DraftContext:
     in_image: Bool[Array, " drafts"]
     seen: Bool[Array, "anchors window"]
     window: Any = None
+    mesh: Layout = dataclasses.field(default_factory=Layout)
 
     def attend(
         self, queries: Array, kv: Array, groups: None, sink: Array, window: int

@@ -117,8 +117,7 @@ class RowMaker:
         for index, blank in enumerate(patches):
             blank.place[0] = 0  # Attention over no patch at all would give NaN.
             if index < len(spans):
-                for whole, part in zip(blank, self._images.patches(spans[index]), strict=True):
-                    whole[: len(part)] = part
+                patches[index] = self._images.patches(spans[index], len(blank.place))
                 layouts[index] = self._images.layout(spans[index].grid)
         return jax.tree.map(lambda *arrays: np.stack(arrays), *patches), layouts
 

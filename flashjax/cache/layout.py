@@ -96,10 +96,6 @@ class CacheLayout:
         return size_in_bytes(self.abstract().pages) // (self.ranks * self.num_pages)
 
 
-def zeros[T](abstract: T) -> T:
-    return jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), abstract)
-
-
 def size_in_bytes(arrays: Any) -> int:
     """Of a tree of arrays, real or abstract."""
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(arrays))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from flashjax.checkpoint.shards import ITEM_SIZES, Tensor, TensorSpec
+from flashjax.checkpoint.shards import ITEM_SIZES, TensorSpec
+from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.errors import FlashjaxError
 from flashjax.model.transformer import Transformer
 
@@ -67,7 +68,7 @@ def check_names(expected: Collection[str], tensors: Collection[str]) -> None:
         raise FlashjaxError(f"the checkpoint has the unexpected tensor {_some(extra)}; {_CURE}")
 
 
-def check_tensors(expected: Mapping[str, TensorSpec], tensors: Mapping[str, Tensor]) -> None:
+def check_tensors(expected: Mapping[str, TensorSpec], tensors: Mapping[str, AnyTensor]) -> None:
     check_names(expected, tensors)
     for name, spec in expected.items():
         if (found := tensors[name].spec) != spec:

@@ -42,7 +42,8 @@ def save_module(module: Transformer, folder: str | os.PathLike[str]) -> None:
 
     def pieces(name: str, _: TensorSpec) -> Iterator[np.ndarray]:
         if (rows := tables.get(name)) is not None:
-            yield from (rows[i : i + _TABLE_ROWS] for i in range(0, len(rows), _TABLE_ROWS))
+            for start in range(0, len(rows), _TABLE_ROWS):
+                yield rows[np.arange(start, min(start + _TABLE_ROWS, len(rows)))]
             return
         weight, index = places[name]
         array = weight.variable.get_value()

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import UInt8
 
 from flashjax.checkpoint.config_file import read_json
-from flashjax.checkpoint.source import INDEX, SINGLE_SHARD
 from flashjax.errors import FlashjaxError, first_line
 
+INDEX, SINGLE_SHARD = "model.safetensors.index.json", "model.safetensors"
 ITEM_SIZES = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1}
 _MAX_HEADER = 100_000_000  # The format's own limit.
 
@@ -42,7 +42,11 @@ class Tensor(NamedTuple):
         with self.path.open("rb") as file:
             file.seek(self.start + offset)
             if file.readinto(buffer.data) != len(buffer):
-                raise _damaged(self.path, "was cut off while it was being read")
+                raise damaged(self.path, "was cut off while it was being read")
+
+    def mapped_rows(self) -> Any:
+        """Something that gives rows of bytes for an array of row numbers."""
+        return self.mapped().reshape(self.spec.shape[0], -1)
 
     def mapped(self) -> UInt8[np.ndarray, " bytes"]:
         """The bytes in place, for reading at random."""
@@ -63,7 +67,7 @@ def read_index(folder: Path) -> dict[str, str]:
     weight_map: Any = read_json(folder / INDEX).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise _damaged(folder / INDEX, "has no weight_map from tensors to files in its folder")
+        raise damaged(folder / INDEX, "has no weight_map from tensors to files in its folder")
     return weight_map
 
 
@@ -85,12 +89,12 @@ def read_header(path: Path) -> dict[str, Tensor]:
         with path.open("rb") as file:
             size, length = path.stat().st_size, int.from_bytes(file.read(8), "little")
             if length > _MAX_HEADER or 8 + length > size:
-                raise _damaged(path, "is cut off, or is not a safetensors file")
+                raise damaged(path, "is cut off, or is not a safetensors file")
             header = file.read(length)
     except FileNotFoundError:
-        raise _damaged(path, "is missing") from None
+        raise damaged(path, "is missing") from None
     except OSError as error:
-        raise _damaged(path, f"cannot be read ({first_line(error)})") from error
+        raise damaged(path, f"cannot be read ({first_line(error)})") from error
     try:
         tensors = {
             name: Tensor(
@@ -108,12 +112,12 @@ def read_header(path: Path) -> dict[str, Tensor]:
             if not sized or tensor.start < 8 + length:
                 raise ValueError(tensor)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _damaged(path, "has a damaged header") from error
+        raise damaged(path, "has a damaged header") from error
     if (needed := max((tensor.end for tensor in tensors.values()), default=0)) > size:
-        raise _damaged(path, f"is cut off at {size:,} of {needed:,} bytes")
+        raise damaged(path, f"is cut off at {size:,} of {needed:,} bytes")
     return tensors
 
 
-def _damaged(path: Path, fault: str) -> FlashjaxError:
+def damaged(path: Path, fault: str) -> FlashjaxError:
     kind = "shard" if path.suffix == ".safetensors" else "file"
     return FlashjaxError(f"the {kind} {path} {fault}; download or copy it again")

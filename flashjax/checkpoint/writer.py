@@ -1,22 +1,23 @@
 """Writing safetensors shards from a stream of bytes, so that no tensor has to fit in memory."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from flashjax.checkpoint.shards import ITEM_SIZES, TensorSpec
-from flashjax.checkpoint.source import CONFIG, INDEX
+from flashjax.checkpoint.shards import INDEX, ITEM_SIZES, TensorSpec
+from flashjax.checkpoint.source import CONFIG
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.report import progress, size_text
 
 _SHARD_SIZE = 2**31
 
 
-type Pieces = Callable[[str, TensorSpec], Iterable[np.ndarray]]
-"""Gives a tensor's bytes, in order."""
+type Pieces = Callable[[str, TensorSpec], Iterable[np.ndarray | int]]
+"""Gives a tensor's bytes, in order. A number stands for a hole of that many."""
 
 
 def require_empty(folder: Path) -> None:
@@ -25,11 +26,15 @@ def require_empty(folder: Path) -> None:
 
 
 def write_checkpoint(
-    folder: Path, specs: Mapping[str, TensorSpec], pieces: Pieces, files: Mapping[str, bytes]
+    folder: Path,
+    specs: Mapping[str, TensorSpec],
+    pieces: Pieces,
+    files: Mapping[str, bytes],
+    sparse: bool = False,
 ) -> None:
     """Into a new or empty folder, which a failure leaves empty."""
     require_empty(folder)
-    size = sum(spec.size for spec in specs.values())
+    size = 0 if sparse else sum(spec.size for spec in specs.values())
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if size > (free := shutil.disk_usage(folder).free):
@@ -71,7 +76,14 @@ def write_shards(folder: Path, specs: Mapping[str, TensorSpec], pieces: Pieces) 
                 file.write(encode_header({name: specs[name] for name in names}))
                 for name in names:
                     for piece in pieces(name, specs[name]):
-                        advance(file.write(piece.view(np.uint8).data))
+                        if isinstance(piece, int):
+                            file.seek(piece, os.SEEK_CUR)
+                        advance(
+                            piece
+                            if isinstance(piece, int)
+                            else file.write(piece.view(np.uint8).data)
+                        )
+                file.truncate()
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
 

@@ -10,6 +10,7 @@ from importlib import metadata
 
 import cyclopts
 
+from flashjax.cli.selftest import selftest
 from flashjax.cli.text import chat, generate
 from flashjax.errors import FlashjaxError
 
@@ -23,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     app.command(generate)
     app.command(chat)
+    app.command(selftest)
     for entry in metadata.entry_points(group="flashjax.commands"):
         app.command(entry.load(), name=entry.name)
     try:

@@ -39,6 +39,15 @@ class _SamplingFlags(SamplingParams):
     """End at any of these tokens, which are left out of the text."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptionFlags(Options):
+    tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
+    """Devices that share each request: heads, expert width and the vocabulary are split."""
+
+    data_parallel_size: Annotated[int, Parameter(alias="-dp")] = 1
+    """Ranks, each with its own requests and cache. They share the experts."""
+
+
 def flag_group(name: str) -> Group:
     def refuse_fractions(arguments: ArgumentCollection) -> None:
         """The parser would round them, and so make --top-k 0.9 greedy."""
@@ -50,8 +59,8 @@ def flag_group(name: str) -> Group:
 
 
 SamplingFlags = Annotated[_SamplingFlags, Parameter(name="*", group=flag_group("Sampling"))]
-EngineFlags = Annotated[Options, Parameter(name="*", group=flag_group("Engine"))]
-_DEFAULT_PARAMS, DEFAULT_OPTIONS = _SamplingFlags(), Options()
+EngineFlags = Annotated[OptionFlags, Parameter(name="*", group=flag_group("Engine"))]
+_DEFAULT_PARAMS, DEFAULT_OPTIONS = _SamplingFlags(), OptionFlags()
 
 
 def generate(

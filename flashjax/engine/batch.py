@@ -1,11 +1,10 @@
 """A step's inputs, laid out on the host and padded to a size that has been compiled."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Int32
 
@@ -34,9 +33,45 @@ def bucket_for(size: int, sizes: Sequence[int]) -> int:
     return next(bucket for bucket in sizes if bucket >= size)
 
 
-def first_rows(chunks: Sequence[Chunk]) -> list[int]:
-    """Where each chunk starts in the flat run."""
-    return list(itertools.accumulate((c.end - c.start for c in chunks), initial=0))[:-1]
+type Run = tuple[int, int]
+"""A rank, and a number of rows that belong together."""
+
+
+def busiest(runs: Iterable[Run]) -> int:
+    """The most rows that any rank has. All the ranks are padded to one size."""
+    totals: Counter[int] = Counter()
+    for rank, rows in runs:
+        totals[rank] += rows
+    return max(totals.values(), default=0)
+
+
+def lay_out(runs: Iterable[Run], size: int) -> list[int]:
+    """Where each run starts, with the ranks end to end and `size` rows for each."""
+    starts, filled = [], Counter[int]()
+    for rank, rows in runs:
+        starts.append(rank * size + filled[rank])
+        filled[rank] += rows
+    return starts
+
+
+def runs_of(chunks: Iterable[Chunk]) -> list[Run]:
+    return [(chunk.request.rank, chunk.end - chunk.start) for chunk in chunks]
+
+
+def first_rows(chunks: Sequence[Chunk], size: int) -> list[int]:
+    return lay_out(runs_of(chunks), size)
+
+
+def fields_by_rank(fields: np.ndarray, ranks: int) -> np.ndarray:
+    """From [fields, ranks * rows] to [ranks * fields, rows]."""
+    return fields.reshape(len(fields), ranks, -1).swapaxes(0, 1).reshape(ranks * len(fields), -1)
+
+
+def for_one_rank(indices: Sequence[int], rank: int, ranks: int) -> Int32[np.ndarray, " ranks*n"]:
+    """The other ranks get indices that are out of range, so what they write there is dropped."""
+    spread = np.full((ranks, len(indices)), 2**30, np.int32)
+    spread[rank] = indices
+    return spread.reshape(-1)
 
 
 class BatchBuilder(NamedTuple):
@@ -44,19 +79,21 @@ class BatchBuilder(NamedTuple):
     block_size: int
     hasher: NgramHasher | None
     host_tables: dict[int, HostTable]
+    ranks: int = 1
 
     def build(self, chunks: Sequence[Chunk], size: int, decoder: bool) -> Batch:
         """For one half of the model."""
         config, block_size = self.config, self.block_size
         border = config.first_decoder_layer if config.kv_source_layer_ids else -1
         layers = [layer for layer in config.engram_layer_ids if (layer > border) == decoder]
-        fields = np.zeros((len(Tokens._fields), size), np.int32)
+        fields = np.zeros((len(Tokens._fields), self.ranks * size), np.int32)
         row_ids = np.zeros(
-            (size, len(config.engram_layer_ids), config.engram_rows_per_token), np.int32
+            (self.ranks * size, len(config.engram_layer_ids), config.engram_rows_per_token),
+            np.int32,
         )
         tokens: Any = Tokens(*fields)
         tokens.position[:] = -1
-        for (request, start, end), first in zip(chunks, first_rows(chunks), strict=True):
+        for (request, start, end), first in zip(chunks, first_rows(chunks, size), strict=True):
             rows, positions, route = (
                 slice(first, first + end - start),
                 np.arange(start, end),
@@ -75,9 +112,9 @@ class BatchBuilder(NamedTuple):
                 row_ids[rows] = self._hash(self.hasher, request, start, end)
         lookups: dict[int, Any] = {}
         for layer in layers:
-            ids = row_ids[:, config.engram_layer_ids.index(layer)]
+            ids = row_ids[:, config.engram_layer_ids.index(layer)].reshape(self.ranks, size, -1)
             lookups[layer] = self.host_tables[layer](ids) if layer in self.host_tables else ids
-        return jax.tree.map(lambda array: array[None], Batch(fields, lookups))
+        return Batch(fields_by_rank(fields, self.ranks).reshape(self.ranks, -1, size), lookups)
 
     def _hash(self, hasher: NgramHasher, request: Request, start: int, end: int) -> np.ndarray:
         origin = max(start - self.config.engram_max_ngram_size + 1, 0)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from jax.profiler import TraceAnnotation
 
+from flashjax.engine.ranks import Ranks
 from flashjax.engine.request import Request
 from flashjax.engine.runner import Runner
 from flashjax.engine.scheduler import Scheduler
@@ -21,7 +22,9 @@ class Engine:
     Nobody queues for the lock: it is not fair, and a thread that steps in a loop would keep it.
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, speculation: Speculation) -> None:
+    def __init__(
+        self, scheduler: Scheduler | Ranks, runner: Runner, speculation: Speculation
+    ) -> None:
         self.scheduler, self.speculation = scheduler, speculation
         self.runner: Runner | None = runner
         self._arrivals: deque[Request] = deque()
@@ -49,7 +52,7 @@ class Engine:
 
     def cancel(self, requests: Sequence[Request]) -> None:
         """Never waits: a dropped stream may be collected during this thread's own step."""
-        with _uninterrupted(), self._turn() as ours:
+        with uninterrupted(), self._turn() as ours:
             for request in requests:
                 request.finish_reason = request.finish_reason or "abort"
             if ours:  # Otherwise the step that is running retires them.
@@ -61,7 +64,7 @@ class Engine:
             self.step()
 
     def _step(self) -> None:
-        with _uninterrupted():
+        with uninterrupted():
             self._retire()
             if self._closing:
                 self.runner = None
@@ -69,21 +72,21 @@ class Engine:
             return
         if self._step_was_cut_short:
             # The step used up its cache and returned none, so everyone starts over.
-            with _uninterrupted():
+            with uninterrupted():
                 self.scheduler.restart()
             self.runner.reset()
-        with _uninterrupted(), TraceAnnotation("schedule"):
+        with uninterrupted(), TraceAnnotation("schedule"):
             self.speculation.plan(self.scheduler.running)
             chunks = self.scheduler.schedule()
             self._step_was_cut_short = bool(chunks)
         if not chunks:
             return
         with self.speculation.timing(chunks):
-            outcomes = self.runner.run(chunks, self.scheduler.residency.drain())
-        with _uninterrupted(), TraceAnnotation("record"):
+            outcomes = self.runner.run(chunks, self.scheduler.drain())
+        with uninterrupted(), TraceAnnotation("record"):
             for chunk, outcome in zip(chunks, outcomes, strict=True):
                 chunk.request.advance(chunk.end, outcome)
-                self.scheduler.residency.record(chunk.request)
+                self.scheduler.record(chunk.request)
             self._retire()
             self._step_was_cut_short = False
 
@@ -100,7 +103,7 @@ class Engine:
         """Holds the lock if it is free, and says whether it was."""
         ours = False
         try:
-            with _uninterrupted():
+            with uninterrupted():
                 ours = self._lock.acquire(blocking=False)
             yield ours
         finally:
@@ -111,7 +114,7 @@ class Engine:
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Hold back Ctrl-C until the books balance again."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):

@@ -11,9 +11,17 @@ from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
-from flashjax.engine.batch import Batch, bucket_for, buckets
-from flashjax.engine.forward import Program, executable
-from flashjax.engine.sampling import Block, Settings, Verdict, choose, pack_settings, rows_of
+from flashjax.engine.batch import Batch, bucket_for, buckets, busiest, fields_by_rank
+from flashjax.engine.forward import Program, compiler_options
+from flashjax.engine.sampling import (
+    Block,
+    Settings,
+    Verdict,
+    choose,
+    pack_settings,
+    rows_of,
+    runs_of,
+)
 from flashjax.engine.scheduler import Limits
 from flashjax.model import stages
 from flashjax.model.context import Carry
@@ -21,35 +29,45 @@ from flashjax.model.dspark import Draft
 from flashjax.model.paged import Tokens
 from flashjax.model.transformer import Transformer
 from pallas_kernels.backend import Backend
+from sharding.mesh import Mesh, per_rank
 
 
 class Drafting:
     def __init__(self, model: Transformer, limits: Limits, fused: bool) -> None:
         self._config, self._dtype = model.config, model.numerics.dtype
         self.sizes = buckets(min(limits.max_num_seqs, limits.max_num_batched_tokens))
-        self._embedding = model.embed.stored
+        self._embedding, self._mesh = model.embed.weight, model.numerics.mesh
         self._blocks = Program(model.drafter.stages(), model, fused, model.config.dspark_block_size)
         self._head_weights, structure = jax.tree.flatten((model.drafter.head, model.head))
-        self._head = _compiled_head(structure, model.numerics.backend)
+        self._head = _compiled_head(structure, model.numerics.backend, self._mesh)
 
     def __call__(
         self, cache: Cache, blocks: Sequence[Block], verdict: Verdict, size: int | None = None
     ) -> tuple[Cache, Draft]:
-        """Draft on from the last token that each request is about to get."""
-        size = size or bucket_for(len(blocks), self.sizes)
-        sequences = np.zeros((5, self.sizes[-1]), np.int32)
-        for index, ((request, _), rows) in enumerate(zip(blocks, rows_of(blocks), strict=True)):
+        """Draft on from the last token that each request is about to get.
+
+        The result has a row for each request, laid out by rank.
+        """
+        mesh, config, capacity = self._mesh, self._config, self.sizes[-1]
+        plain, sampled = [Block(request) for request, _ in blocks], len(verdict.tokens) // mesh.data
+        size = size or bucket_for(busiest(runs_of(plain)), self.sizes)
+        sequences = np.zeros((5, mesh.data * capacity), np.int32)
+        places = zip(blocks, rows_of(plain, capacity), rows_of(blocks, sampled), strict=True)
+        for (request, drafts), column, rows in places:
+            first = rows.start % sampled
             place = request.slot, request.route.decoder_start, len(request.token_ids)
-            sequences[:, index] = (*place, rows.start, rows.stop)
-        latest = _latest_tokens(verdict, sequences)
-        fields, carry = _draft_blocks(self._embedding, latest, size, self._config, self._dtype)
+            sequences[:, column.start] = (*place, first, first + len(drafts) + 1)
+        latest = _latest_tokens(mesh, verdict, fields_by_rank(sequences, mesh.data))
+        fields, carry = _draft_blocks(
+            mesh, self._embedding, latest, size=size, config=config, dtype=self._dtype, mesh=mesh
+        )
         cache, carry = self._blocks(cache, carry, Batch(fields, {}))
-        plain = [Block(request) for request, _ in blocks]
-        settings = pack_settings(plain, size, self._config.vocab_size)
+        packed = pack_settings(plain, size, config.vocab_size, mesh.data)
+        settings = (fields_by_rank(array, mesh.data) for array in packed)
         return cache, self._head(self._head_weights, carry, fields, *settings)
 
 
-@jax.jit
+@per_rank()
 def _latest_tokens(
     verdict: Verdict, sequences: Int32[Array, "5 capacity"]
 ) -> Int32[Array, "4 capacity"]:
@@ -64,9 +82,14 @@ def _latest_tokens(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@per_rank()
 def _draft_blocks(
-    embedding: Array, latest: Int32[Array, "4 capacity"], size: int, config: ModelConfig, dtype: str
+    embedding: Any,
+    latest: Int32[Array, "4 capacity"],
+    size: int,
+    config: ModelConfig,
+    dtype: str,
+    mesh: Mesh,
 ) -> tuple[Int32[Array, "ranks fields tokens"], Carry]:
     """Each sequence's latest token, followed by noise."""
     block = config.dspark_block_size
@@ -83,22 +106,25 @@ def _draft_blocks(
         in_image=zeros,
     )
     return jnp.stack(tokens).astype(jnp.int32)[None], stages.embed(
-        embedding, tokens.id, config, dtype
+        embedding[...], tokens.id, config, dtype, mesh
     )
 
 
 @functools.cache
-def _compiled_head(structure: Any, backend: Backend) -> Any:
-    def draft_head(
-        weights: list[Array], carry: Carry, fields: Array, integers: Array, floats: Array
-    ) -> Draft:
-        own, shared = jax.tree.unflatten(structure, weights)
+def _compiled_head(structure: Any, backend: Backend, mesh: Mesh) -> Any:
+    def draft(heads: Any, carry: Carry, fields: Array, integers: Array, floats: Array) -> Draft:
+        own, shared = heads
         settings = Settings(*integers, *floats)
         first = Tokens(*fields[0].reshape(len(fields[0]), len(settings.slot), -1)[..., 0])
 
         def with_the_samplers_noise(logits: Array, index: Array) -> Array:
             return choose(logits, settings._replace(position=first.position + 1 + index))
 
-        return own(carry, shared, first.id, with_the_samplers_noise, backend)
+        return own(carry, shared, first.id, with_the_samplers_noise, backend, mesh)
 
-    return executable(draft_head, backend)
+    def draft_head(weights: list[Array], *arrays: Any) -> Draft:
+        return mesh.map(draft, jax.tree.unflatten(structure, weights), *arrays)
+
+    return jax.jit(
+        draft_head, out_shardings=mesh.by_rank, compiler_options=compiler_options(backend)
+    )

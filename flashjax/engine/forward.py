@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int32
+from flax import nnx
+from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
@@ -23,6 +24,7 @@ from flashjax.model.paged import LayerCache, PagedContext, Tokens, write_rows
 from flashjax.model.stages import Stage
 from flashjax.model.transformer import Transformer
 from pallas_kernels.backend import Backend
+from sharding.mesh import Mesh, per_rank
 
 # XLA keeps to 256 bits unless asked, and unpacking weights is bound by arithmetic.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -39,9 +41,9 @@ _PARTS: dict[Callable[..., Carry], str] = {
 }
 
 
-def executable(function: Callable[..., Any], backend: Backend, **options: Any) -> Any:
-    """`jax.jit`, for a function that is not called from inside another."""
-    return jax.jit(function, compiler_options=_CPU_OPTIONS if backend.on_cpu else None, **options)
+def compiler_options(backend: Backend) -> dict[str, Any] | None:
+    """For a function that is not called from inside another."""
+    return _CPU_OPTIONS if backend.on_cpu else None
 
 
 class _Call(NamedTuple):
@@ -61,16 +63,15 @@ class Program:
     ) -> None:
         self._stages, self._model, self._fused = run, model, fused
         calls, self.weights = [], []
+        backend, mesh = model.numerics.backend, model.numerics.mesh
         for stage in run:
             leaves, structure = jax.tree.flatten(stage.modules)
-            function = _compiled_stage(
-                stage.run, structure, model.numerics.backend, fused, draft_block
-            )
+            function = _compiled_stage(stage.run, structure, backend, mesh, fused, draft_block)
             takes_lookup = stage.run is stages.recall
             calls.append(_Call(function, stage.layer, takes_lookup, _uses(model.config, stage)))
             self.weights.append(leaves)
         self.calls = tuple(calls)
-        self.run: Any = _run_fused if fused else _run_calls
+        self.run: Any = _fused_calls(mesh) if fused else _run_calls
 
     def __call__(
         self, cache: Cache, carry: Carry, batch: Batch, watch: Watcher | None = None
@@ -88,10 +89,11 @@ class Program:
 
 class Forward:
     def __init__(self, model: Transformer, block_size: int, fused: bool) -> None:
-        self._embed = functools.partial(
-            _embed, block_size=block_size, config=model.config, dtype=model.numerics.dtype
+        mesh, dtype = model.numerics.mesh, model.numerics.dtype
+        self._embed = _embed.compiled(
+            mesh, block_size=block_size, config=model.config, dtype=dtype, mesh=mesh
         )
-        self._embedding = model.embed.stored
+        self._embedding = model.embed.weight
         run = model.stages() + (model.drafter.context_stages() if hasattr(model, "drafter") else [])
         border = max((i + 1 for i, s in enumerate(run) if s.run is stages.compress), default=0)
         self.encoder, self.decoder = (
@@ -103,36 +105,37 @@ class Forward:
         return cache._replace(page_table=table), carry
 
 
-def take_rows(carry: Carry, rows: Int32[np.ndarray, " size"], largest: int) -> Carry:
+def take_rows(mesh: Mesh, carry: Carry, rows: Int32[np.ndarray, " size"], largest: int) -> Carry:
     """By way of a buffer of one size, so that the two halves' sizes compile apart."""
-    return _take(_pad(carry, largest), rows)
+    return _take(mesh, _pad(mesh, carry, size=largest), rows)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@per_rank()
 def _pad(carry: Carry, size: int) -> Carry:
     return jax.tree.map(lambda a: jnp.pad(a, [(0, size - len(a))] + [(0, 0)] * (a.ndim - 1)), carry)
 
 
-@jax.jit
+@per_rank()
 def _take(carry: Carry, rows: Int32[Array, " size"]) -> Carry:
     return jax.tree.map(lambda array: array[rows], carry)
 
 
-@functools.partial(jax.jit, static_argnames=("block_size", "config", "dtype"), donate_argnums=1)
+@per_rank(donate_argnums=1)
 def _embed(
-    embedding: Float[Array, "vocab hidden"],
+    embedding: nnx.Variable[Array],
     page_table: Int32[Array, "ranks slots pages"],
     fields: Int32[Array, "ranks fields tokens"],
     block_size: int,
     config: ModelConfig,
     dtype: str,
+    mesh: Mesh,
 ) -> tuple[Array, Carry]:
     """Each token also enters its own page in the table, so the host never sends the table."""
     tokens = Tokens(*fields[0])
     opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
     where = (tokens.slot, tokens.position // block_size)
     table = write_rows(page_table[0], where, tokens.page, opens_page)
-    return table[None], stages.embed(embedding, tokens.id, config, dtype)
+    return table[None], stages.embed(embedding[...], tokens.id, config, dtype, mesh)
 
 
 def _uses(config: ModelConfig, stage: Stage) -> tuple[tuple[str, str, int], ...]:
@@ -148,20 +151,31 @@ def _uses(config: ModelConfig, stage: Stage) -> tuple[tuple[str, str, int], ...]
 
 @functools.cache
 def _compiled_stage(
-    run: Callable[..., Carry], structure: Any, backend: Backend, fused: bool, draft_block: int
+    run: Callable[..., Carry],
+    structure: Any,
+    backend: Backend,
+    mesh: Mesh,
+    fused: bool,
+    draft_block: int,
 ) -> Any:
     def stage(
-        weights: list[Array], owned: LayerCache, table: Array | None, carry: Carry, inputs: Any
+        modules: Any, owned: LayerCache, table: Array | None, carry: Carry, inputs: Any
     ) -> tuple[Carry, LayerCache]:
         cache, (fields, lookup) = jax.tree.map(
             lambda by_rank: by_rank[0], (owned._replace(page_table=table), inputs)
         )
-        context = PagedContext(backend, Tokens(*fields), cache, draft_block)
-        carry = run(jax.tree.unflatten(structure, weights), carry, context, lookup)
+        context = PagedContext(backend, Tokens(*fields), cache, draft_block, mesh)
+        carry = run(modules, carry, context, lookup)
         return carry, jax.tree.map(lambda a: a[None], context.cache._replace(page_table=None))
 
-    stage.__name__ = _PARTS.get(run, run.__name__)
-    return jax.jit(stage) if fused else executable(stage, backend, donate_argnums=1)
+    def mapped(weights: list[Array], *arrays: Any) -> Any:
+        return mesh.map(stage, jax.tree.unflatten(structure, weights), *arrays)
+
+    mapped.__name__ = _PARTS.get(run, run.__name__)
+    if fused:
+        return jax.jit(mapped)
+    options = compiler_options(backend)
+    return jax.jit(mapped, donate_argnums=1, out_shardings=mesh.by_rank, compiler_options=options)
 
 
 def _run_calls(
@@ -177,4 +191,6 @@ def _run_calls(
     return cache, carry
 
 
-_run_fused = jax.jit(_run_calls, static_argnums=0, donate_argnums=2)
+@functools.cache
+def _fused_calls(mesh: Mesh) -> Any:
+    return jax.jit(_run_calls, static_argnums=0, donate_argnums=2, out_shardings=mesh.by_rank)

@@ -10,14 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.completion import Logprobs
-from flashjax.engine.batch import bucket_for, buckets
-from flashjax.engine.forward import executable
+from flashjax.engine.batch import bucket_for, buckets, busiest, lay_out
+from flashjax.engine.forward import compiler_options
 from flashjax.model.context import Carry
 from flashjax.model.hyper import collapse
 from flashjax.model.parameters import RMSNorm
 from flashjax.model.transformer import Transformer
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense import dense_product
+from sharding.collectives import whole_vocabulary
+from sharding.mesh import Mesh, PerRank, per_rank
 
 _LEAST_CAPACITY = 32  # Each pass over a prompt's rows reads the whole head.
 _TOP = 20  # Alternatives ranked on the device. For more, the host fetches the whole row.
@@ -28,32 +30,34 @@ class Head:
 
     def __init__(self, model: Transformer, most_rows: int) -> None:
         self.sizes = buckets(max(most_rows, _LEAST_CAPACITY))
-        self._norm, self._weight = jax.tree.flatten(model.norm), model.head.stored
-        self._project = _compiled_projection(model.numerics.backend)
+        self._norm, self._weight, self._mesh = model.norm, model.head.weight, model.numerics.mesh
+        self._project = _compiled_projection(model.numerics.backend, self._mesh)
 
-    def logits(self, carry: Carry, rows: Sequence[int]) -> Float32[Array, "bucket vocab"]:
-        index = np.zeros(self.sizes[-1], np.int32)
-        index[: len(rows)] = rows
-        hidden = _final_hidden(*self._norm, carry, index)
-        logits: Array = self._project(self._weight, hidden, bucket_for(len(rows), self.sizes))
-        return logits
+    def logits(self, carry: Carry, rows: Sequence[int]) -> Float32[Array, "ranks*bucket vocab"]:
+        """Each rank's rows come first in its part of the result, in order."""
+        mesh, capacity = self._mesh, self.sizes[-1]
+        ranks, local = np.divmod(rows, len(carry.pre) // mesh.data)
+        runs = [(rank, 1) for rank in ranks.tolist()]
+        index = np.zeros(mesh.data * capacity, np.int32)
+        index[lay_out(runs, capacity)] = local
+        hidden = _final_hidden(mesh, self._norm, carry, index)
+        return self._project(mesh, self._weight, hidden, size=bucket_for(busiest(runs), self.sizes))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@per_rank()
 def _final_hidden(
-    weights: list[Array], structure: Any, carry: Carry, rows: Int32[Array, " capacity"]
+    norm: RMSNorm, carry: Carry, rows: Int32[Array, " capacity"]
 ) -> Float[Array, "capacity hidden"]:
-    norm: RMSNorm = jax.tree.unflatten(structure, weights)
     return norm(collapse(jax.tree.map(lambda array: array[rows], carry)))
 
 
 @functools.cache
-def _compiled_projection(backend: Backend) -> Any:
+def _compiled_projection(backend: Backend, mesh: Mesh) -> PerRank:
     @jax.named_scope("head")
-    def head(weight: Array, hidden: Array, size: int) -> Float32[Array, "size vocab"]:
-        return dense_product(hidden[:size, None], weight, backend)
+    def head(weight: Any, hidden: Array, size: int) -> Float32[Array, "size vocab"]:
+        return whole_vocabulary(mesh, dense_product(hidden[:size, None], weight[...], backend))
 
-    return executable(head, backend, static_argnums=2)
+    return PerRank(head, compiler_options=compiler_options(backend))
 
 
 class Ranking(NamedTuple):
@@ -77,6 +81,7 @@ class Ranking(NamedTuple):
 
 
 def rank(
+    mesh: Mesh,
     logits: Float32[Array, "rows vocab"],
     tokens: Int32[Array, " rows"],
     counts: Sequence[int | None],
@@ -85,11 +90,11 @@ def rank(
     wanted = [count for count in counts if count is not None]
     if not wanted:
         return None
-    ranking: Ranking = _rank(logits, tokens)
+    ranking: Ranking = _rank(mesh, logits, tokens)
     return ranking._replace(everything=None) if 0 <= min(wanted) <= max(wanted) <= _TOP else ranking
 
 
-@jax.jit
+@per_rank()
 @jax.named_scope("logprobs")
 def _rank(logits: Float32[Array, "rows vocab"], tokens: Int32[Array, " rows"]) -> Ranking:
     logprobs = jax.nn.log_softmax(logits)

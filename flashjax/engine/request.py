@@ -68,6 +68,7 @@ class Request:
     # Its place in the cache.
     computed: int = 0  # Tokens whose keys and values are in the cache.
     pages: list[int] = dataclasses.field(default_factory=list)
+    rank: int = 0
     slot: int = -1
     route: Route = dataclasses.field(default_factory=Route)
     pause_at: int | None = None  # No chunk may run past this position.

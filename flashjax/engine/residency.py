@@ -24,11 +24,13 @@ class WindowCopy(NamedTuple):
     border: int
     entry: int
     saves: bool
+    rank: int = 0
 
 
 class TableRow(NamedTuple):
     slot: int
     pages: list[int]
+    rank: int = 0
 
 
 @dataclasses.dataclass
@@ -54,17 +56,21 @@ class Residency:
         pending, self._pending = self._pending, []
         return pending
 
+    def cached_pages(self, request: Request) -> list[int]:
+        """Never the final token's, which has to run for its logits."""
+        last = (len(request.token_ids) - 1) // self._block_size if self._sizes[1] else 0
+        return self.pages.find(self._keys(request, 0, last))
+
     def admit(self, request: Request, pages: int) -> bool:
         """Give a request that has a slot this many pages, cached where possible, and its route."""
         block, length = self._block_size, len(request.token_ids)
         caches = bool(self._sizes[1]) and not request.is_inspected
         runs_whole = request.is_inspected or bool(request.positions_to_score(length))
-        last = (length - 1) // block  # The final token always runs, for its logits.
-        found = self.pages.find(self._keys(request, 0, last)) if caches and not runs_whole else []
+        found = [] if runs_whole else self.cached_pages(request)
         if (taken := self.pages.take(pages - len(found), found)) is None:
             return False
         request.pages, hit = taken, self._resume(request, found)
-        borders = {hit.pages_end, last * block} if caches else set()
+        borders = {hit.pages_end, (length - 1) // block * block} if caches else set()
         planned = sorted(border for border in borders if border > hit.windows_end)
         exact_from = min(planned, default=length)
         request.begin(Route() if runs_whole else self._replay.route(length, exact_from, hit))

@@ -4,13 +4,19 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
 
-from flashjax.cache.layout import zeros
 from flashjax.completion import Logprobs
-from flashjax.engine.batch import BatchBuilder, bucket_for, buckets, first_rows
+from flashjax.engine.batch import (
+    BatchBuilder,
+    bucket_for,
+    buckets,
+    busiest,
+    first_rows,
+    lay_out,
+    runs_of,
+)
 from flashjax.engine.drafting import Drafting
 from flashjax.engine.forward import Forward, take_rows
 from flashjax.engine.head import Head, rank
@@ -31,14 +37,12 @@ from flashjax.report import progress
 class Runner:
     def __init__(self, model: Transformer, hasher: NgramHasher | None, limits: Limits) -> None:
         fused = not model.numerics.backend.on_cpu
-        self._watcher = functools.partial(
-            watcher, config=model.config, backend=model.numerics.backend
-        )
+        self._watcher, self._mesh = functools.partial(watcher, model=model), model.numerics.mesh
         self.layout = cache_layout(model, limits)
         self.sizes = buckets(limits.max_num_batched_tokens)
         self.forward = Forward(model, limits.block_size, fused)
         tables = model.engram_host.tables if model.engram_host else {}
-        self._builder = BatchBuilder(model.config, limits.block_size, hasher, tables)
+        self._builder = BatchBuilder(model.config, limits.block_size, hasher, tables, limits.ranks)
         self._head = Head(model, limits.sampled_rows)
         self._images = ImageEncoder(model) if hasattr(model, "vision") else None
         self._drafting = Drafting(model, limits, fused) if hasattr(model, "drafter") else None
@@ -48,31 +52,35 @@ class Runner:
         """Start from an empty cache."""
         for name in ("cache", "_snapshots", "_sampler"):  # The old may leave no room for the new.
             vars(self).pop(name, None)
-        layout = self.layout
-        self.cache, self._snapshots = zeros(layout.abstract()), Snapshots(layout)
-        self._sampler = Sampler(
-            layout.num_slots, layout.config.vocab_size, layout.config.max_drafts
-        )
+        layout, mesh = self.layout, self._mesh
+        self.cache, self._snapshots = mesh.zeros(layout.abstract()), Snapshots(layout, mesh)
+        config = layout.config
+        self._sampler = Sampler(layout.num_slots, config.vocab_size, config.max_drafts, mesh)
 
     def run(
         self, chunks: Sequence[Chunk], copies: Sequence[WindowCopy | TableRow]
     ) -> list[Outcome]:
         self.cache = self._snapshots.apply(self.cache, copies)
-        carry = self._encode(chunks, self._size_of(chunks))
+        carry = self._encode(chunks, size := self._size_of(chunks))
         kept: list[Chunk] = []
-        rows: list[int] = []
-        for (request, start, end), first in zip(chunks, first_rows(chunks), strict=True):
+        sources: list[int] = []  # Where each starts among its rank's rows.
+        for (request, start, end), first in zip(chunks, first_rows(chunks, size), strict=True):
             if (skipped := max(request.route.decoder_from - start, 0)) < end - start:
                 kept.append(Chunk(request, start + skipped, end))
-                rows += range(first + skipped, first + end - start)
+                sources.append(first % size + skipped)
+        firsts = first_rows(kept, size := self._size_of(kept))
+        if kept and kept != list(chunks):
+            rows = np.zeros(self._mesh.data * size, np.int32)
+            for (_, start, end), first, source in zip(kept, firsts, sources, strict=True):
+                rows[first : first + end - start] = source + np.arange(end - start)
+            carry = take_rows(self._mesh, carry, rows, self.sizes[-1])
         if kept:
-            size = self._size_of(kept)
-            if kept != list(chunks):
-                carry = take_rows(carry, np.resize(np.array(rows, np.int32), size), self.sizes[-1])
             carry = self._decode(carry, kept, size)
 
         # Add this to a position to get its row.
-        offsets = {c.request: row - c.start for c, row in zip(kept, first_rows(kept), strict=True)}
+        offsets = {
+            chunk.request: row - chunk.start for chunk, row in zip(kept, firsts, strict=True)
+        }
         outcomes = self._sample(carry, [chunk for chunk in kept if chunk.samples], offsets)
         for request, _, end in kept:
             if positions := request.positions_to_score(end):
@@ -82,26 +90,28 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compile everything that a step can call, by running it on padding."""
-        drafting, images = self._drafting, self._images
+        drafting, images, mesh = self._drafting, self._images, self._mesh
         draft_sizes = drafting.sizes if drafting else []
         steps = len(self.sizes) + len(self._head.sizes) + len(draft_sizes) + 1
         with progress("Compiling", steps) as advance:
             carries = []
             for size in self.sizes:
-                carry = take_rows(self._encode([], size), np.zeros(size, np.int32), self.sizes[-1])
+                rows = np.zeros(mesh.data * size, np.int32)
+                carry = take_rows(mesh, self._encode([], size), rows, self.sizes[-1])
                 carries.append(carry := self._decode(carry, [], size))
                 self._head.logits(carry, [0])
                 advance(1)
             for size in self._head.sizes:
                 logits = self._sampler.restrict(self._head.logits(carry, [0] * size), {})
                 verdict = self._sampler.sample(logits, [])
-                jax.block_until_ready(rank(logits, verdict.tokens, [0]))
+                mesh.fetch((verdict, rank(mesh, logits, verdict.tokens, [-1])))
                 if drafting:
                     self.cache, _ = drafting(self.cache, [], verdict)
                 advance(1)
             for size in draft_sizes:
                 assert drafting is not None
-                self.cache, _ = drafting(self.cache, [], verdict, size)
+                self.cache, draft = drafting(self.cache, [], verdict, size)
+                mesh.fetch((draft.tokens, draft.confidence))
                 advance(1)
             if images:
                 images.warm_up(carries)
@@ -111,21 +121,25 @@ class Runner:
             self.cache = self._snapshots.apply(self.cache, [*copies, TableRow(0, [])])
 
     def _size_of(self, chunks: Sequence[Chunk]) -> int:
-        return bucket_for(sum(chunk.end - chunk.start for chunk in chunks), self.sizes)
+        return bucket_for(busiest(runs_of(chunks)), self.sizes)
 
     @functools.partial(annotate_function, name="encoder")
     def _encode(self, chunks: Sequence[Chunk], size: int) -> Carry:
-        batch = jax.device_put(self._builder.build(chunks, size, decoder=False))
+        batch = self._mesh.put(self._builder.build(chunks, size, decoder=False))
         self.cache, carry = self.forward.embed(self.cache, batch)
         if self._images:
             carry = self._images.paste(carry, chunks)
-        self.cache, carry = self.forward.encoder(self.cache, carry, batch, self._watcher(chunks))
+        self.cache, carry = self.forward.encoder(
+            self.cache, carry, batch, self._watcher(chunks, size)
+        )
         return carry
 
     @functools.partial(annotate_function, name="decoder")
     def _decode(self, carry: Carry, chunks: Sequence[Chunk], size: int) -> Carry:
-        batch = jax.device_put(self._builder.build(chunks, size, decoder=True))
-        self.cache, carry = self.forward.decoder(self.cache, carry, batch, self._watcher(chunks))
+        batch = self._mesh.put(self._builder.build(chunks, size, decoder=True))
+        self.cache, carry = self.forward.decoder(
+            self.cache, carry, batch, self._watcher(chunks, size)
+        )
         return carry
 
     @functools.partial(annotate_function, name="sample")
@@ -137,18 +151,23 @@ class Runner:
             return {}
         blocks = [Block(r, r.inputs(len(r.token_ids), end)) for r, _, end in chunks]
         rows = [offsets[r] + p for r, _, end in chunks for p in range(len(r.token_ids) - 1, end)]
-        logits = self._head.logits(carry, rows)
+        logits, mesh = self._head.logits(carry, rows), self._mesh
         verdict, guesses = self._sampler.sample(logits, blocks), None
-        ranking = rank(logits, verdict.tokens, [block.request.params.logprobs for block in blocks])
+        ranking = rank(
+            mesh, logits, verdict.tokens, [request.params.logprobs for request, _ in blocks]
+        )
         if self._drafting:
             with TraceAnnotation("draft"):
                 self.cache, draft = self._drafting(self.cache, blocks, verdict)
             guesses = draft.tokens, draft.confidence
         with TraceAnnotation("read_back"):  # The only one of a step.
-            verdict, ranking, guesses = jax.device_get((verdict, ranking, guesses))
+            verdict, ranking, guesses = mesh.fetch((verdict, ranking, guesses))
 
         outcomes = {}
-        for index, ((request, _), own) in enumerate(zip(blocks, rows_of(blocks), strict=True)):
+        drafted = len(guesses[0]) // mesh.data if guesses else 0
+        indices = lay_out([(request.rank, 1) for request, _ in blocks], drafted)
+        places = zip(blocks, rows_of(blocks, len(logits) // mesh.data), indices, strict=True)
+        for (request, _), own, index in places:
             tokens, logprobs, drafts = (
                 verdict.tokens[own][verdict.stands[own]].tolist(),
                 [],
@@ -169,10 +188,13 @@ class Runner:
     ) -> Iterator[Logprobs | np.ndarray]:
         for part in itertools.batched(positions, self._head.sizes[-1]):
             logits = self._head.logits(carry, [offset + position for position in part])
+            mesh, first = self._mesh, request.rank * len(logits) // self._mesh.data
             if (count := request.params.prompt_logprobs) is None:
-                yield from np.asarray(logits)[: len(part)]
+                yield from np.asarray(mesh.fetch(logits))[first : first + len(part)]
                 continue
-            following = [request.token_ids[position + 1] for position in part]
-            padded = jax.device_put(np.resize(np.array(following, np.int32), len(logits)))
-            ranking = jax.device_get(rank(logits, padded, [count]))
-            yield from (ranking.report(row, token, count) for row, token in enumerate(following))
+            following = np.zeros(len(logits), np.int32)
+            following[first : first + len(part)] = request.token_ids[part[0] + 1 : part[-1] + 2]
+            ranking = mesh.fetch(rank(mesh, logits, mesh.put(following), [count]))
+            assert ranking is not None
+            for row in range(first, first + len(part)):
+                yield ranking.report(row, int(following[row]), count)

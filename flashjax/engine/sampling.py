@@ -5,8 +5,6 @@ request's seed and p. Nothing else enters, so a seeded sample does not depend on
 A draft is accepted when it equals that token, so speculation changes nothing either.
 """
 
-import functools
-import itertools
 import math
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,8 +16,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
+from flashjax.engine.batch import Run, fields_by_rank, for_one_rank, lay_out
 from flashjax.engine.guide import Mask
 from flashjax.engine.request import NO_TOKEN, Request
+from sharding.mesh import ONE_DEVICE, Everywhere, Mesh, per_rank
 
 _GREEDY_BELOW = 1e-5
 _LARGEST = 1e30  # Logits and settings are kept inside this, so that their differences are finite.
@@ -68,14 +68,14 @@ class Block(NamedTuple):
 
 
 def pack_settings(
-    blocks: Sequence[Block], size: int, vocab_size: int
+    blocks: Sequence[Block], size: int, vocab_size: int, ranks: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
     """The integer and the float fields of `Settings`, with no history. Spare rows are padding."""
-    integers = np.zeros((_INTEGERS, size), np.int32)
-    floats = np.zeros((len(Settings._fields) - _INTEGERS, size), np.float32)
+    integers = np.zeros((_INTEGERS, ranks * size), np.int32)
+    floats = np.zeros((len(Settings._fields) - _INTEGERS, ranks * size), np.float32)
     settings: Any = Settings(*integers, *floats)
     settings.slot[:], settings.draft[:], settings.top_p[:] = -1, -1, 1
-    for (request, drafts), rows in zip(blocks, rows_of(blocks), strict=True):
+    for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
         params, depth = request.params, np.arange(len(drafts) + 1)
         settings.position[rows] = len(request.token_ids) + depth
         settings.depth[rows], settings.draft[rows] = depth, [*drafts, -1]
@@ -91,40 +91,50 @@ def pack_settings(
     return integers, floats
 
 
-def rows_of(blocks: Sequence[Block]) -> list[slice]:
-    ends = itertools.accumulate((len(block.drafts) + 1 for block in blocks), initial=0)
-    return list(itertools.starmap(slice, itertools.pairwise(ends)))
+def runs_of(blocks: Sequence[Block]) -> list[Run]:
+    return [(block.request.rank, len(block.drafts) + 1) for block in blocks]
+
+
+def rows_of(blocks: Sequence[Block], size: int) -> list[slice]:
+    runs = runs_of(blocks)
+    return [slice(at, at + rows) for at, (_, rows) in zip(lay_out(runs, size), runs, strict=True)]
 
 
 class Sampler:
-    def __init__(self, slots: int, vocab_size: int, max_drafts: int) -> None:
-        self._vocab_size, self._max_drafts = vocab_size, max_drafts
-        self._history = History(
-            *(jnp.zeros((slots, vocab_size), t) for t in ("int32", "float32", bool))
-        )
-        self._holder: dict[int, weakref.ref[Request]] = {}  # Whose history each slot has.
+    def __init__(
+        self, slots: int, vocab_size: int, max_drafts: int, mesh: Mesh = ONE_DEVICE
+    ) -> None:
+        self._vocab_size, self._max_drafts, self._mesh = vocab_size, max_drafts, mesh
+        shape, types = (mesh.data * slots, vocab_size), ("int32", "float32", bool)
+        self._history = mesh.zeros(History._make(jax.ShapeDtypeStruct(shape, t) for t in types))
+        # Whose history each slot of each rank has.
+        self._holder: dict[tuple[int, int], weakref.ref[Request]] = {}
 
     def sample(self, logits: Float32[Array, "rows vocab"], blocks: Sequence[Block]) -> Verdict:
-        integers, floats = pack_settings(blocks, len(logits), self._vocab_size)
+        mesh, size = self._mesh, len(logits) // self._mesh.data
+        integers, floats = pack_settings(blocks, size, self._vocab_size, mesh.data)
         masks: dict[int, Mask] = {}
-        for (request, drafts), rows in zip(blocks, rows_of(blocks), strict=True):
+        for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
             integers[Settings._fields.index("slot"), rows] = self._history_slot(request)
             if request.guide:
                 ahead = enumerate(request.guide.masks(drafts), rows.start)
                 masks |= {row: mask for row, mask in ahead if mask is not None}
         if masks:
             logits = self.restrict(logits, masks)
-        self._history, verdict = _sample(self._history, logits, integers, floats, self._max_drafts)
+        settings = (fields_by_rank(fields, mesh.data) for fields in (integers, floats))
+        self._history, verdict = _sample(
+            mesh, self._history, logits, *settings, max_drafts=self._max_drafts
+        )
         return verdict
 
     def restrict(self, logits: Float32[Array, "rows vocab"], masks: Mapping[int, Mask]) -> Array:
         words = np.full((len(logits), math.ceil(self._vocab_size / 32)), 2**32 - 1, np.uint32)
         for row, mask in masks.items():
             words[row] = mask[: words.shape[1]]
-        return _restrict(logits, words)
+        return _restrict(self._mesh, logits, words)
 
     def warm_up(self) -> None:
-        self._upload(0, self._blank_row())
+        self._upload((0, 0), self._blank_row())
 
     def _history_slot(self, request: Request) -> int:
         params, holder = request.params, weakref.ref(request)
@@ -133,40 +143,41 @@ class Sampler:
         )
         if not (penalized or params.logit_bias or params.min_tokens):
             return -1
-        if self._holder.get(request.slot) != holder:
+        if self._holder.get(place := (request.rank, request.slot)) != holder:
             row = self._blank_row()
             row.uses[request.token_ids[: request.prompt_length]] = 1
             np.add.at(row.uses, request.token_ids[request.prompt_length :], 2)
             bias = params.logit_bias or {}
             row.bias[list(bias)] = np.clip(list(bias.values()), -_LARGEST, _LARGEST)
             row.ends[list(request.end_tokens)] = True
-            self._upload(request.slot, row)
+            self._upload(place, row)
             # A slot that it had before a preemption is out of date from now on.
-            self._holder = {slot: other for slot, other in self._holder.items() if other != holder}
-            self._holder[request.slot] = holder
+            self._holder = {at: other for at, other in self._holder.items() if other != holder}
+            self._holder[place] = holder
         return request.slot
 
     def _blank_row(self) -> Any:
         return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._history)
 
-    def _upload(self, slot: int, row: History) -> None:
-        self._holder.pop(slot, None)
-        self._history = _set_row(self._history, np.int32(slot), row)
+    def _upload(self, place: tuple[int, int], row: History) -> None:
+        self._holder.pop(place, None)
+        slot = for_one_rank([place[1]], place[0], self._mesh.data)
+        self._history = _set_row(self._mesh, self._history, slot, Everywhere(row))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _set_row(history: History, slot: Int32[Array, ""], row: History) -> History:
-    return History(*(array.at[slot].set(new) for array, new in zip(history, row, strict=True)))
+@per_rank(donate_argnums=0)
+def _set_row(history: History, slot: Int32[Array, " 1"], row: Everywhere) -> History:
+    return jax.tree.map(lambda array, new: array.at[slot[0]].set(new), history, row.value)
 
 
-@jax.jit
+@per_rank()
 @jax.named_scope("grammar")
 def _restrict(logits: Float32[Array, "rows vocab"], words: UInt32[Array, "rows words"]) -> Array:
     bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return jnp.where(bits.reshape(len(words), -1)[:, : logits.shape[1]], logits, -jnp.inf)
 
 
-@functools.partial(jax.jit, donate_argnums=0, static_argnums=4)
+@per_rank(donate_argnums=0)
 @jax.named_scope("sampler")
 def _sample(
     history: History, logits: Array, integers: Array, floats: Array, max_drafts: int

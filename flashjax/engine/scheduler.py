@@ -12,7 +12,7 @@ from typing import NamedTuple
 from flashjax.cache.allocator import Allocator
 from flashjax.cache.prefix import PagePool
 from flashjax.engine.request import Request
-from flashjax.engine.residency import Residency
+from flashjax.engine.residency import Residency, TableRow, WindowCopy
 
 _OLDEST_PROMPT_SHARE = 0.25  # Of the budget that decoding leaves; shorter prompts get the rest.
 _DRAFT_SHARE = 0.5  # Of that budget, when prompts want it too.
@@ -27,6 +27,7 @@ class Limits(NamedTuple):
     num_pages: int
     num_snapshots: int = 0
     num_drafts: int = 0
+    ranks: int = 1  # Each has these limits to itself.
 
     @property
     def sampled_rows(self) -> int:
@@ -68,6 +69,12 @@ class Scheduler:
         self._grow()
         self._admit()
         return self._share_budget()
+
+    def drain(self) -> list[WindowCopy | TableRow]:
+        return self.residency.drain()
+
+    def record(self, request: Request) -> None:
+        self.residency.record(request)
 
     def retire(self) -> None:
         """Free what finished and cancelled requests hold."""

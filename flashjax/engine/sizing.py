@@ -9,15 +9,17 @@ from flashjax.errors import FlashjaxError, require
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from flashjax.report import logger, size_text
+from sharding.layout import Layout
 
+TABLE_SHARE = 0.8  # Of the memory that is left, the most that `auto` gives to the Engram tables.
+_SCRATCH_MARGIN = 1.25  # For an allocator's gaps.
 _BLOCK_SIZE = 64
 _CPU_POOL_BYTES = 256 * 2**20
 _LEAST_SNAPSHOTS = 32
 _SAMPLER_BYTES = 9  # Kept for each slot and token of the vocabulary.
 
 
-def choose_limits(model: Transformer, options: Options, free: int) -> Limits:
-    """`free` is the device's memory once the weights are loaded."""
+def _limits_without_pages(model: Transformer, options: Options) -> Limits:
     config, numerics = model.config, model.numerics
     on_cpu, group, trained = (
         numerics.backend.on_cpu,
@@ -35,7 +37,7 @@ def choose_limits(model: Transformer, options: Options, free: int) -> Limits:
     )
     require(2 <= length <= trained, "max_model_len", length, f"from 2 to the model's {trained}")
     seqs = options.max_num_seqs or (32 if on_cpu else 256)
-    limits = Limits(
+    return Limits(
         max_model_len=length,
         max_num_seqs=seqs,
         max_num_batched_tokens=options.max_num_batched_tokens or (512 if on_cpu else 4096),
@@ -44,13 +46,28 @@ def choose_limits(model: Transformer, options: Options, free: int) -> Limits:
         num_pages=1,
         num_snapshots=max(2 * seqs, _LEAST_SNAPSHOTS) if options.enable_prefix_caching else 0,
         num_drafts=_drafts_per_step(config, options),
+        ranks=options.data_parallel_size,
     )
+
+
+def tables_fit_on_device(model: Transformer, options: Options, shards: int, free: int) -> bool:
+    """Whether the Engram tables would leave the engine its slots, a step and a whole context."""
+    limits = _limits_without_pages(model, options)
     layout = cache_layout(model, limits)
-    page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
-    fixed = (
-        size_in_bytes(layout.abstract()) + limits.max_num_seqs * config.vocab_size * _SAMPLER_BYTES
+    needed = slot_bytes(model, limits) + scratch_estimate(model, limits, options.layout)
+    return (
+        shards <= (free - needed - layout.bytes_per_page * layout.pages_per_sequence) * TABLE_SHARE
     )
-    fixed += size_in_bytes(layout.abstract_snapshots()) + scratch_estimate(config, limits)
+
+
+def choose_limits(model: Transformer, options: Options, free: int, warn: bool = True) -> Limits:
+    """`free` is each device's memory once the weights are loaded."""
+    on_cpu = model.numerics.backend.on_cpu
+    limits = _limits_without_pages(model, options)
+    length, block_size = limits.max_model_len, limits.block_size
+    layout = cache_layout(model, limits._replace(ranks=1))
+    page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
+    fixed = slot_bytes(model, limits) + scratch_estimate(model, limits, options.layout)
     if (room := (free - fixed) // page) < 1:
         raise FlashjaxError(
             f"the slots and a step need about {size_text(fixed)} of memory, but the weights leave "
@@ -70,7 +87,8 @@ def choose_limits(model: Transformer, options: Options, free: int) -> Limits:
             raise FlashjaxError(
                 f"max_model_len is {length}, but {held}; lower it or raise num_pages"
             )
-        logger.warning("%s, so max_model_len is that and not the model's %d", held, length)
+        if warn:
+            logger.warning("%s, so max_model_len is that and not the model's %d", held, length)
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
 
 
@@ -94,18 +112,32 @@ def cache_layout(model: Transformer, limits: Limits) -> CacheLayout:
         max_model_len=limits.max_model_len,
         num_snapshots=limits.num_snapshots,
         drafts=hasattr(model, "drafter"),
+        ranks=limits.ranks,
     )
 
 
-def scratch_estimate(config: ModelConfig, limits: Limits) -> int:
-    """Bytes to leave for the largest step: a few float32 copies of each of its widest values."""
-    stream = config.hc_mult * config.hidden_size
-    queries = config.num_attention_heads * config.head_dim
-    experts = config.num_experts_per_tok * (config.hidden_size + config.moe_intermediate_size)
-    activations = limits.max_num_batched_tokens * 2 * (stream + queries + experts)
-    gathered_rows = 256 * (config.sliding_window + config.index_topk) * config.head_dim
-    expanded_weight = (
-        (stream + config.hidden_size) * config.engram_rows_per_token * config.engram_head_dim
+def slot_bytes(model: Transformer, limits: Limits) -> int:
+    """What a device keeps beside its weights and pages."""
+    layout = cache_layout(model, limits._replace(ranks=1))
+    history = limits.max_num_seqs * model.config.vocab_size * _SAMPLER_BYTES
+    return (
+        size_in_bytes((layout.abstract()._replace(pages={}), layout.abstract_snapshots())) + history
     )
-    logits = limits.sampled_rows * 6 * config.vocab_size
-    return 4 * (activations + gathered_rows + expanded_weight + logits)
+
+
+def scratch_estimate(model: Transformer, limits: Limits, mesh: Layout) -> int:
+    """Bytes to leave for the largest step. Its parts run in turn, so the largest of them counts."""
+    config, tokens = model.config, limits.max_num_batched_tokens
+    hidden, size = config.hidden_size, 2 if model.numerics.dtype == "bfloat16" else 4
+    vectors = config.hc_mult + 1 + len(config.dspark_target_layer_ids)
+    carry = vectors * hidden * size + 4 * (config.index_topk + config.candidate_topk_blocks)
+
+    queries = tokens * config.num_attention_heads // mesh.tensor * (2 * size + 4)
+    attention = (queries + 256 * 4 * (config.sliding_window + config.index_topk)) * config.head_dim
+    width = config.moe_intermediate_size // mesh.parts("expert_width")
+    # A device's experts see every rank's tokens.
+    experts = config.num_experts_per_tok * (hidden + width) * size + hidden * (size + 4)
+    engram = (config.hc_mult + 1) * hidden * config.engram_rows_per_token * config.engram_head_dim
+    layers = max(attention, mesh.data * tokens * experts) + 4 * engram
+    sampler = limits.sampled_rows * 6 * 4 * config.vocab_size
+    return int(_SCRATCH_MARGIN * (3 * tokens * carry + max(layers, sampler)))

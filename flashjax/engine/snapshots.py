@@ -1,6 +1,5 @@
 """The device's side of a prefix hit: window snapshots, and the page table's rows."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,40 +8,44 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
-from flashjax.cache.layout import Cache, CacheLayout, zeros
+from flashjax.cache.layout import Cache, CacheLayout
+from flashjax.engine.batch import for_one_rank
 from flashjax.engine.residency import TableRow, WindowCopy
+from sharding.mesh import Everywhere, Mesh, per_rank
 
 
 class Snapshots:
-    def __init__(self, layout: CacheLayout) -> None:
-        self._windows = zeros(layout.abstract_snapshots())
+    def __init__(self, layout: CacheLayout, mesh: Mesh) -> None:
+        self._windows, self._mesh = mesh.zeros(layout.abstract_snapshots()), mesh
 
     def apply(self, cache: Cache, work: Sequence[WindowCopy | TableRow]) -> Cache:
+        mesh = self._mesh
         for item in work:
             if isinstance(item, TableRow):
                 row = np.zeros(cache.page_table.shape[-1], np.int32)
                 row[: len(item.pages)] = item.pages
-                cache = cache._replace(
-                    page_table=_set_row(cache.page_table, np.int32(item.slot), row)
-                )
-            elif item.saves:
-                self._windows = _save(self._windows, cache.windows, np.array(item[:3], np.int32))
+                slot = for_one_rank([item.slot], item.rank, mesh.data)
+                table = _set_row(mesh, cache.page_table, slot, Everywhere(row))
+                cache = cache._replace(page_table=table)
+                continue
+            copy = for_one_rank(item[:3], item.rank, mesh.data)
+            if item.saves:
+                self._windows = _save(mesh, self._windows, cache.windows, copy)
             else:
-                rings = _restore(cache.windows, self._windows, np.array(item[:3], np.int32))
-                cache = cache._replace(windows=rings)
+                cache = cache._replace(windows=_restore(mesh, cache.windows, self._windows, copy))
         return cache
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _set_row(table: Int32[Array, "ranks slots pages"], slot: Array, row: Array) -> Array:
-    return table.at[0, slot].set(row)
+@per_rank(donate_argnums=0)
+def _set_row(table: Int32[Array, "ranks slots pages"], slot: Array, row: Everywhere) -> Array:
+    return table.at[0, slot[0]].set(row.value)
 
 
 def _ring_rows(ring: Array, saved: Array, border: Array) -> Int32[Array, " window"]:
     return (border + jnp.arange(-saved.shape[2], 0)) % ring.shape[2]
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@per_rank(donate_argnums=0)
 def _save(snapshots: Any, rings: Any, copy: Int32[Array, " 3"]) -> Any:
     slot, border, entry = copy
     return jax.tree.map(
@@ -52,7 +55,7 @@ def _save(snapshots: Any, rings: Any, copy: Int32[Array, " 3"]) -> Any:
     )
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@per_rank(donate_argnums=0)
 def _restore(rings: Any, snapshots: Any, copy: Int32[Array, " 3"]) -> Any:
     slot, border, entry = copy
     return jax.tree.map(

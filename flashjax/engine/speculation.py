@@ -40,8 +40,8 @@ def look_up(request: Request, count: int) -> Drafts:
 class StepTimes:
     """How long a decoding step takes, for each compiled size."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: Sequence[int], ranks: int = 1) -> None:
+        self._sizes = [size * ranks for size in sizes]  # As if the ranks were evenly loaded.
         self._seconds: dict[int, deque[float]] = {}
         self._last_timed: dict[int, int] = {}
         self.steps = 0

@@ -1,6 +1,5 @@
 """Recording what a step does. Probes work it out again, so the stages stay as they are."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,8 +16,10 @@ from flashjax.model.context import Carry
 from flashjax.model.hyper import collapse
 from flashjax.model.paged import LayerCache, PagedContext, Tokens
 from flashjax.model.stages import Stage
+from flashjax.model.transformer import Transformer
 from flashjax.trace import LayerTrace, MixTrace
 from pallas_kernels.backend import Backend
+from sharding.mesh import Mesh, per_rank
 
 type Watcher = Callable[[Stage, Carry, Carry, Batch], None]
 """Is shown each stage, with the carry before and after it."""
@@ -52,50 +53,58 @@ class Recording:
         ]
 
 
-def watcher(chunks: Sequence[Chunk], config: ModelConfig, backend: Backend) -> Watcher | None:
+def watcher(chunks: Sequence[Chunk], size: int, model: Transformer) -> Watcher | None:
     """For one half of a step, if any of its requests is being traced."""
     traced = [
         (chunk.request.recording, chunk, first)
-        for chunk, first in zip(chunks, first_rows(chunks), strict=True)
+        for chunk, first in zip(chunks, first_rows(chunks, size), strict=True)
         if chunk.request.recording
     ]
-    after_moe = False
+    config, mesh, after_moe = model.config, model.numerics.mesh, False
+    static = {"backend": model.numerics.backend, "mesh": mesh}
 
     def watch(stage: Stage, before: Carry, after: Carry, batch: Batch) -> None:
         nonlocal after_moe
         run, modules, layer = stage
         found: dict[str, Any] = {}
         if run is stages.recall:
-            found["engram_gates"] = _gates(modules, before, batch, layer, backend)
+            found["engram_gates"] = _gates(mesh, modules, before, batch, layer=layer, **static)
         elif run is stages.attend and (ratio := config.role(layer).ratio):
-            found["selected"] = np.maximum(np.asarray(before.groups) * ratio, -1)
+            found["selected"] = np.maximum(mesh.fetch(before.groups) * ratio, -1)
         elif run is stages.feed_forward:
-            found["experts"], found["expert_weights"] = _routes(modules, before, batch, backend)
+            found["experts"], found["expert_weights"] = _routes(
+                mesh, modules, before, batch, **static
+            )
         elif run is stages.connect:
-            found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(modules, before)
+            found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(mesh, modules, before)
             if after_moe and any(recording.keeps_stream for recording, _, _ in traced):
-                found["stream"] = np.asarray(after.stream, np.float32)
-        after_moe, found = run is stages.feed_forward, jax.device_get(found)
+                found["stream"] = mesh.fetch(after.stream).astype(np.float32)
+        after_moe, found = run is stages.feed_forward, mesh.fetch(found)
         for recording, chunk, first in traced if found else ():
             recording.write(layer, found, chunk, first)
 
     return watch if traced else None
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _gates(engram: Any, carry: Carry, batch: Batch, layer: int, backend: Backend) -> Array:
+@per_rank()
+def _gates(
+    engram: Any, carry: Carry, batch: Batch, layer: int, backend: Backend, mesh: Mesh
+) -> Array:
     fields, lookup = jax.tree.map(lambda a: a[0], (batch.tokens, batch.lookups[layer]))
-    gates, _ = engram.gated_value(carry.stream, lookup, backend)
-    return jnp.where(Tokens(*fields).in_image[:, None], 0, gates)
+    context = PagedContext(backend, Tokens(*fields), LayerCache(), mesh=mesh)
+    gates, _ = engram.gated_value(carry.stream, lookup, context)
+    return jnp.where(context.in_image[:, None], 0, gates)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _routes(modules: Any, carry: Carry, batch: Batch, backend: Backend) -> tuple[Array, Array]:
+@per_rank()
+def _routes(
+    modules: Any, carry: Carry, batch: Batch, backend: Backend, mesh: Mesh
+) -> tuple[Array, Array]:
     norm, moe = modules
-    context = PagedContext(backend, Tokens(*batch.tokens[0]), LayerCache())
+    context = PagedContext(backend, Tokens(*batch.tokens[0]), LayerCache(), mesh=mesh)
     return moe.gate.route(norm(collapse(carry)), context)
 
 
-@jax.jit
+@per_rank()
 def _mixes(connection: Any, carry: Carry) -> MixTrace:
     return MixTrace(*connection.mixes(carry.stream))

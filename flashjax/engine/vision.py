@@ -1,7 +1,9 @@
 """Running the vision tower, and putting its vectors in place of a step's placeholders."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,10 @@ from flashjax.engine.scheduler import Chunk
 from flashjax.inputs.images import Grid, Span
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
-from flashjax.model.vision import Aligner, Patches
+from flashjax.model.vision import Aligner, Patches, VisionTower
 from pallas_kernels.backend import Backend
+from sharding.layout import EVERY
+from sharding.mesh import Everywhere, Mesh, per_rank
 
 _START, _NEWLINE, _END, _FIRST_CELL = range(4)  # Rows of the table that a span is drawn from.
 
@@ -27,40 +31,75 @@ class ImageEncoder:
         most = config.max_image_tokens * config.downsample_ratio**2
         least = min(config.min_pixels // config.patch_size**2, most)
         self.sizes = [size for size in buckets(most) if size >= least]
-        self._open: dict[int, tuple[Span, Array]] = {}  # By slot: a span that a chunk ended in.
+        self._mesh = model.numerics.mesh
+        # By rank and slot: a span that a chunk ended in, with its vectors and their first row.
+        self._open: dict[tuple[int, int], tuple[Span, Array, int]] = {}
 
     def paste(self, carry: Carry, chunks: Sequence[Chunk]) -> Carry:
-        for (request, start, end), first in zip(chunks, first_rows(chunks), strict=True):
-            kept = self._open.pop(request.slot, None)
+        firsts = first_rows(chunks, len(carry.stream) // self._mesh.data)
+        wanted: dict[Span, list[tuple[Chunk, int]]] = {}
+        kept = []
+        for chunk, first in zip(chunks, firsts, strict=True):
+            request, start, end = chunk
+            if earlier := self._open.pop((request.rank, request.slot), None):
+                kept.append(earlier)
             for span in request.spans_in(start, end):
-                vectors = kept[1] if kept and kept[0] is span else self.encode(span)
+                wanted.setdefault(span, []).append((chunk, first))
+        for span, vectors, offset in self._vectors(list(wanted), kept):
+            source = np.full(len(carry.stream), -1, np.int32)
+            for (request, start, end), first in wanted[span]:
                 positions = np.arange(max(span.start, start), min(span.end, end))
-                source = np.full(len(carry.stream), -1, np.int32)
-                source[first + positions - start] = positions - span.start
-                carry = carry._replace(stream=_paste(carry.stream, vectors, source))
+                source[first + positions - start] = offset + positions - span.start
                 if span.end > end:
-                    self._open[request.slot] = span, vectors
+                    self._open[request.rank, request.slot] = span, vectors, offset
+            carry = carry._replace(
+                stream=_paste(self._mesh, carry.stream, Everywhere(vectors), source)
+            )
         return carry
 
+    def _vectors(
+        self, spans: list[Span], kept: list[tuple[Span, Array, int]]
+    ) -> Iterator[tuple[Span, Array, int]]:
+        """An image is run once, however many of the step's requests have it."""
+        known = {span.digest: (vectors, offset) for span, vectors, offset in kept}
+        new = {span.digest: span for span in spans if span.digest not in known}
+        for group in itertools.batched(new.values(), self._mesh.size):
+            vectors = self.encode(*group)
+            for index, span in enumerate(group):
+                known[span.digest] = vectors, index * self._config.max_image_tokens
+        return ((span, *known[span.digest]) for span in spans)
+
     @functools.partial(jax.profiler.annotate_function, name="vision")
-    def encode(self, span: Span) -> Float[Array, "max_image_tokens hidden"]:
-        return span_vectors(self._model, jax.device_put(self.patches(span)), self.layout(span.grid))
+    def encode(self, *spans: Span) -> Float[Array, "devices*max_image_tokens hidden"]:
+        """An image on each device."""
+        size = bucket_for(max(s.grid.patch_rows * s.grid.patch_columns for s in spans), self.sizes)
+        return self._run([(self.patches(span, size), self.layout(span.grid)) for span in spans])
 
     def warm_up(self, carries: Sequence[Carry]) -> None:
         for size in self.sizes:
-            blank = jax.device_put(self.blank(size))
-            vectors = span_vectors(self._model, blank, self.layout(Grid(1, 1, 1, 1)))
+            vectors = self._run([(self.blank(size), self.layout(Grid(1, 1, 1, 1)))])
         for carry in carries:
-            _paste(carry.stream, vectors, np.zeros(len(carry.stream), np.int32))
+            _paste(
+                self._mesh, carry.stream, Everywhere(vectors), np.zeros(len(carry.stream), np.int32)
+            )
 
-    def patches(self, span: Span) -> Patches:
+    def _run(self, images: list[tuple[Patches, np.ndarray]]) -> Array:
+        model, mesh, tower = self._model, self._mesh, Tower.of(self._model)
+        if mesh.devices is None:
+            patches, layout = jax.device_put(images[0])
+            return span_vectors(tower, patches, layout, model.numerics.backend)
+        images = images + images[:1] * (mesh.size - len(images))
+        stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *images)
+        return _on_every_device(mesh, model.numerics.backend)(tower, *stacked)
+
+    def patches(self, span: Span, size: int | None = None) -> Patches:
         grid, ratio = span.grid, self._config.downsample_ratio
         count = grid.patch_rows * grid.patch_columns
         numbers = np.full((grid.rows * ratio, grid.columns * ratio), -1)
         numbers[: grid.patch_rows, : grid.patch_columns] = np.arange(count).reshape(grid[:2])
         cells = numbers.reshape(grid.rows, ratio, grid.columns, ratio).swapaxes(1, 2)
         values = span.patches(), np.argwhere(numbers >= 0), cells.reshape(-1, ratio**2)
-        patches = self.blank(bucket_for(count, self.sizes))
+        patches = self.blank(size or bucket_for(count, self.sizes))
         for array, value in zip(patches, values, strict=True):
             np.copyto(np.asarray(array)[: len(value)], value, casting="unsafe")
         return patches
@@ -85,12 +124,34 @@ class ImageEncoder:
         )
 
 
+class Tower(NamedTuple):
+    vision: VisionTower
+    aligner: Aligner
+    marks: list[Array]
+
+    @classmethod
+    def of(cls, model: Transformer) -> "Tower":
+        marks = model.image_start, model.image_newline, model.image_end
+        return cls(model.vision, model.aligner, [mark.get_value() for mark in marks])
+
+
 def span_vectors(
-    model: Transformer, patches: Patches, layout: Int32[np.ndarray, " max_image_tokens"]
+    tower: Tower, patches: Patches, layout: Int32[Array, " max_image_tokens"], backend: Backend
 ) -> Float[Array, "max_image_tokens hidden"]:
-    marks = [mark.get_value() for mark in (model.image_start, model.image_newline, model.image_end)]
-    features = model.vision(patches, model.numerics.backend)
-    return _span(model.aligner, marks, features, patches.cells, layout, model.numerics.backend)
+    features = tower.vision(patches, backend)
+    return _span(tower.aligner, tower.marks, features, patches.cells, layout, backend)
+
+
+@functools.cache
+def _on_every_device(mesh: Mesh, backend: Backend) -> Any:
+    def vision(tower: Tower, *image: Any) -> Array:
+        patches, layout = jax.tree.map(lambda array: array[0], image)
+        return jax.lax.all_gather(span_vectors(tower, patches, layout, backend), EVERY, tiled=True)
+
+    specs = jax.P(), jax.P(EVERY), jax.P(EVERY)
+    return jax.jit(
+        jax.shard_map(vision, mesh=mesh.devices, in_specs=specs, out_specs=jax.P(), check_vma=False)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -106,6 +167,6 @@ def _span(
     return jnp.concatenate([jnp.stack(marks).astype(vectors.dtype), vectors])[layout]
 
 
-@jax.jit
-def _paste(stream: Array, vectors: Array, source: Int32[Array, " tokens"]) -> Array:
-    return jnp.where(source[:, None, None] >= 0, vectors[source][:, None], stream)
+@per_rank()
+def _paste(stream: Array, vectors: Everywhere, source: Int32[Array, " tokens"]) -> Array:
+    return jnp.where(source[:, None, None] >= 0, vectors.value[source][:, None], stream)

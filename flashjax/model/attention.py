@@ -9,6 +9,7 @@ from flashjax.model.context import Context
 from flashjax.model.parameters import Linear, RMSNorm, declare
 from flashjax.model.rope import Rope
 from pallas_kernels.backend import Backend
+from sharding.collectives import sum_shards
 
 
 class Attention(nnx.Module):
@@ -55,5 +56,7 @@ class Attention(nnx.Module):
             config.sliding_window,
         )
         # The rows were turned as keys, and served as values too; this turns the values back.
-        by_group = self.rope(heads, -positions).reshape(len(x), config.o_groups, -1)
-        return self.wo_b(self.wo_a(by_group, backend), backend)
+        own_groups = config.o_groups // context.mesh.tensor
+        by_group = self.rope(heads, -positions).reshape(len(x), own_groups, -1)
+        partial = self.wo_b.in_float32(self.wo_a(by_group, backend), backend)
+        return sum_shards(context.mesh, partial).astype(x.dtype)

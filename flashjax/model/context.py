@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.indexer.select import Selection, Selector
+from sharding.layout import Layout
 
 
 class Carry(NamedTuple):
@@ -27,6 +28,9 @@ class Context(Protocol):
 
     @property
     def backend(self) -> Backend: ...
+
+    @property
+    def mesh(self) -> Layout: ...
 
     @property
     def positions(self) -> Int32[Array, " tokens"]: ...

@@ -19,6 +19,9 @@ from flashjax.model.paged import PagedContext
 from flashjax.model.parameters import Linear, Matrix, RMSNorm
 from flashjax.model.stages import Stage
 from pallas_kernels.backend import Backend
+from sharding.collectives import whole_vocabulary
+from sharding.layout import Layout
+from sharding.mesh import ONE_DEVICE
 
 
 class Draft(NamedTuple):
@@ -29,7 +32,7 @@ class Draft(NamedTuple):
 
 class DraftHead(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        vocab, rank, axes = config.vocab_size, config.dspark_markov_rank, ("vocab", None)
+        vocab, rank, axes = config.vocab_size, config.dspark_markov_rank, ("markov_vocab", None)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.markov_head: Any = nnx.Dict(
             embed=Matrix((vocab, rank), axes, "bfloat16"),
@@ -47,10 +50,11 @@ class DraftHead(nnx.Module):
         first: Int32[Array, " sequences"],
         choose: Callable[[Array, Array], Array],
         backend: Backend,
+        mesh: Layout = ONE_DEVICE,
     ) -> Draft:
         """`choose(logits, index)` picks each draft, which then biases the next one's logits."""
         hidden = collapse(carry)
-        rows = hidden, head.in_float32(self.norm(hidden), backend)
+        rows = hidden, whole_vocabulary(mesh, head.in_float32(self.norm(hidden), backend))
         hidden, logits = (a.reshape(len(first), -1, a.shape[1]).swapaxes(0, 1) for a in rows)
 
         def draft(previous: Array, place: tuple[Array, Array, Array]) -> tuple[Array, Draft]:

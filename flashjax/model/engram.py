@@ -9,9 +9,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32, Int64, Integer
 
 from flashjax.config import ModelConfig
+from flashjax.model.context import Context
 from flashjax.model.parameters import Linear, Matrix, declare, inverse_rms
-from pallas_kernels.backend import Backend
 from pallas_kernels.formats import FP8_ROWS, Packed, Stored
+from sharding.collectives import look_up
 
 type EngramInput = Int32[Array, "tokens rows"] | Packed
 """Row ids for a table on the device. For one kept elsewhere, the rows themselves."""
@@ -28,20 +29,20 @@ class Engram(nnx.Module):
 
     @jax.named_scope("engram")
     def __call__(
-        self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, backend: Backend
+        self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
     ) -> Float[Array, "tokens copies hidden"]:
-        gate, value = self.gated_value(stream, lookup, backend)
+        gate, value = self.gated_value(stream, lookup, context)
         return (stream.astype(jnp.float32) + gate[..., None] * value).astype(stream.dtype)
 
     def gated_value(
-        self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, backend: Backend
+        self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
     ) -> tuple[Float32[Array, "tokens copies"], Float32[Array, "tokens 1 hidden"]]:
         tokens, _, hidden = stream.shape
         rows: Stored = lookup
         if not isinstance(lookup, Packed):
-            rows = jax.tree.map(lambda table: table[lookup], self.embed.stored)
+            rows = look_up(context.mesh, self.embed.stored, lookup, "engram_rows")
         rows = FP8_ROWS.dequantize(rows, stream.dtype).reshape(tokens, -1)
-        projected = self.wkv(rows, backend).astype(jnp.float32).reshape(tokens, -1, hidden)
+        projected = self.wkv(rows, context.backend).astype(jnp.float32).reshape(tokens, -1, hidden)
         keys, value, wide = projected[:, :-1], projected[:, -1:], stream.astype(jnp.float32)
 
         weight = self.q_weight[...].astype(jnp.float32) * self.k_weight[...].astype(jnp.float32)

@@ -1,5 +1,7 @@
 """The mixture of experts."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +14,7 @@ from flashjax.model.parameters import Linear, Matrix, declare
 from pallas_kernels.backend import Backend
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights, clamped_swiglu
+from sharding.collectives import dispatch, sum_shards
 
 
 class Router(Linear):
@@ -84,5 +87,10 @@ class MoE(nnx.Module):
         chosen, gates = self.gate.route(x, context)
         chosen = jnp.where(context.valid[:, None], chosen, -1)  # Padding reads no expert.
         with jax.named_scope("routed_experts"):
-            routed = routed_experts(x, chosen, gates, self.experts.weights, self.limit, backend)
-        return (routed + self.shared_experts(x, backend)).astype(x.dtype)
+            experts = functools.partial(
+                routed_experts, weights=self.experts.weights, limit=self.limit, backend=backend
+            )
+            routed = dispatch(
+                context.mesh, experts, self.experts.w1.weight.shape[0], x, chosen, gates
+            )
+        return sum_shards(context.mesh, routed + self.shared_experts(x, backend)).astype(x.dtype)

@@ -14,6 +14,7 @@ from pallas_kernels.backend import Backend, largest_divisor
 from pallas_kernels.formats import Packed, RowFormat, Stored
 from pallas_kernels.indexer.common import PagedKeys, Queries
 from pallas_kernels.indexer.select import Selection, Selector, select
+from sharding.layout import Layout
 
 # Tokens whose attention rows are gathered at a time. For the release, each takes 1.3 MB.
 _CPU_TILE, _GPU_TILE = 8, 256
@@ -52,6 +53,7 @@ class PagedContext:
     cache: LayerCache
     # If set, each chunk is a block of this many drafts, which all see one another and are not kept.
     draft_block: int = 0
+    mesh: Layout = dataclasses.field(default_factory=Layout)
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:

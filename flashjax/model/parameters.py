@@ -28,8 +28,8 @@ from pallas_kernels.formats import (
     dequantize_tiles,
     quantize_tiles,
 )
+from sharding.layout import Axes
 
-type Axes = tuple[str | None, ...]
 type Format = Literal["bfloat16", "fp8_tiles", "fp8_rows", "mxfp4"]
 
 

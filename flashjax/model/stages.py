@@ -21,6 +21,9 @@ from flashjax.model.hyper import HyperConnection, collapse
 from flashjax.model.indexer import Indexer
 from flashjax.model.moe import MoE
 from flashjax.model.parameters import RMSNorm
+from sharding.collectives import look_up
+from sharding.layout import Layout
+from sharding.mesh import ONE_DEVICE
 
 
 class Stage(NamedTuple):
@@ -37,9 +40,10 @@ def embed(
     token_ids: Integer[Array, " tokens"],
     config: ModelConfig,
     dtype: DTypeLike,
+    mesh: Layout = ONE_DEVICE,
 ) -> Carry:
     tokens, copies = len(token_ids), config.hc_mult
-    embeddings = table[token_ids].astype(dtype)
+    embeddings = look_up(mesh, table, token_ids, "vocab").astype(dtype)
     return Carry(
         stream=embeddings[:, None].repeat(copies, 1),
         pre=jnp.zeros((tokens, copies), jnp.float32).at[:, 0].set(1),
@@ -51,7 +55,7 @@ def embed(
 
 
 def recall(engram: Engram, carry: Carry, context: Context, lookup: EngramInput) -> Carry:
-    written = engram(carry.stream, lookup, context.backend)
+    written = engram(carry.stream, lookup, context)
     return carry._replace(stream=jnp.where(context.in_image[:, None, None], carry.stream, written))
 
 

@@ -25,6 +25,7 @@ from flashjax.model.stages import Stage
 from flashjax.model.vision import Aligner, VisionTower
 from flashjax.model.whole import WholeContext
 from pallas_kernels.backend import Backend
+from sharding.mesh import ONE_DEVICE, Mesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Numerics:
     dtype: str = "float32"
     packed_cache: bool = False
     backend: Backend = dataclasses.field(default=Backend("xla", "cpu"))
+    mesh: Mesh = ONE_DEVICE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

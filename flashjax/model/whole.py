@@ -15,6 +15,7 @@ from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend, contract
 from pallas_kernels.formats import RowFormat
 from pallas_kernels.indexer.select import Selection, Selector
+from sharding.layout import Layout
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +26,10 @@ class WholeContext:
     length: int = dataclasses.field(metadata={"static": True})
     kv: Float[Array, "groups width"] | None = None
     index_keys: Float[Array, "groups key"] | None = None
+
+    @property
+    def mesh(self) -> Layout:
+        return Layout()
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:

@@ -1,5 +1,6 @@
 """Products with dense weights: FP8 tiles, bfloat16 or float32."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
@@ -18,6 +19,7 @@ def dense_product(
     if backend.on_cpu and data.dtype != jnp.float32 and data.size > _SMALL_WEIGHT:
         return cpu.product(x, weight)
     scaled = not backend.on_cpu and x.dtype == jnp.bfloat16 and x.shape[-1] % BLOCK == 0
-    if scaled and isinstance(weight, Packed):
+    # XLA cannot compile its fused product in a program for several devices.
+    if scaled and isinstance(weight, Packed) and not jax.sharding.get_abstract_mesh().manual_axes:
         return gpu.product(x, weight)
     return reference.product(x, weight)

@@ -1,0 +1,161 @@
+"""Compile the release's steps for NVIDIA GPUs that are not there, and print a line of JSON each.
+
+    uv run --isolated --no-project --with . --with-requirements benchmarks/full_size.txt \\
+        python benchmarks/full_size.py
+
+That shows memory and collectives, and nothing about speed.
+"""
+
+import json
+import math
+import mmap
+import multiprocessing
+import os
+import re
+import sys
+import time
+from importlib import resources
+from typing import Any
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+from jax.experimental import topologies
+
+from checkpoints_convert.plan import GPUS, plan_for
+from flashjax.checkpoint.manifest import weights_of
+from flashjax.config import RELEASE
+from flashjax.engine.batch import BatchBuilder, fields_by_rank
+from flashjax.engine.forward import Forward
+from flashjax.engine.sampling import History, _sample, pack_settings
+from flashjax.engine.scheduler import Limits
+from flashjax.engine.sizing import cache_layout
+from flashjax.model.transformer import Numerics, Transformer
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import Packed
+from sharding.layout import Layout
+from sharding.mesh import Mesh
+
+NAMES = {"h100": "NVIDIA H100 80GB HBM3", "b200": "NVIDIA B200"}
+MACHINES = [
+    ("h100", Layout(tensor=8)),
+    ("h100", Layout(data=8, expert_parallel=True)),
+    ("b200", Layout(tensor=4)),
+]
+ROWS = {"decode": 1, "verify": 8, "prefill": 4096}  # Of each rank.
+_COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
+
+
+def absent_gpus(gpu: str, count: int) -> list[Any]:
+    """XLA needs a description of the GPU. The plugin has one inside it, but no way to ask."""
+    library = resources.files("jax_plugins.xla_cuda13") / "xla_cuda_plugin.so"
+    last_line = f'device_description_str: "{NAMES[gpu]}"'.encode()
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if (end := data.find(last_line)) < 0:
+            raise ValueError(f"the CUDA plugin has no description of {gpu}")
+        text = data[data.rfind(b"gpu_device_info {", 0, end) : end + len(last_line)].decode()
+    options: Any = {"target_config": text, "topology": f"1x1x{count}"}
+    return list(topologies.get_topology_desc("offline", "cuda", **options).devices)
+
+
+def sampler_inputs(limits: Limits) -> tuple[Any, ...]:
+    """The logits, the history and the settings."""
+    rows, slots, vocab = limits.sampled_rows, limits.ranks * limits.max_num_seqs, RELEASE.vocab_size
+    history = History._make(jax.ShapeDtypeStruct((slots, vocab), t) for t in ("i4", "f4", bool))
+    settings = (
+        fields_by_rank(a, limits.ranks) for a in pack_settings([], rows, vocab, limits.ranks)
+    )
+    return jax.ShapeDtypeStruct((limits.ranks * rows, vocab), "f4"), history, *settings
+
+
+def compile_step(job: tuple[str, Layout, str]) -> dict[str, Any]:
+    gpu, layout, step = job
+    mesh, start = Mesh.of(layout, absent_gpus(gpu, layout.size)), time.perf_counter()
+    model = Transformer(RELEASE, Numerics("bfloat16", True, Backend("pallas", "gpu"), mesh))
+    plan = plan_for(model, GPUS[gpu], layout)
+    assert plan is not None
+    assert mesh.devices is not None
+    tables: Any = {}
+    for layer in RELEASE.engram_layer_ids if plan.host_tables else ():
+        del model.layers[layer].engram.embed
+        tables[layer] = lambda ids: Packed(
+            *(jax.ShapeDtypeStruct((*ids.shape, n), "uint8") for n in (256, 8))  # type: ignore[arg-type]
+        )
+    for variable, _, _ in weights_of(model):
+        array, axes = variable.get_value(), variable.declaration.axes
+        shape, sharding = mesh.padded_shape(array.shape, axes), mesh.sharding(mesh.spec(axes))
+        variable.set_value(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding))
+
+    def by_rank(arrays: Any) -> Any:
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=mesh.by_rank), arrays
+        )
+
+    pools, block_size = cache_layout(model, plan.limits), plan.limits.block_size
+    cache, forward = by_rank(pools.abstract()), Forward(model, block_size, fused=True)
+    builder = BatchBuilder(RELEASE, block_size, None, tables, layout.data)
+    scratch, texts = 0, []
+    with jax.sharding.use_abstract_mesh(mesh.devices.abstract_mesh):  # Pallas reads the GPU here.
+        # Everything that stays on a device, as XLA lays it out.
+        kept = (
+            jax.tree.leaves(model),
+            cache,
+            by_rank((pools.abstract_snapshots(), sampler_inputs(plan.limits)[1])),
+        )
+        hold = jax.jit(lambda *_: 0, keep_unused=True, out_shardings=mesh.sharding(jax.P()))
+        resident: Any = hold.lower(*kept).compile().memory_analysis()
+        for half in forward.encoder, forward.decoder:
+            batch = by_rank(builder.build([], ROWS[step], half is forward.decoder))
+            _, carry = jax.eval_shape(
+                forward._embed, forward._embedding, cache.page_table, batch.tokens
+            )
+            compiled = half.run.lower(
+                half.calls, half.weights, cache, by_rank(carry), batch
+            ).compile()
+            memory = compiled.memory_analysis()
+            carries = 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes)
+            scratch = max(scratch, memory.temp_size_in_bytes + carries)
+            texts.append(compiled.as_text())
+        if step == "prefill":  # The largest step may also sample for every slot and draft.
+            logits, *others = by_rank(sampler_inputs(plan.limits))
+            sample = _sample.compiled(mesh, max_drafts=RELEASE.max_drafts)
+            memory = sample.lower(others[0], logits, *others[1:]).compile().memory_analysis()
+            scratch = max(
+                scratch, memory.temp_size_in_bytes + 4 * logits.size // layout.data + carries
+            )
+
+    collectives = _COLLECTIVE.findall("\n".join(texts))
+    gathered = {
+        shape
+        for result, kind in collectives
+        for shape in re.findall(r"\w+\[[\d,]*\]", result)
+        if kind == "all-gather"
+    }
+    return {
+        "gpu": gpu,
+        "layout": layout.flags,
+        "step": step,
+        "rows": ROWS[step] * layout.data,
+        "max_model_len": plan.limits.max_model_len,
+        "xla_bytes": resident.argument_size_in_bytes + scratch,
+        "scratch_bytes": scratch,
+        "plan_bytes": plan.total,
+        "plan_scratch_bytes": plan.scratch,
+        "gpu_bytes": math.floor(GPUS[gpu].gibibytes * 2**30),
+        "collectives": len(collectives),
+        "gathered": sorted(gathered),
+        "seconds": round(time.perf_counter() - start),
+    }
+
+
+def main(steps: list[str]) -> None:
+    jobs = [(gpu, layout, step) for step in steps or ROWS for gpu, layout in MACHINES]
+    with multiprocessing.get_context("spawn").Pool(
+        min(os.cpu_count() or 1, 4), maxtasksperchild=1
+    ) as pool:
+        for result in pool.imap(compile_step, jobs):
+            print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

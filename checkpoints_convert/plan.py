@@ -1,0 +1,158 @@
+"""What a model needs of some GPUs, worked out from its sizes alone."""
+
+import dataclasses
+import shlex
+from typing import NamedTuple
+
+from checkpoints_convert.ledger import active
+from flashjax.cache.layout import size_in_bytes
+from flashjax.checkpoint.manifest import weights_of
+from flashjax.config import ModelConfig
+from flashjax.device import DEFAULT_SHARE
+from flashjax.engine.scheduler import Limits
+from flashjax.engine.sizing import (
+    cache_layout,
+    choose_limits,
+    scratch_estimate,
+    slot_bytes,
+    tables_fit_on_device,
+)
+from flashjax.errors import FlashjaxError
+from flashjax.model.transformer import Numerics, Transformer
+from flashjax.options import Options
+from flashjax.placement import footprint, workable_layouts
+from flashjax.report import size_text
+from pallas_kernels.backend import Backend
+from sharding.layout import Layout
+
+
+class Gpu(NamedTuple):
+    """From the makers' data sheets."""
+
+    gibibytes: float
+    terabytes_a_second: float
+    teraflops: float  # Dense, in bfloat16.
+    in_a_host: int
+
+
+GPUS = {
+    "h100": Gpu(79.6, 3.35, 989, 8),
+    "h200": Gpu(140.4, 4.8, 989, 8),
+    "b200": Gpu(179, 8, 2250, 8),
+    "gb200": Gpu(185, 8, 2500, 4),
+    "mi300x": Gpu(192, 5.3, 1307, 8),
+    "mi325x": Gpu(256, 6, 1307, 8),
+    "mi355x": Gpu(288, 8, 2500, 8),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes, for each device."""
+
+    layout: Layout
+    limits: Limits
+    weights: int
+    tables: int  # 0 if the host has them.
+    host_tables: int
+    slots: int
+    pages: int
+    scratch: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.tables + self.slots + self.pages + self.scratch
+
+
+def gpu_model(config: ModelConfig) -> Transformer:
+    return Transformer(config, Numerics("bfloat16", True, Backend("pallas", "gpu")))
+
+
+def plan_for(model: Transformer, gpu: Gpu, layout: Layout) -> Plan | None:
+    """What the engine would choose by default, if the model fits."""
+    weights, shards, tables = footprint(model, layout)
+    free = int(gpu.gibibytes * 2**30 * DEFAULT_SHARE) - weights
+    options = Options(
+        tensor_parallel_size=layout.tensor,
+        data_parallel_size=layout.data,
+        enable_expert_parallel=layout.expert_parallel,
+    )
+    on_device = shards if tables_fit_on_device(model, options, shards, free) else 0
+    try:
+        limits = choose_limits(model, options, free - on_device, warn=False)
+    except FlashjaxError:
+        return None
+    pages = size_in_bytes(cache_layout(model, limits).abstract().pages) // limits.ranks
+    slots, scratch = slot_bytes(model, limits), scratch_estimate(model, limits, layout)
+    return Plan(
+        layout, limits, weights, on_device, 0 if on_device else tables, slots, pages, scratch
+    )
+
+
+def report(config: ModelConfig, name: str, gpu_name: str, count: int) -> str:
+    model, gpu = gpu_model(config), GPUS[gpu_name]
+    plans = {layout: plan_for(model, gpu, layout) for layout in workable_layouts(model, count)}
+    title = f"{count} x {gpu_name.upper()}"
+    if not (fitting := [plan for plan in plans.values() if plan]):
+        counts = (
+            n
+            for n in (1, 2, 4, 8, 16, 32, 64)
+            if any(plan_for(model, gpu, each) for each in workable_layouts(model, n))
+        )
+        fault = "does not fit in" if plans else "cannot be divided among"
+        cure = f"use --count {least}" if (least := next(counts, None)) else "use a larger GPU"
+        raise FlashjaxError(f"the model {fault} {title}; {cure}")
+
+    lines = [
+        f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each\n",
+        f"{'GB on each GPU':<39}{'Weights':>8}{'Engram':>8}{'Slots':>7}{'Scratch':>8}{'Pages':>7}"
+        f"{'Cached tokens':>15}",
+    ]
+    for layout, plan in plans.items():
+        if plan is None:
+            lines.append(
+                f"{layout.flags:<39}{footprint(model, layout).weights / 1e9:>8.1f}  does not fit"
+            )
+            continue
+        engram = "host" if plan.host_tables else f"{plan.tables / 1e9:.1f}"
+        tokens = plan.limits.num_pages * plan.limits.block_size * layout.data
+        lines.append(
+            f"{layout.flags:<39}{plan.weights / 1e9:>8.1f}{engram:>8}{plan.slots / 1e9:>7.1f}"
+            f"{plan.scratch / 1e9:>8.1f}{plan.pages / 1e9:>7.1f}{tokens:>15,}"
+        )
+    # The most tensor-parallel reads the least for a token. Whole experts make wider products.
+    best = max(fitting, key=lambda plan: (plan.layout.tensor, plan.layout.expert_parallel))
+    hosts = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= gpu.in_a_host)
+    command = f"flashjax serve {shlex.quote(name)} {best.layout.flags}"
+    if hosts > 1:
+        command += f" --nnodes {hosts} --node-rank RANK --master-addr FIRST_HOST"
+    lines += [
+        f"\nFor {best.layout.flags}:",
+        *_host_needs(model, best),
+        *_roofline(model, gpu, best),
+    ]
+    return "\n".join([*lines, f"\n{command}"])
+
+
+def _host_needs(model: Transformer, plan: Plan) -> list[str]:
+    shard = max(
+        w.size // plan.layout.size
+        for w in weights_of(model)
+        if plan.tables or ".embed." not in w.names[0]
+    )
+    tables = f"{size_text(plan.host_tables)} for Engram (none with --engram disk), and "
+    return [
+        f"  Each host: {tables * bool(plan.host_tables)}{size_text(shard)} while loading",
+        f"  The longest context: {plan.limits.max_model_len:,} tokens",
+    ]
+
+
+def _roofline(model: Transformer, gpu: Gpu, plan: Plan) -> list[str]:
+    used, layout = active(model), plan.layout
+    decode = layout.tensor * gpu.terabytes_a_second * 1e12 / used.output_bytes
+    prefill = layout.size * gpu.teraflops * 1e12 / (2 * max(used.prompt_parameters, 1))
+    return [
+        "  Roofline estimate, not measured; a ceiling that counts only the weights' products:",
+        f"    one sequence decodes at most {decode:,.0f} tokens/s without speculation",
+        f"    a long prefill takes in at most {prefill:,.0f} tokens/s",
+    ]

@@ -1,0 +1,34 @@
+"""Comparing two checkpoints, byte for byte."""
+
+import filecmp
+
+import numpy as np
+
+from checkpoints_convert.opening import Checkpoint
+from flashjax.checkpoint.tensors import pieces_of
+from flashjax.errors import FlashjaxError
+from flashjax.report import progress, size_text
+
+
+def verify(first: str, second: str) -> str:
+    """Raises at the first difference."""
+
+    def differ(what: str) -> FlashjaxError:
+        return FlashjaxError(f"{second} differs from {first} in {what}; convert or copy it again")
+
+    one, other = Checkpoint(first), Checkpoint(second)
+    copies = other.side_files()
+    for name, path in one.side_files().items():
+        if name not in copies or not filecmp.cmp(path, copies[name], shallow=False):
+            raise differ(name)
+    if lone := one.tensors.keys() ^ other.tensors.keys():
+        raise differ(f"whether it has {min(lone)}")
+    with progress("Verifying", one.size, in_bytes=True) as advance:
+        for name, tensor in one.tensors.items():
+            offset = 0
+            for a, b in zip(pieces_of(tensor), pieces_of(other.tensors[name]), strict=True):
+                if not np.array_equal(a, b):
+                    raise differ(f"byte {offset + int(np.argmax(a != b)):,} of {name}")
+                offset += len(a)
+                advance(len(a))
+    return f"All {len(one.tensors):,} tensors, {size_text(one.size)}, are the same."

@@ -1,0 +1,68 @@
+"""Data-parallel attention: a scheduler for each rank, which the engine sees as one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flashjax.engine.request import Request
+from flashjax.engine.residency import TableRow, WindowCopy
+from flashjax.engine.scheduler import Chunk, Scheduler
+
+
+class PageCount(NamedTuple):
+    capacity: int
+    available: int
+
+
+class Ranks:
+    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
+        self.schedulers, self.limits = schedulers, schedulers[0].limits
+
+    def add(self, request: Request) -> None:
+        """To the rank that holds the most of its prefix, else to the least loaded.
+
+        A rank with no free slot loses its claim, or one popular prompt would leave the rest idle.
+        """
+
+        def cost(rank: int) -> tuple[int, int]:
+            scheduler = self.schedulers[rank]
+            load = len(scheduler.running) + len(scheduler.waiting)
+            has_room = load < scheduler.slots.capacity
+            return -len(scheduler.residency.cached_pages(request)) if has_room else 0, load
+
+        request.rank = min(range(len(self.schedulers)), key=cost)
+        self.schedulers[request.rank].add(request)
+
+    def schedule(self) -> list[Chunk]:
+        return [chunk for scheduler in self.schedulers for chunk in scheduler.schedule()]
+
+    def drain(self) -> list[WindowCopy | TableRow]:
+        ranked = enumerate(self.schedulers)
+        return [work._replace(rank=rank) for rank, each in ranked for work in each.drain()]
+
+    def record(self, request: Request) -> None:
+        self.schedulers[request.rank].record(request)
+
+    def retire(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.retire()
+
+    def restart(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.restart()
+
+    @property
+    def running(self) -> list[Request]:
+        return [request for scheduler in self.schedulers for request in scheduler.running]
+
+    @property
+    def waiting(self) -> list[Request]:
+        return [request for scheduler in self.schedulers for request in scheduler.waiting]
+
+    @property
+    def preemptions(self) -> int:
+        return sum(scheduler.preemptions for scheduler in self.schedulers)
+
+    @property
+    def pages(self) -> PageCount:
+        pools = [scheduler.pages for scheduler in self.schedulers]
+        return PageCount(sum(p.capacity for p in pools), sum(p.available for p in pools))

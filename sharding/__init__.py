@@ -1,0 +1,1 @@
+"""Several devices: the mesh, what is split over it, and several hosts."""

@@ -1,0 +1,105 @@
+"""Several hosts: joining them, a line from the first to each of the others, and losing one."""
+
+import atexit
+import functools
+import logging
+import os
+import queue
+import secrets
+import threading
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+_logger = logging.getLogger("flashjax")
+_GOODBYE = "goodbye"
+
+
+@functools.cache
+def join(address: str, port: int, count: int, rank: int) -> "Hosts":
+    """Waits for all the hosts. It must come before anything else uses JAX."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        f"{address}:{port}", count, rank, coordinator_bind_address=f"{address}:{port}"
+    )
+    return Hosts(address, count, rank)
+
+
+def least(value: int) -> int:
+    """Over the hosts, each of which must ask, so that all of them size things alike."""
+    if jax.process_count() == 1:
+        return value
+    # JAX's integers have 32 bits.
+    return int(multihost_utils.process_allgather(np.int32(value >> 20)).min()) << 20
+
+
+class Hosts:
+    """The first host sends and the others receive. If any of them vanishes, the rest exit.
+
+    They would otherwise wait for it inside a collective, where nothing can interrupt them.
+    """
+
+    def __init__(self, address: str, count: int, rank: int) -> None:
+        self.leads, self._leaving = rank == 0, False
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._lines: dict[int, Connection[Any, Any]] = {}
+        if self.leads:
+            key = secrets.token_bytes(32)
+            with Listener((address, 0), backlog=count, authkey=key) as listener:
+                _share(key + int(listener.address[1]).to_bytes(2))
+                while len(self._lines) < count - 1:
+                    try:
+                        line = listener.accept()
+                    except (AuthenticationError, EOFError, ConnectionError):
+                        continue
+                    self._lines[line.recv()] = line
+        else:
+            shared = _share(bytes(34))
+            self._lines[0] = Client((address, int.from_bytes(shared[32:])), authkey=shared[:32])
+            self._lines[0].send(rank)
+        for other in self._lines:
+            threading.Thread(target=self._listen, args=(other,), daemon=True).start()
+        atexit.register(self._leave)
+
+    def send(self, message: Any) -> None:
+        for other, line in self._lines.items():
+            try:
+                line.send(message)
+            except OSError:
+                _lost(other)
+
+    def receive(self) -> Any:
+        """The next message, or None once the first host has left in good order."""
+        return self._inbox.get()
+
+    def _leave(self) -> None:
+        if self.leads:
+            self._leaving = True
+            self.send(_GOODBYE)
+        elif not self._leaving:  # JAX would wait for the others, and they for this one.
+            os._exit(1)
+
+    def _listen(self, other: int) -> None:
+        try:
+            while (message := self._lines[other].recv()) != _GOODBYE:
+                self._inbox.put(message)
+            self._leaving = True
+            self._inbox.put(None)
+        except (EOFError, OSError):
+            if not self._leaving:
+                _lost(other)
+
+
+def _share(data: bytes) -> bytes:
+    return bytes(multihost_utils.broadcast_one_to_all(np.array(list(data), np.int32)).tolist())
+
+
+def _lost(rank: int) -> NoReturn:
+    _logger.error(
+        "error: the host with --node-rank %d was lost; see its log, and restart all", rank
+    )
+    os._exit(1)

@@ -1,0 +1,63 @@
+"""The mesh's shape, and the one table from a weight's logical axes to its axes. No JAX."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+DATA, TENSOR = "data", "tensor"
+EVERY = (DATA, TENSOR)
+
+type Axes = tuple[str | None, ...]
+PADDED = "engram_rows"
+"""This axis is a sum of primes, so it is padded to divide."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`data` ranks, each with its own requests and cache, of `tensor` devices each."""
+
+    data: int = 1
+    tensor: int = 1
+    expert_parallel: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.data * self.tensor
+
+    def mesh_axes(self, logical: str | None) -> tuple[str, ...]:
+        """What is not in this table is whole on every device.
+
+        That includes the indexer and the router, so every device makes the same top-k choices.
+        """
+        table: dict[str | None, tuple[str, ...]] = {
+            "heads": (TENSOR,),
+            "groups": (TENSOR,),
+            "shared_width": (TENSOR,),
+            "vocab": (TENSOR,),
+            "experts" if self.expert_parallel else "expert_width": EVERY,
+            "engram_rows": EVERY,
+        }
+        return tuple(axis for axis in table.get(logical, ()) if getattr(self, axis) > 1)
+
+    def parts(self, logical: str | None) -> int:
+        return math.prod(getattr(self, axis) for axis in self.mesh_axes(logical))
+
+    def shard_shape(self, shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
+        return tuple(-(-size // self.parts(axis)) for size, axis in zip(shape, axes, strict=True))
+
+    def padded_shape(self, shape: tuple[int, ...], axes: Axes) -> tuple[int, ...]:
+        shard = self.shard_shape(shape, axes)
+        return tuple(size * self.parts(axis) for size, axis in zip(shard, axes, strict=True))
+
+    @property
+    def flags(self) -> str:
+        sizes = (f"-{name} {n}" for name, n in (("tp", self.tensor), ("dp", self.data)) if n > 1)
+        return " ".join([*sizes, *["--enable-expert-parallel"] * self.expert_parallel]) or "-tp 1"
+
+
+def layouts_of(devices: int) -> Iterator[Layout]:
+    """Every way to use this many, the most tensor-parallel first."""
+    for tensor in range(devices, 0, -1):
+        if devices % tensor == 0:
+            for expert_parallel in (False, True) if devices > 1 else (False,):
+                yield Layout(devices // tensor, tensor, expert_parallel)

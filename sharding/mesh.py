@@ -1,0 +1,128 @@
+"""A layout on real devices, and functions compiled for it.
+
+Every function of a step is written for one device, and runs under `shard_map`. A weight is split
+as its logical axes say. Any other array holds the ranks' values end to end along its first axis,
+and is the same on all the devices of a rank.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+
+from sharding.layout import DATA, EVERY, Axes, Layout
+
+
+class Everywhere(NamedTuple):
+    """Marks an argument that is the same for every rank."""
+
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh(Layout):
+    devices: jax.sharding.Mesh | None = None  # None for one device, which needs no sharding.
+
+    @classmethod
+    def of(cls, layout: Layout, devices: Sequence[Any]) -> "Mesh":
+        """A rank's devices are neighbours, since they talk the most."""
+        if layout.size == 1:
+            return cls()
+        grid = np.array(devices[: layout.size]).reshape(layout.data, layout.tensor)
+        return cls(
+            layout.data, layout.tensor, layout.expert_parallel, jax.sharding.Mesh(grid, EVERY)
+        )
+
+    def spec(self, axes: Axes) -> PartitionSpec:
+        return PartitionSpec(*(self.mesh_axes(axis) or None for axis in axes))
+
+    def sharding(self, spec: PartitionSpec) -> Any:
+        return self.devices and NamedSharding(self.devices, spec)
+
+    @property
+    def by_rank(self) -> Any:
+        return self.sharding(PartitionSpec(DATA))
+
+    def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run the function on each device's share of the arguments."""
+        if self.devices is None:
+            return function(*arguments)
+        specs: list[PartitionSpec] = []
+        for node in jax.tree.leaves(arguments, lambda x: isinstance(x, nnx.Variable | Everywhere)):
+            if isinstance(node, nnx.Variable):
+                specs.append(self.spec(node.declaration.axes))
+            elif isinstance(node, Everywhere):
+                specs += [PartitionSpec()] * len(jax.tree.leaves(node))
+            else:
+                specs.append(PartitionSpec(DATA))
+        leaves, structure = jax.tree.flatten(arguments)
+        return jax.shard_map(
+            lambda *shares: function(*jax.tree.unflatten(structure, shares)),
+            mesh=self.devices,
+            in_specs=tuple(specs),
+            out_specs=PartitionSpec(DATA),
+            check_vma=False,  # Pallas kernels do not declare how their results vary.
+        )(*leaves)
+
+    def put(self, arrays: Any) -> Any:
+        """From the host, where every host has all the ranks' values."""
+        if self.devices is None:
+            return jax.device_put(arrays)
+        return jax.tree.map(
+            lambda a: jax.make_array_from_callback(a.shape, self.by_rank, a.__getitem__), arrays
+        )
+
+    def fetch[T](self, arrays: T) -> T:
+        """To the host. Every host must ask."""
+        if self.devices is not None and self.devices.is_multi_process:
+            arrays = jax.tree.map(_copier(self.sharding(PartitionSpec())), arrays)
+        return jax.device_get(arrays)
+
+    def zeros[T](self, abstract: T) -> T:
+        return jax.tree.map(lambda a: _filler(self.by_rank)(a.shape, a.dtype), abstract)
+
+
+@functools.cache
+def _copier(sharding: NamedSharding) -> Any:
+    return jax.jit(lambda array: array, out_shardings=sharding)
+
+
+@functools.cache
+def _filler(sharding: NamedSharding | None) -> Any:
+    return (
+        jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding) if sharding else jnp.zeros
+    )
+
+
+ONE_DEVICE = Mesh()
+
+
+class PerRank:
+    """A compiled function of one rank's arrays. It is called with the mesh first.
+
+    Keyword arguments are static.
+    """
+
+    def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
+        self._function, self._options = function, jit_options
+        self.compiled = functools.cache(self._compile)
+
+    def __call__(self, mesh: Mesh, /, *arrays: Any, **static: Any) -> Any:
+        return self.compiled(mesh, **static)(*arrays)
+
+    def _compile(self, mesh: Mesh, /, **static: Any) -> Any:
+        def mapped(*arrays: Any) -> Any:
+            return mesh.map(functools.partial(self._function, **static), *arrays)
+
+        mapped.__name__ = self._function.__name__.lstrip("_")
+        return jax.jit(mapped, out_shardings=mesh.by_rank, **self._options)
+
+
+def per_rank(**jit_options: Any) -> Callable[[Callable[..., Any]], PerRank]:
+    return functools.partial(PerRank, **jit_options)

@@ -1,0 +1,206 @@
+import contextlib
+import errno
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from conformance import CASES, DATA, SMALL_ENGINE, TINY, assert_close, expected, release
+
+import flashjax
+from checkpoints_convert import convert as converter
+from checkpoints_convert.convert import convert
+from checkpoints_convert.ledger import ledger
+from checkpoints_convert.opening import Checkpoint
+from checkpoints_convert.synthesize import write_random_checkpoint
+from checkpoints_convert.verify import verify
+from flashjax import LLM, FlashjaxError
+from flashjax.checkpoint.manifest import weights_of
+from flashjax.checkpoint.weights import EngramTable, read_weight
+from flashjax.config import RELEASE
+from sharding.mesh import ONE_DEVICE
+
+SOURCE = str(TINY)
+
+
+def files(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """With chunks so small that the larger arrays have several."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(converter, "CHUNK_BYTES", 50_000)
+        patch.setattr(converter, "TABLE_CHUNK_BYTES", 4000)
+        convert(SOURCE, folder := tmp_path_factory.mktemp("converted"), "orbax")
+    return folder
+
+
+def test_there_and_back_gives_the_same_files(converted, tmp_path):
+    convert(str(converted), tmp_path, "hf")
+    assert files(tmp_path) == files(TINY)
+    assert "are the same" in verify(SOURCE, str(converted))
+
+
+@pytest.mark.parametrize("engram", ["device", "host", "disk"])
+def test_a_converted_checkpoint_is_served(converted, engram):
+    with LLM(converted, engram=engram, **SMALL_ENGINE) as llm:
+        assert_close(llm.logits(CASES["short"]["input_ids"]), expected("exact/short")["logits"])
+
+
+def test_a_converted_checkpoint_is_saved_with_its_tables_on_disk(converted, tmp_path):
+    flashjax.save(flashjax.load(converted, engram="disk"), tmp_path)
+    name = "layers.4.engram.embed.weight"
+    saved, given = (Checkpoint(folder).tensors[name].mapped() for folder in (tmp_path, TINY))
+    np.testing.assert_array_equal(saved, given)
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(8, marks=pytest.mark.mesh)])
+def test_orbax_itself_restores_it_onto_a_mesh(converted, devices):
+    import orbax.checkpoint as ocp
+
+    mesh, module = jax.sharding.Mesh(jax.devices()[:devices], "x"), flashjax.load(TINY)
+    wanted = {
+        w.names[0].replace(".experts.0.", ".experts."): w.variable.get_value()
+        for w in weights_of(module)
+    }
+    target = {
+        name: jax.ShapeDtypeStruct(
+            a.shape, a.dtype, sharding=jax.NamedSharding(mesh, jax.P(None if len(a) % 8 else "x"))
+        )
+        for name, a in wanted.items()
+    }
+    restored = ocp.StandardCheckpointer().restore(converted / "weights", target)
+    jax.tree.map(np.testing.assert_array_equal, restored, wanted)
+    assert len(restored["head.weight"].addressable_shards[0].data) == 768 // devices
+
+
+def test_format_1_keeps_opening(tmp_path):
+    with tarfile.open(DATA / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert json.loads((tmp_path / "orbax/flashjax.json").read_text())["format_version"] == 1
+    convert(str(tmp_path / "orbax"), tmp_path / "back", "hf")
+    assert files(tmp_path / "back") == files(tmp_path / "hf")
+    old, same = (jax.tree.leaves(flashjax.load(tmp_path / name)) for name in ("orbax", "hf"))
+    jax.tree.map(np.testing.assert_array_equal, old, same)
+
+
+def test_damage_is_found(converted, tmp_path):
+    copy = shutil.copytree(converted, tmp_path / "copy")
+    chunk = copy / "weights/layers.3.ffn.experts.w2.weight/1.0.0"
+    data = bytearray(chunk.read_bytes())
+    data[8192 + 5] ^= 1
+    chunk.write_bytes(data)
+    with pytest.raises(FlashjaxError, match=r"byte 5 of layers\.3\.ffn\.experts\.7\.w2\.weight"):
+        verify(SOURCE, str(copy))
+    (copy / "tokenizer.json").write_text((TINY / "tokenizer.json").read_text() + " ")
+    with pytest.raises(FlashjaxError, match=r"in tokenizer\.json"):
+        verify(SOURCE, str(copy))
+    chunk.write_bytes(data[:-1])
+    with pytest.raises(FlashjaxError, match="missing or cut off"):
+        flashjax.load(copy)
+    (copy / "flashjax.json").write_text('{"format_version": 2}')
+    with pytest.raises(FlashjaxError, match=r"format 2.*upgrade"):
+        flashjax.load(copy)
+
+
+@pytest.mark.parametrize("to", ["orbax", "hf"])
+def test_a_full_disk_is_recovered_from(converted, tmp_path, monkeypatch, to):
+    source, before = (SOURCE if to == "orbax" else str(converted)), files(TINY)
+    for room in 0, 1_000_000, 4_000_000, None:
+        written = []
+
+        def fill(amount, room=room, written=written):
+            written.append(amount)
+            if room is not None and sum(written) > room:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        def full(path, pieces, write=converter.write_whole):
+            write(path, pieces)
+            if path.name == "config.json":  # The folder now looks complete, but for its marker.
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(converter, "progress", lambda *_, **__: contextlib.nullcontext(fill))
+            patch.setattr(converter, "write_whole", full)
+            with pytest.raises(FlashjaxError, match=r"No space.*same command"):
+                convert(source, tmp_path, to)
+        with pytest.raises(FlashjaxError, match="only partly converted"):
+            flashjax.load(tmp_path)
+    with pytest.raises(FlashjaxError, match="another conversion"):
+        convert("demo", tmp_path, "orbax")
+    convert(source, tmp_path, to)
+    verify(SOURCE, str(tmp_path))
+    assert files(TINY) == before
+
+
+def test_what_is_refused(converted, checkpoint):
+    for source, folder, to, cause in [
+        (SOURCE, converted, "orbax", "not an empty folder"),
+        (SOURCE, checkpoint / "x", "hf", "did you mean --to orbax"),
+        (str(checkpoint), checkpoint / "x", "orbax", "inside the source"),
+    ]:
+        with pytest.raises(FlashjaxError, match=cause):
+            convert(source, folder, to)
+
+
+@pytest.mark.slow
+def test_kills_are_recovered_from(tmp_path):
+    command = [sys.executable, "-m", "flashjax", "convert", TINY, tmp_path]
+    for sign in "INCOMPLETE", "start*", "weights/layers.2.*/.zarray":
+        with subprocess.Popen(command) as process:
+            while process.poll() is None and not any(tmp_path.glob(sign)):
+                time.sleep(0.002)
+            process.kill()
+        assert (tmp_path / "INCOMPLETE").exists()
+    subprocess.run(command, check=True)
+    verify(SOURCE, str(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def sparse(tmp_path_factory):
+    write_random_checkpoint(RELEASE, folder := tmp_path_factory.mktemp("release"), sparse=True)
+    yield Checkpoint(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.mark.slow
+def test_the_releases_ledger(sparse):
+    assert sum(path.stat().st_blocks for path in sparse.folder.iterdir()) * 512 < 10**8
+    *rows, total, active = [line.split() for line in ledger(sparse.model).split("\n")[1:]]
+    assert [row[-1] for row in rows] == ["259.5", "183.1", "6.9", "3.8", "21.9"]
+    by_type = release("tensors")["bytes_by_dtype"]
+    assert rows[3][-2] == f"{by_type['BF16'] + by_type['F32']:,}"
+    assert total[1:4] == ["96,085", "763,205,315,794", "510,286,023,000"]
+    assert {"7.9B", "16.1B"} < set(active)
+
+
+@pytest.mark.slow
+def test_the_far_ends_of_the_sparse_release(sparse):
+    def last_bytes(name, count):
+        tensor = sparse.tensors[name]
+        found = np.fromfile(tensor.path, np.uint8, count, offset=tensor.end - count)
+        assert found.any()
+        return found
+
+    names = [f"layers.1.engram.embed.{part}" for part in ("weight", "scale")]
+    rows = EngramTable(*(sparse.tensors[name].mapped_rows() for name in names))(
+        np.array([384_006_167])
+    )
+    for row, name in zip(rows, names, strict=True):
+        np.testing.assert_array_equal(row[0], last_bytes(name, row.size))
+
+    (stack,) = (
+        w for w in weights_of(sparse.model) if w.names[0] == "layers.39.ffn.experts.0.w1.weight"
+    )
+    with ThreadPoolExecutor() as pool:
+        array = np.asarray(read_weight(stack, sparse.tensors, ONE_DEVICE, pool, lambda _: None))
+    np.testing.assert_array_equal(array[383, -1].view(np.uint8), last_bytes(stack.names[383], 2560))
+    assert not array[382].any()

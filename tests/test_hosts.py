@@ -1,0 +1,69 @@
+"""Two processes on loopback, each a host with one CPU device."""
+
+import contextlib
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from conformance import CASES, FEATURES, SMALL_ENGINE, TINY
+
+servers = pytest.importorskip("servers")
+pytestmark = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def two_hosts(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = SMALL_ENGINE | FEATURES | {"max_num_batched_tokens": 4, "master_port": port}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += "--port 0 --no-warmup -dp 2 --enable-expert-parallel --nnodes 2 --node-rank".split()  # noqa: SIM905
+    logs = [folder / f"{rank}.log" for rank in range(2)]
+    with contextlib.ExitStack() as stack:
+        hosts = []
+        for rank, log in enumerate(logs):
+            command = [sys.executable, "-m", "flashjax", "serve", TINY, *flags, str(rank)]
+            hosts.append(subprocess.Popen(command, stderr=stack.enter_context(log.open("w"))))
+            stack.callback(hosts[-1].wait)
+            stack.callback(hosts[-1].kill)
+
+        def address():
+            assert all(host.poll() is None for host in hosts), [log.read_text() for log in logs]
+            return re.search(r"ready at (\S+)\n", logs[0].read_text())
+
+        servers.wait_until(address)
+        yield servers.Client(address()[1]), hosts, logs
+
+
+def test_two_hosts_serve_and_leave_together(tmp_path):
+    short = {"prompt": CASES["short"]["prompt"], "temperature": 0, "max_tokens": 24}
+    with two_hosts(tmp_path) as (server, hosts, _):
+
+        def texts(**fields):
+            reply = server.post(servers.COMPLETIONS, short | fields).json()
+            return [choice["text"] for choice in reply["choices"]]
+
+        assert texts() == [CASES["short"]["greedy_text"]]  # The second rank is idle.
+        assert texts(n=3) == [CASES["short"]["greedy_text"]] * 3
+
+        endless = short | {"max_tokens": 250, "ignore_eos": True, "stream": True}
+        with server.post(servers.COMPLETIONS, endless, stream=True) as left:
+            next(left.iter_lines())
+        server.wait_until_idle()
+        assert server.metric("vllm:request_success_total", finished_reason="abort") == 1
+
+        guided = texts(n=2, temperature=1, structured_outputs={"regex": "[0-9]{3}-[a-c]{2}"})
+        assert all(re.fullmatch("[0-9]{3}-[a-c]{2}", text) for text in guided)
+        hosts[0].send_signal(signal.SIGTERM)
+        assert [host.wait(60) for host in hosts] == [0, 0]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_host_ends_the_other(tmp_path, lost):
+    with two_hosts(tmp_path) as (_, hosts, logs):
+        hosts[lost].kill()
+        assert hosts[1 - lost].wait(30) != 0
+        assert f"the host with --node-rank {lost} was lost" in logs[1 - lost].read_text()
