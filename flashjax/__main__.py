@@ -1,3 +1,3 @@
-from flashjax.cli.main import main
+from flashjax.cli.main import run
 
-raise SystemExit(main())
+raise SystemExit(run())

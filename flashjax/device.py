@@ -98,7 +98,7 @@ def _keep_compiled_code() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         # A step is many executables, most of them quicker to compile than JAX's threshold.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()  # An earlier compile has settled that there is no cache.
 
 

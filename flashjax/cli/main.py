@@ -3,6 +3,7 @@
 Commands import JAX only once they run, so `--help` is instant.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -43,6 +44,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def run() -> int:
+    """The program itself, which has the process to itself."""
+    # Importing and tracing make millions of objects that last, and the collector would walk them
+    # over and over, the last time at exit.
+    gc.set_threshold(50_000, 20, 20)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def _fail(message: str) -> int:
