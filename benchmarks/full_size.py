@@ -14,6 +14,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
@@ -25,11 +26,15 @@ from jax.experimental import topologies
 from checkpoints_convert.plan import GPUS, plan_for
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.config import RELEASE
-from flashjax.engine.batch import BatchBuilder, fields_by_rank
+from flashjax.engine.batch import Batch, BatchBuilder, fields_by_rank
+from flashjax.engine.drafting import Drafting
 from flashjax.engine.forward import Forward
+from flashjax.engine.head import Head
 from flashjax.engine.sampling import History, _sample, pack_settings
 from flashjax.engine.scheduler import Limits
 from flashjax.engine.sizing import cache_layout
+from flashjax.engine.vision import ImageEncoder, Tower, _on_every_device
+from flashjax.inputs.images import Grid
 from flashjax.model.transformer import Numerics, Transformer
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import Packed
@@ -66,6 +71,31 @@ def sampler_inputs(limits: Limits) -> tuple[Any, ...]:
         fields_by_rank(a, limits.ranks) for a in pack_settings([], rows, vocab, limits.ranks)
     )
     return jax.ShapeDtypeStruct((limits.ranks * rows, vocab), "f4"), history, *settings
+
+
+def other_parts(
+    model: Transformer, forward: Forward, limits: Limits, cache: Any, by_rank: Any
+) -> Iterator[Any]:
+    """The embedding, the head and the drafter at their largest, and for one machine the ViT."""
+    mesh, rows = model.numerics.mesh, limits.max_num_seqs * RELEASE.dspark_block_size
+    fields = by_rank(BatchBuilder(RELEASE, 64, None, {}, mesh.data).build([], rows, True)).tokens
+    embedding = forward._embedding, cache.page_table, fields
+    yield forward._embed.lower(*embedding)
+    carry, head = by_rank(jax.eval_shape(forward._embed, *embedding)[1]), Head(model, rows)
+    yield head._project.compiled(mesh, size=rows).lower(head._weight, carry.output)
+    drafting = Drafting(model, limits, fused=True)
+    blocks = drafting._blocks
+    yield blocks.run.lower(blocks.calls, blocks.weights, cache, carry, Batch(fields, {}))
+    packed = pack_settings([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data)
+    settings = by_rank([fields_by_rank(array, mesh.data) for array in packed])
+    yield drafting._head.lower(drafting._head_weights, carry, fields, *settings)
+    if mesh.size == 4:
+        images = ImageEncoder(model)
+        image = images.blank(images.sizes[-1]), images.layout(Grid(1, 1, 1, 1))
+        stacked = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct((mesh.size, *a.shape), a.dtype), image
+        )
+        yield _on_every_device(mesh, model.numerics.backend).lower(Tower.of(model), *stacked)
 
 
 def compile_step(job: tuple[str, Layout, str]) -> dict[str, Any]:
@@ -116,6 +146,9 @@ def compile_step(job: tuple[str, Layout, str]) -> dict[str, Any]:
             carries = 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes)
             scratch = max(scratch, memory.temp_size_in_bytes + carries)
             texts.append(compiled.as_text())
+        if step == "verify":
+            for lowered in other_parts(model, forward, plan.limits, cache, by_rank):
+                scratch = max(scratch, lowered.compile().memory_analysis().temp_size_in_bytes)
         if step == "prefill":  # The largest step may also sample for every slot and draft.
             logits, *others = by_rank(sampler_inputs(plan.limits))
             sample = _sample.compiled(mesh, max_drafts=RELEASE.max_drafts)

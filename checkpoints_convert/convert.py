@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from checkpoints_convert.destination import destination, write_whole
-from checkpoints_convert.opening import Checkpoint
-from flashjax.checkpoint.manifest import Weight, weights_of
+from checkpoints_convert.opening import Checkpoint, digests
+from flashjax.checkpoint.manifest import Weight, tensor_specs, weights_of
 from flashjax.checkpoint.orbax_format import FORMAT_VERSION, HEADERS, MANIFEST, WEIGHTS, ArrayEntry
 from flashjax.checkpoint.shards import INDEX, damaged, shard_names
 from flashjax.checkpoint.tensors import pieces_of
@@ -36,6 +36,13 @@ def convert(source: str, folder: Path, to: str) -> None:
         raise FlashjaxError(f"{source} is in that format already; did you mean --to {other}?")
     if folder.resolve().is_relative_to(checkpoint.folder.resolve()):
         raise FlashjaxError(f"{folder} is inside the source; name a folder elsewhere")
+    if extra := checkpoint.tensors.keys() - tensor_specs(checkpoint.model).keys():
+        raise FlashjaxError(
+            f"{min(extra)} belongs to a part that config.json leaves out, and would be lost; "
+            "use the checkpoint's own config.json"
+        )
+    if left := checkpoint.other_files():
+        logger.warning("these are not copied: %s", ", ".join(left))
     with (
         destination(folder, f"{to} {FORMAT_VERSION} {checkpoint.identity()}", checkpoint.size),
         progress("Converting", checkpoint.size, in_bytes=True) as advance,
@@ -63,7 +70,7 @@ def _to_orbax(checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
     if (index := checkpoint.folder / INDEX).exists():
         write_whole(folder / HEADERS / f"{INDEX}.gz", [gzip.compress(index.read_bytes(), mtime=0)])
     arrays = {name: dataclasses.asdict(entry) for name, entry in entries.items()}
-    manifest = {"format_version": FORMAT_VERSION, "arrays": arrays}
+    manifest = {"format_version": FORMAT_VERSION, "arrays": arrays, "digests": digests(folder)}
     write_whole(folder / MANIFEST, [json.dumps(manifest).encode()])
 
 
@@ -97,7 +104,7 @@ def _write_array(
     with _as_os_error():
         spec: Any = {
             "driver": "zarr",
-            "kvstore": {"driver": "file", "path": str(path)},
+            "kvstore": {"driver": "file", "path": str(path.resolve())},
             "metadata": {"chunks": [rows, *abstract.shape[1:]], "compressor": None},
             "store_data_equal_to_fill_value": True,
         }

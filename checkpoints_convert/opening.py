@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.manifest import check_tensors, tensor_specs
-from flashjax.checkpoint.orbax_format import MANIFEST
+from flashjax.checkpoint.orbax_format import HEADERS, MANIFEST, WEIGHTS
 from flashjax.checkpoint.source import CONFIG, Source
 from flashjax.checkpoint.tensors import is_converted
 from flashjax.model.transformer import Transformer
@@ -35,6 +35,12 @@ class Checkpoint:
             and path.stat().st_size <= _LARGEST_SIDE_FILE
         }
 
+    def other_files(self) -> list[str]:
+        """What is neither weights nor a side file."""
+        own = {*self.side_files(), MANIFEST, *((WEIGHTS, HEADERS) if self.converted else ())}
+        names = (path.name for path in sorted(self.folder.iterdir()))
+        return [n for n in names if n not in own and ".safetensors" not in n and n[0] != "."]
+
     def identity(self) -> str:
         """Changes if any file does, so that a resumed conversion cannot mix two checkpoints."""
         digest = hashlib.sha256()
@@ -43,3 +49,12 @@ class Checkpoint:
                 stat = path.stat()
                 digest.update(f"{path.name} {stat.st_size} {stat.st_mtime_ns}\n".encode())
         return digest.hexdigest()
+
+
+def digests(folder: Path) -> dict[str, str]:
+    """Of the files that say how to read a converted checkpoint's chunks."""
+    patterns = f"{HEADERS}/*.gz", f"{WEIGHTS}/_*METADATA", f"{WEIGHTS}/*/.zarray"
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return {
+        p.relative_to(folder).as_posix(): hashlib.sha256(p.read_bytes()).hexdigest() for p in paths
+    }

@@ -4,7 +4,10 @@ import filecmp
 
 import numpy as np
 
-from checkpoints_convert.opening import Checkpoint
+from checkpoints_convert.opening import Checkpoint, digests
+from flashjax.checkpoint.config_file import read_json
+from flashjax.checkpoint.orbax_format import MANIFEST
+from flashjax.checkpoint.shards import damaged
 from flashjax.checkpoint.tensors import pieces_of
 from flashjax.errors import FlashjaxError
 from flashjax.report import progress, size_text
@@ -17,6 +20,10 @@ def verify(first: str, second: str) -> str:
         return FlashjaxError(f"{second} differs from {first} in {what}; convert or copy it again")
 
     one, other = Checkpoint(first), Checkpoint(second)
+    for folder in (each.folder for each in (one, other) if each.converted):
+        recorded, found = read_json(folder / MANIFEST).get("digests", {}), digests(folder)
+        if changed := recorded.items() ^ found.items():
+            raise damaged(folder / min(changed)[0], "has changed since it was written")
     copies = other.side_files()
     for name, path in one.side_files().items():
         if name not in copies or not filecmp.cmp(path, copies[name], shallow=False):

@@ -212,7 +212,8 @@ class LLM:
     def _template(self) -> "ChatTemplate":
         from flashjax.inputs.chat import ChatTemplate  # Only chats need its large library.
 
-        return ChatTemplate(self._requests.tokenizer, self._requests.config.image_token_id)
+        maker = self._requests
+        return ChatTemplate(maker.tokenizer, maker.config.image_token_id, maker.most_tokenized)
 
     def _check_open(self) -> None:
         if self._engine.runner is None:

@@ -22,14 +22,20 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def start_jax(options: Options) -> Backend:
     _claim_gpu_share(options.gpu_memory_utilization)
-    _keep_compiled_code()
+    if options.nnodes == 1:
+        _keep_compiled_code()
+    elif not jax.config.jax_compilation_cache_dir:  # Only the first host writes to it.
+        logger.info(
+            "to keep compiled code, set JAX_COMPILATION_CACHE_DIR to a folder that the hosts share"
+        )
     if not backends_are_initialized() and (local := options.layout.size // options.nnodes) > 1:
         chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get(
             "XLA_FLAGS", ""
         )
         if not chosen:  # It matters only where there is no GPU.
             jax.config.update("jax_num_cpu_devices", local)
-    hosts_of(options)
+    if (joined := hosts_of(options)) and joined.met:
+        raise FlashjaxError("several hosts can run only one LLM; start them all again for another")
     platform = jax.default_backend()
     if platform == "cpu":
         return Backend("xla" if options.kernels == "auto" else options.kernels, "cpu")

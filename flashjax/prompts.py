@@ -22,6 +22,7 @@ class RequestMaker:
         self, config: ModelConfig, tokenizer: Tokenizer, max_model_len: int, takes_images: bool
     ) -> None:
         self.config, self.tokenizer, self.max_model_len = config, tokenizer, max_model_len
+        self.most_tokenized = max(2 * max_model_len, 100_000)  # Longer texts are not even counted.
         self._takes_images = takes_images
         self._guides = GuideMaker(config, tokenizer)
 
@@ -76,7 +77,11 @@ class RequestMaker:
         self, prompt: Prompt, images: Sequence[ImageSource], name: str
     ) -> tuple[list[int], list[Span]]:
         """Checked ids, with each image's span as far as the context reaches."""
-        ids = encode(self.tokenizer, prompt) if isinstance(prompt, str) else as_list(prompt)
+        ids = (
+            encode(self.tokenizer, prompt, limit=self.most_tokenized)
+            if isinstance(prompt, str)
+            else as_list(prompt)
+        )
         holds = is_list(ids) and all(map(is_integer, ids))
         require(holds, name, prompt, "text or a list of token ids")
         if not ids:

@@ -38,11 +38,13 @@ _UNSUPPORTED: dict[str, Any] = {
         session_params sampling_params vllm_xargs mcp_servers container kv_transfer_params
         max_tool_calls prompt_logprobs response_format output_format reasoning thinking
         reasoning_effort max_tokens max_completion_tokens max_output_tokens max_new_tokens tools
-        stop_sequences repetition_detection""".split()  # noqa: SIM905
+        stop_sequences repetition_detection system instructions input messages text output_config
+        enable_thinking chat_template_kwargs tool_choice context_management""".split()  # noqa: SIM905
     ),
     **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p"), 1),
     **dict.fromkeys(("top_logprobs", "top_a"), 0),
     "add_generation_prompt": True,
+    "parallel_tool_calls": True,
     "modalities": ["text"],
     "truncation": "disabled",
     "verbosity": "medium",
@@ -50,7 +52,7 @@ _UNSUPPORTED: dict[str, Any] = {
 _NO_EFFECT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("prompt_cache_retention", "prediction", "priority", "request_id", "client_metadata"),
-    *("spaces_between_special_tokens", "context_management", "cache_control", "stream_options"),
+    *("spaces_between_special_tokens", "cache_control", "stream_options"),
 }
 
 
@@ -256,6 +258,7 @@ class MessagesBody(Conversational):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
+    context_management: Object = {}
 
 
 class TokenizeBody(_Open):

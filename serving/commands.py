@@ -1,6 +1,7 @@
 """This package's subcommands of `flashjax`. They import JAX only once they run."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Annotated
 
@@ -63,5 +64,10 @@ def batch(
     """
     from serving.batch import run_batch
 
+    keywords = dataclasses.asdict(options)
+    load = functools.cache(lambda: flashjax.LLM(model, **keywords))
+    if options.nnodes > 1:
+        load()  # The hosts must meet whatever the files hold, and only the first returns.
+
     settings = Settings(names=(model,), media_domains=allowed_media_domains)
-    run_batch(source, results, settings, lambda: flashjax.LLM(model, **dataclasses.asdict(options)))
+    run_batch(source, results, settings, load)

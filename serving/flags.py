@@ -70,6 +70,8 @@ class ServerFlags:
         require_integer("--shutdown-timeout", self.shutdown_timeout, 0, optional=True)
         require(self.step_timeout > 0, "--step-timeout", self.step_timeout, "above 0")
         require(all(self.api_key), "--api-key", "", "text that is not empty")
+        if any(map(os.path.isdir, self.api_key[1:])):
+            raise FlashjaxError("--api-key has taken a folder for a key; name the model first")
         defaults = _json(self, "default_chat_template_kwargs")
         require_known("chat template setting", defaults, _TEMPLATE_SETTINGS)
         for name in defaults.keys() & _TEMPLATE_SETTINGS[:2]:

@@ -1,5 +1,6 @@
 """The API key and the limit on a body's size."""
 
+import asyncio
 import hashlib
 import hmac
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from serving.errors import ApiError
 from serving.replying import error_response
 
 _OPEN_PATHS = ("/health", "/metrics")
+_STALL_SECONDS = 60
 
 
 class KeyGuard:
@@ -44,10 +46,14 @@ async def read_body(request: Request, limit: int) -> bytes:
         raise too_large
     pieces, size = [], 0
     try:
-        async for piece in request.stream():
-            if (size := size + len(piece)) > limit:
-                raise too_large
-            pieces.append(piece)
+        async with asyncio.timeout(_STALL_SECONDS) as stall:
+            async for piece in request.stream():
+                stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
+                if (size := size + len(piece)) > limit:
+                    raise too_large
+                pieces.append(piece)
+    except TimeoutError:
+        raise ApiError(408, f"nothing of the body came for {_STALL_SECONDS} seconds") from None
     except ClientDisconnect:
         raise ApiError(400, "the body was cut off") from None
     return b"".join(pieces)

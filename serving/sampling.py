@@ -6,6 +6,7 @@ from flashjax.sampling_params import SamplingParams
 from serving.bodies import Format, Generation, Object
 from serving.errors import ApiError
 
+_OBJECT = {"type": "object"}
 _SAME_NAMES = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "ignore_eos"),
     *("stop_token_ids", "logit_bias", "presence_penalty", "frequency_penalty"),
@@ -30,7 +31,12 @@ def sampling_params(
     """`others` are the parameters that each protocol spells in its own way."""
     guide = body.structured_outputs
     given = {
-        "json_schema": (schema, guide.json_, body.guided_json, {} if guide.json_object else None),
+        "json_schema": (
+            _OBJECT if schema == {} else schema,
+            guide.json_,
+            body.guided_json,
+            _OBJECT if guide.json_object else None,
+        ),
         "regex": (guide.regex, body.guided_regex),
         "choices": (guide.choice, body.guided_choice),
     }

@@ -1,10 +1,19 @@
 """The loaded model, as the protocols see it."""
 
+import contextlib
 import functools
+import json
+import re
+from typing import Any
 
+import deepseek_recipe as recipe
+from PIL import Image
 from tokenizers import decoders
 
 from flashjax.api import LLM
+from flashjax.errors import FlashjaxError
+from flashjax.inputs.tokenizer import encode
+from flashjax.sampling_params import SamplingParams
 from serving.bodies import TemplateKeywords
 from serving.errors import ApiError
 from serving.settings import Settings
@@ -15,6 +24,7 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): b for i, b in enumerate(_OTHERS)
 }
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ServedModel:
@@ -34,6 +44,15 @@ class ServedModel:
             raise ApiError(404, message, "model", "model_not_found")
         return asked or names[0]
 
+    def encode(self, text: str, add_special: bool) -> list[int]:
+        return encode(self.tokenizer, text, add_special, self.requests.most_tokenized)
+
+    def convert(self, protocol: Any, given: dict[str, Any]) -> recipe.ConversationRequest:
+        """Agents cut text inside an emoji, and the half that is left stays in their history."""
+        text = json.dumps(given, ensure_ascii=False)
+        mended, count = _SURROGATE.subn("\ufffd", text)
+        return self.template.convert(protocol, json.loads(mended) if count else given)
+
     def token_text(self, token: int) -> str:
         """Part of a character is spelt as OpenAI does, so that no two tokens share a text."""
         try:
@@ -45,3 +64,11 @@ class ServedModel:
         if token in self._added or not isinstance(self.tokenizer.decoder, decoders.ByteLevel):
             return self.tokenizer.decode([token], skip_special_tokens=False).encode()
         return bytes(_BYTE_OF.get(letter, 63) for letter in self.tokenizer.id_to_token(token) or "")
+
+
+def warm_up_inputs(llm: LLM) -> None:
+    """The first grammar, chat and image each build something slow, with the interpreter locked."""
+    Image.init()
+    with contextlib.suppress(FlashjaxError):  # A tokenizer may lack the chat tokens.
+        llm._requests.for_reply([0], SamplingParams(json_schema={}), "the prompt")
+        llm._template.render([{"role": "user", "content": "Hello"}])

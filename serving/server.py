@@ -7,6 +7,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Generator
 
@@ -16,6 +17,7 @@ from flashjax.api import LLM
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.report import logger
 from serving.app import create_app
+from serving.served import warm_up_inputs
 from serving.service import Service
 from serving.settings import Settings
 
@@ -95,11 +97,14 @@ def serve(
 ) -> None:
     def load_and_settle() -> LLM:
         llm = load()
+        warm_up_inputs(llm)
         # Compiling leaves millions of objects, and a collection that walks them stalls every reply.
         gc.collect()
         gc.freeze()
         return llm
 
+    # The event loop waits this long for each busy thread, whenever it wants the interpreter back.
+    sys.setswitchinterval(0.001)
     server = Server(settings, load_and_settle, drain_seconds)
     server.run([listener])
     if any(thread.name in ("loading", "engine") for thread in threading.enumerate()):

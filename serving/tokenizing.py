@@ -1,7 +1,6 @@
 """The routes that need only the tokenizer and the template."""
 
 from flashjax.inputs.chat import ChatPrompt
-from flashjax.inputs.tokenizer import encode
 from serving.bodies import ChatBody, DetokenizeBody, MessagesBody, Object, TokenizeBody
 from serving.errors import ApiError
 from serving.protocols.chat import ChatExchange
@@ -15,7 +14,7 @@ def tokenize(served: ServedModel, content: Object) -> Object:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "give either prompt or messages")
     if body.prompt is not None:
-        ids = encode(served.tokenizer, body.prompt, body.add_special_tokens)
+        ids = served.encode(body.prompt, body.add_special_tokens)
     else:
         chat = {name: value for name, value in content.items() if name != "return_token_strs"}
         ids = _expanded(served, ChatExchange.render(served, ChatBody.read(chat)))

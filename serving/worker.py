@@ -11,7 +11,7 @@ from flashjax.engine.core import Engine
 from flashjax.engine.request import Request
 from flashjax.errors import first_line
 from flashjax.report import logger
-from serving.errors import ApiError
+from serving.errors import ApiError, where_raised
 from serving.metrics import Metrics, Timeline
 
 
@@ -90,8 +90,8 @@ class Worker:
                 elif not self._stopping:
                     self._wake.wait()
         except BaseException as error:
-            logger.exception("the engine has died")
             self._death = first_line(error)[:200]
+            logger.error("the engine has died: %s: %s", self._death, where_raised(error))
             self._loop.call_soon_threadsafe(self.alarm)
 
     def _step(self) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 _logger = logging.getLogger("flashjax")
-_GOODBYE = "goodbye"
+_HERE, _GOODBYE = "here", "goodbye"
 
 
 @functools.cache
@@ -24,7 +24,11 @@ def join(address: str, port: int, count: int, rank: int) -> "Hosts":
     """Waits for all the hosts. It must come before anything else uses JAX."""
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
-        f"{address}:{port}", count, rank, coordinator_bind_address=f"{address}:{port}"
+        f"{address}:{port}",
+        count,
+        rank,
+        coordinator_bind_address=f"{address}:{port}",
+        cluster_detection_method="deactivate",  # Under Slurm, it would keep one GPU of each host.
     )
     return Hosts(address, count, rank)
 
@@ -45,6 +49,7 @@ class Hosts:
 
     def __init__(self, address: str, count: int, rank: int) -> None:
         self.leads, self._leaving = rank == 0, False
+        self.met = self.serving = False
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._lines: dict[int, Connection[Any, Any]] = {}
         if self.leads:
@@ -72,12 +77,22 @@ class Hosts:
             except OSError:
                 _lost(other)
 
+    def meet(self) -> None:
+        """Wait for the others, however long they take to load. A collective would time out."""
+        if not self.leads:
+            self.send(_HERE)
+        for _ in self._lines:
+            self.receive()
+        if self.leads:
+            self.send(_HERE)
+        self.met = True
+
     def receive(self) -> Any:
         """The next message, or None once the first host has left in good order."""
         return self._inbox.get()
 
     def _leave(self) -> None:
-        if self.leads:
+        if self.leads and self.serving:
             self._leaving = True
             self.send(_GOODBYE)
         elif not self._leaving:  # JAX would wait for the others, and they for this one.

@@ -7,6 +7,7 @@ and is the same on all the devices of a rank.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sharding.layout import DATA, EVERY, Axes, Layout
+
+_MOST_GATHERED = 2**28  # Bytes.
 
 
 class Everywhere(NamedTuple):
@@ -81,8 +84,19 @@ class Mesh(Layout):
     def fetch[T](self, arrays: T) -> T:
         """To the host. Every host must ask."""
         if self.devices is not None and self.devices.is_multi_process:
-            arrays = jax.tree.map(_copier(self.sharding(PartitionSpec())), arrays)
+            arrays = jax.tree.map(self._from_every_host, arrays)
         return jax.device_get(arrays)
+
+    def _from_every_host(self, array: jax.Array) -> Any:
+        """In pieces if it is large: every rank's logits would not fit on one device."""
+        copy, rows = _copier(self.sharding(PartitionSpec())), len(array) // self.data
+        if array.nbytes <= _MOST_GATHERED:
+            return copy(array)
+        step = math.gcd(rows, 32)
+        starts = (np.full(self.data, start, np.int32) for start in range(0, rows, step))
+        parts = [np.asarray(copy(_some_rows(self, array, start, count=step))) for start in starts]
+        by_rank = [part.reshape(self.data, step, -1) for part in parts]
+        return np.concatenate(by_rank, 1).reshape(array.shape)
 
     def zeros[T](self, abstract: T) -> T:
         return jax.tree.map(lambda a: _filler(self.by_rank)(a.shape, a.dtype), abstract)
@@ -126,3 +140,8 @@ class PerRank:
 
 def per_rank(**jit_options: Any) -> Callable[[Callable[..., Any]], PerRank]:
     return functools.partial(PerRank, **jit_options)
+
+
+@per_rank()
+def _some_rows(array: jax.Array, start: jax.Array, count: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(array, start[0], count)

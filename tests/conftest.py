@@ -20,6 +20,14 @@ from flashjax.engine.sampling import rows_of  # noqa: E402
 from pallas_kernels.backend import Backend  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Compiling keeps one core busy, so two processes share the files, unless they need a GPU."""
+    unset = getattr(config.option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if unset and "gpu" not in config.option.markexpr and not config.option.usepdb:
+        config.option.numprocesses, config.option.dist = 2, "loadfile"
+
+
 def pytest_unconfigure():
     shutil.rmtree(_COMPILED, ignore_errors=True)
 

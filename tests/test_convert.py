@@ -39,7 +39,8 @@ def converted(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(converter, "CHUNK_BYTES", 50_000)
         patch.setattr(converter, "TABLE_CHUNK_BYTES", 4000)
-        convert(SOURCE, folder := tmp_path_factory.mktemp("converted"), "orbax")
+        folder = tmp_path_factory.mktemp("converted")
+        convert(SOURCE, folder / ".." / folder.name, "orbax")
     return folder
 
 
@@ -100,6 +101,11 @@ def test_damage_is_found(converted, tmp_path):
     chunk.write_bytes(data)
     with pytest.raises(FlashjaxError, match=r"byte 5 of layers\.3\.ffn\.experts\.7\.w2\.weight"):
         verify(SOURCE, str(copy))
+    described = (zarray := chunk.with_name(".zarray")).read_text()
+    zarray.write_text(described.replace('"C"', '"F"'))
+    with pytest.raises(FlashjaxError, match="zarray has changed"):
+        verify(SOURCE, str(copy))
+    zarray.write_text(described)
     (copy / "tokenizer.json").write_text((TINY / "tokenizer.json").read_text() + " ")
     with pytest.raises(FlashjaxError, match=r"in tokenizer\.json"):
         verify(SOURCE, str(copy))
@@ -149,6 +155,10 @@ def test_what_is_refused(converted, checkpoint):
     ]:
         with pytest.raises(FlashjaxError, match=cause):
             convert(source, folder, to)
+    config = json.loads((checkpoint / "config.json").read_text())
+    (checkpoint / "config.json").write_text(json.dumps(config | {"vision_config": None}))
+    with pytest.raises(FlashjaxError, match="would be lost"):
+        convert(str(checkpoint), checkpoint.parent / "new", "orbax")
 
 
 @pytest.mark.slow

@@ -36,6 +36,7 @@ def test_each_step_fits_and_gathers_only_activations():
         assert step["max_model_len"] == 1_048_576
         assert step["xla_bytes"] <= step["plan_bytes"] <= 0.9 * step["gpu_bytes"]
         assert step["step"] != "prefill" or step["plan_bytes"] < 1.05 * step["xla_bytes"]
+        assert step["scratch_bytes"] < step["plan_scratch_bytes"]
         assert step["collectives"] >= 80
         # Only the ranks' tokens are gathered: their inputs, experts, gates and Engram row ids.
         assert bool(step["gathered"]) == ("-dp" in step["layout"])

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def two_hosts(folder):
+def two_hosts(folder, models=(TINY, TINY)):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = SMALL_ENGINE | FEATURES | {"max_num_batched_tokens": 4, "master_port": port}
@@ -25,7 +25,7 @@ def two_hosts(folder):
     with contextlib.ExitStack() as stack:
         hosts = []
         for rank, log in enumerate(logs):
-            command = [sys.executable, "-m", "flashjax", "serve", TINY, *flags, str(rank)]
+            command = [sys.executable, "-m", "flashjax", "serve", models[rank], *flags, str(rank)]
             hosts.append(subprocess.Popen(command, stderr=stack.enter_context(log.open("w"))))
             stack.callback(hosts[-1].wait)
             stack.callback(hosts[-1].kill)
@@ -34,8 +34,9 @@ def two_hosts(folder):
             assert all(host.poll() is None for host in hosts), [log.read_text() for log in logs]
             return re.search(r"ready at (\S+)\n", logs[0].read_text())
 
-        servers.wait_until(address)
-        yield servers.Client(address()[1]), hosts, logs
+        if starts := models[0] == models[1]:
+            servers.wait_until(address)
+        yield starts and servers.Client(address()[1]), hosts, logs
 
 
 def test_two_hosts_serve_and_leave_together(tmp_path):
@@ -67,3 +68,11 @@ def test_a_lost_host_ends_the_other(tmp_path, lost):
         hosts[lost].kill()
         assert hosts[1 - lost].wait(30) != 0
         assert f"the host with --node-rank {lost} was lost" in logs[1 - lost].read_text()
+
+
+def test_a_host_that_cannot_start_ends_the_other(tmp_path, checkpoint):
+    next(checkpoint.glob("*.safetensors")).unlink()
+    with two_hosts(tmp_path, (checkpoint, TINY)) as (_, hosts, logs):
+        assert all(host.wait(120) for host in hosts)
+        assert "is missing" in logs[0].read_text()
+        assert "--node-rank 0 was lost" in logs[1].read_text()

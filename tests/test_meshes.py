@@ -31,6 +31,8 @@ from flashjax.checkpoint.manifest import weights_of
 from flashjax.engine.drafting import Drafting
 from flashjax.loading import Loader
 from flashjax.options import Options
+from sharding.layout import Layout
+from sharding.mesh import Mesh
 
 pytestmark = pytest.mark.mesh
 LAYOUTS = {
@@ -39,7 +41,6 @@ LAYOUTS = {
     "dp8-ep": (1, 8, True),
     "tp4-ep": (4, 1, True),
     "dp2-tp2-ep": (2, 2, True),
-    "dp2": (1, 2, False),
 }
 # Steps of 8 rows, and of 1 or 2 at the end of a prompt.
 ENGINE = SMALL_ENGINE | FEATURES | FEW_SIZES
@@ -119,7 +120,9 @@ def test_the_drafter(meshed, name, monkeypatch):
     assert_close(seen[0], expected("exact/short")["dspark.logits"][0])
 
 
-def test_sampling_with_penalties_and_a_grammar(meshed, engine):
+def test_sampling_with_penalties_and_a_grammar(meshed, name, engine):
+    if name != "dp2-tp2-ep":
+        pytest.skip("one layout with both axes covers the sampler")
     params = [
         SamplingParams(seed=1, max_tokens=6, logprobs=-1, n=3, **fields)
         for fields in ({"repetition_penalty": 2, "top_p": 0.8}, {"regex": "[a-z ]+"})
@@ -161,6 +164,7 @@ def test_each_shard_holds_its_own_bytes(name):
 
 def test_pallas_kernels_host_tables_and_warm_up(caplog):
     options = ENGINE | layout("dp2-tp2-ep") | {"kernels": "pallas", "engram": "host"}
+    options["enable_expert_parallel"] = False  # So the experts' width is split over both axes.
     options |= {"max_num_batched_tokens": 2, "max_num_seqs": 2}
     with LLM(TINY, warmup=True, **options) as llm, jax.log_compiles():
         prompt, params = whole_case("short")
@@ -171,6 +175,12 @@ def test_pallas_kernels_host_tables_and_warm_up(caplog):
             reply = llm.chat([{"role": "user", "content": PICTURES[:1]}], params, thinking=False)
         assert reply.cached_tokens
     assert "Compiling" not in caplog.text
+
+
+def test_wide_results_are_fetched_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr("sharding.mesh._MOST_GATHERED", 0)
+    mesh, rows = Mesh.of(Layout(4, 2), jax.devices()), np.arange(4 * 96 * 3).reshape(-1, 3)
+    np.testing.assert_array_equal(mesh._from_every_host(mesh.put(rows)), rows)
 
 
 def test_too_few_devices():

@@ -52,6 +52,21 @@ def test_a_request_goes_to_its_prefix_or_else_to_the_least_loaded_rank():
     assert [rank_for(token) for token in (7, 7, 7, 8)] == [2, 2, 0, 1]
 
 
+def test_a_shared_system_prompt_leaves_no_rank_idle():
+    limits = Limits(64, 256, 256, 0, block_size=4, num_pages=999, num_snapshots=4, ranks=2)
+    ranks = Ranks(
+        [Scheduler(limits, Residency(Replay(RELEASE, "off"), 4, 999, 4)) for _ in range(2)]
+    )
+    ranks.add(first := Request([5] * 9, greedy(1), 10))
+    ranks.schedule()
+    first.advance(9, Outcome([3]))
+    ranks.record(first)
+    ranks.retire()
+    for token in range(100):
+        ranks.add(Request([5] * 4 + [token] * 9, greedy(1), 20))
+    assert [len(scheduler.waiting) for scheduler in ranks.schedulers] in ([52, 48], [53, 47])
+
+
 def test_the_releases_shards():
     model = gpu_model(RELEASE)
     assert len(workable_layouts(model, 8)) == 8

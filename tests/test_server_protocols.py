@@ -407,14 +407,30 @@ def test_the_routers_defaults_are_accepted_and_other_values_refused(server, rout
         (CHAT, {"structured_outputs": {"grammar": "root ::= 1"}}, 400, "grammar"),
         (CHAT, {"structured_outputs": {"regex": "("}, "stream": True}, 400, "cannot be enforced"),
         (CHAT, {"tool_choice": "required"}, 400, "no tools"),
-        (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Unicode"),
+        (COMPLETIONS, {"prompt": "\ud800"}, 400, "Unicode"),
+        (COMPLETIONS, {"prompt": "a " * 10**6}, 400, "twice max_model_len"),
+        (CHAT, {"messages": [{"role": "user", "content": "a " * 10**6}]}, 400, "twice"),
+        (CHAT, {"system": "Be brief."}, 400, "system is not supported"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "schema": {"a": 10**30}}},
+            400,
+            "schema",
+        ),
+        (RESPONSES, {"tools": [{"type": "mcp"}]}, 400, "'mcp'"),
+        (
+            MESSAGES,
+            {"context_management": {"edits": [{"type": "clear_tool_uses"}]}},
+            400,
+            "context",
+        ),
         (CHAT, {"messages": [{"role": "user", "content": " a" * 5000}]}, 400, "too long"),
         (COMPLETIONS, {"prompt": [10**30]}, 400, "vocabulary"),
         (COMPLETIONS, {"prompt": []}, 400, "empty"),
         (COMPLETIONS, {"suffix": "x"}, 400, "suffix"),
         (COMPLETIONS, {"logit_bias": {"9" * 5000: 1}}, 400, "logit_bias"),
         (RESPONSES, {"previous_response_id": "r"}, 400, "previous_response_id"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "r"}]}, 400, "stored"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "r"}]}, 400, "item_reference"),
         (RESPONSES, {"n": 2}, 400, "n is not supported"),
         (MESSAGES, {"model": "claude"}, 404, "no model"),
         (MESSAGES, {"messages": [{"role": "cat"}]}, 400, "Anthropic's form"),
@@ -434,6 +450,61 @@ def test_errors_name_the_cause_in_the_protocols_shape(server, route, fields, sta
         assert (reply.json()["type"], set(reply.json()["error"])) == ("error", {"type", "message"})
     else:
         assert set(reply.json()["error"]) == {"message", "type", "param", "code"}
+
+
+@both_ways
+def test_codexs_tools(server, demo, monkeypatch, stream):
+    tools = [
+        {"type": "custom", "name": "apply_patch"},
+        {"type": "namespace", "name": "mcp", "description": "Tools.", "tools": TOOLS[RESPONSES]},
+    ]
+    script(demo, monkeypatch, "</think>" + markup("apply_patch", "*** x").replace("city", "input"))
+    call = respond(server, stream, tools=tools).output[-1]
+    assert (call.type, call.input) == ("custom_tool_call", "*** x")
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "done"}
+    script(demo, monkeypatch, "</think>" + markup("mcp::get_weather"))
+    choice = {"type": "function", "name": "get_weather", "namespace": "mcp"}
+    call = respond(
+        server, stream, [*PRODUCT, call, result], tools=tools, tool_choice=choice
+    ).output[-1]
+    assert (call.namespace, call.name) == ("mcp", "get_weather")
+
+
+def test_a_strict_tool_keeps_its_whole_schema(server):
+    rule = {"type": "string", "minLength": 9}
+    schema = {"type": "object", "properties": {"city": {"$ref": "#/$defs/C"}}, "$defs": {"C": rule}}
+    tools = [{"type": "function", "function": FUNCTION | {"parameters": schema, "strict": True}}]
+    assert json.dumps(schema) in prompt_text(server, tools=tools)
+    assert server.ask(CHAT, tools=tools, max_tokens=1).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("route", "said", "fields"),
+    [
+        (CHAT, {"content": None, "tool_calls": []}, {}),
+        (
+            CHAT,
+            {"content": "\ud83d"},
+            {"tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}]},
+        ),
+        (MESSAGES, {"content": []}, {"tools": [TOOLS[MESSAGES][0] | {"type": "custom"}]}),
+        (MESSAGES, {"content": [{"type": "redacted_thinking", "data": "x"}]}, {}),
+    ],
+)
+def test_what_clients_send_back_is_accepted(server, route, said, fields):
+    messages = [*PRODUCT, {"role": "assistant", **said}, *PRODUCT]
+    reply = server.ask(route, messages=messages, max_tokens=1, **fields)
+    assert reply.status_code == 200, reply.text
+
+
+def test_formats_and_switches_that_meet(server):
+    fields = {"structured_outputs": {"json_object": True}, "max_tokens": 2, **DIRECT}
+    assert server.ask(CHAT, **fields).json()["choices"][0]["message"]["content"].startswith("{")
+    begun = [*PRODUCT, {"role": "assistant", "content": "{"}]
+    assert "is continued" in server.ask(MESSAGES, messages=begun, **fields).text
+    on = {"chat_template_kwargs": {"thinking": True}}
+    assert prompt_text(server, reasoning_effort="none", **on).endswith("<think>")
+    assert prompt_text(server, reasoning_effort="none").endswith("</think>")
 
 
 def test_models_and_the_tokenizer(server):

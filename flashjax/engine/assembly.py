@@ -22,6 +22,8 @@ def assemble(
 ) -> Engine:
     hosts = hosts_of(options)
     runner = (LeadingRunner if hosts and hosts.leads else Runner)(model, hasher, limits)
+    if hosts:
+        hosts.meet()
     if options.warmup:
         runner.warm_up()
     if hosts and isinstance(runner, LeadingRunner):

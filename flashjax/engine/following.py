@@ -39,7 +39,7 @@ class _Masks(NamedTuple):
 
 class LeadingRunner(Runner):
     def lead(self, hosts: Hosts) -> None:
-        self._hosts = hosts
+        self._hosts, hosts.serving = hosts, True
         # By place: the list of pages, which is new at each admission, and how much has been sent.
         self._sent: dict[tuple[int, int], tuple[list[int], int, int]] = {}
 

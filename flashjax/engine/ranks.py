@@ -7,6 +7,8 @@ from flashjax.engine.request import Request
 from flashjax.engine.residency import TableRow, WindowCopy
 from flashjax.engine.scheduler import Chunk, Scheduler
 
+_LEAD, _TOKENS_WORTH_A_REQUEST = 4, 1024
+
 
 class PageCount(NamedTuple):
     capacity: int
@@ -20,14 +22,17 @@ class Ranks:
     def add(self, request: Request) -> None:
         """To the rank that holds the most of its prefix, else to the least loaded.
 
-        A rank with no free slot loses its claim, or one popular prompt would leave the rest idle.
+        A rank that is full, or much busier than another, loses its claim. Otherwise one system
+        prompt would leave the other ranks idle.
         """
+        loads = [len(each.running) + len(each.waiting) for each in self.schedulers]
 
         def cost(rank: int) -> tuple[int, int]:
-            scheduler = self.schedulers[rank]
-            load = len(scheduler.running) + len(scheduler.waiting)
-            has_room = load < scheduler.slots.capacity
-            return -len(scheduler.residency.cached_pages(request)) if has_room else 0, load
+            scheduler, load = self.schedulers[rank], loads[rank]
+            cached = len(scheduler.residency.cached_pages(request)) * self.limits.block_size
+            allowed_lead = _LEAD + cached // _TOKENS_WORTH_A_REQUEST
+            claims = load < scheduler.slots.capacity and load <= min(loads) + allowed_lead
+            return -cached if claims else 0, load
 
         request.rank = min(range(len(self.schedulers)), key=cost)
         self.schedulers[request.rank].add(request)

@@ -1,8 +1,10 @@
 """Chat prompts, through `deepseek-recipe`, DeepSeek's own renderer."""
 
+import copy
 import dataclasses
 import functools
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -56,7 +58,10 @@ class ChatPrompt:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, image_token_id: int | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, image_token_id: int | None, limit: float = math.inf
+    ) -> None:
+        self._limit = limit
         self._tokenizer, self._image_token_id = tokenizer, image_token_id
         special = recipe.SpecialTokens(image=IMAGE_TOKEN)
         self.options = recipe.ConversionOptions().with_special_tokens(special)
@@ -77,25 +82,28 @@ class ChatTemplate:
         required, named = read_tool_choice(tool_choice)
         images: list[ImageSource] = []
         listed_messages = [_with_numbered_images(in_recipe_form(m), images) for m in messages]
-        body = {
-            "messages": listed_messages,
-            "tools": None if tool_choice == "none" else tools or None,
-        }
-        conversation = self.convert(recipe.ChatCompletionRequest, body)
-        wishes = Wishes(
-            thinking=thinking,
-            effort=reasoning_effort,
-            call_required=required,
-            named_tool=named,
-            schema=schema,
+        loose, strict = tools_in_recipe_form(None if tool_choice == "none" else tools or None)
+        request = self.convert(
+            recipe.ChatCompletionRequest, {"messages": listed_messages, "tools": loose}
+        )
+        conversation, wishes = (
+            request.conversation,
+            Wishes(
+                thinking=thinking,
+                effort=reasoning_effort,
+                call_required=required,
+                named_tool=named,
+                strict_tools=strict,
+                schema=schema,
+            ),
         )
         return self.compose(conversation, wishes, lambda source: images[int(source.data_url[-8:])])
 
-    def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.Conversation:
+    def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.ConversationRequest:
         """The messages and tools of a request to one of the library's protocols."""
         try:
             check_unicode(text := json.dumps({**body, "model": MODEL_NAME}, ensure_ascii=False))
-            return protocol(text).convert(self.options).conversation
+            return protocol(text).convert(self.options)
         except FlashjaxError:
             raise
         except (recipe.ConversionError, TypeError, ValueError, RecursionError) as error:
@@ -112,7 +120,7 @@ class ChatTemplate:
         # With thinking off, the prompt opens the block of calls. With it on, the grammar does.
         opened = wishes.call_required and not thinking and not messages[-1].prefix
         use = _tool_use(given.tools, wishes, opened)
-        conversation = recipe.Conversation(
+        conversation = _conversation(
             messages,
             thinking_mode=thinking,
             tools=[t for t in given.tools if not opened or wishes.named_tool in (None, t.name)],
@@ -139,12 +147,13 @@ class ChatTemplate:
 
     def _encode(self, rendered: recipe.RenderedPrompt, effort: str | None) -> list[int]:
         """Only the template's own markers become special tokens; typed ones stay text."""
-        prompt, ids, done = rendered.prompt, [], 0
+        prompt, done = rendered.prompt, 0
+        ids: list[int] = []
         for start, end in [*rendered.special_ranges, (len(prompt), len(prompt))]:
             text, marker, done = prompt[done:start], prompt[start:end], end
             if text and effort:
                 text, effort = _EFFORT.sub(effort, text, count=1), None
-            ids += encode(self._plain, text)
+            ids += encode(self._plain, text, limit=self._limit - len(ids))
             if marker:
                 is_image = marker == IMAGE_TOKEN
                 token = self._image_token_id if is_image else self._tokenizer.token_to_id(marker)
@@ -177,7 +186,8 @@ def read_tool_choice(choice: Any) -> tuple[bool, str | None]:
     function = choice.get("function", choice) if isinstance(choice, Mapping) else None
     name = function.get("name") if isinstance(function, Mapping) else None
     require(isinstance(name, str), "tool_choice", choice, "auto, none, required or a named tool")
-    return True, name
+    namespace = choice.get("namespace")
+    return True, f"{namespace}::{name}" if namespace else name
 
 
 def _tool_use(tools: list[recipe.ToolDefinition], wishes: Wishes, opened: bool) -> ToolUse | None:
@@ -191,6 +201,13 @@ def _tool_use(tools: list[recipe.ToolDefinition], wishes: Wishes, opened: bool) 
         wanted = "one of the tools" if tools else "auto or none, with no tools"
         require(False, "tool_choice", choice, wanted)
     return ToolUse(allowed, wishes.call_required, opened, wishes.single_call) if allowed else None
+
+
+def _conversation(messages: list[recipe.Message], **settings: Any) -> recipe.Conversation:
+    try:
+        return recipe.Conversation(messages, **settings)
+    except (ValueError, OverflowError, TypeError) as error:
+        raise FlashjaxError(f"cannot render the schema ({first_line(error)}); mend it") from error
 
 
 def _messages(conversation: recipe.Conversation, wishes: Wishes) -> list[recipe.Message]:
@@ -210,7 +227,30 @@ def in_recipe_form(message: Mapping[str, Any]) -> dict[str, Any]:
         message["role"] = "system"
     if (reasoning := message.pop("reasoning", None)) and not message.get("reasoning_content"):
         message["reasoning_content"] = reasoning
+    if message.get("role") == "assistant" and not message.get("tool_calls"):
+        message |= {"tool_calls": None, "content": message.get("content") or ""}
     return message
+
+
+def tools_in_recipe_form(tools: Any, namespace: str = "") -> tuple[Any, list[str]]:
+    """The tools without `strict`, and the names of those that had it.
+
+    The library would rewrite a strict tool's schema, and lose its `$defs` and bounds.
+    """
+    if not isinstance(tools, list | tuple):
+        return tools, []
+    loose, strict = [], []
+    for tool in copy.deepcopy(list(tools)):
+        loose.append(tool)
+        if isinstance(tool, dict) and isinstance(function := tool.get("function", tool), dict):
+            name = f"{namespace}{function.get('name')}"
+            strict += [name] if function.pop("strict", None) is True else []
+            if function.get("parameters") == {}:
+                function["parameters"] = {"type": "object", "properties": {}}
+            if tool.get("type") == "namespace":
+                tool["tools"], inner = tools_in_recipe_form(tool.get("tools"), f"{name}::")
+                strict += inner
+    return loose, strict
 
 
 def _with_numbered_images(message: dict[str, Any], images: list[ImageSource]) -> dict[str, Any]:

@@ -1,15 +1,16 @@
 """Text to token ids and back."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from flashjax.errors import FlashjaxError, first_line
+from flashjax.errors import FlashjaxError, PromptTooLong, first_line
 
 IMAGE_TOKEN = "<｜deepseek_image｜>"
-_LONG_TEXT = 2000
+_LONG_TEXT, _PIECE = 2000, 2**16
 
 
 def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
@@ -26,9 +27,21 @@ def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool = False) -> list[int]:
-    """The text's ids. `add_special` adds whatever the tokenizer's file says, such as a BOS."""
+def encode(
+    tokenizer: tokenizers.Tokenizer, text: str, add_special: bool = False, limit: float = math.inf
+) -> list[int]:
+    """The text's ids. `add_special` adds whatever the tokenizer's file says, such as a BOS.
+
+    A text far over `limit` is refused early: tokenising takes 200 times its size in memory.
+    """
     check_unicode(text)
+    count = 0
+    for start in range(0, len(text), _PIECE) if len(text) > _PIECE and limit < math.inf else ():
+        if (count := count + len(encode(tokenizer, text[start : start + _PIECE]))) > limit:
+            limit = -1
+            break
+    if limit < 0:
+        raise PromptTooLong("the prompt is too long, at over twice max_model_len; shorten it")
     if len(text) < _LONG_TEXT:
         return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
     # Only the form for batches lets other threads run meanwhile.

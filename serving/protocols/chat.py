@@ -7,7 +7,7 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
-from flashjax.inputs.chat import Wishes, in_recipe_form, read_tool_choice
+from flashjax.inputs.chat import Wishes, in_recipe_form, read_tool_choice, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
 from serving.bodies import ChatBody, Object
 from serving.errors import ApiError
@@ -33,12 +33,15 @@ class ChatExchange(ConversationExchange):
             )
         refuse_files(body.messages)
         required, named = read_tool_choice(body.tool_choice)
-        tools = None if body.tool_choice == "none" else body.tools or None
+        tools, strict = tools_in_recipe_form(
+            None if body.tool_choice == "none" else body.tools or None
+        )
         given = {"messages": list(map(in_recipe_form, body.messages)), "tools": tools}
-        return served.template.convert(recipe.ChatCompletionRequest, given), Wishes(
+        return served.convert(recipe.ChatCompletionRequest, given).conversation, Wishes(
             **thinking_wishes(served, body, body.thinking, body.reasoning_effort),
             call_required=required,
             named_tool=named,
+            strict_tools=strict,
             single_call=not body.parallel_tool_calls,
             schema=schema_of(body.response_format),
             continues=body.continue_final_message,

@@ -6,7 +6,6 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 from flashjax.engine.request import Request
-from flashjax.inputs.tokenizer import encode
 from serving.bodies import CompletionBody, Object
 from serving.errors import ApiError
 from serving.protocols.base import DONE, Exchange, News, event, finite
@@ -37,7 +36,7 @@ class CompletionExchange(Exchange):
         requests, tokenizer = [], self.served.tokenizer
         for index, prompt in enumerate(prompts):
             is_text = isinstance(prompt, str)
-            ids = encode(tokenizer, prompt, body.add_special_tokens) if is_text else prompt
+            ids = self.served.encode(prompt, body.add_special_tokens) if is_text else prompt
             name = f"prompt {index}" if len(prompts) > 1 else "the prompt"
             requests += self.served.requests.for_reply(ids, params, name)
         for request in requests if not body.max_tokens else ():

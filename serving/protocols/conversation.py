@@ -65,7 +65,12 @@ class Relay:
         assert self._request.text is not None
         parser = ReplyParser(self._prompt)
         parser.push(self._request.text.text, last=True)
-        return self._held if self._request.finish_reason == "stop" and parser.tool_calls() else ""
+        if self._request.finish_reason == "stop" and parser.tool_calls():
+            return self._held
+        logger.warning(
+            "a reply's tool calls were cut off, undeclared or malformed, and are left out"
+        )
+        return ""
 
 
 class ConversationExchange(Exchange):
@@ -88,9 +93,13 @@ class ConversationExchange(Exchange):
         return served.template.compose(conversation, wishes, Media(served.settings))
 
     def prepare(self, body: Any) -> list[Request]:
-        prompt = self.render(self.served, body)
+        prompt, params = self.render(self.served, body), self.params(body)
+        last, use = prompt.request.conversation.messages[-1], prompt.tool_use
+        rules = params.json_schema, params.regex, params.choices, (use and use.required) or None
+        if last.prefix and last.content and any(rule is not None for rule in rules):
+            raise ApiError(400, "a reply that is continued cannot be held to a format; drop one")
         requests = self.served.requests.for_reply(
-            prompt.token_ids, self.params(body), "the prompt", prompt.images, prompt.tool_use
+            prompt.token_ids, params, "the prompt", prompt.images, prompt.tool_use
         )
         self.prompt = prompt
         self._relays = [Relay(prompt, request, self.generator()) for request in requests]
@@ -129,13 +138,20 @@ def thinking_wishes(
     switch = thinking.type != "disabled" if thinking else None
     own = TemplateKeywords(thinking=switch, reasoning_effort=effort)
     layers = body.chat_template_kwargs, own, served.template_defaults
-    switches = [on for layer in layers for on in (layer.thinking, layer.enable_thinking)]
-    if body.chat_template_kwargs.reasoning_effort is not None or effort is not None:
-        switches.insert(4, True)  # Asking for an effort overrules the server's default.
+    switches = [
+        on
+        for layer in layers
+        # Naming an effort is a switch too.
+        for on in (
+            layer.thinking,
+            layer.enable_thinking,
+            layer.reasoning_effort and layer.reasoning_effort != "none",
+        )
+    ]
     efforts = (layer.reasoning_effort for layer in layers)
     return {
-        "thinking": next((on for on in switches if on is not None), True),
-        "effort": next((effort for effort in efforts if effort is not None), None),
+        "thinking": next((on for on in switches if isinstance(on, bool)), True),
+        "effort": next((effort for effort in efforts if effort not in (None, "none")), None),
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
-from flashjax.inputs.chat import Wishes
+from flashjax.inputs.chat import Wishes, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
 from serving.bodies import MessagesBody, Object
 from serving.errors import ApiError
@@ -26,14 +26,25 @@ class MessagesExchange(ConversationExchange):
         choice = body.tool_choice
         if choice.type == "tool" and choice.name is None:
             raise ApiError(400, "a tool_choice of type tool needs a name")
-        tools = [] if choice.type == "none" else body.tools
-        given = {"messages": body.messages, "system": body.system, "tools": tools}
-        return served.template.convert(recipe.MessagesRequest, given), Wishes(
+        edits = body.context_management.get("edits") or []
+        if not isinstance(edits, list) or not all("clear_thinking" in str(edit) for edit in edits):
+            raise ApiError(400, "context_management is not supported; shorten the history yourself")
+        # "custom" is what any of a client's own tools may be called.
+        own = [
+            {k: v for k, v in tool.items() if (k, v) != ("type", "custom")} for tool in body.tools
+        ]
+        tools, strict = tools_in_recipe_form([] if choice.type == "none" else own)
+        given = {
+            "messages": list(map(_in_recipe_form, body.messages)),
+            "system": body.system,
+            "tools": tools,
+        }
+        return served.convert(recipe.MessagesRequest, given).conversation, Wishes(
             **thinking_wishes(served, body, body.thinking, body.output_config.effort),
             call_required=choice.type in ("any", "tool"),
             named_tool=choice.name if choice.type == "tool" else None,
             single_call=choice.disable_parallel_tool_use,
-            strict_tools=[tool.get("name", "") for tool in tools if tool.get("strict")],
+            strict_tools=strict,
             schema=_schema(body),
             continues=body.continue_final_message or body.messages[-1].get("role") == "assistant",
         )
@@ -71,6 +82,19 @@ class MessagesExchange(ConversationExchange):
         if text and text.stopped_by and ending["stop_reason"] == "end_turn":
             return ending | {"stop_reason": "stop_sequence", "stop_sequence": text.stopped_by}
         return ending
+
+
+def _in_recipe_form(message: Object) -> Object:
+    """A reply may be empty, as when its only call was cut off, and it comes back as it was."""
+    if message.get("role") != "assistant" or not isinstance(
+        content := message.get("content"), list | str
+    ):
+        return message
+    if isinstance(content, list):
+        content = [
+            b for b in content if not isinstance(b, dict) or b.get("type") != "redacted_thinking"
+        ]
+    return message | {"content": content or [{"type": "thinking", "thinking": "", "signature": ""}]}
 
 
 def _schema(body: MessagesBody) -> Object | None:

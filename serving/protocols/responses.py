@@ -6,8 +6,7 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
-from flashjax.errors import first_line
-from flashjax.inputs.chat import MODEL_NAME, Wishes, read_tool_choice
+from flashjax.inputs.chat import Wishes, read_tool_choice, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
 from serving.bodies import Object, ResponsesBody
 from serving.errors import ApiError
@@ -16,6 +15,11 @@ from serving.protocols.conversation import ConversationExchange, refuse_files, t
 from serving.sampling import sampling_params, schema_of
 from serving.served import ServedModel
 
+_ITEMS = (
+    *("message", "reasoning", "function_call", "function_call_output"),
+    *("custom_tool_call", "custom_tool_call_output", "web_search_call"),
+)
+_TOOLS = ("function", "custom", "namespace", "web_search")
 _ECHOED = {
     *("instructions", "max_output_tokens", "temperature", "top_p", "tools", "tool_choice"),
     *("parallel_tool_calls", "reasoning", "text", "presence_penalty", "frequency_penalty"),
@@ -32,17 +36,24 @@ class ResponsesExchange(ConversationExchange):
     def read(cls, served: ServedModel, body: ResponsesBody) -> tuple[recipe.Conversation, Wishes]:
         items = [] if isinstance(body.input, str) else body.input
         refuse_files(items)
-        if any(item.get("type") == "item_reference" for item in items):
-            raise ApiError(400, "no item is stored to refer to; send the item itself", "input")
+        for name, entries, known in ("input", items, _ITEMS), ("tools", body.tools, _TOOLS):
+            # The library would leave any other out, and say nothing.
+            for kind in (str(entry.get("type") or known[0]) for entry in entries):
+                if kind not in known:
+                    message = (
+                        f"{name} has the type {kind[:80]!a}; only {', '.join(known)} are supported"
+                    )
+                    raise ApiError(400, message, name)
         if "message.output_text.logprobs" in body.include:
             raise ApiError(400, "logprobs are given by /v1/chat/completions only", "include")
         required, named = read_tool_choice(body.tool_choice)
-        tools = [] if body.tool_choice == "none" else body.tools
+        tools, strict = tools_in_recipe_form([] if body.tool_choice == "none" else body.tools)
         given = {"input": body.input, "instructions": body.instructions, "tools": tools}
-        return served.template.convert(recipe.ResponsesRequest, given), Wishes(
+        return served.convert(recipe.ResponsesRequest, given).conversation, Wishes(
             **thinking_wishes(served, body, None, body.reasoning.effort),
             call_required=required,
             named_tool=named,
+            strict_tools=strict,
             single_call=not body.parallel_tool_calls,
             schema=schema_of(body.text.format),
             continues=body.continue_final_message,
@@ -52,14 +63,18 @@ class ResponsesExchange(ConversationExchange):
         return sampling_params(body, schema_of(body.text.format), max_tokens=body.max_output_tokens)
 
     def generator(self) -> Any:
-        try:
-            tools = recipe.ResponsesRequest({"model": MODEL_NAME, "tools": self.body.tools})
-            namespaces = tools.namespace_tool_map(self.served.template.options)
-        except (recipe.ConversionError, ValueError) as error:
-            raise ApiError(400, f"cannot read the tools ({first_line(error)})", "tools") from None
-        generator = recipe.ResponsesRequest.chunk_generator(
-            self.prompt.request, self.id, self.model
-        )
+        """It learns from a converted request which tools are custom ones."""
+        given = {"input": "-", "tools": tools_in_recipe_form(self.body.tools)[0]}
+        request = self.served.convert(recipe.ResponsesRequest, given)
+        # That has checked the tools, so this cannot fail on them.
+        namespaces = {
+            f"{space['name']}::{tool['name']}": (space["name"], tool["name"])
+            for space in self.body.tools
+            if space.get("type") == "namespace"
+            for tool in space["tools"]
+            if "name" in tool
+        }
+        generator = recipe.ResponsesRequest.chunk_generator(request, self.id, self.model)
         return generator.with_namespace_tool_map(namespaces)
 
     def events(self) -> Iterator[str]:
