@@ -40,6 +40,7 @@ def test_drafts_pay_on_thinking_replies(demo, monkeypatch):
     assert tokens_a_step >= 3, SEEDS
 
 
+@pytest.mark.slow
 def test_recall_needs_compressed_attention(demo):
     limits = demo._engine.scheduler.limits._asdict()
     same = {

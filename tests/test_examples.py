@@ -38,3 +38,18 @@ def test_the_notebook():
     for text in ">323<", ">orange<", '<progress value="20" max="20">':
         assert text in shown
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+
+
+def test_the_trainers_objective_knows_the_bundled_model():
+    import jax
+    import numpy as np
+
+    import flashjax
+    from examples.demo.objective import losses
+    from examples.demo.rows import RowMaker
+
+    model = flashjax.load("demo", dequantize=True)
+    rows = [RowMaker(model)(0, np.random.default_rng(seed)) for seed in range(8)]
+    assert any((row.image_rows >= 0).any() for row in rows)
+    wrong = sum(jax.jit(losses)(model, row, False).wrong_tokens for row in rows)
+    assert wrong <= 0.01 * sum(row.taught.sum() for row in rows)

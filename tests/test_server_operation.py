@@ -240,6 +240,7 @@ def test_vllms_flags_become_options():
     assert flags.options(ServeOptions(kv_cache_dtype="fp8")).items() >= wanted.items()
 
 
+@pytest.mark.slow
 def test_the_command_takes_vllms_recipe_and_drains_on_sigterm():
     flags = """
         --port 0 -tp 1 -dp 1 --served-model-name first second --api-key sesame --kv-cache-dtype fp8

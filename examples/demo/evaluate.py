@@ -44,13 +44,14 @@ def attempt(llm: LLM, task: Task, thinking: bool, seed: int) -> tuple[bool, list
 
 
 def grade(llm: LLM, task: Task, thinking: bool, seeds: range) -> tuple[float, float]:
-    """The share of conversations that were right, and the tokens in a decoding step."""
+    """The share of conversations that were right, and a lower bound on the tokens in a step."""
     with ThreadPoolExecutor(16) as pool:  # The engine batches the threads' requests.
         results = list(pool.map(functools.partial(attempt, llm, task, thinking), seeds))
     replies = [reply for _, replies in results for reply in replies]
     decoded = sum(len(reply.token_ids) - 1 for reply in replies)  # The prefill gives the first.
-    steps = decoded - sum(reply.accepted_tokens for reply in replies)
-    return sum(right for right, _ in results) / len(results), decoded / max(steps, 1)
+    # Each step adds one token beyond its drafts, except a last one that ends on a draft.
+    steps = decoded - sum(reply.accepted_tokens for reply in replies) + len(replies)
+    return sum(right for right, _ in results) / len(results), decoded / steps
 
 
 def without_compressed_attention(model: str) -> Transformer:
