@@ -120,11 +120,11 @@ def test_a_tokenizer_that_does_not_fit_engram(checkpoint):
 def test_weights_that_exceed_memory(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config_to_json(RELEASE)))
     for probe in "free_host_memory", "free_device_memory":
-        monkeypatch.setattr(f"flashjax.device.{probe}", lambda: 80 * 10**9)
+        monkeypatch.setattr(f"flashjax.device.{probe}", lambda *_: 80 * 10**9)
     with refused(r"resident take 307.5 GB, but 80.0 GB .* more memory"):
         LLM(tmp_path)
     for probe in "free_host_memory", "free_device_memory":
-        monkeypatch.setattr(f"flashjax.device.{probe}", lambda: 400 * 10**9)
+        monkeypatch.setattr(f"flashjax.device.{probe}", lambda *_: 400 * 10**9)
     with refused('Engram tables take 202.8 GB.*set engram to "disk"'):
         LLM(tmp_path, engram="device")
 
@@ -146,8 +146,8 @@ def test_a_hub_model_is_checked_before_its_shards_are_fetched(tmp_path, monkeypa
         if name != "someone/tiny":
             raise OSError("404 Client Error.\nRepository Not Found")
         calls.append((revision, allow_patterns))
-        for file in allow_patterns:
-            shutil.copy(TINY / file, snapshot)
+        for file in (path for pattern in allow_patterns for path in TINY.glob(pattern)):
+            shutil.copy(file, snapshot)
         return str(snapshot)
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
