@@ -1,7 +1,7 @@
 """Compile the release's steps for NVIDIA GPUs that are not there, and print a line of JSON each.
 
     uv run --isolated --no-project --with . --with-requirements benchmarks/full_size.txt \\
-        python benchmarks/full_size.py
+        python benchmarks/full_size.py [h100_dp-prefill ...]
 
 That shows memory and collectives, and nothing about speed.
 """
@@ -9,7 +9,6 @@ That shows memory and collectives, and nothing about speed.
 import json
 import math
 import mmap
-import multiprocessing
 import os
 import re
 import sys
@@ -42,11 +41,11 @@ from sharding.layout import Layout
 from sharding.mesh import Mesh
 
 NAMES = {"h100": "NVIDIA H100 80GB HBM3", "b200": "NVIDIA B200"}
-MACHINES = [
-    ("h100", Layout(tensor=8)),
-    ("h100", Layout(data=8, expert_parallel=True)),
-    ("b200", Layout(tensor=4)),
-]
+MACHINES = {
+    "h100_tp": ("h100", Layout(tensor=8)),
+    "h100_dp": ("h100", Layout(data=8, expert_parallel=True)),
+    "b200_tp": ("b200", Layout(tensor=4)),
+}
 ROWS = {"decode": 1, "verify": 8, "prefill": 4096}  # Of each rank.
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
 
@@ -98,8 +97,7 @@ def other_parts(
         yield _on_every_device(mesh, model.numerics.backend).lower(Tower.of(model), *stacked)
 
 
-def compile_step(job: tuple[str, Layout, str]) -> dict[str, Any]:
-    gpu, layout, step = job
+def compile_step(gpu: str, layout: Layout, step: str) -> dict[str, Any]:
     mesh, start = Mesh.of(layout, absent_gpus(gpu, layout.size)), time.perf_counter()
     model = Transformer(RELEASE, Numerics("bfloat16", True, Backend("pallas", "gpu"), mesh))
     plan = plan_for(model, GPUS[gpu], layout)
@@ -181,13 +179,11 @@ def compile_step(job: tuple[str, Layout, str]) -> dict[str, Any]:
     }
 
 
-def main(steps: list[str]) -> None:
-    jobs = [(gpu, layout, step) for step in steps or ROWS for gpu, layout in MACHINES]
-    with multiprocessing.get_context("spawn").Pool(
-        min(os.cpu_count() or 1, 4), maxtasksperchild=1
-    ) as pool:
-        for result in pool.imap(compile_step, jobs):
-            print(json.dumps(result), flush=True)
+def main(wanted: list[str]) -> None:
+    for machine, (gpu, layout) in MACHINES.items():
+        for step in ROWS:
+            if not wanted or f"{machine}-{step}" in wanted:
+                print(json.dumps(compile_step(gpu, layout, step)), flush=True)
 
 
 if __name__ == "__main__":

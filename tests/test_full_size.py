@@ -15,32 +15,31 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-def test_each_step_fits_and_gathers_only_activations():
+@pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
+@pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp"])
+def test_a_step_fits_and_gathers_only_activations(machine, kind):
     if not (uv := shutil.which("uv") or os.environ.get("UV")) or sys.platform != "linux":
         pytest.skip("needs uv on Linux")
     command = [uv, "run", "--isolated", "--no-project", "--python", sys.executable]
     command += ["--with-editable", ".", "--with-requirements", "benchmarks/full_size.txt"]
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "JAX_"))}
     done = subprocess.run(
-        [*command, "python", "benchmarks/full_size.py"],
+        [*command, "python", "benchmarks/full_size.py", f"{machine}-{kind}"],
         cwd=ROOT,
         env=plain,
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-5000:]
-    print(done.stdout)
-    steps = list(map(json.loads, done.stdout.splitlines()))
-    assert len(steps) == 9
-    for step in steps:
-        assert step["max_model_len"] == 1_048_576
-        assert step["xla_bytes"] <= step["plan_bytes"] <= 0.9 * step["gpu_bytes"]
-        assert step["step"] != "prefill" or step["plan_bytes"] < 1.05 * step["xla_bytes"]
-        assert step["scratch_bytes"] < step["plan_scratch_bytes"]
-        assert step["collectives"] >= 80
-        # Only the ranks' tokens are gathered: their inputs, experts, gates and Engram row ids.
-        assert bool(step["gathered"]) == ("-dp" in step["layout"])
-        for shape in step["gathered"]:
-            *rows, width = map(int, re.findall(r"\d+", shape.partition("[")[2]))
-            assert width in (5120, 6, 24), shape
-            assert math.prod(rows) in (step["rows"], step["rows"] // 8), shape
+    step = json.loads(done.stdout)
+    assert step["max_model_len"] == 1_048_576
+    assert step["xla_bytes"] <= step["plan_bytes"] <= 0.9 * step["gpu_bytes"]
+    assert step["step"] != "prefill" or step["plan_bytes"] < 1.05 * step["xla_bytes"]
+    assert step["scratch_bytes"] < step["plan_scratch_bytes"]
+    assert step["collectives"] >= 80
+    # Only the ranks' tokens are gathered: their inputs, experts, gates and Engram row ids.
+    assert bool(step["gathered"]) == ("-dp" in step["layout"])
+    for shape in step["gathered"]:
+        *rows, width = map(int, re.findall(r"\d+", shape.partition("[")[2]))
+        assert width in (5120, 6, 24), shape
+        assert math.prod(rows) in (step["rows"], step["rows"] // 8), shape
