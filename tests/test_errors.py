@@ -121,7 +121,7 @@ def test_weights_that_exceed_memory(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config_to_json(RELEASE)))
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.device.{probe}", lambda *_: 80 * 10**9)
-    with refused(r"resident take 307.5 GB, but 80.0 GB .* more memory"):
+    with refused(r"resident take 307.5 GB a device, but 80.0 GB .* more memory"):
         LLM(tmp_path)
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.device.{probe}", lambda *_: 400 * 10**9)

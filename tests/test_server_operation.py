@@ -203,7 +203,7 @@ def test_images_come_only_from_allowed_domains(demo, tmp_path, monkeypatch):
 def test_metrics_logs_defaults_and_profiles(demo, tmp_path, caplog):
     settings = {"template_defaults": {"thinking": False}, "profile_dir": tmp_path, "log_seconds": 0}
     with serving(demo, **settings) as server:
-        assert "reasoning" not in server.ask(CHAT).json()["choices"][0]["message"]
+        assert "reasoning" not in server.ask(CHAT, temperature=0).json()["choices"][0]["message"]
         assert server.post("/stop_profile").status_code == 409
         assert server.post("/start_profile").status_code == 200
         long = [{"role": "user", "content": "The cat saw the door. " * 12 + "What is 17*19?"}]
@@ -262,7 +262,11 @@ def test_the_command_takes_vllms_recipe_and_drains_on_sigterm():
             assert len(re.findall(r"no meaning here.*--tokenizer-mode.*--moe-backend", said)) == 1
             assert re.search("demo is a toy.*deepseek-ai/DeepSeek-V4.1-Flash", said)
             client = Client(found[1], "sesame").openai
-            extras = {"max_tokens": 300, "extra_body": {"ignore_eos": True}, "stream": True}
+            extras = {
+                "max_tokens": 300,
+                "extra_body": {"ignore_eos": True, "top_k": 1},
+                "stream": True,
+            }
             chunks = client.chat.completions.create(model="second", messages=PRODUCT, **extras)
             process.send_signal(signal.SIGTERM)
             choices = [chunk.choices[0] for chunk in chunks]
