@@ -27,7 +27,7 @@ from sharding.layout import Layout
 
 
 class Gpu(NamedTuple):
-    """From the makers' data sheets."""
+    """Nominal figures; none was measured."""
 
     gibibytes: float
     terabytes_a_second: float

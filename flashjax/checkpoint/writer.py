@@ -78,11 +78,9 @@ def write_shards(folder: Path, specs: Mapping[str, TensorSpec], pieces: Pieces) 
                     for piece in pieces(name, specs[name]):
                         if isinstance(piece, int):
                             file.seek(piece, os.SEEK_CUR)
-                        advance(
-                            piece
-                            if isinstance(piece, int)
-                            else file.write(piece.view(np.uint8).data)
-                        )
+                            advance(piece)
+                        else:
+                            advance(file.write(piece.view(np.uint8).data))
                 file.truncate()
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))

@@ -55,6 +55,8 @@ class Recording:
 
 def watcher(chunks: Sequence[Chunk], size: int, model: Transformer) -> Watcher | None:
     """For one half of a step, if any of its requests is being traced."""
+    if not any(chunk.request.recording for chunk in chunks):
+        return None
     traced = [
         (chunk.request.recording, chunk, first)
         for chunk, first in zip(chunks, first_rows(chunks, size), strict=True)
@@ -83,7 +85,7 @@ def watcher(chunks: Sequence[Chunk], size: int, model: Transformer) -> Watcher |
         for recording, chunk, first in traced if found else ():
             recording.write(layer, found, chunk, first)
 
-    return watch if traced else None
+    return watch
 
 
 @per_rank()

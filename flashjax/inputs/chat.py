@@ -86,18 +86,17 @@ class ChatTemplate:
         request = self.convert(
             recipe.ChatCompletionRequest, {"messages": listed_messages, "tools": loose}
         )
-        conversation, wishes = (
-            request.conversation,
-            Wishes(
-                thinking=thinking,
-                effort=reasoning_effort,
-                call_required=required,
-                named_tool=named,
-                strict_tools=strict,
-                schema=schema,
-            ),
+        wishes = Wishes(
+            thinking=thinking,
+            effort=reasoning_effort,
+            call_required=required,
+            named_tool=named,
+            strict_tools=strict,
+            schema=schema,
         )
-        return self.compose(conversation, wishes, lambda source: images[int(source.data_url[-8:])])
+        return self.compose(
+            request.conversation, wishes, lambda source: images[int(source.data_url[-8:])]
+        )
 
     def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.ConversationRequest:
         """The messages and tools of a request to one of the library's protocols."""
@@ -192,7 +191,7 @@ def read_tool_choice(choice: Any) -> tuple[bool, str | None]:
 
 def _tool_use(tools: list[recipe.ToolDefinition], wishes: Wishes, opened: bool) -> ToolUse | None:
     allowed = [
-        Tool(tool.name, tool.parameters, bool(tool.strict) or tool.name in wishes.strict_tools)
+        Tool(tool.name, tool.parameters, tool.name in wishes.strict_tools)
         for tool in tools
         if wishes.named_tool in (None, tool.name)
     ]

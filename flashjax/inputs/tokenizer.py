@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,17 +36,20 @@ def encode(
     A text far over `limit` is refused early: tokenising takes 200 times its size in memory.
     """
     check_unicode(text)
-    count = 0
-    for start in range(0, len(text), _PIECE) if len(text) > _PIECE and limit < math.inf else ():
-        if (count := count + len(encode(tokenizer, text[start : start + _PIECE]))) > limit:
-            limit = -1
-            break
-    if limit < 0:
+    if limit < 0 or _counts_over(tokenizer, text, limit):
         raise PromptTooLong("the prompt is too long, at over twice max_model_len; shorten it")
     if len(text) < _LONG_TEXT:
         return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
     # Only the form for batches lets other threads run meanwhile.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+
+
+def _counts_over(tokenizer: tokenizers.Tokenizer, text: str, limit: float) -> bool:
+    """Counts a long text a piece at a time, and stops at the limit."""
+    if len(text) <= _PIECE or limit == math.inf:
+        return False
+    sizes = (len(encode(tokenizer, text[at : at + _PIECE])) for at in range(0, len(text), _PIECE))
+    return any(count > limit for count in itertools.accumulate(sizes))
 
 
 def check_unicode(text: str) -> None:
