@@ -83,8 +83,9 @@ def llm(engine):
 
 @pytest.fixture(scope="session")
 def demo():
-    """With the default options, but fewer sizes of step."""
-    return LLM(max_num_batched_tokens=32, max_num_seqs=8, max_model_len=4096, num_pages=128)
+    """The defaults, but for fewer sizes of step and a choice of drafts that depends on timing."""
+    sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 8, "num_pages": 128}
+    return LLM(**sizes, max_model_len=4096, adaptive_verification=False)
 
 
 @pytest.fixture

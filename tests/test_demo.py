@@ -34,9 +34,10 @@ def test_each_task(demo, task):
     assert (direct + thinking) / 2 >= (0.95 if task == "product" else 0.9), SEEDS
 
 
-def test_drafts_pay_on_thinking_replies(demo, monkeypatch):
-    monkeypatch.setattr(demo._engine.speculation, "times", None)  # Or timing would choose.
-    _, tokens_a_step = grade(demo, graded_tasks(demo._requests.config)["product"], True, SEEDS)
+def test_drafts_pay_on_thinking_replies(demo):
+    """With two clients, as this engine's steps have no room for the drafts of more."""
+    product = graded_tasks(demo._requests.config)["product"]
+    _, tokens_a_step = grade(demo, product, True, SEEDS, clients=2)
     assert tokens_a_step >= 3, SEEDS
 
 

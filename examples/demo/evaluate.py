@@ -43,9 +43,11 @@ def attempt(llm: LLM, task: Task, thinking: bool, seed: int) -> tuple[bool, list
     return right, replies
 
 
-def grade(llm: LLM, task: Task, thinking: bool, seeds: range) -> tuple[float, float]:
+def grade(
+    llm: LLM, task: Task, thinking: bool, seeds: range, clients: int = 16
+) -> tuple[float, float]:
     """The share of conversations that were right, and a lower bound on the tokens in a step."""
-    with ThreadPoolExecutor(16) as pool:  # The engine batches the threads' requests.
+    with ThreadPoolExecutor(clients) as pool:  # The engine batches the threads' requests.
         results = list(pool.map(functools.partial(attempt, llm, task, thinking), seeds))
     replies = [reply for _, replies in results for reply in replies]
     decoded = sum(len(reply.token_ids) - 1 for reply in replies)  # The prefill gives the first.
