@@ -1,40 +1,12 @@
 """A checkpoint's size, by component."""
 
-import math
 from collections import Counter
-from typing import NamedTuple
 
-from flashjax.checkpoint.manifest import Weight, weights_of
+from flashjax.bench.work import active, parameters_in
+from flashjax.checkpoint.manifest import weights_of
 from flashjax.model.transformer import Transformer
 
 _KINDS = {"I8": "Experts", "F8_E4M3": "Dense FP8", "F8_E8M0": "Scales"}
-
-
-class Active(NamedTuple):
-    """What one token uses. A table that gives it only a few rows does not count."""
-
-    prompt_parameters: int
-    output_parameters: int
-    output_bytes: int
-
-
-def parameters_in(weight: Weight) -> int:
-    """Of one of its tensors."""
-    each_byte = {"I8": 2, "F8_E8M0": 0}.get(weight.spec.dtype, 1)
-    return math.prod(weight.spec.shape) * each_byte
-
-
-def active(model: Transformer) -> Active:
-    config, prompt, output, size = model.config, 0, 0, 0
-    for weight in weights_of(model):
-        part, layer, *_ = f"{weight.names[0]}.".split(".")
-        if part not in ("layers", "norm", "head") or ".embed." in weight.names[0]:
-            continue
-        used = config.num_experts_per_tok if ".experts." in weight.names[0] else 1
-        output, size = output + used * parameters_in(weight), size + used * weight.spec.size
-        if part == "layers" and int(layer) < config.first_decoder_layer:
-            prompt += used * parameters_in(weight)
-    return Active(prompt, output, size)
 
 
 def ledger(model: Transformer) -> str:

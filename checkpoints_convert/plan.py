@@ -4,7 +4,7 @@ import dataclasses
 import shlex
 from typing import NamedTuple
 
-from checkpoints_convert.ledger import active
+from flashjax.bench.work import active
 from flashjax.cache.layout import size_in_bytes
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.config import ModelConfig

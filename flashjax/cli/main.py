@@ -11,8 +11,10 @@ from importlib import metadata
 
 import cyclopts
 
+from flashjax.cli import bench
 from flashjax.cli.selftest import selftest
 from flashjax.cli.text import chat, generate
+from flashjax.cli.tune import tune
 from flashjax.errors import FlashjaxError
 
 
@@ -26,6 +28,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     app.command(generate)
     app.command(chat)
     app.command(selftest)
+    benchmarks = cyclopts.App(name="bench", help="Measure speed, beside this machine's roofline.")
+    for benchmark in bench.latency, bench.throughput, bench.serve, bench.kernels:
+        benchmarks.command(benchmark)
+    app.command(benchmarks)
+    app.command(tune)
     for entry in metadata.entry_points(group="flashjax.commands"):
         app.command(entry.load(), name=entry.name)
     try:

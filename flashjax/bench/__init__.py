@@ -1,0 +1,1 @@
+"""Measuring speed: workloads, statistics, rooflines and a search for settings."""

@@ -1,0 +1,114 @@
+"""From the times at which tokens came to latencies, rates and goodput."""
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from flashjax.errors import require
+
+type Row = dict[str, Any]
+"""One result, as `--json` prints it."""
+
+type Targets = Mapping[str, float]
+"""The most milliseconds that a good request takes, by metric."""
+
+_PERCENTILES = 50, 90, 99
+_TARGETED = "ttft", "tpot", "e2el"
+
+
+@dataclasses.dataclass
+class Timeline:
+    """One request. Times are in seconds, on any one clock."""
+
+    sent: float
+    ended: float = math.nan
+    # When tokens came. Speculation brings several at once, and so may a server's stream.
+    deliveries: list[float] = dataclasses.field(default_factory=list)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+    def milliseconds(self) -> dict[str, list[float]]:
+        first, last, later = self.deliveries[0], self.deliveries[-1], self.output_tokens - 1
+        seconds = {
+            "ttft": [first - self.sent],
+            "tpot": [(last - first) / later] if later else [],
+            "itl": [after - before for before, after in itertools.pairwise(self.deliveries)],
+            "e2el": [last - self.sent],
+        }
+        return {name: [1000 * value for value in values] for name, values in seconds.items()}
+
+    def strain(self, targets: Targets) -> float:
+        """Its worst latency as a multiple of the target, so at most 1 for a good request."""
+        if self.error:
+            return math.inf
+        taken = self.milliseconds()
+        return max((ms / most for name, most in targets.items() for ms in taken[name]), default=0)
+
+
+def parse_targets(pairs: Iterable[str]) -> Targets:
+    targets: dict[str, float] = {}
+    for pair in pairs:
+        name, _, number = pair.partition(":")
+        try:
+            most = float(number)
+        except ValueError:
+            most = math.nan
+        holds = name in _TARGETED and 0 < most < math.inf
+        require(holds, "--goodput", pair, "ttft:MS, tpot:MS or e2el:MS, with MS above 0")
+        require(name not in targets, "--goodput", pair, f"the only target for {name}")
+        targets[name] = most
+    return targets
+
+
+def latencies(timelines: Iterable[Timeline]) -> Row:
+    """Of the requests that were answered. A metric with no samples is None."""
+    each = [timeline.milliseconds() for timeline in timelines if not timeline.error]
+    return {
+        f"{name}_ms": _spread([value for taken in each for value in taken[name]])
+        for name in ("ttft", "tpot", "itl", "e2el")
+    }
+
+
+def summarize(timelines: Sequence[Timeline], targets: Targets) -> Row:
+    """A failed request takes up time, gives no tokens, and misses every target."""
+    answered = [timeline for timeline in timelines if not timeline.error]
+    seconds = max(t.ended for t in timelines) - min(t.sent for t in timelines)
+    prompt = sum(timeline.prompt_tokens for timeline in answered)
+    output = sum(timeline.output_tokens for timeline in answered)
+    good = sum(timeline.strain(targets) <= 1 for timeline in timelines)
+    return {
+        "completed": len(answered),
+        "failed": len(timelines) - len(answered),
+        "errors": dict(Counter(timeline.error for timeline in timelines if timeline.error)),
+        "duration_s": seconds,
+        "peak_concurrency": peak_concurrency(answered),
+        "prompt_tokens": prompt,
+        "cached_tokens": sum(timeline.cached_tokens for timeline in answered),
+        "output_tokens": output,
+        "requests_per_s": len(answered) / seconds,
+        "output_tokens_per_s": output / seconds,
+        "total_tokens_per_s": (prompt + output) / seconds,
+        "good_requests": good if targets else None,
+        "goodput_per_s": good / seconds if targets else None,
+        **latencies(timelines),
+    }
+
+
+def peak_concurrency(timelines: Sequence[Timeline]) -> int:
+    """A request that starts as another ends does not overlap it."""
+    changes = sorted([(t.sent, 1) for t in timelines] + [(t.ended, -1) for t in timelines])
+    return max(itertools.accumulate(change for _, change in changes), default=0)
+
+
+def _spread(values: Sequence[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    percentiles = {f"p{rank}": float(np.percentile(values, rank)) for rank in _PERCENTILES}
+    return {"mean": float(np.mean(values)), **percentiles}

@@ -1,0 +1,69 @@
+"""The best that a machine could do for a model, to set beside what was measured."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+
+from flashjax.bench.ceilings import Ceilings, measure_ceilings
+from flashjax.bench.metrics import Row, Timeline, peak_concurrency
+from flashjax.bench.work import ModelWork, Work
+from flashjax.checkpoint.config_file import read_config
+from flashjax.checkpoint.source import CONFIG, Source
+from flashjax.config import RELEASE
+from flashjax.device import make_mesh, start_jax
+from flashjax.model.transformer import Numerics, Transformer
+from flashjax.options import Options
+
+
+def abstract_model(name: str | None, options: Options) -> Transformer:
+    """From a checkpoint's config, or with no name the release's. It needs no weights."""
+    config = RELEASE if name is None else read_config(Source(name).folder / CONFIG)
+    backend, dtype = start_jax(options), str(options.dtype)
+    if dtype == "auto":
+        dtype = "float32" if backend.on_cpu else "bfloat16"
+    packed = options.kv_cache_dtype == "packed"
+    return Transformer(config, Numerics(dtype, packed, backend, make_mesh(options)))
+
+
+def share_the_gpu() -> None:
+    """Before JAX starts: take memory only as it is needed, since a server holds most of it."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def machine_facts(numerics: Numerics, ceilings: Ceilings) -> Row:
+    return {
+        "device": jax.local_devices()[0].device_kind,
+        "devices": numerics.mesh.size,
+        "jax": jax.__version__,
+        "dtype": numerics.dtype,
+        "ceilings": ceilings._asdict(),
+    }
+
+
+class Roofline:
+    def __init__(self, model: Transformer, options: Options) -> None:
+        """This measures the ceilings, so it should come before the weights fill the memory."""
+        self.work = ModelWork(model, options.decoder_replay)
+        self.ceilings = measure_ceilings(model.numerics)
+        self.facts = machine_facts(model.numerics, self.ceilings)
+
+    def beside(self, work: Work, tokens: float, rate: float) -> Row:
+        """For some tokens that need this work, and came at this rate."""
+        best = tokens / self.ceilings.seconds(work)
+        return {"tokens_per_s": best, "share": rate / best, "bound": self.ceilings.bound(work)}
+
+    def beside_load(self, timelines: Sequence[Timeline], rate: float) -> Row | None:
+        """For the rate of output tokens, had every step been as full as the run's busiest moment.
+
+        A prompt can ride on the reads of decoding steps, so only its arithmetic is added.
+        """
+        if not (answered := [timeline for timeline in timelines if not timeline.error]):
+            return None
+        tokens = sum(timeline.output_tokens for timeline in answered)
+        turns = [len(timeline.deliveries) - 1 for timeline in answered]
+        steps = max(sum(turns) / max(peak_concurrency(answered), 1), *turns)
+        decode = self.work.decode(tokens - len(answered), steps)
+        prefill = self.work.prefill((t.prompt_tokens, t.cached_tokens) for t in answered)
+        work = Work(max(decode.bytes, prefill.bytes), decode.flops + prefill.flops)
+        return self.beside(work, tokens, rate)

@@ -1,0 +1,54 @@
+"""Finding good settings in few trials, since each may have to compile an engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+type Settings = dict[str, int]
+
+_MARGIN = 1.03  # A smaller gain is taken for noise.
+
+
+class Score(NamedTuple):
+    goodput: float
+    strain: float  # The median request's worst latency, as a multiple of its target.
+
+    def beats(self, other: "Score") -> bool:
+        """While no request is good, coming closer counts."""
+        if self.goodput or other.goodput:
+            return self.goodput > other.goodput * _MARGIN
+        return self.strain * _MARGIN < other.strain
+
+
+def ladder(start: int, least: int, most: int) -> list[int]:
+    """`start`, halved and doubled as far as the bounds."""
+    doubled = (start << shift for shift in range(most.bit_length()))
+    halved = (start >> shift for shift in range(start.bit_length()))
+    return sorted({start, *(value for value in (*doubled, *halved) if least <= value <= most)})
+
+
+def climb(
+    axes: Mapping[str, Sequence[int]], start: Settings, trial: Callable[[Settings], Score]
+) -> Settings:
+    """Walk along one axis at a time while that pays, until no neighbour is better.
+
+    No settings are tried twice.
+    """
+    scores: dict[tuple[int, ...], Score] = {}
+
+    def score(settings: Settings) -> Score:
+        if (key := tuple(settings.values())) not in scores:
+            scores[key] = trial(settings)
+        return scores[key]
+
+    best, before = start, None
+    score(best)
+    while best != before:
+        before = best
+        for name, values in axes.items():
+            for direction in 1, -1:
+                while 0 <= (index := values.index(best[name]) + direction) < len(values):
+                    neighbour = best | {name: values[index]}
+                    if not score(neighbour).beats(score(best)):
+                        break
+                    best = neighbour
+    return best

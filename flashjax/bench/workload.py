@@ -1,0 +1,43 @@
+"""Which requests a benchmark makes, and when."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    num_prompts: int
+    input_len: int  # After the prefix.
+    output_len: int
+    prefix_len: int = 0
+    request_rate: float = math.inf
+    max_concurrency: int | None = None
+    seed: int = 0
+
+    @property
+    def prompt_len(self) -> int:
+        return self.prefix_len + self.input_len
+
+    @property
+    def most_at_once(self) -> int:
+        return min(self.max_concurrency or self.num_prompts, self.num_prompts)
+
+    def arrivals(self) -> list[float]:
+        """Seconds from the start, as a Poisson process.
+
+        Given how many arrive in a span, their times are uniform in it. Drawn that way, even a short
+        run has just the rate that was asked for.
+        """
+        span = self.num_prompts / self.request_rate
+        inner = np.random.default_rng(self.seed).random(max(self.num_prompts - 2, 0))
+        shares = [0.0, *np.sort(inner).tolist(), 1.0][: self.num_prompts]
+        return [share * span for share in shares]
+
+    def prompts(self, ids: range, seed: int | None) -> list[list[int]]:
+        """Random ids after a shared prefix. With no seed, they are new each time."""
+        rng = np.random.default_rng(seed)
+        prefix = rng.integers(ids.start, ids.stop, self.prefix_len).tolist()
+        own = rng.integers(ids.start, ids.stop, (self.num_prompts, self.input_len)).tolist()
+        return [prefix + each for each in own]
