@@ -16,8 +16,9 @@ from flashjax.device import free_device_memory
 from flashjax.engine.forward import compiler_options
 from flashjax.model.transformer import Numerics
 from pallas_kernels.backend import contract
+from pallas_kernels.dense import dense_product
 
-_PASSES = 5
+_PASSES, _SECONDS = 5, 0.4  # The least of each, so that a pass may find the machine quiet.
 _ROW = 4096  # Of the array that is read.
 _LEAST_CACHE = 2**25
 _GPU_CACHE = 2**28  # The largest of today's; JAX does not say.
@@ -74,20 +75,21 @@ def _read_rate(numerics: Numerics) -> float:
 
 
 def _matrix_rate(numerics: Numerics) -> float:
-    side = 2048 if numerics.backend.on_cpu else 8192
+    """The better of XLA's plain product and the kernels' own, which may use a narrower type."""
+    backend = numerics.backend
+    side, options = 2048 if backend.on_cpu else 8192, compiler_options(backend)
     # Random values, because a GPU draws less power for zeros and then clocks higher.
     values = np.random.default_rng(0).standard_normal((side, side), np.float32)
-    matrix = jnp.asarray(values, numerics.dtype)
-    product = jax.jit(
-        lambda a, b: contract("ij,jk->ik", a, b),
-        compiler_options=compiler_options(numerics.backend),
-    )
-    return 2 * side**3 / _fastest(lambda: product(matrix, matrix))
+    x, weight = jnp.asarray(values, numerics.dtype), jnp.asarray(values, jnp.bfloat16)
+    plain = jax.jit(lambda a, b: contract("ij,jk->ik", a, b), compiler_options=options)
+    own = jax.jit(lambda a, b: dense_product(a[:, None], b, backend), compiler_options=options)
+    return 2 * side**3 / min(_fastest(lambda: plain(x, x)), _fastest(lambda: own(x, weight)))
 
 
 def _fastest(call: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(1 + _PASSES):  # The first compiles.
+    jax.block_until_ready(call())  # This compiles.
+    seconds: list[float] = []
+    while len(seconds) < _PASSES or sum(seconds) < _SECONDS:
         start = time.perf_counter()
         jax.block_until_ready(call())
         seconds.append(time.perf_counter() - start)

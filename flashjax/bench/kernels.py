@@ -1,6 +1,5 @@
 """Timing each heavy operation with the chosen kernels and with XLA's."""
 
-import dataclasses
 import functools
 import itertools
 import statistics
@@ -32,7 +31,7 @@ def measure_kernels(
     context: int,
 ) -> Iterator[Row]:
     chosen = model.numerics.backend
-    backends = list(dict.fromkeys([chosen, dataclasses.replace(chosen, kernels="xla")]))
+    backends = list(dict.fromkeys([chosen, Backend("xla", chosen.platform)]))
     cache, room = cache_bytes(chosen.on_cpu), free_device_memory() // 4
     rotation = min(_CACHES_ROTATED * cache, room)
     room = min(room, max(rotation, _CPU_STACK_BYTES)) if chosen.on_cpu else room

@@ -56,11 +56,14 @@ class Operands:
         return jax.device_put(values.astype(jnp.dtype(dtype or self.numerics.dtype)))
 
     def fp8(self, out: int, inner: int) -> Packed:
-        data = self._bytes(out, inner) & 0xB7 | 0x08  # No NaN, and nothing subnormal.
+        data = self._bytes(out, inner)
+        data &= 0xB7  # No NaN.
         return _packed(data, (math.ceil(out / BLOCK), math.ceil(inner / BLOCK)))
 
     def bf16(self, out: int, inner: int) -> Float[Array, "out inner"]:
-        bits = self._bytes(out, 2 * inner).view(np.uint16) & 0x81FF | 0x3C00  # Around 0.03.
+        bits = self._bytes(out, 2 * inner).view(np.uint16)
+        bits &= 0x81FF
+        bits |= 0x3C00  # Around 0.03; subnormals and NaNs could change the speed.
         return jax.device_put(bits.view(jnp.bfloat16))
 
     def mxfp4(self, *shape: int) -> Packed:
@@ -68,7 +71,7 @@ class Operands:
         return _packed(self._bytes(*rows, inner // 2).view(np.uint32), (*rows, inner // BLOCK))
 
     def _bytes(self, *shape: int) -> UInt8[np.ndarray, "..."]:
-        return np.resize(self._noise[: math.prod(shape)], shape)
+        return np.resize(self._noise[: math.prod(shape)], shape)  # Always a copy.
 
 
 def size_of(arrays: Any) -> int:

@@ -58,7 +58,7 @@ def _trade_off(axes: "Axes", rows: Sequence[Row], metric: str, rate: str) -> Non
         axes.annotate(_label(row, rate), point, (6, -4), textcoords="offset points", va="top")
     axes.set_xlabel(f"{rate.replace('.', '_').split('_')[0].capitalize()} tokens/s")
     axes.set_ylabel(f"{metric.upper()}, ms")
-    axes.set_xlim(0, 1.35 * max(rates, default=1))
+    axes.set_xlim(0, 1.4 * max(rates, default=1))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.grid(alpha=0.3)
     axes.legend()
@@ -72,7 +72,7 @@ def _label(row: Row, rate: str) -> str:
     }
     label = ", ".join(form.format(row[name]) for name, form in names.items() if row.get(name))
     phase = row[rate.split(".")[0]] if "." in rate else row
-    return f"{label}\n{phase['roofline']['share']:.0%} of roofline" if phase["roofline"] else label
+    return f"{label}\n{phase['roofline']['share']:.1%} of roofline" if phase["roofline"] else label
 
 
 def _shares(axes: "Axes", rows: Sequence[Row]) -> None:

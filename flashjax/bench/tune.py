@@ -34,7 +34,8 @@ def search_space(
     axes = {
         "max_num_seqs": (seqs, ladder(seqs, 1, most_seqs)),
         "max_num_batched_tokens": (step, ladder(step, _LEAST_STEP, most_tokens)),
-        "num_speculative_tokens": (drafts, sorted({0, drafts // 2, drafts})),
+        # None is next to all, as it also saves the drafter's time and may win where half does not.
+        "num_speculative_tokens": (drafts, list(dict.fromkeys([0, drafts, drafts // 2]))),
     }
     for name in axes:
         if (given := getattr(options, name)) is not None:

@@ -12,9 +12,9 @@ from flashjax.cli.bench_flags import (
     DEFAULT_BATCHES,
     DEFAULT_LOAD,
     DEFAULT_OUTPUT,
-    SEVERAL,
     WORKLOAD,
     BatchFlags,
+    Counts,
     LoadFlags,
     OutputFlags,
     workload_facts,
@@ -141,7 +141,7 @@ def kernels(
     *operations: str,
     model: str | None = None,
     preset: Literal["release"] | None = None,
-    batch_size: Annotated[tuple[int, ...], SEVERAL, Parameter(group=WORKLOAD)] = (1, 256),
+    batch_size: Annotated[Counts, Parameter(group=WORKLOAD)] = (1, 256),
     input_len: Annotated[int, Parameter(group=WORKLOAD)] = 4096,
     output: OutputFlags = DEFAULT_OUTPUT,
     options: EngineFlags = DEFAULT_OPTIONS,
@@ -161,8 +161,6 @@ def kernels(
     from flashjax.bench.roofline import abstract_model, machine_facts
 
     require_known("operation", operations, OPERATIONS)
-    for size in batch_size:
-        require_integer("--batch-size", size, 1)
     require_integer("--input-len", input_len, 1)
     if preset and model is not None:
         raise FlashjaxError("--model and --preset both choose the widths; give one")

@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 
 from flashjax.cli.text import flag_group
 from flashjax.errors import require, require_integer
@@ -16,7 +17,16 @@ if TYPE_CHECKING:
     from flashjax.bench.metrics import Row
     from flashjax.bench.workload import Workload
 
+
+def _counts(_: object, tokens: Sequence[Token]) -> tuple[int, ...]:
+    for token in tokens:
+        holds = token.value.isdecimal() and int(token.value) > 0
+        require(holds, str(token.keyword), token.value, "a whole number of at least 1")
+    return tuple(int(token.value) for token in tokens)
+
+
 SEVERAL = Parameter(consume_multiple=True)
+Counts = Annotated[tuple[int, ...], Parameter(consume_multiple=True, converter=_counts)]
 AsJson = Annotated[bool, Parameter(name="--json", negative=())]
 
 
@@ -39,7 +49,7 @@ class Lengths:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batches(Lengths):
-    batch_size: Annotated[tuple[int, ...], SEVERAL] = (1,)
+    batch_size: Counts = (1,)
     """Sequences that run together. Give several for a row each."""
 
     num_iters: int = 3
@@ -50,8 +60,6 @@ class Batches(Lengths):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for size in self.batch_size:
-            require_integer("--batch-size", size, 1)
         require_integer("--num-iters", self.num_iters, 1)
         require_integer("--num-iters-warmup", self.num_iters_warmup, 0)
 
@@ -71,7 +79,7 @@ class Batches(Lengths):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Load(Lengths):
-    num_prompts: int = 16
+    num_prompts: int = 8
     """Requests in a run."""
 
     prefix_len: int = 0
@@ -80,7 +88,7 @@ class Load(Lengths):
     request_rate: Annotated[tuple[float, ...], SEVERAL] = (math.inf,)
     """Poisson arrivals a second; inf sends all at once. Give several for a row each."""
 
-    max_concurrency: Annotated[tuple[int, ...], SEVERAL] = ()
+    max_concurrency: Counts = ()
     """The most requests under way. Give several for a row each."""
 
     goodput: Annotated[tuple[str, ...], SEVERAL] = ()
@@ -92,8 +100,6 @@ class Load(Lengths):
         require_integer("--prefix-len", self.prefix_len, 0)
         for rate in self.request_rate:
             require(rate > 0, "--request-rate", rate, "above 0")
-        for most in self.max_concurrency:
-            require_integer("--max-concurrency", most, 1)
 
     def workloads(self) -> list["Workload"]:
         from flashjax.bench.workload import Workload
