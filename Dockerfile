@@ -9,7 +9,7 @@ FROM rocm/dev-ubuntu-24.04:7.2-complete AS rocm
 FROM ${GPU}
 ARG GPU
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3-venv \
+    && apt-get install --yes --no-install-recommends ca-certificates g++ python3-venv \
     && rm -rf /var/lib/apt/lists/*
 COPY . /src
 RUN python3 -m venv /opt/flashjax && /opt/flashjax/bin/pip install --no-cache-dir "/src[${GPU}]"

@@ -75,7 +75,10 @@ class LLM:
         config, numerics = loader.config, loader.model.numerics
         limits = choose_limits(loader.model, settings, loader.free_after_loading)
         takes_images = not settings.language_model_only
-        self._requests = RequestMaker(config, loader.tokenizer, limits.max_model_len, takes_images)
+        hashed = limits.block_size if settings.enable_prefix_caching else None
+        self._requests = RequestMaker(
+            config, loader.tokenizer, limits.max_model_len, takes_images, hashed
+        )
         check(self)
         module = loader.read()
         self._title = f"{loader.name} on {numerics.backend.platform}"
@@ -350,7 +353,7 @@ def load(model: Model = DEMO, dequantize: bool = False, **options: Any) -> Trans
     """
     require_known("option of load", options, ("dtype", "kv_cache_dtype", "kernels", "engram"))
     settings = Options.from_keywords({"kv_cache_dtype": "float32", **options})
-    return Loader(model, settings, dequantize).read()
+    return Loader(model, settings, dequantize, for_engine=False).read()
 
 
 def save(module: Transformer, folder: str | os.PathLike[str]) -> None:

@@ -12,6 +12,7 @@ from flashjax.errors import FlashjaxError, first_line
 from flashjax.options import Options
 from flashjax.report import logger
 from pallas_kernels.backend import Backend
+from pallas_kernels.cpp import library
 from sharding import hosts
 from sharding.mesh import ONE_DEVICE, Mesh
 
@@ -38,10 +39,26 @@ def start_jax(options: Options) -> Backend:
         raise FlashjaxError("several hosts can run only one LLM; start them all again for another")
     platform = jax.default_backend()
     if platform == "cpu":
-        return Backend("xla" if options.kernels == "auto" else options.kernels, "cpu")
+        return _cpu_backend(options)
     if platform == "gpu":
+        if options.kernels == "cpp":
+            raise FlashjaxError("the cpp kernels are for a CPU; set JAX_PLATFORMS=cpu to use them")
         return Backend("pallas" if options.kernels == "auto" else options.kernels, "gpu")
     raise FlashjaxError(f"flashjax runs on CPUs and GPUs, not on {platform}; set JAX_PLATFORMS=cpu")
+
+
+def _cpu_backend(options: Options) -> Backend:
+    if options.kernels in ("xla", "pallas"):
+        return Backend(options.kernels, "cpu")
+    try:
+        exact = "float32" in (options.dtype, options.kv_cache_dtype)
+        return library.fastest(full_precision=exact)
+    except library.Unavailable as reason:
+        cure = "install a C++ compiler and run `python -m pallas_kernels.cpp.build`"
+        if options.kernels == "cpp":
+            raise FlashjaxError(f"kernels is cpp, but {reason}; {cure}") from reason
+        logger.warning("XLA is in use and not the faster C++ kernels, as %s; %s", reason, cure)
+        return Backend("xla", "cpu")
 
 
 def hosts_of(options: Options) -> hosts.Hosts | None:

@@ -7,9 +7,10 @@ from flax import nnx
 
 from flashjax import device
 from flashjax.checkpoint.config_file import read_config
-from flashjax.checkpoint.manifest import check_tensors, tensor_specs
+from flashjax.checkpoint.manifest import check_tensors, tensor_specs, weights_of
 from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
-from flashjax.checkpoint.weights import EngramPlace, read_weights, spread_weights
+from flashjax.checkpoint.tensors import is_converted
+from flashjax.checkpoint.weights import EngramPlace, map_experts, read_weights, spread_weights
 from flashjax.engine.sizing import TABLE_SHARE, tables_fit_on_device
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
@@ -68,13 +69,21 @@ class Loader:
     """Made from the small files alone. `read` does the long work."""
 
     def __init__(
-        self, model: str | os.PathLike[str], options: Options, dequantize: bool = False
+        self,
+        model: str | os.PathLike[str],
+        options: Options,
+        dequantize: bool = False,
+        for_engine: bool = True,
     ) -> None:
+        """A module for a user holds its experts as arrays, which can be changed and saved."""
         self.source = Source(model)
         self.config = config = read_config(self.source.folder / CONFIG)
         self.name, self.model = self.source.name, Transformer(config)
         _adapt(self.model, options)
-        self._dequantize = dequantize
+        self._dequantize, numerics = dequantize, self.model.numerics
+        in_place = for_engine and numerics.backend.kernels == "cpp" and numerics.mesh.size == 1
+        self._in_place = in_place and not is_converted(self.source.folder)
+        self._expert_bytes = sum(w.size for w in weights_of(self.model) if w.is_stack)
         self.engram, self.free_after_loading = self._place_weights(options)
 
         self.tokenizer = read_tokenizer(self.source.folder / TOKENIZER)
@@ -88,6 +97,10 @@ class Loader:
     def read(self) -> Transformer:
         tensors = self.source.tensors(expected := tensor_specs(self.model))
         check_tensors(expected, tensors)
+        if self._in_place:
+            map_experts(
+                self.model, tensors, self._expert_bytes < self.free_after_loading * TABLE_SHARE
+            )
         tables = read_weights(self.model, tensors, self.engram)
         if self.hasher:
             self.model.engram_host = EngramHost(self.hasher, dict(tables))
@@ -100,11 +113,14 @@ class Loader:
         """Where the Engram tables go, and how much device memory that leaves."""
         mesh, on_cpu = self.model.numerics.mesh, self.model.numerics.backend.on_cpu
         others, shards, tables = footprint(self.model, mesh, self._dequantize)
+        others -= self._expert_bytes if self._in_place else 0
         free = device.free_device_memory(mesh)
         if others > free:
             cure = (
                 "use a machine with more memory" if on_cpu else "use more GPUs: see `flashjax plan`"
             )
+            if on_cpu and not self._in_place and others - self._expert_bytes <= free:
+                cure += ", or an LLM with the cpp kernels, which reads DeepSeek's files in place"
             raise FlashjaxError(
                 f"the weights that must be resident take {size_text(others)} a device, but "
                 f"{size_text(free)} of {'host' if on_cpu else 'GPU'} memory is free; {cure}"
@@ -118,7 +134,9 @@ class Loader:
             "disk": (0, float("inf")),
         }
         place = options.engram
-        if place == "auto" and tables_fit_on_device(self.model, options, shards, free - others):
+        if place == "auto" and self._in_place:
+            place = "disk"
+        elif place == "auto" and tables_fit_on_device(self.model, options, shards, free - others):
             place = "device"
         elif place == "auto":
             # On a CPU, the host's memory is the device's.

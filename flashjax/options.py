@@ -15,16 +15,18 @@ DEMO = "demo"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The type of activations. auto is bfloat16 on a GPU and float32 on a CPU."""
+    """The type of activations. auto is bfloat16 on a GPU. On a CPU it is float32, but the inputs
+    of large products may be rounded to bfloat16; float32 rounds nothing."""
 
     kv_cache_dtype: Literal["packed", "float32"] = "packed"
     """packed is the FP8 and FP4 cache that the model was trained with; float32 rounds nothing."""
 
-    kernels: Literal["auto", "pallas", "xla"] = "auto"
-    """auto is pallas on a GPU and xla on a CPU, where pallas is interpreted."""
+    kernels: Literal["auto", "pallas", "xla", "cpp"] = "auto"
+    """auto is pallas on a GPU. On a CPU it is cpp if that is built, and pallas is interpreted."""
 
     engram: Literal["auto", "device", "host", "disk"] = "auto"
-    """Where the Engram tables are kept. auto is the first of the others that fits."""
+    """Where the Engram tables are kept. auto is the first of the others that fits, or disk if the
+    experts are read in place."""
 
     max_model_len: int | None = None
     """The most tokens in a prompt and its reply. By default, the model's limit or the cache's."""

@@ -19,8 +19,15 @@ type Prompt = str | Sequence[int]
 
 class RequestMaker:
     def __init__(
-        self, config: ModelConfig, tokenizer: Tokenizer, max_model_len: int, takes_images: bool
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        takes_images: bool,
+        block_size: int | None = None,
     ) -> None:
+        """With a `block_size`, prompts are hashed here, and not on the engine's thread."""
+        self._block_size = block_size
         self.config, self.tokenizer, self.max_model_len = config, tokenizer, max_model_len
         self.most_tokenized = max(2 * max_model_len, 100_000)  # Longer texts are not even counted.
         self._takes_images = takes_images
@@ -52,6 +59,10 @@ class RequestMaker:
             )
             if params.seed is not None:
                 requests[-1].seed = int(params.seed) + index
+        if block := self._block_size:
+            keys = requests[0].keys_of_pages(0, len(ids) // block, block)
+            for request in requests:
+                request.page_keys = list(keys)
         return requests
 
     def for_inspection(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:

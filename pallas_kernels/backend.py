@@ -18,14 +18,17 @@ from jaxtyping import Array, Float
 class Backend:
     """The choice of kernels. It names its platform so that code can compile for an absent one."""
 
-    kernels: Literal["xla", "pallas"]
+    kernels: Literal["xla", "pallas", "cpp"]
     platform: Literal["cpu", "gpu"]
+    instructions: str = "portable"  # For cpp: one of `cpp.library.instruction_sets`.
 
     @property
     def on_cpu(self) -> bool:
         return self.platform == "cpu"
 
     def __str__(self) -> str:
+        if self.kernels == "cpp":
+            return f"cpp ({self.instructions})"
         return "pallas (interpreted)" if self.kernels == "pallas" and self.on_cpu else self.kernels
 
 

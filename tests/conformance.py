@@ -4,12 +4,14 @@ import functools
 import json
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 
 from flashjax import SamplingParams
 from flashjax.checkpoint.shards import read_header
 from flashjax.engine.request import Drafts
+from pallas_kernels.cpp.build import library_path
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "tiny"
@@ -20,7 +22,7 @@ TEXT_CASES = ["short", "odd", "long"]
 SMALL_ENGINE = {
     "dtype": "float32",
     "kv_cache_dtype": "float32",
-    "kernels": "xla",
+    "kernels": "cpp" if library_path().exists() and jax.default_backend() == "cpu" else "xla",
     "max_model_len": 256,
     "max_num_seqs": 4,
     "max_num_batched_tokens": 32,

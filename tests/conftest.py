@@ -18,6 +18,7 @@ from flashjax import LLM  # noqa: E402
 from flashjax.engine.drafting import Drafting  # noqa: E402
 from flashjax.engine.sampling import rows_of  # noqa: E402
 from pallas_kernels.backend import Backend  # noqa: E402
+from pallas_kernels.cpp import library  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,9 +46,13 @@ def platform(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=["xla", "pallas"])
+@pytest.fixture(scope="session", params=["xla", "pallas", "cpp"])
 def backend(request, platform):
-    return Backend(request.param, platform)
+    if request.param != "cpp":
+        return Backend(request.param, platform)
+    if platform != "cpu" or not shutil.which("c++"):
+        pytest.skip("needs a CPU and a compiler")
+    return library.fastest(full_precision=True)
 
 
 @pytest.fixture(scope="session")

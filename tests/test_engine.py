@@ -169,7 +169,7 @@ def test_making_and_ending_an_llm_ten_times_keeps_memory_flat(ending):
     for _ in range(10):
         llm = LLM(TINY, engram="host", **SMALL_ENGINE | FEATURES)
         llm.generate([[0]], greedy(2))
-        table = weakref.ref(llm._engine.runner._builder.host_tables[1])
+        table = weakref.ref(llm._engine.runner._builder.lookups.tables[1])
         if ending == "close":
             llm.close()
         else:

@@ -100,7 +100,7 @@ def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
 @pytest.mark.parametrize("place", ["host", "disk"])
 def test_engram_tables_off_the_device(engine, place):
     llm = engine(engram=place)
-    assert len(llm._engine.runner._builder.host_tables) == 2
+    assert len(llm._engine.runner._builder.lookups.tables) == 2
     assert_case(llm.generate(*whole_case("odd"))[0], "odd")
 
 

@@ -33,7 +33,7 @@ def relative_error(actual, wanted):
 
 @pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize(("kind", "groups"), [("fp8", 1), ("fp8", 4), ("bfloat16", 1)])
-def test_dense_product(tokens, kind, groups, platform):
+def test_dense_product(tokens, kind, groups, backend):
     """Large enough to take the CPU's own forms, in several blocks."""
     rng, out, inner = np.random.default_rng(0), 4096, 1280
     weight = rng.standard_normal((out, inner)).astype(ml_dtypes.bfloat16)
@@ -45,7 +45,7 @@ def test_dense_product(tokens, kind, groups, platform):
         weight = Packed(elements.view(np.uint8), scale)
     x = rng.standard_normal((tokens, groups, inner), np.float32)
     wanted = np.einsum("tgi,goi->tgo", x, values.reshape(groups, -1, inner)).reshape(tokens, -1)
-    actual = jax.jit(dense_product, static_argnums=2)(x, weight, Backend("xla", platform))
+    actual = jax.jit(dense_product, static_argnums=2)(x, weight, backend)
     assert relative_error(actual, wanted) < 1e-5
 
     # What a GPU runs by default. On a CPU, `scaled_dot` is JAX's own expansion of it.

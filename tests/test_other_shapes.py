@@ -76,7 +76,7 @@ def test_the_engine_equals_the_plain_module(config, tmp_path):
     exact = {"dtype": "float32", "kv_cache_dtype": "float32"}
     prompt = np.random.default_rng(0).integers(0, 333, 40).tolist()
     params = SamplingParams(max_tokens=20, seed=0, ignore_eos=True, logprobs=-1, prompt_logprobs=-1)
-    for kernels in "xla", "pallas":
+    for kernels in "xla", "pallas", "auto":
         with LLM(tmp_path, kernels=kernels, max_num_batched_tokens=7, block_size=6, **exact) as llm:
             (completion,) = llm.generate([prompt], params)
             halved = dataclasses.replace(params, prompt_logprobs=None)

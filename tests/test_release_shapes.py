@@ -35,6 +35,7 @@ from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.formats import FP4_16, Packed
 from pallas_kernels.indexer.select import Selector
+from pallas_kernels.rope import Turn
 
 MILLION = RELEASE.max_position_embeddings
 
@@ -241,7 +242,14 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
             keys[position // 2, None], jnp.ones((64, 1)), None, Selector(1, 8), 1
         )
         queries = 1e3 * kv[position // 2, None]
-        read = context.attend(queries, 0 * kv, chosen.groups, jnp.zeros(1), 128)
+        read = context.attend(
+            queries,
+            Turn(jnp.ones((64, 1)), jnp.zeros((64, 1))),
+            0 * kv,
+            chosen.groups,
+            jnp.zeros(1),
+            128,
+        )
         return context.cache.pages, chosen.groups, read
 
     pool, groups, read = jax.jit(step, donate_argnums=0)(pool)

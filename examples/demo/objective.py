@@ -18,6 +18,7 @@ from flashjax.model.transformer import Transformer
 from flashjax.model.whole import WholeContext
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend
+from pallas_kernels.rope import Turn
 from sharding.layout import Layout
 
 
@@ -119,15 +120,15 @@ class _DraftContext:
     mesh: Layout = dataclasses.field(default_factory=Layout)
 
     def attend(
-        self, queries: Array, kv: Array, groups: None, sink: Array, window: int
+        self, queries: Array, turn: Turn, kv: Array, groups: None, sink: Array, window: int
     ) -> Float[Array, "drafts heads width"]:
         own = kv.reshape(len(self.seen), -1, kv.shape[1])
         rows = WINDOW_FORMAT.round(jnp.concatenate([self.window, own], 1))
         seen = jnp.pad(self.seen, ((0, 0), (0, own.shape[1])), constant_values=True)
-        by_block = queries.reshape(*own.shape[:2], *queries.shape[1:])
+        by_block = turn(queries).reshape(*own.shape[:2], *queries.shape[1:])
         scores = jnp.einsum("abhd,ard->abhr", by_block, rows) * kv.shape[1] ** -0.5
         weights = softmax_with_sink(scores, seen[:, None], sink)
-        return jnp.einsum("abhr,ard->abhd", weights, rows).reshape(queries.shape)
+        return turn.back(jnp.einsum("abhr,ard->abhd", weights, rows).reshape(queries.shape))
 
 
 def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float32[Array, ""]:

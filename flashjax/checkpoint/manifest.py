@@ -30,6 +30,10 @@ class Weight(NamedTuple):
     def size(self) -> int:
         return len(self.names) * self.spec.size
 
+    @property
+    def is_stack(self) -> bool:
+        return self.variable.declaration.axes[0] == "experts"
+
 
 def weights_of(model: Transformer) -> Iterator[Weight]:
     renames = {

@@ -47,8 +47,7 @@ def save_module(module: Transformer, folder: str | os.PathLike[str]) -> None:
             return
         weight, index = places[name]
         array = weight.variable.get_value()
-        is_stack = weight.variable.declaration.axes[0] == "experts"
-        yield np.ascontiguousarray(array[index] if is_stack else array).reshape(-1)
+        yield np.ascontiguousarray(array[index] if weight.is_stack else array).reshape(-1)
 
     specs = tensor_specs(Transformer(module.config))
     write_checkpoint(Path(folder).expanduser(), specs, pieces, module.origin.files)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Integer, UInt8
 
 from flashjax.checkpoint.config_file import read_json
 from flashjax.errors import FlashjaxError, first_line
@@ -15,6 +15,7 @@ from flashjax.errors import FlashjaxError, first_line
 INDEX, SINGLE_SHARD = "model.safetensors.index.json", "model.safetensors"
 ITEM_SIZES = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1}
 _MAX_HEADER = 100_000_000  # The format's own limit.
+_MAY_BE_UNCACHED = 2**28  # Bytes. A smaller table is soon in memory.
 
 
 class TensorSpec(NamedTuple):
@@ -46,15 +47,37 @@ class Tensor(NamedTuple):
 
     def mapped_rows(self) -> Any:
         """Something that gives rows of bytes for an array of row numbers."""
-        return self.mapped().reshape(self.spec.shape[0], -1)
+        return RowsOnDisk(self)
 
     def mapped(self) -> UInt8[np.ndarray, " bytes"]:
         """The bytes in place, for reading at random."""
-        with self.path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if hasattr(mmap, "MADV_RANDOM"):
-            mapping.madvise(mmap.MADV_RANDOM)
-        return np.frombuffer(mapping, np.uint8, self.end - self.start, self.start)
+        return np.frombuffer(_map_at_random(self.path), np.uint8, self.end - self.start, self.start)
+
+
+class RowsOnDisk:
+    def __init__(self, tensor: Tensor) -> None:
+        self._mapping, self._start = _map_at_random(tensor.path), tensor.start
+        data = np.frombuffer(self._mapping, np.uint8, tensor.spec.size, tensor.start)
+        self._rows = data.reshape(tensor.spec.shape[0], -1)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, ids: Integer[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape width"]:
+        """The disk is asked for all the rows at once, where faults would ask for one at a time."""
+        width = self._rows.shape[1]
+        for row in np.unique(ids).tolist() if self._rows.nbytes >= _MAY_BE_UNCACHED else ():
+            start = self._start + row * width
+            before = start % mmap.PAGESIZE
+            self._mapping.madvise(mmap.MADV_WILLNEED, start - before, before + width)
+        return self._rows[ids]
+
+
+def _map_at_random(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping.madvise(mmap.MADV_RANDOM)
+    return mapping
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -5,16 +5,21 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Integer, UInt8
 
 from flashjax.checkpoint.manifest import Weight, weights_of
+from flashjax.checkpoint.mapping import MappedFiles
+from flashjax.checkpoint.shards import Tensor
 from flashjax.checkpoint.tensors import AnyTensor
+from flashjax.model.moe import ExpertsInFiles, MoE, RoutedExperts
 from flashjax.model.transformer import Transformer
 from flashjax.report import progress
+from pallas_kernels.experts.cpp import MappedExperts
 from pallas_kernels.formats import Packed
 from sharding.mesh import Mesh
 
@@ -62,6 +67,34 @@ def read_weights(
             return _read([tensor], range(rows), range(width), pool, advance).reshape(rows, width)
 
         return {layer: EngramTable(*map(host_array, pair)) for layer, pair in off_device.items()}
+
+
+def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], cached: bool) -> None:
+    """Leave the routed experts in the release's files. `cached` is whether memory can hold them."""
+    stacks = {id(weight.variable): weight.names for weight in weights_of(model) if weight.is_stack}
+    stored = {name: cast(Tensor, tensors[name]) for names in stacks.values() for name in names}
+    files = MappedFiles(list(stored.values()))
+    for moe in [node for _, node in nnx.iter_graph(model) if isinstance(node, MoE)]:
+        experts = cast(RoutedExperts, moe.experts)
+        parts = (
+            v
+            for matrix in (experts.w1, experts.w3, experts.w2)
+            for v in (matrix.weight, matrix.scale)
+        )
+        places = np.stack(
+            [files.places([stored[name] for name in stacks[id(v)]]) for v in parts], 1
+        )
+        table, width = jax.device_put(places.reshape(-1, 3, 2, 2)), experts.w1.weight.shape[1]
+        moe.experts = ExpertsInFiles(
+            MappedExperts(files.array, table, width, read_ahead=not cached)
+        )
+    if cached:
+        with progress(
+            "Mapping", sum(t.spec.size for t in stored.values()), in_bytes=True
+        ) as advance:
+            for tensor in sorted(stored.values(), key=lambda tensor: (tensor.path, tensor.start)):
+                files.touch(tensor)
+                advance(tensor.spec.size)
 
 
 def read_weight(

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int32
 
 from flashjax.config import ModelConfig
-from flashjax.engine.request import Request
+from flashjax.engine.lookups import Lookups
 from flashjax.engine.scheduler import Chunk
 from flashjax.inputs.engram import NgramHasher
 from flashjax.model.engram import EngramInput, HostTable
@@ -74,12 +75,17 @@ def for_one_rank(indices: Sequence[int], rank: int, ranks: int) -> Int32[np.ndar
     return spread.reshape(-1)
 
 
-class BatchBuilder(NamedTuple):
-    config: ModelConfig
-    block_size: int
-    hasher: NgramHasher | None
-    host_tables: dict[int, HostTable]
-    ranks: int = 1
+class BatchBuilder:
+    def __init__(
+        self,
+        config: ModelConfig,
+        block_size: int,
+        hasher: NgramHasher | None,
+        host_tables: dict[int, HostTable],
+        ranks: int = 1,
+    ) -> None:
+        self.config, self.block_size, self.ranks = config, block_size, ranks
+        self.lookups = Lookups(config, hasher, host_tables)
 
     def build(self, chunks: Sequence[Chunk], size: int, decoder: bool) -> Batch:
         """For one half of the model."""
@@ -87,13 +93,10 @@ class BatchBuilder(NamedTuple):
         border = config.first_decoder_layer if config.kv_source_layer_ids else -1
         layers = [layer for layer in config.engram_layer_ids if (layer > border) == decoder]
         fields = np.zeros((len(Tokens._fields), self.ranks * size), np.int32)
-        row_ids = np.zeros(
-            (self.ranks * size, len(config.engram_layer_ids), config.engram_rows_per_token),
-            np.int32,
-        )
+        firsts = first_rows(chunks, size)
         tokens: Any = Tokens(*fields)
         tokens.position[:] = -1
-        for (request, start, end), first in zip(chunks, first_rows(chunks, size), strict=True):
+        for (request, start, end), first in zip(chunks, firsts, strict=True):
             rows, positions, route = (
                 slice(first, first + end - start),
                 np.arange(start, end),
@@ -108,15 +111,8 @@ class BatchBuilder(NamedTuple):
             tokens.window_start[rows] = route.decoder_start if decoder else route.encoder_start
             for span in request.spans_in(start, end):
                 tokens.in_image[rows] |= (span.start <= positions) & (positions < span.end)
-            if self.hasher and layers:
-                row_ids[rows] = self._hash(self.hasher, request, start, end)
-        lookups: dict[int, Any] = {}
-        for layer in layers:
-            ids = row_ids[:, config.engram_layer_ids.index(layer)].reshape(self.ranks, size, -1)
-            lookups[layer] = self.host_tables[layer](ids) if layer in self.host_tables else ids
+        lookups = jax.tree.map(
+            lambda rows: rows.reshape(self.ranks, size, *rows.shape[1:]),
+            self.lookups.of(chunks, firsts, self.ranks * size, layers),
+        )
         return Batch(fields_by_rank(fields, self.ranks).reshape(self.ranks, -1, size), lookups)
-
-    def _hash(self, hasher: NgramHasher, request: Request, start: int, end: int) -> np.ndarray:
-        origin = max(start - self.config.engram_max_ngram_size + 1, 0)
-        images = [range(s.start - origin, s.end - origin) for s in request.spans_in(origin, end)]
-        return hasher.row_ids(request.inputs(origin, end), start - origin, end - origin, images)

@@ -62,6 +62,7 @@ class Program:
         self, run: Sequence[Stage], model: Transformer, fused: bool, draft_block: int = 0
     ) -> None:
         self._stages, self._model, self._fused = run, model, fused
+        self._mesh = model.numerics.mesh
         calls, self.weights = [], []
         backend, mesh = model.numerics.backend, model.numerics.mesh
         for stage in run:
@@ -76,12 +77,12 @@ class Program:
     def __call__(
         self, cache: Cache, carry: Carry, batch: Batch, watch: Watcher | None = None
     ) -> tuple[Cache, Carry]:
-        """The cache that is passed in is used up."""
+        """The cache and the carry that are passed in are used up."""
         if watch is None:
             return self.run(self.calls, self.weights, cache, carry, batch)
         apart = Program(self._stages, self._model, fused=False) if self._fused else self
         for stage, call, weights in zip(self._stages, apart.calls, apart.weights, strict=True):
-            cache, after = _run_calls((call,), [weights], cache, carry, batch)
+            cache, after = _run_calls((call,), [weights], cache, _copy(self._mesh, carry), batch)
             watch(stage, carry, after, batch)
             carry = after
         return cache, carry
@@ -108,6 +109,11 @@ class Forward:
 def take_rows(mesh: Mesh, carry: Carry, rows: Int32[np.ndarray, " size"], largest: int) -> Carry:
     """By way of a buffer of one size, so that the two halves' sizes compile apart."""
     return _take(mesh, _pad(mesh, carry, size=largest), rows)
+
+
+@per_rank()
+def _copy(carry: Carry) -> Carry:
+    return jax.tree.map(jnp.copy, carry)
 
 
 @per_rank()
@@ -175,7 +181,13 @@ def _compiled_stage(
     if fused:
         return jax.jit(mapped)
     options = compiler_options(backend)
-    return jax.jit(mapped, donate_argnums=1, out_shardings=mesh.by_rank, compiler_options=options)
+    return jax.jit(
+        mapped,
+        donate_argnums=(1, 3),
+        out_shardings=mesh.by_rank,
+        compiler_options=options,
+        keep_unused=True,
+    )
 
 
 def _run_calls(

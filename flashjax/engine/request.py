@@ -1,7 +1,9 @@
 """One sequence on its way through the engine."""
 
 import dataclasses
+import hashlib
 import secrets
+from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -108,6 +110,18 @@ class Request:
 
     def spans_in(self, start: int, end: int) -> list[Span]:
         return [span for span in self.spans if span.start < end and start < span.end]
+
+    def keys_of_pages(self, first: int, last: int, block: int) -> list[bytes]:
+        """A page's key covers the salt, every token up to its end, and their images' pixels."""
+        keys = self.page_keys
+        for start in range(len(keys) * block, last * block, block):
+            salt = ascii(self.params.cache_salt).encode()
+            key = hashlib.sha256(keys[-1] if keys else hashlib.sha256(salt).digest())
+            key.update(array("q", self.token_ids[start : start + block]))
+            for span in self.spans_in(start, start + block):
+                key.update(span.start.to_bytes(8) + span.digest)
+            keys.append(key.digest())
+        return keys[first:last]
 
     def begin(self, route: Route) -> None:
         self.route, self.computed, self.drafts = route, route.start, Drafts()

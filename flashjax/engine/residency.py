@@ -7,9 +7,6 @@ had none (a shared system prompt).
 """
 
 import dataclasses
-import hashlib
-from array import array
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from flashjax.cache.prefix import PagePool, SnapshotPool
@@ -59,7 +56,7 @@ class Residency:
     def cached_pages(self, request: Request) -> list[int]:
         """Never the final token's, which has to run for its logits."""
         last = (len(request.token_ids) - 1) // self._block_size if self._sizes[1] else 0
-        return self.pages.find(self._keys(request, 0, last))
+        return self.pages.find(request.keys_of_pages(0, last, self._block_size))
 
     def admit(self, request: Request, pages: int) -> bool:
         """Give a request that has a slot this many pages, cached where possible, and its route."""
@@ -83,7 +80,8 @@ class Residency:
         """After a step: publish the pages that it filled, and save the borders that it reached."""
         if (stay := self._stays.get(request)) is None:
             return
-        for key in self._keys(request, stay.published, request.computed // self._block_size):
+        filled = request.computed // self._block_size
+        for key in request.keys_of_pages(stay.published, filled, self._block_size):
             self.pages.publish(request.pages[stay.published], key)
             stay.published += 1
         while stay.planned and stay.planned[0] <= request.computed:
@@ -112,17 +110,3 @@ class Residency:
         if (key := request.page_keys[border // self._block_size - 1]) not in self._snapshots:
             snapshot = self._snapshots.add(key, min(request.route.decoder_start, border))
             self._pending.append(WindowCopy(request.slot, border, snapshot.entry, saves=True))
-
-    def _keys(self, request: Request, first: int, last: int) -> Iterator[bytes]:
-        """A page's key covers the salt, every token up to its end, and their images' pixels."""
-        keys, block = request.page_keys, self._block_size
-        for index in range(first, last):
-            while len(keys) <= index:
-                start = len(keys) * block
-                salt = ascii(request.params.cache_salt).encode()
-                key = hashlib.sha256(keys[-1] if keys else hashlib.sha256(salt).digest())
-                key.update(array("q", request.token_ids[start : start + block]))
-                for span in request.spans_in(start, start + block):
-                    key.update(span.start.to_bytes(8) + span.digest)
-                keys.append(key.digest())
-            yield keys[index]

@@ -126,6 +126,7 @@ class Runner:
     @functools.partial(annotate_function, name="encoder")
     def _encode(self, chunks: Sequence[Chunk], size: int) -> Carry:
         batch = self._mesh.put(self._builder.build(chunks, size, decoder=False))
+        self._builder.lookups.read_ahead(chunks, self.sizes[-1] * self._mesh.data)
         self.cache, carry = self.forward.embed(self.cache, batch)
         if self._images:
             carry = self._images.paste(carry, chunks)

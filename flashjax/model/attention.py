@@ -49,14 +49,14 @@ class Attention(nnx.Module):
         latent = self.query_latent(x, backend)
         queries = self.wq_b(latent, backend).reshape(len(x), -1, config.head_dim)
         heads = context.attend(
-            self.rope(queries, positions),
+            queries,
+            self.rope.at(positions),
             self.window_row(x, context),
             groups if self.compressed else None,
             self.attn_sink[...],
             config.sliding_window,
         )
-        # The rows were turned as keys, and served as values too; this turns the values back.
         own_groups = config.o_groups // context.mesh.tensor
-        by_group = self.rope(heads, -positions).reshape(len(x), own_groups, -1)
+        by_group = heads.reshape(len(x), own_groups, -1)
         partial = self.wo_b.in_float32(self.wo_a(by_group, backend), backend)
         return sum_shards(context.mesh, partial).astype(x.dtype)

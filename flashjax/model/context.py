@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.indexer.select import Selection, Selector
+from pallas_kernels.rope import Turn
 from sharding.layout import Layout
 
 
@@ -65,9 +66,14 @@ class Context(Protocol):
     def attend(
         self,
         queries: Float[Array, "tokens heads width"],
+        turn: Turn,
         kv: Float[Array, "tokens width"],
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,
     ) -> Float[Array, "tokens heads width"]:
-        """Add the tokens' own rows to the window, and attend over it and the selected groups."""
+        """Add the tokens' own rows to the window, and attend over it and the selected groups.
+
+        It turns the queries. The rows were turned as keys and serve as values too, so it also turns
+        the result back.
+        """

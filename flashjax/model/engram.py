@@ -42,6 +42,7 @@ class Engram(nnx.Module):
         if not isinstance(lookup, Packed):
             rows = look_up(context.mesh, self.embed.stored, lookup, "engram_rows")
         rows = FP8_ROWS.dequantize(rows, stream.dtype).reshape(tokens, -1)
+        rows = jnp.where(context.valid[:, None], rows, 0)  # The CPU's kernels skip zeros.
         projected = self.wkv(rows, context.backend).astype(jnp.float32).reshape(tokens, -1, hidden)
         keys, value, wide = projected[:, :-1], projected[:, -1:], stream.astype(jnp.float32)
 

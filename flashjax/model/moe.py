@@ -14,6 +14,7 @@ from flashjax.model.parameters import Linear, Matrix, declare
 from pallas_kernels.backend import Backend
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights, clamped_swiglu
+from pallas_kernels.experts.cpp import MappedExperts
 from sharding.collectives import dispatch, sum_shards
 
 
@@ -52,8 +53,20 @@ class RoutedExperts(nnx.Module):
         self.w2 = Matrix((count, hidden, width), ("experts", "hidden", "expert_width"), "mxfp4")
 
     @property
+    def count(self) -> int:
+        """On this device."""
+        return len(self.w1.weight.get_value())
+
+    @property
     def weights(self) -> ExpertWeights:
         return ExpertWeights(gate=self.w1.stored, up=self.w3.stored, down=self.w2.stored)
+
+
+class ExpertsInFiles(nnx.Module):
+    """Takes the place of `RoutedExperts` when they are read in place."""
+
+    def __init__(self, weights: MappedExperts) -> None:
+        self.count, self.weights = len(weights.places), nnx.data(weights)
 
 
 class SharedExpert(nnx.Module):
@@ -76,7 +89,7 @@ class MoE(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         self.limit = config.swiglu_limit
         self.gate = Router(config)
-        self.experts = RoutedExperts(config)
+        self.experts: RoutedExperts | ExpertsInFiles = RoutedExperts(config)
         self.shared_experts = SharedExpert(config)
 
     @jax.named_scope("moe")
@@ -90,7 +103,5 @@ class MoE(nnx.Module):
             experts = functools.partial(
                 routed_experts, weights=self.experts.weights, limit=self.limit, backend=backend
             )
-            routed = dispatch(
-                context.mesh, experts, self.experts.w1.weight.shape[0], x, chosen, gates
-            )
+            routed = dispatch(context.mesh, experts, self.experts.count, x, chosen, gates)
         return sum_shards(context.mesh, routed + self.shared_experts(x, backend)).astype(x.dtype)

@@ -9,15 +9,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT, Pages
-from pallas_kernels.attention.reference import attend
-from pallas_kernels.backend import Backend, largest_divisor
+from pallas_kernels.attention import sparse_attention
+from pallas_kernels.attention.common import Groups, Window
+from pallas_kernels.backend import Backend
 from pallas_kernels.formats import Packed, RowFormat, Stored
 from pallas_kernels.indexer.common import PagedKeys, Queries
 from pallas_kernels.indexer.select import Selection, Selector, select
+from pallas_kernels.rope import Turn
 from sharding.layout import Layout
-
-# Tokens whose attention rows are gathered at a time. For the release, each takes 1.3 MB.
-_CPU_TILE, _GPU_TILE = 8, 256
 
 
 class Tokens(NamedTuple):
@@ -110,6 +109,7 @@ class PagedContext:
     def attend(
         self,
         queries: Float[Array, "tokens heads width"],
+        turn: Turn,
         kv: Float[Array, "tokens width"],
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
@@ -121,20 +121,9 @@ class PagedContext:
             last_seen += self.draft_block - 1 - self._rows % self.draft_block
             window += self.draft_block
 
-        def attend_token(token: tuple[Array, Array, Array | None]) -> Array:
-            row, query, selected = token
-            rows = WINDOW_FORMAT.dequantize(self._look_back(ring, own, row, window), query.dtype)
-            seen = self.positions[row] + jnp.arange(1 - window, 1) >= self.tokens.window_start[row]
-            if selected is not None:
-                compressed = self._read_groups(self.tokens.slot[row], jnp.maximum(selected, 0))
-                rows = jnp.concatenate(
-                    [rows, COMPRESSED_FORMAT.dequantize(compressed, query.dtype)]
-                )
-                seen = jnp.concatenate([seen, selected >= 0])
-            return attend(query, rows, seen, sink)
-
-        tile = largest_divisor(len(queries), _CPU_TILE if self.backend.on_cpu else _GPU_TILE)
-        out: Array = lax.map(attend_token, (last_seen, queries, groups), batch_size=tile)
+        recent = Window(ring, own, self._window_ids(ring, last_seen, window))
+        selected = None if groups is None else self._selected(groups)
+        out = sparse_attention(queries, turn, recent, selected, sink, self.backend)
         if self.draft_block:
             return out
         # Unless the write is ordered after the reads, XLA copies the ring.
@@ -171,11 +160,25 @@ class PagedContext:
         in_tail = self.valid & (self.positions >= self.tokens.chunk_end - size)
         return write_rows(ring, (self.tokens.slot, self.positions % size), own, in_tail)
 
-    def _read_groups(self, slot: Array, groups: Int32[Array, " topk"]) -> Any:
+    def _window_ids(
+        self, rings: Any, last_seen: Int32[Array, " tokens"], window: int
+    ) -> Int32[Array, "tokens window"]:
+        slots, size = jax.tree.leaves(rings)[0].shape[:2]
+        last: Tokens = jax.tree.map(lambda field: field[last_seen, None], self.tokens)
+        offsets = jnp.arange(1 - window, 1)
+        position = last.position + offsets
+        in_step, in_ring = (
+            slots * size + last_seen[:, None] + offsets,
+            last.slot * size + position % size,
+        )
+        ids = jnp.where(position >= last.chunk_start, in_step, in_ring)
+        return jnp.where(position >= last.window_start, ids, -1)
+
+    def _selected(self, groups: Int32[Array, "tokens topk"]) -> Groups:
         pool = self.cache.pages.kv
-        entry, row = jnp.divmod(groups, _rows_in(pool))
-        page = self.cache.page_table[slot, entry]
-        return jax.tree.map(lambda array: array[page, row], pool)
+        entry, row = jnp.divmod(jnp.maximum(groups, 0), _rows_in(pool))
+        ids = self.cache.page_table[self.tokens.slot[:, None], entry] * _rows_in(pool) + row
+        return Groups(pool, jnp.where((groups >= 0) & self.valid[:, None], ids, -1))
 
 
 def write_rows(

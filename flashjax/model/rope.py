@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig, Yarn
+from pallas_kernels.rope import Turn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +43,11 @@ class Rope:
         stretched: np.ndarray = plain / yarn.factor * (1 - kept) + plain * kept
         return stretched
 
+    def at(self, positions: Int32[Array, " tokens"]) -> Turn:
+        angles = positions.astype(jnp.float32)[:, None] * self.frequencies()
+        return Turn(jnp.cos(angles), jnp.sin(angles))
+
     def __call__(
         self, x: Float[Array, "tokens *heads width"], positions: Int32[Array, " tokens"]
     ) -> Float[Array, "tokens *heads width"]:
-        angles = positions.astype(jnp.float32)[:, None] * self.frequencies()
-        angles = jnp.expand_dims(angles, range(1, x.ndim - 1))
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        pairs = x[..., -self.width :].astype(jnp.float32).reshape(*x.shape[:-1], -1, 2)
-        a, b = pairs[..., 0], pairs[..., 1]
-        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(*x.shape[:-1], -1)
-        return jnp.concatenate([x[..., : -self.width], turned.astype(x.dtype)], -1)
+        return self.at(positions)(x)

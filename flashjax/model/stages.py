@@ -68,7 +68,7 @@ def compress(
     modules: tuple[RMSNorm, Compressor, Indexer], carry: Carry, context: Context, _: None
 ) -> Carry:
     norm, compressor, indexer = modules
-    indexer.write_groups(compressor(norm(collapse(carry)), context), context)
+    indexer.write_groups(compressor(_input(norm, carry, context), context), context)
     return carry
 
 
@@ -76,19 +76,24 @@ def select(
     modules: tuple[RMSNorm, Attention, Indexer], carry: Carry, context: Context, _: None
 ) -> Carry:
     norm, attention, indexer = modules
-    x = norm(collapse(carry))
+    x = _input(norm, carry, context)
     return indexer(x, attention.query_latent(x, context.backend), carry, context)
 
 
 def attend(modules: tuple[RMSNorm, Attention], carry: Carry, context: Context, _: None) -> Carry:
     norm, attention = modules
-    return carry._replace(output=attention(norm(collapse(carry)), carry.groups, context))
+    return carry._replace(output=attention(_input(norm, carry, context), carry.groups, context))
 
 
 def feed_forward(modules: tuple[RMSNorm, MoE], carry: Carry, context: Context, _: None) -> Carry:
     norm, moe = modules
-    return carry._replace(output=moe(norm(collapse(carry)), context))
+    return carry._replace(output=moe(_input(norm, carry, context), context))
 
 
 def connect(connection: HyperConnection, carry: Carry, context: Context, _: None) -> Carry:
-    return connection(carry)
+    return connection(carry, context.backend)
+
+
+def _input(norm: RMSNorm, carry: Carry, context: Context) -> Float[Array, "tokens hidden"]:
+    """A sublayer's. Padding is zeros, which the CPU's kernels skip."""
+    return jnp.where(context.valid[:, None], norm(collapse(carry)), 0)

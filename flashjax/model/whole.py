@@ -15,6 +15,7 @@ from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend, contract
 from pallas_kernels.formats import RowFormat
 from pallas_kernels.indexer.select import Selection, Selector
+from pallas_kernels.rope import Turn
 from sharding.layout import Layout
 
 
@@ -82,6 +83,7 @@ class WholeContext:
     def attend(
         self,
         queries: Float[Array, "tokens heads width"],
+        turn: Turn,
         kv: Float[Array, "tokens width"],
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
@@ -92,9 +94,9 @@ class WholeContext:
             assert self.kv is not None
             rows = jnp.concatenate([rows, self.kv])
             seen = jnp.concatenate([seen, self.sees_selection(groups)], 1)
-        scores = contract("thd,rd->thr", queries, rows) * queries.shape[-1] ** -0.5
+        scores = contract("thd,rd->thr", turn(queries), rows) * queries.shape[-1] ** -0.5
         weights = self.weigh(scores, seen, sink).astype(rows.dtype)
-        return contract("thr,rd->thd", weights, rows).astype(queries.dtype)
+        return turn.back(contract("thr,rd->thd", weights, rows).astype(queries.dtype))
 
     # A trainer overrides these, to pack several texts into a sequence and to teach the indexer.
 

@@ -1,1 +1,25 @@
 """Sparse attention over window rows and selected compressed rows."""
+
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.attention import cpp, reference
+from pallas_kernels.attention.common import Groups, Window
+from pallas_kernels.backend import Backend
+from pallas_kernels.rope import Turn
+
+
+def sparse_attention(
+    queries: Float[Array, "tokens heads width"],
+    turn: Turn,
+    window: Window,
+    groups: Groups | None,
+    sink: Float32[Array, " heads"],
+    backend: Backend,
+) -> Float[Array, "tokens heads width"]:
+    """Turn the queries, attend, and turn the result back.
+
+    Each row is both key and value. Rows that no id names may hold anything, NaN included.
+    """
+    if backend.kernels == "cpp":
+        return cpp.attend(queries, turn, window, groups, sink, backend)
+    return reference.attend(queries, turn, window, groups, sink, backend)

@@ -1,10 +1,16 @@
-"""Attention in XLA, for one token and the rows gathered for it."""
+"""Attention in XLA, which gathers the rows of a tile of tokens at a time."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from pallas_kernels.backend import contract
+from pallas_kernels.attention.common import Groups, Window
+from pallas_kernels.backend import Backend, contract, largest_divisor
+from pallas_kernels.formats import FP4_16, FP8_ROWS
+from pallas_kernels.rope import Turn
+
+_CPU_TILE, _GPU_TILE = 8, 256  # For the release, each token's rows take 1.3 MB.
 
 
 def softmax_with_sink(
@@ -20,13 +26,35 @@ def softmax_with_sink(
 
 
 def attend(
-    query: Float[Array, "heads width"],
-    rows: Float[Array, "rows width"],
-    seen: Bool[Array, " rows"],
+    queries: Float[Array, "tokens heads width"],
+    turn: Turn,
+    window: Window,
+    groups: Groups | None,
     sink: Float32[Array, " heads"],
-) -> Float[Array, "heads width"]:
-    """Each row is both key and value. Rows that are not seen may hold anything, NaN included."""
-    rows = jnp.where(seen[:, None], rows, 0)
-    scores = contract("hd,rd->hr", query, rows) * query.shape[-1] ** -0.5
-    weights = softmax_with_sink(scores, seen, sink).astype(rows.dtype)
-    return contract("hr,rd->hd", weights, rows).astype(query.dtype)
+    backend: Backend,
+) -> Float[Array, "tokens heads width"]:
+    def attend_token(token: tuple[Array, Array, Array | None]) -> Array:
+        query, recent, selected = token
+
+        def window_rows(rings: Array, own: Array) -> Array:
+            new = recent - rings.shape[0] * rings.shape[1]
+            return jnp.where(new[:, None] >= 0, _rows(own[None], new), _rows(rings, recent))
+
+        stored = jax.tree.map(window_rows, window.rings, window.own)
+        rows, seen = FP8_ROWS.dequantize(stored, query.dtype), recent >= 0
+        if groups is not None and selected is not None:
+            stored = jax.tree.map(lambda pool: _rows(pool, selected), groups.pool)
+            rows = jnp.concatenate([rows, FP4_16.dequantize(stored, query.dtype)])
+            seen = jnp.concatenate([seen, selected >= 0])
+        rows = jnp.where(seen[:, None], rows, 0)
+        scores = contract("hd,rd->hr", query, rows) * query.shape[-1] ** -0.5
+        weights = softmax_with_sink(scores, seen, sink).astype(rows.dtype)
+        return contract("hr,rd->hd", weights, rows).astype(query.dtype)
+
+    tile = largest_divisor(len(queries), _CPU_TILE if backend.on_cpu else _GPU_TILE)
+    tokens = turn(queries), window.ids, groups and groups.ids
+    return turn.back(lax.map(attend_token, tokens, batch_size=tile))
+
+
+def _rows(array: Array, ids: Int32[Array, " rows"]) -> Array:
+    return array.at[jnp.divmod(jnp.maximum(ids, 0), array.shape[1])].get(mode="clip")

@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.experts import gpu, reference
+from pallas_kernels.experts import cpp, gpu, reference
 from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.formats import Packed
 
@@ -12,13 +12,15 @@ def routed_experts(
     x: Float[Array, "tokens hidden"],
     chosen: Int32[Array, "tokens active"],
     gates: Float32[Array, "tokens active"],
-    weights: ExpertWeights,
+    weights: ExpertWeights | cpp.MappedExperts,
     limit: float,
     backend: Backend,
 ) -> Float32[Array, "tokens hidden"]:
     """The sum of each token's chosen experts, weighted by `gates`. A choice of -1 is skipped."""
-    if not isinstance(weights.gate, Packed):
+    if isinstance(weights, ExpertWeights) and not isinstance(weights.gate, Packed):
         return reference.float_experts(x, chosen, gates, weights, limit)
+    if backend.kernels == "cpp" or isinstance(weights, cpp.MappedExperts):
+        return cpp.packed_experts(x, chosen, gates, weights, limit, backend)
     if backend.kernels == "pallas":
         return gpu.packed_experts(x, chosen, gates, weights, limit, interpret=backend.on_cpu)
     return reference.packed_experts(x, chosen, gates, weights, limit)

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend, largest_divisor
-from pallas_kernels.indexer import gpu, reference
+from pallas_kernels.indexer import cpp, gpu, reference
 from pallas_kernels.indexer.common import NEVER_VISIBLE, PagedKeys, Queries, groups_at
 
 TILE_ROWS = 256
@@ -58,6 +58,8 @@ def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backe
     score: Callable[..., Array] = reference.score
     if backend.kernels == "pallas":
         score = functools.partial(gpu.score, interpret=backend.on_cpu)
+    elif backend.kernels == "cpp":
+        score = functools.partial(cpp.score, backend=backend)
     select_tile = functools.partial(_select_tile, score, keys, selector)
     if tile_rows == rows:
         return select_tile(queries)

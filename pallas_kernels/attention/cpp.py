@@ -1,0 +1,26 @@
+"""Attention in C++, which reads the cache's rows where they lie."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.attention.common import Groups, Window
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp.library import call, data_and_scale
+from pallas_kernels.rope import Turn
+
+
+def attend(
+    queries: Float[Array, "tokens heads width"],
+    turn: Turn,
+    window: Window,
+    groups: Groups | None,
+    sink: Float32[Array, " heads"],
+    backend: Backend,
+) -> Float[Array, "tokens heads width"]:
+    tokens, _, width = queries.shape
+    pool, selected = groups or Groups(
+        jnp.zeros((0, width), jnp.float32), jnp.zeros((tokens, 0), jnp.int32)
+    )
+    rows = (array for each in (window.rings, window.own, pool) for array in data_and_scale(each))
+    operands = queries.astype(jnp.float32), *turn, sink, window.ids, selected, *rows
+    return call("attention", backend, queries.shape, *operands, in_place=True).astype(queries.dtype)

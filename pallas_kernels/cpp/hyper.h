@@ -1,0 +1,78 @@
+// Hyper-connections: a few tokens' mixes, and then their new stream while it is still cached.
+#pragma once
+
+#include <cmath>
+
+#include "products.h"
+
+namespace flashjax::INSTRUCTIONS {
+
+// Turns `comb`, of [source, target] logits, into a matrix whose rows and columns sum to one.
+inline void sinkhorn(const Connect& op, float* comb) {
+  const int64_t n = op.copies;
+  const auto normalize = [&](int64_t across, int64_t along, float eps) {
+    for (float* line = comb; line != comb + n * across; line += across) {
+      float total = eps;
+      for (int64_t i = 0; i < n; ++i) total += line[i * along];
+      for (int64_t i = 0; i < n; ++i) line[i * along] /= total;
+    }
+  };
+  for (float* row = comb; row != comb + n * n; row += n) {
+    const float peak = *std::max_element(row, row + n);
+    for (int64_t i = 0; i < n; ++i) row[i] = std::exp(row[i] - peak);
+  }
+  normalize(n, 1, 0);
+  for (int64_t i = 0; i < n * n; ++i) comb[i] += op.eps;
+  for (int64_t round = 0; round < std::max<int64_t>(op.sinkhorn_iters, 1); ++round) {
+    if (round) normalize(n, 1, op.eps);
+    normalize(1, n, op.eps);
+  }
+}
+
+// `mixes` holds the token's products with `fn`.
+inline void connect_token(const Connect& op, int64_t token, float* mixes) {
+  const int64_t n = op.copies, width = op.fn.width, hidden = width / n;
+  const float* stream = op.stream + token * width;
+  Floats squares = {};
+  for (int64_t k = 0; k < width; k += kLanes) squares += load(stream + k) * load(stream + k);
+  const float inverse_rms = 1 / std::sqrt(sum(squares) / width + op.norm_eps);
+  for (int64_t i = 0; i < op.fn.rows; ++i) {
+    mixes[i] = mixes[i] * inverse_rms * op.scale[std::min<int64_t>(i / n, 2)] + op.base[i];
+  }
+  float *post = mixes + n, *comb = post + n;
+  for (int64_t i = 0; i < n; ++i) {
+    op.pre[token * n + i] = 1 / (1 + std::exp(-mixes[i])) + op.eps;
+    post[i] = 2 / (1 + std::exp(-post[i]));
+  }
+  sinkhorn(op, comb);
+
+  thread_local Scratch room;
+  float* sources = room.take(n * kLanes);  // Set aside, as the result may overwrite them.
+  for (int64_t k = 0; k < hidden; k += kLanes) {
+    for (int64_t i = 0; i < n; ++i) store(sources + i * kLanes, load(stream + i * hidden + k));
+    for (int64_t target = 0; target < n; ++target) {
+      Floats total = load(op.output + token * hidden + k) * post[target];
+      for (int64_t i = 0; i < n; ++i) total += load(sources + i * kLanes) * comb[i * n + target];
+      store(op.written + token * width + target * hidden + k, total);
+    }
+  }
+}
+
+inline void connect(Threads& threads, const Connect& op) {
+  const int64_t count = op.fn.rows, each = std::min<int64_t>(kDotTokens, ceil_div(op.tokens, threads.count()));
+  if (!op.tokens) return;
+  share_out(threads, ceil_div(op.tokens, each), op.tokens * count * op.fn.width, [&](int64_t task) {
+    const int tokens = std::min(each, op.tokens - task * each);
+    std::vector<float> mixes(tokens * count);
+    const float* in[kDotTokens];
+    float* out[kDotTokens];
+    for (int t = 0; t < tokens; ++t) {
+      in[t] = op.stream + (task * each + t) * op.fn.width;
+      out[t] = &mixes[t * count];
+    }
+    multiply<Float32, Float32Rows>({op.fn, 0, int(count), in, out, tokens, 0});
+    for (int t = 0; t < tokens; ++t) connect_token(op, task * each + t, out[t]);
+  });
+}
+
+}  // namespace flashjax::INSTRUCTIONS

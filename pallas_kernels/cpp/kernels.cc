@@ -1,0 +1,14 @@
+// Compiled once for each instruction set, with INSTRUCTIONS as its name.
+#include "attention.h"
+#include "hyper.h"
+#include "products.h"
+
+namespace flashjax::INSTRUCTIONS {
+
+const Kernels kFloat32 = {dense<Float32>, experts<Float32>, attention, index_scores, connect};
+
+#ifdef __AVX512BF16__
+const Kernels kBfloat16 = {dense<Bfloat16>, experts<Bfloat16>, attention, index_scores, connect};
+#endif
+
+}  // namespace flashjax::INSTRUCTIONS

@@ -1,0 +1,78 @@
+"""Loading the C++ kernels, and calling them."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp.build import library_path
+from pallas_kernels.formats import Packed, Stored
+
+ROUNDING = "avx512_bf16"
+"""The instruction set that rounds the inputs of large products to bfloat16."""
+
+_HANDLERS = ("dense", "experts", "mapped_experts", "attention", "index_scores", "connect")
+
+
+class Unavailable(Exception):
+    """Says why the kernels cannot be used."""
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this CPU has, slowest first. The first call loads the kernels."""
+    if not (path := library_path()).exists():
+        raise Unavailable("they have not been built")
+    try:
+        library = ctypes.CDLL(str(path))
+        for name in _HANDLERS:
+            handler = jax.ffi.pycapsule(getattr(library, f"flashjax_{name}"))
+            jax.ffi.register_ffi_target(f"flashjax_{name}", handler, platform="cpu")
+    except (OSError, RuntimeError) as error:
+        raise Unavailable(f"they cannot be loaded: {error}") from error
+    name_of = library.flashjax_instructions
+    name_of.argtypes, name_of.restype = [ctypes.c_size_t], ctypes.c_char_p
+    names = itertools.takewhile(bool, map(name_of, itertools.count()))
+    return tuple(name.decode() for name in names)
+
+
+def fastest(full_precision: bool) -> Backend:
+    allowed = [name for name in instruction_sets() if not (full_precision and name == ROUNDING)]
+    return Backend("cpp", "cpu", allowed[-1])
+
+
+def call(
+    name: str,
+    backend: Backend,
+    shape: tuple[int, ...] | list[tuple[int, ...]],
+    *operands: Any,
+    in_place: bool = False,
+    **attributes: Any,
+) -> Any:
+    """Results are float32. With `in_place`, the first takes the place of the first operand."""
+    instruction_sets()
+    result = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    function = jax.ffi.ffi_call(
+        f"flashjax_{name}",
+        list(map(result, shape)) if isinstance(shape, list) else result(shape),
+        vmap_method="sequential",
+        input_output_aliases={0: 0} if in_place else None,
+    )
+    return function(*operands, instructions=backend.instructions, **attributes)
+
+
+def data_and_scale(stored: Stored) -> tuple[Any, Any]:
+    return stored if isinstance(stored, Packed) else (stored, np.zeros(0, np.uint8))
+
+
+def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
+    """A custom call has none of its own."""
+    function = jax.custom_jvp(fast)
+    function.defjvp(functools.partial(jax.jvp, plain))
+    return function

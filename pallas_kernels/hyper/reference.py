@@ -1,0 +1,60 @@
+"""Hyper-connections in XLA."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.backend import contract
+
+
+class HyperWeights(NamedTuple):
+    fn: Float32[Array, "mixes copies*hidden"]
+    base: Float32[Array, " mixes"]
+    scale: Float32[Array, " 3"]
+
+
+class HyperSettings(NamedTuple):
+    norm_eps: float
+    eps: float
+    sinkhorn_iters: int
+
+
+class Mixes(NamedTuple):
+    pre: Float32[Array, "tokens copies"]  # For the next sublayer, not this one.
+    post: Float32[Array, "tokens copies"]
+    comb: Float32[Array, "tokens source target"]
+
+
+def mixes(
+    stream: Float[Array, "tokens copies hidden"], weights: HyperWeights, settings: HyperSettings
+) -> Mixes:
+    copies, eps = stream.shape[1], settings.eps
+    flat = stream.reshape(len(stream), -1).astype(jnp.float32)
+    raw = contract("tv,mv->tm", flat, weights.fn)
+    raw *= lax.rsqrt(jnp.square(flat).mean(-1, keepdims=True) + settings.norm_eps)
+    scale = weights.scale[jnp.minimum(jnp.arange(raw.shape[1]) // copies, 2)]
+    pre, post, comb = jnp.split(raw * scale + weights.base, [copies, 2 * copies], 1)
+
+    def normalize(matrix: Array, axis: int) -> Array:
+        return matrix / (matrix.sum(axis, keepdims=True) + eps)
+
+    comb = normalize(jax.nn.softmax(comb.reshape(-1, copies, copies)) + eps, 1)
+    rounds = settings.sinkhorn_iters - 1
+    comb = lax.fori_loop(0, rounds, lambda _, c: normalize(normalize(c, 2), 1), comb)
+    return Mixes(jax.nn.sigmoid(pre) + eps, 2 * jax.nn.sigmoid(post), comb)
+
+
+def connect(
+    stream: Float[Array, "tokens copies hidden"],
+    output: Float[Array, "tokens hidden"],
+    weights: HyperWeights,
+    settings: HyperSettings,
+) -> tuple[Float[Array, "tokens copies hidden"], Float32[Array, "tokens copies"]]:
+    pre, post, comb = mixes(stream, weights, settings)
+    written = post[..., None] * output[:, None]
+    for source in range(stream.shape[1]):
+        written += comb[:, source, :, None] * stream[:, source, None]
+    return written.astype(stream.dtype), pre
