@@ -16,7 +16,7 @@ from flashjax.options import Options
 
 class Engines:
     def __init__(self, folder: Path) -> None:
-        self._loader = Loader(folder, Options(kernels="xla"))
+        self._loader = Loader(folder, Options())
         self.model = self._loader.read()
 
     def make(self, **options: Any) -> Engine:

@@ -91,7 +91,8 @@ def test_products_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, gro
 
 @functools.cache
 def large_experts():
-    rng, shapes = np.random.default_rng(0), [(4, 544, 1056)] * 2 + [(4, 1056, 544)]
+    """Only one of the two widths is whole runs of four blocks, which have a path of their own."""
+    rng, shapes = np.random.default_rng(0), [(4, 512, 1056)] * 2 + [(4, 1056, 512)]
     return tuple(zip(*(random_mxfp4(rng, shape, -6) for shape in shapes), strict=True))
 
 

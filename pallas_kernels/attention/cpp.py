@@ -22,5 +22,7 @@ def attend(
         jnp.zeros((0, width), jnp.float32), jnp.zeros((tokens, 0), jnp.int32)
     )
     rows = (array for each in (window.rings, window.own, pool) for array in data_and_scale(each))
-    operands = queries.astype(jnp.float32), *turn, sink, window.ids, selected, *rows
-    return call("attention", backend, queries.shape, *operands, in_place=True).astype(queries.dtype)
+    flat = queries.astype(jnp.float32).reshape(tokens, -1)  # As it was made, or XLA would copy it.
+    operands = flat, *turn, sink, window.ids, selected, *rows
+    out = call("attention", backend, flat.shape, *operands, in_place=True)
+    return out.reshape(queries.shape).astype(queries.dtype)

@@ -217,19 +217,19 @@ ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats
                      AnyBuffer own_scale, AnyBuffer groups, AnyBuffer groups_scale,
                      ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
-    const int64_t tokens = size_of(queries, 0, 3), heads = size_of(queries, 1, 3), width = size_of(queries, 2, 3);
+    const int64_t tokens = size_of(queries, 0, 2), heads = size_of(sink, 0, 1);
     const Attention op = {queries.typed_data(), cos.typed_data(), sin.typed_data(), sink.typed_data(), tokens, heads, size_of(cos, 1, 2),
                           matrix_of(ring, ring_scale, Format::kFp8Rows),
                           matrix_of(own, own_scale, Format::kFp8Rows),
                           matrix_of(groups, groups_scale, Format::kFp4By16),
                           recent.typed_data(), selected.typed_data(), size_of(recent, 1, 2),
                           size_of(selected, 1, 2), out->typed_data()};
-    require(op.ring.width == width && op.own.width == width && op.pool.width == width,
-            "the cache's rows are not as wide as the queries");
+    const int64_t width = op.own.width;
+    require(op.ring.width == width && op.pool.width == width, "the cache's rows differ in width");
     require(has_shape(cos, {tokens, op.pairs}) && has_shape(sin, {tokens, op.pairs}) && 2 * op.pairs <= width,
             "the turn does not match the queries");
-    require(has_shape(sink, {heads}) && has_shape(recent, {tokens, op.window}) &&
-                has_shape(selected, {tokens, op.topk}) && has_shape(*out, {tokens, heads, width}),
+    require(has_shape(queries, {tokens, heads * width}) && has_shape(recent, {tokens, op.window}) &&
+                has_shape(selected, {tokens, op.topk}) && has_shape(*out, {tokens, heads * width}),
             "the operands of attention do not match the queries");
     require(all_within(recent, -1, op.ring.rows + op.own.rows) && all_within(selected, -1, op.pool.rows),
             "a row of the cache is out of range");

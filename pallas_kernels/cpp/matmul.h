@@ -90,11 +90,74 @@ struct Strip {
   INLINE Row row(int index) const {
     return Reader::row(weight, first + std::min(index, rows - 1));
   }
+
+  template <int kTokens>
+  INLINE void add(int row, int token, const Floats (&sums)[kDotRows][kTokens]) const {
+    UNROLLED for (int i = 0; i < kDotRows; ++i) {
+      UNROLLED for (int t = 0; t < kTokens; ++t) {
+        if (row + i < rows) out[token + t][column + row + i] += sum(sums[i][t]);
+      }
+    }
+  }
 };
+
+#ifdef __AVX512BF16__
+// `dot_products` for MXFP4, where a block at a time takes too many instructions to keep up with memory.
+// One load has four blocks. Four shifts each take every fourth code, so the tokens are dealt out
+// likewise, and each lane then sums within one block and is scaled once.
+template <int kTokens>
+void wide_dot_products(const Strip& strip, int token) {
+  const int64_t steps = strip.weight.width / (4 * kBlock);
+  thread_local Scratch room;
+  Floats* dealt = reinterpret_cast<Floats*>(room.take(steps * kTokens * 4 * kLanes));
+  constexpr Ints kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto every_other = [&](Floats a, Floats b, int first) {
+    const Ints words = kLane * 0x40004 + 0x20000 + first * 0x10001;
+    return (Floats)_mm512_permutex2var_epi16((__m512i)a, (__m512i)words, (__m512i)b);
+  };
+  for (int64_t i = 0; i < steps * kTokens; ++i) {
+    const float* x = strip.in[token + i % kTokens] + i / kTokens * 4 * kLanes;
+    UNROLLED for (int code = 0; code < 4; ++code) {
+      dealt[4 * i + code] = every_other(every_other(load(x), load(x + 16), code % 2),
+                                        every_other(load(x + 32), load(x + 48), code % 2), code / 2);
+    }
+  }
+  const __m512i values = load<__m512i>(kScaled.e2m1[127]);
+  const __m512i to_top_byte = (__m512i)(kLane / 4 << 24 | 0x808080);
+  for (int r = 0; r < strip.rows; r += kDotRows) {
+    Row rows[kDotRows];
+    UNROLLED for (int i = 0; i < kDotRows; ++i) rows[i] = strip.row<Mxfp4>(r + i);
+    Floats sums[kDotRows][kTokens] = {};
+    for (int64_t step = 0; step < steps; ++step) {
+      const Floats* x = dealt + step * kTokens * 4;
+      __builtin_prefetch(rows[0].scale + (2 * steps + step) * kDotRows * 4);
+      UNROLLED for (int i = 0; i < kDotRows; ++i) {
+        __builtin_prefetch(rows[0].data + ((steps + step) * kDotRows + i) * 64);
+        const __m512i codes = load<__m512i>(rows[i].data + step * 64);
+        const __m512i scales = _mm512_shuffle_epi8((__m512i)broadcast(rows[i].scale + step * 4), to_top_byte);
+        Floats parts[kTokens] = {};
+        UNROLLED for (int code = 0; code < 4; ++code) {
+          const Floats weights = (Floats)_mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 4 * code), values);
+          UNROLLED for (int t = 0; t < kTokens; ++t) {
+            parts[t] = Bfloat16::multiply_add(parts[t], weights, x[4 * t + code]);
+          }
+        }
+        UNROLLED for (int t = 0; t < kTokens; ++t) sums[i][t] += parts[t] * (Floats)_mm512_srli_epi32(scales, 1);
+      }
+    }
+    strip.add(r, token, sums);
+  }
+}
+#endif
 
 // For a few tokens: the weights go from memory through registers, and are never stored.
 template <class Math, class Reader, int kTokens>
 void dot_products(const Strip& strip, int token) {
+#ifdef __AVX512BF16__
+  if constexpr (std::is_same_v<Math, Bfloat16> && std::is_same_v<Reader, Mxfp4>) {
+    if (strip.weight.width % (4 * kBlock) == 0) return wide_dot_products<kTokens>(strip, token);
+  }
+#endif
   constexpr int kStepBytes = kDotRows * Reader::kBlockBytes;
   const int64_t blocks = strip.weight.width / kBlock;
   const float* const* in = strip.in + token;
@@ -107,7 +170,7 @@ void dot_products(const Strip& strip, int token) {
     Floats sums[kDotRows][kTokens] = {};
     const uint8_t* next = rows[0].data + blocks * kStepBytes;
     for (int64_t block = 0; block < blocks; ++block, next += kStepBytes) {
-      UNROLLED for (int at = 0; at < kStepBytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+      UNROLLED for (int at = 0; at < kStepBytes; at += 64) __builtin_prefetch(next + at);
       UNROLLED for (int part = 0; part < Math::kWords / kLanes; ++part) {
         Floats weights[kDotRows];
         UNROLLED for (int i = 0; i < kDotRows; ++i) {
@@ -121,11 +184,7 @@ void dot_products(const Strip& strip, int token) {
         }
       }
     }
-    UNROLLED for (int i = 0; i < kDotRows; ++i) {
-      UNROLLED for (int t = 0; t < kTokens; ++t) {
-        if (r + i < strip.rows) strip.out[token + t][strip.column + r + i] += sum(sums[i][t]);
-      }
-    }
+    strip.add(r, token, sums);
   }
 }
 
