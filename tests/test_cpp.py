@@ -260,7 +260,6 @@ def test_the_array_of_files_is_the_files_themselves(checkpoint):
 def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, monkeypatch, read_ahead):
     if read_ahead:
         monkeypatch.setattr("flashjax.loading.TABLE_SHARE", 0)
-        monkeypatch.setattr("flashjax.checkpoint.shards._MAY_BE_UNCACHED", 0)
     shards = {str(path) for path in checkpoint.glob("*.safetensors")}
     with LLM(checkpoint, **SMALL_ENGINE | FEW_SIZES | {"kernels": "cpp"}) as llm:
         assert "engram=disk" in repr(llm)

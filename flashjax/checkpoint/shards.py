@@ -15,7 +15,6 @@ from flashjax.errors import FlashjaxError, first_line
 INDEX, SINGLE_SHARD = "model.safetensors.index.json", "model.safetensors"
 ITEM_SIZES = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "I8": 1}
 _MAX_HEADER = 100_000_000  # The format's own limit.
-_MAY_BE_UNCACHED = 2**28  # Bytes. A smaller table is soon in memory.
 
 
 class TensorSpec(NamedTuple):
@@ -66,10 +65,9 @@ class RowsOnDisk:
     def __getitem__(self, ids: Integer[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape width"]:
         """The disk is asked for all the rows at once, where faults would ask for one at a time."""
         width = self._rows.shape[1]
-        for row in np.unique(ids).tolist() if self._rows.nbytes >= _MAY_BE_UNCACHED else ():
-            start = self._start + row * width
-            before = start % mmap.PAGESIZE
-            self._mapping.madvise(mmap.MADV_WILLNEED, start - before, before + width)
+        starts = self._start + np.unique(ids).astype(np.int64) * width
+        for page in np.unique(np.append(starts, starts + width - 1) // mmap.PAGESIZE).tolist():
+            self._mapping.madvise(mmap.MADV_WILLNEED, page * mmap.PAGESIZE, 1)
         return self._rows[ids]
 
 

@@ -78,7 +78,8 @@ inline void attend(const Attention& op, int64_t token, int64_t first_head, int c
     else if (id >= 0) seen.push_back({&op.ring, id});
   }
   for (int64_t i = 0; i < op.topk; ++i) {
-    if (const int64_t id = op.selected[token * op.topk + i]; id >= 0) seen.push_back({&op.pool, id});
+    if (const int64_t id = op.selected[token * op.topk + i]; id >= 0)
+      seen.push_back({&op.pool, id});
   }
   if (seen.empty()) return void(std::fill_n(op.out + offset, count * width, 0.0f));
 
@@ -103,7 +104,8 @@ inline void attend(const Attention& op, int64_t token, int64_t first_head, int c
   const float scale = 1 / std::sqrt(float(width));
   for (size_t done = 0; done < seen.size(); done += kCacheRows) {
     const int rows = std::min<size_t>(kCacheRows, seen.size() - done);
-    for (int i = 0; i < rows; ++i) expand(*seen[done + i].first, seen[done + i].second, heads.rows[i]);
+    for (int i = 0; i < rows; ++i)
+      expand(*seen[done + i].first, seen[done + i].second, heads.rows[i]);
     heads.score(rows);
     for (int h = 0; h < count; h += kLanes) {
       Floats top = load(peak + h);
@@ -118,8 +120,9 @@ inline void attend(const Attention& op, int64_t token, int64_t first_head, int c
     }
     for (int h = 0; done && h < count; ++h) rescale(h, factor[h]);
     for (int64_t k = 0; k < width; k += kTileColumns) {
-      outer_products<Float32>({weights, 0, Heads::kStride}, count, {heads.rows[0] + k, heads.row_stride()},
-                              rows, out, k, std::min<int64_t>(kTileColumns, width - k));
+      outer_products<Float32>({weights, 0, Heads::kStride}, count,
+                              {heads.rows[0] + k, heads.row_stride()}, rows, out, k,
+                              std::min<int64_t>(kTileColumns, width - k));
     }
   }
   for (int h = 0; h < count; ++h) {
@@ -175,10 +178,11 @@ inline void score_columns(const IndexScores& op, int64_t row, int64_t first, int
 
 inline void index_scores(Threads& threads, const IndexScores& op) {
   const int64_t parts = ceil_div(op.span, kScoresInATask);
-  share_out(threads, op.rows * parts, op.rows * op.span * op.heads * op.keys.width, [&](int64_t task) {
-    const int64_t first = task % parts * kScoresInATask;
-    score_columns(op, task / parts, first, std::min<int64_t>(kScoresInATask, op.span - first));
-  });
+  share_out(
+      threads, op.rows * parts, op.rows * op.span * op.heads * op.keys.width, [&](int64_t task) {
+        const int64_t first = task % parts * kScoresInATask;
+        score_columns(op, task / parts, first, std::min<int64_t>(kScoresInATask, op.span - first));
+      });
 }
 
 }  // namespace flashjax::INSTRUCTIONS

@@ -25,7 +25,8 @@ using Shape = std::initializer_list<int64_t>;
 // Slowest first.
 const std::vector<std::pair<std::string_view, const Kernels*>>& supported() {
   static const auto sets = [] {
-    std::vector<std::pair<std::string_view, const Kernels*>> sets = {{"portable", &portable::kFloat32}};
+    std::vector<std::pair<std::string_view, const Kernels*>> sets = {
+        {"portable", &portable::kFloat32}};
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
     sets.push_back({"avx2", &avx2::kFloat32});
@@ -64,7 +65,8 @@ class XlaThreads final : public Threads {
         }
       }
     };
-    for (int64_t i = 1; i < std::min<int64_t>(count_, tasks); ++i) pool_.Schedule([work] { work(); });
+    for (int64_t i = 1; i < std::min<int64_t>(count_, tasks); ++i)
+      pool_.Schedule([work] { work(); });
     work();
     while (progress->done < tasks) std::this_thread::yield();
     if (progress->failed) throw std::bad_alloc();
@@ -149,15 +151,15 @@ ffi::Error dense(ffi::ThreadPool pool, std::string_view instructions, Floats x, 
   });
 }
 
-Experts routing(const Floats& x, const Ids& chosen, const Floats& shares, int64_t count, float limit,
-                Floats& out) {
+Experts routing(const Floats& x, const Ids& chosen, const Floats& shares, int64_t count,
+                float limit, Floats& out) {
   const int64_t tokens = size_of(x, 0, 2), active = size_of(chosen, 1, 2);
   require(has_shape(chosen, {tokens, active}) && has_shape(shares, {tokens, active}),
           "there is not one choice and one share for each token");
   require(has_shape(out, {tokens, size_of(x, 1, 2)}), "the result has the wrong shape");
   require(count > 0 && all_within(chosen, -1, count), "an expert id is out of range");
-  return {x.typed_data(), chosen.typed_data(), shares.typed_data(), tokens, active, {}, limit, false,
-          out.typed_data()};
+  return {x.typed_data(), chosen.typed_data(), shares.typed_data(), tokens, active, {}, limit,
+          false,          out.typed_data()};
 }
 
 ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x, Ids chosen,
@@ -165,8 +167,10 @@ ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x
                    AnyBuffer up_scale, AnyBuffer down, AnyBuffer down_scale, float limit,
                    ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
-    const int64_t count = size_of(gate, 0, 3), width = size_of(gate, 1, 3), hidden = size_of(x, 1, 2);
-    const auto stack = [&](const AnyBuffer& data, const AnyBuffer& scale, int64_t rows, int64_t inner) {
+    const int64_t count = size_of(gate, 0, 3), width = size_of(gate, 1, 3),
+                  hidden = size_of(x, 1, 2);
+    const auto stack = [&](const AnyBuffer& data, const AnyBuffer& scale, int64_t rows,
+                           int64_t inner) {
       const Matrix all = matrix_of(data, scale, Format::kMxfp4);
       require(all.format == Format::kMxfp4 && all.width == inner &&
                   has_shape(data, {count, rows, inner / 8}),
@@ -176,7 +180,8 @@ ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x
         return {all.format, all.data + skipped / 2, all.scale + skipped / kBlock, rows, inner};
       };
     };
-    const auto gates = stack(gate, gate_scale, width, hidden), ups = stack(up, up_scale, width, hidden),
+    const auto gates = stack(gate, gate_scale, width, hidden),
+               ups = stack(up, up_scale, width, hidden),
                downs = stack(down, down_scale, hidden, width);
     Experts op = routing(x, chosen, shares, count, limit, *out);
     op.expert = [&](int id) { return Expert{gates(id), ups(id), downs(id)}; };
@@ -189,11 +194,14 @@ ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, F
                           Floats shares, ffi::Buffer<ffi::U8> files, Ids places, int64_t width,
                           bool read_ahead, float limit, ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
-    const int64_t count = size_of(places, 0, 4), hidden = size_of(x, 1, 2), row = size_of(files, 1, 2);
+    const int64_t count = size_of(places, 0, 4), hidden = size_of(x, 1, 2),
+                  row = size_of(files, 1, 2);
     require(has_shape(places, {count, 3, 2, 2}), "the table of places has the wrong shape");
     require(width > 0 && hidden > 0 && width % kBlock == 0 && hidden % kBlock == 0,
             "a width is not a multiple of 32");
-    const auto offset = [&](int64_t i) { return places.typed_data()[2 * i] * row + places.typed_data()[2 * i + 1]; };
+    const auto offset = [&](int64_t i) {
+      return places.typed_data()[2 * i] * row + places.typed_data()[2 * i + 1];
+    };
     for (int64_t i = 0; i < count * 6; ++i) {
       const int64_t size = width * hidden / (i % 2 ? kBlock : 2);
       require(offset(i) >= 0 && offset(i) + size <= int64_t(files.element_count()),
@@ -204,7 +212,8 @@ ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, F
     op.expert = [&](int id) {
       const auto matrix = [&](int which, int64_t rows, int64_t inner) -> Matrix {
         const int64_t i = 6 * id + 2 * which;
-        return {Format::kMxfp4, files.typed_data() + offset(i), files.typed_data() + offset(i + 1), rows, inner};
+        return {Format::kMxfp4, files.typed_data() + offset(i), files.typed_data() + offset(i + 1),
+                rows, inner};
       };
       return Expert{matrix(0, width, hidden), matrix(1, width, hidden), matrix(2, hidden, width)};
     };
@@ -212,26 +221,37 @@ ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, F
   });
 }
 
-ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats queries, Floats cos, Floats sin, Floats sink,
-                     Ids recent, Ids selected, AnyBuffer ring, AnyBuffer ring_scale, AnyBuffer own,
-                     AnyBuffer own_scale, AnyBuffer groups, AnyBuffer groups_scale,
-                     ffi::Result<Floats> out) {
+ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats queries,
+                     Floats cos, Floats sin, Floats sink, Ids recent, Ids selected, AnyBuffer ring,
+                     AnyBuffer ring_scale, AnyBuffer own, AnyBuffer own_scale, AnyBuffer groups,
+                     AnyBuffer groups_scale, ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
     const int64_t tokens = size_of(queries, 0, 2), heads = size_of(sink, 0, 1);
-    const Attention op = {queries.typed_data(), cos.typed_data(), sin.typed_data(), sink.typed_data(), tokens, heads, size_of(cos, 1, 2),
+    const Attention op = {queries.typed_data(),
+                          cos.typed_data(),
+                          sin.typed_data(),
+                          sink.typed_data(),
+                          tokens,
+                          heads,
+                          size_of(cos, 1, 2),
                           matrix_of(ring, ring_scale, Format::kFp8Rows),
                           matrix_of(own, own_scale, Format::kFp8Rows),
                           matrix_of(groups, groups_scale, Format::kFp4By16),
-                          recent.typed_data(), selected.typed_data(), size_of(recent, 1, 2),
-                          size_of(selected, 1, 2), out->typed_data()};
+                          recent.typed_data(),
+                          selected.typed_data(),
+                          size_of(recent, 1, 2),
+                          size_of(selected, 1, 2),
+                          out->typed_data()};
     const int64_t width = op.own.width;
     require(op.ring.width == width && op.pool.width == width, "the cache's rows differ in width");
-    require(has_shape(cos, {tokens, op.pairs}) && has_shape(sin, {tokens, op.pairs}) && 2 * op.pairs <= width,
+    require(has_shape(cos, {tokens, op.pairs}) && has_shape(sin, {tokens, op.pairs}) &&
+                2 * op.pairs <= width,
             "the turn does not match the queries");
     require(has_shape(queries, {tokens, heads * width}) && has_shape(recent, {tokens, op.window}) &&
                 has_shape(selected, {tokens, op.topk}) && has_shape(*out, {tokens, heads * width}),
             "the operands of attention do not match the queries");
-    require(all_within(recent, -1, op.ring.rows + op.own.rows) && all_within(selected, -1, op.pool.rows),
+    require(all_within(recent, -1, op.ring.rows + op.own.rows) &&
+                all_within(selected, -1, op.pool.rows),
             "a row of the cache is out of range");
     kernels.attention(threads, op);
   });
@@ -246,12 +266,18 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
     const int64_t rows = size_of(queries, 0, 3), heads = size_of(queries, 1, 3);
     const int64_t pages = size_of(keys, 0, 3), page_rows = size_of(keys, 1, 3);
     const int64_t blocks = size_of(candidates, 1, 2), entries = size_of(page_table, 1, 2);
-    IndexScores op = {queries.typed_data(), weights.typed_data(), rows, heads, size_of(*out, 1, 2),
-                      matrix_of(keys, keys_scale, Format::kMxfp4), {}, out->typed_data()};
+    IndexScores op = {queries.typed_data(),
+                      weights.typed_data(),
+                      rows,
+                      heads,
+                      size_of(*out, 1, 2),
+                      matrix_of(keys, keys_scale, Format::kMxfp4),
+                      {},
+                      out->typed_data()};
     require(op.keys.width == size_of(queries, 2, 3), "the keys are not as wide as the queries");
-    require(has_shape(weights, {rows, heads}) && has_shape(slots, {rows}) && has_shape(visible, {rows}) &&
-                has_shape(candidates, {rows, blocks}) && has_shape(*out, {rows, op.span}) &&
-                has_shape(start, {}) && block_size > 0,
+    require(has_shape(weights, {rows, heads}) && has_shape(slots, {rows}) &&
+                has_shape(visible, {rows}) && has_shape(candidates, {rows, blocks}) &&
+                has_shape(*out, {rows, op.span}) && has_shape(start, {}) && block_size > 0,
             "the operands of the indexer do not match the queries");
     require(all_within(slots, 0, size_of(page_table, 0, 2)) && *start.typed_data() >= 0 &&
                 all_within(visible, 0, entries * page_rows + 1),
@@ -264,7 +290,8 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
         found[i] = -1;
         if (blocks) {
           if (group >= blocks * block_size) continue;
-          group = candidates.typed_data()[row * blocks + group / block_size] * block_size + group % block_size;
+          group = candidates.typed_data()[row * blocks + group / block_size] * block_size +
+                  group % block_size;
         }
         if (group >= visible.typed_data()[row]) continue;
         const int64_t page = group < 0 ? -1 : table[group / page_rows];
@@ -277,25 +304,29 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
   });
 }
 
-ffi::Error connect(ffi::ThreadPool pool, std::string_view instructions, Floats stream, Floats output,
-                   Floats fn, Floats base, Floats scale, float norm_eps, float eps,
+ffi::Error connect(ffi::ThreadPool pool, std::string_view instructions, Floats stream,
+                   Floats output, Floats fn, Floats base, Floats scale, float norm_eps, float eps,
                    int64_t sinkhorn_iters, ffi::Result<Floats> written, ffi::Result<Floats> pre) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
-    const int64_t tokens = size_of(stream, 0, 3), copies = size_of(stream, 1, 3), hidden = size_of(stream, 2, 3);
+    const int64_t tokens = size_of(stream, 0, 3), copies = size_of(stream, 1, 3),
+                  hidden = size_of(stream, 2, 3);
     const int64_t mixes = copies * (copies + 2);
     require(copies > 0 && hidden > 0 && hidden % kBlock == 0, "a width is not a multiple of 32");
     require(has_shape(output, {tokens, hidden}) && has_shape(fn, {mixes, copies * hidden}) &&
                 has_shape(base, {mixes}) && has_shape(scale, {3}) &&
                 has_shape(*written, {tokens, copies, hidden}) && has_shape(*pre, {tokens, copies}),
             "the operands of a hyper-connection do not match the stream");
-    const Matrix weight = {Format::kFloat32, static_cast<const uint8_t*>(fn.untyped_data()), nullptr, mixes, copies * hidden};
+    const Matrix weight = {Format::kFloat32, static_cast<const uint8_t*>(fn.untyped_data()),
+                           nullptr, mixes, copies * hidden};
     kernels.connect(threads, {stream.typed_data(), output.typed_data(), weight, base.typed_data(),
                               scale.typed_data(), tokens, copies, sinkhorn_iters, norm_eps, eps,
                               written->typed_data(), pre->typed_data()});
   });
 }
 
-auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<std::string_view>("instructions"); }
+auto bind() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<std::string_view>("instructions");
+}
 
 }  // namespace
 
@@ -306,21 +337,45 @@ EXPORTED const char* flashjax_instructions(size_t index) {
 
 #define STORED Arg<AnyBuffer>().Arg<AnyBuffer>()  // Data and scales.
 #define ROUTING Arg<Floats>().Arg<Ids>().Arg<Floats>()
-#define HANDLER(name, signature)                                   \
+#define HANDLER(name, signature)                                      \
   EXPORTED XLA_FFI_Error* flashjax_##name(XLA_FFI_CallFrame* frame) { \
     static const auto* handler = bind().signature.To(name).release(); \
-    return handler->Call(frame);                                    \
+    return handler->Call(frame);                                      \
   }
 
 HANDLER(dense, Arg<Floats>().STORED.Ret<Floats>())
 HANDLER(experts, ROUTING.STORED.STORED.STORED.Attr<float>("limit").Ret<Floats>())
-HANDLER(mapped_experts, ROUTING.Arg<ffi::Buffer<ffi::U8>>().Arg<Ids>().Attr<int64_t>("width")
-                            .Attr<bool>("read_ahead").Attr<float>("limit").Ret<Floats>())
-HANDLER(attention, Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ids>().Arg<Ids>().STORED.STORED.STORED.Ret<Floats>())
-HANDLER(index_scores, Arg<Floats>().Arg<Floats>().Arg<Ids>().Arg<Ids>().Arg<Ids>().Arg<Ids>()
-                          .Arg<Ids>().STORED.Attr<int64_t>("block_size").Ret<Floats>())
-HANDLER(connect, Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-                     .Attr<float>("norm_eps").Attr<float>("eps").Attr<int64_t>("sinkhorn_iters")
-                     .Ret<Floats>().Ret<Floats>())
+HANDLER(mapped_experts, ROUTING.Arg<ffi::Buffer<ffi::U8>>()
+                            .Arg<Ids>()
+                            .Attr<int64_t>("width")
+                            .Attr<bool>("read_ahead")
+                            .Attr<float>("limit")
+                            .Ret<Floats>())
+HANDLER(attention, Arg<Floats>()
+                       .Arg<Floats>()
+                       .Arg<Floats>()
+                       .Arg<Floats>()
+                       .Arg<Ids>()
+                       .Arg<Ids>()
+                       .STORED.STORED.STORED.Ret<Floats>())
+HANDLER(index_scores, Arg<Floats>()
+                          .Arg<Floats>()
+                          .Arg<Ids>()
+                          .Arg<Ids>()
+                          .Arg<Ids>()
+                          .Arg<Ids>()
+                          .Arg<Ids>()
+                          .STORED.Attr<int64_t>("block_size")
+                          .Ret<Floats>())
+HANDLER(connect, Arg<Floats>()
+                     .Arg<Floats>()
+                     .Arg<Floats>()
+                     .Arg<Floats>()
+                     .Arg<Floats>()
+                     .Attr<float>("norm_eps")
+                     .Attr<float>("eps")
+                     .Attr<int64_t>("sinkhorn_iters")
+                     .Ret<Floats>()
+                     .Ret<Floats>())
 
 }  // namespace flashjax

@@ -53,7 +53,8 @@ INLINE Floats e2m1(const uint8_t* codes, float scale) {
   // A code's sign is xored in along with its other bits, which the table then cancels.
   Ints sizes = (Ints)(load(kE2m1) * scale) ^ (Ints{0, 1, 2, 3, 4, 5, 6, 7} << 28);
   __m256i words = (__m256i)((Ints)broadcast(codes) >> Ints{0, 4, 8, 12, 16, 20, 24, 28});
-  return (Floats)(_mm256_permutevar8x32_epi32((__m256i)sizes, words) ^ _mm256_slli_epi32(words, 28));
+  return (Floats)(_mm256_permutevar8x32_epi32((__m256i)sizes, words) ^
+                  _mm256_slli_epi32(words, 28));
 #else
   int word = load<uint16_t>(codes);
   return Floats{kE2m1[word & 15], kE2m1[word >> 4 & 15], kE2m1[word >> 8 & 15], kE2m1[word >> 12]} *
@@ -150,10 +151,11 @@ struct Mxfp4 : Layout<4, kBlock> {
 #ifdef __AVX512BF16__
   static INLINE Floats decode(Bfloat16, Row row, int64_t block, int) {
     // Each byte goes to both halves of a word, and the upper half is shifted to its upper code.
-    constexpr Ints kSpread = Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x01010101;
+    constexpr Ints kSpread =
+        Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x01010101;
     __m512i bytes = _mm512_broadcast_i32x4(load<__m128i>(at(row, block)));
-    __m512i codes = _mm512_srlv_epi16(_mm512_shuffle_epi8(bytes, (__m512i)kSpread),
-                                      _mm512_set1_epi32(4 << 16));
+    __m512i codes =
+        _mm512_srlv_epi16(_mm512_shuffle_epi8(bytes, (__m512i)kSpread), _mm512_set1_epi32(4 << 16));
     return (Floats)_mm512_permutexvar_epi16(codes, load<__m512i>(kScaled.e2m1[row.scale[block]]));
   }
 #endif

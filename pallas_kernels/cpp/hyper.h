@@ -59,7 +59,8 @@ inline void connect_token(const Connect& op, int64_t token, float* mixes) {
 }
 
 inline void connect(Threads& threads, const Connect& op) {
-  const int64_t count = op.fn.rows, each = std::min<int64_t>(kDotTokens, ceil_div(op.tokens, threads.count()));
+  const int64_t count = op.fn.rows,
+                each = std::min<int64_t>(kDotTokens, ceil_div(op.tokens, threads.count()));
   if (!op.tokens) return;
   share_out(threads, ceil_div(op.tokens, each), op.tokens * count * op.fn.width, [&](int64_t task) {
     const int tokens = std::min(each, op.tokens - task * each);

@@ -51,9 +51,9 @@ struct Experts {
 };
 
 struct Attention {
-  const float* queries;  // [tokens, heads, width]
+  const float* queries;    // [tokens, heads, width]
   const float *cos, *sin;  // [tokens, pairs]: the turn of the last channels.
-  const float* sink;     // [heads]
+  const float* sink;       // [heads]
   int64_t tokens, heads, pairs;
   Matrix ring, own, pool;
   const int32_t* recent;    // [tokens, window]: rows of the ring, then of `own`; -1 for none.

@@ -6,7 +6,7 @@
 
 namespace flashjax::INSTRUCTIONS {
 
-constexpr int kTileRows = 6;                         // Of a tile of sums that stays in registers,
+constexpr int kTileRows = 6;                           // Of a tile of sums that stays in registers,
 constexpr int kTileVectors = kHas32Registers ? 4 : 2;  // and its width.
 constexpr int kTileColumns = kTileVectors * kLanes;
 constexpr int kDotRows = kHas32Registers ? 4 : 2;  // Weight rows that meet the tokens at once.
@@ -40,11 +40,13 @@ void tile(Left a, Right b, int depth, float* const* out, int64_t column, int col
   const float* rows[kRows];
   UNROLLED for (int i = 0; i < kRows; ++i) {
     rows[i] = a.rows[i] + a.first;
-    UNROLLED for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(out[i] + column + j);
+    UNROLLED for (int j = 0; j < kVectors * kLanes; j += 16)
+      __builtin_prefetch(out[i] + column + j);
   }
   for (int64_t k = 0, end = depth * a.step; k != end; k += a.step, b.words += b.stride) {
     Floats right[kVectors];
-    UNROLLED for (int v = 0; v < kVectors; ++v) right[v] = load(b.words + v * kLanes);
+    UNROLLED for (int v = 0; v < kVectors; ++v)
+      right[v] = load(b.words + v * kLanes);
     UNROLLED for (int i = 0; i < kRows; ++i) {
       Floats left = broadcast(rows[i] + k);
       UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -58,7 +60,8 @@ void tile(Left a, Right b, int depth, float* const* out, int64_t column, int col
       const int left = columns - v * kLanes;
       const Floats total = sums[i][v];
       if (left >= kLanes) store(to, load(to) + total);
-      else for (int lane = 0; lane < left; ++lane) to[lane] += total[lane];
+      else
+        for (int lane = 0; lane < left; ++lane) to[lane] += total[lane];
     }
   }
 }
@@ -102,9 +105,9 @@ struct Strip {
 };
 
 #ifdef __AVX512BF16__
-// `dot_products` for MXFP4, where a block at a time takes too many instructions to keep up with memory.
-// One load has four blocks. Four shifts each take every fourth code, so the tokens are dealt out
-// likewise, and each lane then sums within one block and is scaled once.
+// `dot_products` for MXFP4, where a block at a time takes too many instructions to keep up with
+// memory. One load has four blocks. Four shifts each take every fourth code, so the tokens are
+// dealt out likewise, and each lane then sums within one block and is scaled once.
 template <int kTokens>
 void wide_dot_products(const Strip& strip, int token) {
   const int64_t steps = strip.weight.width / (4 * kBlock);
@@ -118,15 +121,17 @@ void wide_dot_products(const Strip& strip, int token) {
   for (int64_t i = 0; i < steps * kTokens; ++i) {
     const float* x = strip.in[token + i % kTokens] + i / kTokens * 4 * kLanes;
     UNROLLED for (int code = 0; code < 4; ++code) {
-      dealt[4 * i + code] = every_other(every_other(load(x), load(x + 16), code % 2),
-                                        every_other(load(x + 32), load(x + 48), code % 2), code / 2);
+      dealt[4 * i + code] =
+          every_other(every_other(load(x), load(x + 16), code % 2),
+                      every_other(load(x + 32), load(x + 48), code % 2), code / 2);
     }
   }
   const __m512i values = load<__m512i>(kScaled.e2m1[127]);
   const __m512i to_top_byte = (__m512i)(kLane / 4 << 24 | 0x808080);
   for (int r = 0; r < strip.rows; r += kDotRows) {
     Row rows[kDotRows];
-    UNROLLED for (int i = 0; i < kDotRows; ++i) rows[i] = strip.row<Mxfp4>(r + i);
+    UNROLLED for (int i = 0; i < kDotRows; ++i)
+      rows[i] = strip.row<Mxfp4>(r + i);
     Floats sums[kDotRows][kTokens] = {};
     for (int64_t step = 0; step < steps; ++step) {
       const Floats* x = dealt + step * kTokens * 4;
@@ -134,15 +139,18 @@ void wide_dot_products(const Strip& strip, int token) {
       UNROLLED for (int i = 0; i < kDotRows; ++i) {
         __builtin_prefetch(rows[0].data + ((steps + step) * kDotRows + i) * 64);
         const __m512i codes = load<__m512i>(rows[i].data + step * 64);
-        const __m512i scales = _mm512_shuffle_epi8((__m512i)broadcast(rows[i].scale + step * 4), to_top_byte);
+        const __m512i scales =
+            _mm512_shuffle_epi8((__m512i)broadcast(rows[i].scale + step * 4), to_top_byte);
         Floats parts[kTokens] = {};
         UNROLLED for (int code = 0; code < 4; ++code) {
-          const Floats weights = (Floats)_mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 4 * code), values);
+          const Floats weights =
+              (Floats)_mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 4 * code), values);
           UNROLLED for (int t = 0; t < kTokens; ++t) {
             parts[t] = Bfloat16::multiply_add(parts[t], weights, x[4 * t + code]);
           }
         }
-        UNROLLED for (int t = 0; t < kTokens; ++t) sums[i][t] += parts[t] * (Floats)_mm512_srli_epi32(scales, 1);
+        UNROLLED for (int t = 0; t < kTokens; ++t)
+          sums[i][t] += parts[t] * (Floats)_mm512_srli_epi32(scales, 1);
       }
     }
     strip.add(r, token, sums);
@@ -170,7 +178,8 @@ void dot_products(const Strip& strip, int token) {
     Floats sums[kDotRows][kTokens] = {};
     const uint8_t* next = rows[0].data + blocks * kStepBytes;
     for (int64_t block = 0; block < blocks; ++block, next += kStepBytes) {
-      UNROLLED for (int at = 0; at < kStepBytes; at += 64) __builtin_prefetch(next + at);
+      UNROLLED for (int at = 0; at < kStepBytes; at += 64)
+        __builtin_prefetch(next + at);
       UNROLLED for (int part = 0; part < Math::kWords / kLanes; ++part) {
         Floats weights[kDotRows];
         UNROLLED for (int i = 0; i < kDotRows; ++i) {
@@ -206,7 +215,8 @@ void fill_panel(const Strip& strip, int64_t first_block, int blocks, float* pane
           square[i] = Reader::decode(Math{}, rows[i], block, part);
         }
         transpose(square);
-        UNROLLED for (int i = 0; i < kLanes; ++i) store(to + i * kTileColumns, square[i]);
+        UNROLLED for (int i = 0; i < kLanes; ++i)
+          store(to + i * kTileColumns, square[i]);
       }
     }
   }
@@ -235,10 +245,10 @@ void multiply(const Strip& strip) {
     fill_panel<Math, Reader>(strip, block, blocks, panel);
     for (int t = 0; t < strip.tokens; t += kTileRows) {
       for (int r = 0; r < strip.rows; r += kTileColumns) {
-        outer_products<Math>({strip.in + t, block * Math::kWords},
-                             std::min(kTileRows, strip.tokens - t),
-                             {panel + r * kPanelDepth, kTileColumns}, blocks * Math::kWords,
-                             strip.out + t, strip.column + r, std::min(kTileColumns, strip.rows - r));
+        outer_products<Math>(
+            {strip.in + t, block * Math::kWords}, std::min(kTileRows, strip.tokens - t),
+            {panel + r * kPanelDepth, kTileColumns}, blocks * Math::kWords, strip.out + t,
+            strip.column + r, std::min(kTileColumns, strip.rows - r));
       }
     }
   }

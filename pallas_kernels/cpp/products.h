@@ -103,7 +103,8 @@ inline void request_from_disk(const Expert& expert) {
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
   for (const Matrix& matrix : {expert.gate, expert.up, expert.down}) {
     const int64_t elements = matrix.rows * matrix.width;
-    for (auto [bytes, size] : {std::pair{matrix.scale, elements / kBlock}, {matrix.data, elements / 2}}) {
+    for (auto [bytes, size] :
+         {std::pair{matrix.scale, elements / kBlock}, {matrix.data, elements / 2}}) {
       const uintptr_t start = reinterpret_cast<uintptr_t>(bytes), end = start + size;
       for (uintptr_t at = start / page * page; at < end; at += kMostInACall) {
         madvise(reinterpret_cast<void*>(at), std::min(kMostInACall, end - at), MADV_WILLNEED);
@@ -177,7 +178,8 @@ void experts_as(Threads& threads, const Experts& op) {
     const int64_t row = task * height;
     const int rows = std::min<int64_t>(height, hidden - row);
     for (const auto& [expert, first, count] : runs) {
-      multiply<Math, Mxfp4>({expert.down, row, rows, &inner_rows[first], &out_rows[first], count, row});
+      multiply<Math, Mxfp4>(
+          {expert.down, row, rows, &inner_rows[first], &out_rows[first], count, row});
     }
   });
 }

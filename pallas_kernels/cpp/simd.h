@@ -46,7 +46,9 @@ INLINE void store(void* to, T value) {
 }
 
 // Copies bits, so the word may as well be a pair of bfloat16.
-INLINE Floats broadcast(const void* word) { return (Floats)(Ints{} + load<int32_t>(word)); }
+INLINE Floats broadcast(const void* word) {
+  return (Floats)(Ints{} + load<int32_t>(word));
+}
 
 INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }  // NaN in `a` stays.
 INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
@@ -68,7 +70,8 @@ INLINE Floats exp(Floats x) {
   Ints n = __builtin_convertvector(x * 1.44269504f + 128.5f, Ints) - 128;
   Floats whole = __builtin_convertvector(n, Floats);
   Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f, series = Floats{} + 1.0f;
-  UNROLLED for (int term = 7; term > 0; --term) series = 1.0f + series * (r * (1.0f / term));
+  UNROLLED for (int term = 7; term > 0; --term)
+    series = 1.0f + series * (r * (1.0f / term));
   return series * (Floats)((n + 127) << 23);
 }
 
@@ -90,14 +93,17 @@ INLINE void transpose(Floats (&rows)[kLanes]) {
       next[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], lanes);
       next[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
     }
-    UNROLLED for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+    UNROLLED for (int i = 0; i < kLanes; ++i)
+      rows[i] = next[i];
   }
 }
 
 // An arithmetic says how elements are packed into 32-bit words, and multiplies vectors of those.
 struct Float32 {
   static constexpr int kWords = kBlock;  // For a block.
-  static INLINE void pack(const float* block, float* words) { std::memcpy(words, block, 4 * kBlock); }
+  static INLINE void pack(const float* block, float* words) {
+    std::memcpy(words, block, 4 * kBlock);
+  }
   static INLINE Floats multiply_add(Floats total, Floats a, Floats b) { return total + a * b; }
 };
 
