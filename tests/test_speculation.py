@@ -285,6 +285,16 @@ def test_a_size_that_was_dropped_in_a_slow_spell_is_tried_again():
     assert times.estimate(8) == 1
 
 
+def test_one_slow_step_does_not_rule_a_size_out():
+    times = StepTimes([1, 8])
+    for rows, seconds in [(1, 1.0)] * 9 + [(8, 30.0)] * 2:
+        times.record(rows, seconds)
+    assert times.estimate(8) == 1
+    for _ in range(2):
+        times.record(8, 2.0)
+    assert times.estimate(8) == 2
+
+
 def test_the_default_engine_speculates_adaptively_and_gives_the_plain_reply(llm, featured):
     request = [prompt_of("short")], greedy(90, logprobs=-1, ignore_eos=True)
     server = featured(num_speculative_tokens=None, adaptive_verification=True)

@@ -16,7 +16,7 @@ from flashjax.engine.scheduler import Chunk, Limits
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 4, 2
 _LOOKUP_TOKENS = 65_536
 _STEPS_BEFORE_EXPLORING = 32  # Trying another size may compile it, which a short reply would feel.
-_TIMINGS_KEPT = 9
+_TIMINGS_KEPT, _TIMINGS_TRUSTED = 9, 3  # One alone may be a compile of some other part.
 _TIMINGS_LAST = 512  # Steps.
 _WORTH_A_PROMPT_ROW = 0.5  # Beside a prefill, a draft takes the place of a prompt token.
 
@@ -60,9 +60,13 @@ class StepTimes:
     def estimate(self, rows: int) -> float:
         """An untimed size gets the best that it could do, so that it is tried if it may win."""
         size = self._size(rows)
-        if self._seconds.get(size):
-            return statistics.median(self._seconds[size])
-        known = ((s, statistics.median(times)) for s, times in self._seconds.items() if times)
+        trusted = (
+            (s, times) for s, times in self._seconds.items() if len(times) >= _TIMINGS_TRUSTED
+        )
+        medians = {other: statistics.median(times) for other, times in trusted}
+        if size in medians:
+            return medians[size]
+        known = medians.items()
         return max((seconds * min(size / other, 1) for other, seconds in known), default=1.0)
 
     def _size(self, rows: int) -> int:
