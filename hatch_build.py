@@ -17,7 +17,7 @@ class KernelsHook(BuildHookInterface):
         try:
             if not library.exists():
                 builder["build"](library)
-        except builder["BuildError"] as error:
+        except (builder["BuildError"], OSError) as error:
             self.app.display_warning(f"flashjax will use XLA on a CPU, because {error}")
             return
         if version != "editable":

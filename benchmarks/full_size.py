@@ -8,22 +8,16 @@ That shows memory and collectives, and nothing about speed.
 
 import json
 import math
-import mmap
-import os
 import re
 import sys
 import time
 from collections.abc import Iterator
-from importlib import resources
 from typing import Any
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-
 import jax
-from jax.experimental import topologies
+from absent_gpus import AbstractRelease
 
-from checkpoints_convert.plan import GPUS, plan_for
-from flashjax.checkpoint.manifest import weights_of
+from checkpoints_convert.plan import GPUS
 from flashjax.config import RELEASE
 from flashjax.engine.batch import Batch, BatchBuilder, fields_by_rank
 from flashjax.engine.drafting import Drafting
@@ -31,16 +25,11 @@ from flashjax.engine.forward import Forward
 from flashjax.engine.head import Head
 from flashjax.engine.sampling import History, _sample, pack_settings
 from flashjax.engine.scheduler import Limits
-from flashjax.engine.sizing import cache_layout
 from flashjax.engine.vision import ImageEncoder, Tower, _on_every_device
 from flashjax.inputs.images import Grid
-from flashjax.model.transformer import Numerics, Transformer
-from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed
+from flashjax.model.transformer import Transformer
 from sharding.layout import Layout
-from sharding.mesh import Mesh
 
-NAMES = {"h100": "NVIDIA H100 80GB HBM3", "b200": "NVIDIA B200"}
 MACHINES = {
     "h100_tp": ("h100", Layout(tensor=8)),
     "h100_dp": ("h100", Layout(data=8, expert_parallel=True)),
@@ -48,18 +37,6 @@ MACHINES = {
 }
 ROWS = {"decode": 1, "verify": 8, "prefill": 4096}  # Of each rank.
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
-
-
-def absent_gpus(gpu: str, count: int) -> list[Any]:
-    """XLA needs a description of the GPU. The plugin has one inside it, but no way to ask."""
-    library = resources.files("jax_plugins.xla_cuda13") / "xla_cuda_plugin.so"
-    last_line = f'device_description_str: "{NAMES[gpu]}"'.encode()
-    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if (end := data.find(last_line)) < 0:
-            raise ValueError(f"the CUDA plugin has no description of {gpu}")
-        text = data[data.rfind(b"gpu_device_info {", 0, end) : end + len(last_line)].decode()
-    options: Any = {"target_config": text, "topology": f"1x1x{count}"}
-    return list(topologies.get_topology_desc("offline", "cuda", **options).devices)
 
 
 def sampler_inputs(limits: Limits) -> tuple[Any, ...]:
@@ -81,7 +58,7 @@ def other_parts(
     embedding = forward._embedding, cache.page_table, fields
     yield forward._embed.lower(*embedding)
     carry, head = by_rank(jax.eval_shape(forward._embed, *embedding)[1]), Head(model, rows)
-    yield head._project.compiled(mesh, size=rows).lower(head._weight, carry.output)
+    yield head._project.compiled(mesh, size=rows).lower(head._weight, carry.input)
     drafting = Drafting(model, limits, fused=True)
     blocks = drafting._blocks
     yield blocks.run.lower(blocks.calls, blocks.weights, cache, carry, Batch(fields, {}))
@@ -98,32 +75,11 @@ def other_parts(
 
 
 def compile_step(gpu: str, layout: Layout, step: str) -> dict[str, Any]:
-    mesh, start = Mesh.of(layout, absent_gpus(gpu, layout.size)), time.perf_counter()
-    model = Transformer(RELEASE, Numerics("bfloat16", True, Backend("pallas", "gpu"), mesh))
-    plan = plan_for(model, GPUS[gpu], layout)
-    assert plan is not None
-    assert mesh.devices is not None
-    tables: Any = {}
-    for layer in RELEASE.engram_layer_ids if plan.host_tables else ():
-        del model.layers[layer].engram.embed
-        tables[layer] = lambda ids: Packed(
-            *(jax.ShapeDtypeStruct((*ids.shape, n), "uint8") for n in (256, 8))  # type: ignore[arg-type]
-        )
-    for variable, _, _ in weights_of(model):
-        array, axes = variable.get_value(), variable.declaration.axes
-        shape, sharding = mesh.padded_shape(array.shape, axes), mesh.sharding(mesh.spec(axes))
-        variable.set_value(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding))
-
-    def by_rank(arrays: Any) -> Any:
-        return jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=mesh.by_rank), arrays
-        )
-
-    pools, block_size = cache_layout(model, plan.limits), plan.limits.block_size
-    cache, forward = by_rank(pools.abstract()), Forward(model, block_size, fused=True)
-    builder = BatchBuilder(RELEASE, block_size, None, tables, layout.data)
+    start, release = time.perf_counter(), AbstractRelease(gpu, layout)
+    model, mesh, plan, by_rank = release.model, release.mesh, release.plan, release.by_rank
+    pools, cache, forward = release.pools, release.cache, release.forward
     scratch, texts = 0, []
-    with jax.sharding.use_abstract_mesh(mesh.devices.abstract_mesh):  # Pallas reads the GPU here.
+    with release.on_its_gpus():
         # Everything that stays on a device, as XLA lays it out.
         kept = (
             jax.tree.leaves(model),
@@ -133,13 +89,7 @@ def compile_step(gpu: str, layout: Layout, step: str) -> dict[str, Any]:
         hold = jax.jit(lambda *_: 0, keep_unused=True, out_shardings=mesh.sharding(jax.P()))
         resident: Any = hold.lower(*kept).compile().memory_analysis()
         for half in forward.encoder, forward.decoder:
-            batch = by_rank(builder.build([], ROWS[step], half is forward.decoder))
-            _, carry = jax.eval_shape(
-                forward._embed, forward._embedding, cache.page_table, batch.tokens
-            )
-            compiled = half.run.lower(
-                half.calls, half.weights, cache, by_rank(carry), batch
-            ).compile()
+            compiled = release.lower(half, ROWS[step]).compile()
             memory = compiled.memory_analysis()
             carries = 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes)
             scratch = max(scratch, memory.temp_size_in_bytes + carries)

@@ -13,6 +13,7 @@ from flashjax.options import Options
 from flashjax.report import logger
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
+from pallas_kernels.tiles import nearest_gpu
 from sharding import hosts
 from sharding.mesh import ONE_DEVICE, Mesh
 
@@ -43,8 +44,16 @@ def start_jax(options: Options) -> Backend:
     if platform == "gpu":
         if options.kernels == "cpp":
             raise FlashjaxError("the cpp kernels are for a CPU; set JAX_PLATFORMS=cpu to use them")
-        return Backend("pallas" if options.kernels == "auto" else options.kernels, "gpu")
+        return _gpu_backend(options)
     raise FlashjaxError(f"flashjax runs on CPUs and GPUs, not on {platform}; set JAX_PLATFORMS=cpu")
+
+
+def _gpu_backend(options: Options) -> Backend:
+    if options.kernels == "xla":
+        return Backend("xla", "gpu")
+    gpu = jax.local_devices()[0]
+    is_amd = "rocm" in gpu.client.platform_version.lower()
+    return Backend("pallas", "gpu", nearest_gpu(gpu.device_kind, is_amd))
 
 
 def _cpu_backend(options: Options) -> Backend:

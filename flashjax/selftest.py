@@ -152,5 +152,5 @@ def _indexer(
     def scores(score: Any, **options: Any) -> Any:
         return lambda queries, keys: score(queries, keys, jnp.int32(0), span, block, **options)
 
-    fast = scores(fast_indexer.score, interpret=numerics.backend.on_cpu)
+    fast = scores(fast_indexer.score, backend=numerics.backend)
     return fast, scores(plain_indexer.score), queries, keys

@@ -13,6 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
+from pallas_kernels.tiles import Site, Tile
+
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
@@ -20,7 +22,9 @@ class Backend:
 
     kernels: Literal["xla", "pallas", "cpp"]
     platform: Literal["cpu", "gpu"]
-    instructions: str = "portable"  # For cpp: one of `cpp.library.instruction_sets`.
+    # For cpp, the instructions to use. For pallas, the GPU whose tiles to take.
+    target: str = ""
+    tuned: tuple[tuple[Site, Tile], ...] = ()
 
     @property
     def on_cpu(self) -> bool:
@@ -28,7 +32,7 @@ class Backend:
 
     def __str__(self) -> str:
         if self.kernels == "cpp":
-            return f"cpp ({self.instructions})"
+            return f"cpp ({self.target})"
         return "pallas (interpreted)" if self.kernels == "pallas" and self.on_cpu else self.kernels
 
 
@@ -61,26 +65,25 @@ def check_addressable(shape: Sequence[int], itemsize: int) -> None:
 def launch(
     kernel: Callable[..., None],
     *operands: Any,
-    out: jax.ShapeDtypeStruct,
-    out_block: pl.BlockSpec,
+    out: Any,
     grid: tuple[int, ...],
-    num_warps: int,
-    num_stages: int,
+    tile: Tile,
     name: str,
-    interpret: bool,
-) -> Array:
-    """Run a Triton kernel that sees each operand whole and writes one block of the result."""
-    for array in (*jax.tree.leaves(operands), out):
+    backend: Backend,
+    in_place: int = 0,
+) -> Any:
+    """Run `kernel(*operands, out)` on whole arrays. The first `in_place` results are operands too."""
+    for array in jax.tree.leaves((operands, out)):
         check_addressable(array.shape, array.dtype.itemsize)
     # No other Pallas back end covers both NVIDIA and AMD, and there is nothing a user can do.
     warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-    result: Array = pl.pallas_call(
+    (result,) = pl.pallas_call(
         kernel,
-        out_shape=out,
-        out_specs=out_block,
+        out_shape=(out,),
         grid=grid,
-        compiler_params=triton.CompilerParams(num_warps=num_warps, num_stages=num_stages),
+        input_output_aliases={index: index for index in range(in_place)},
+        compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         name=name,
-        interpret=interpret,
+        interpret=backend.on_cpu,
     )(*operands)
     return result

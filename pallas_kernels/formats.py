@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Integer, UInt8, UInt32
@@ -81,25 +82,32 @@ def quantize_tiles(weight: Float[Array, "out inner"]) -> Packed:
 
 
 def _encode_e4m3(x: Float32[Array, "..."]) -> UInt8[Array, "..."]:
-    return _bits(jnp.clip(x, -E4M3_MAX, E4M3_MAX).astype(jnp.float8_e4m3fn), jnp.uint8)
+    """Clamped, and rounded to even. From the bits, as some GPUs' conversions round twice."""
+    size = jnp.minimum(jnp.abs(x), E4M3_MAX)
+    bits = _bits(size, jnp.int32)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = _bits(size + 2.0**14, jnp.int32) & 0xF  # That sum's last place is worth 2^-9.
+    code = jnp.where(x == x, jnp.where(size < 2.0**-6, subnormal, normal), 0x7F)
+    return (code | _bits(x, jnp.int32) >> 24 & 0x80).astype(jnp.uint8)
 
 
 def _encode_e2m1(
     x: Float32[Array, "*rows blocks block"], scale: Float32[Array, "*rows blocks"]
 ) -> UInt32[Array, "*rows words"]:
     """Round x / scale to E2M1. It compares with scaled midpoints: GPUs divide inexactly."""
-    size, codes = jnp.abs(x), jnp.signbit(x).astype(jnp.uint32) << 3
+    size, codes = jnp.abs(x), _bits(x, jnp.uint32) >> 31 << 3
     for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
         edge = midpoint * scale[..., None]
         # A tie goes to the even code. Zero is tested apart because a tiny edge is flushed to it.
         codes += ((size >= edge) & (size > 0) if below % 2 else size > edge).astype(jnp.uint32)
     codes = codes.reshape(*x.shape[:-2], -1, CODES_PER_WORD)
-    return (codes << 4 * jnp.arange(CODES_PER_WORD, dtype=jnp.uint32)).sum(-1, dtype=jnp.uint32)
+    shifts = 4 * lax.broadcasted_iota(jnp.uint32, codes.shape, codes.ndim - 1)
+    return (codes << shifts).sum(-1, dtype=jnp.uint32)
 
 
 def _power_of_two_scale(peak: Float32[Array, "..."], limit: float) -> UInt8[Array, "..."]:
     """E8M0 of 2^ceil(log2(peak / limit)), from the bits: a floating log2 errs at exact powers."""
-    excess = _bits(peak, jnp.int32) - _bits(jnp.float32(limit), jnp.int32)
+    excess = _bits(peak, jnp.int32) - int(np.float32(limit).view(np.int32))
     return (((excess + 0x7FFFFF) >> 23) + 127).astype(jnp.uint8)
 
 
@@ -119,7 +127,7 @@ def _quantize_fp4_16(x: Float32[Array, "*rows blocks block"]) -> Packed:
     # XLA divides inexactly, so round a little too low and settle the last step by comparing.
     low = jnp.minimum(_encode_e4m3(peak * (0.999 / E2M1_MAX)), 0x7D)
     midpoint = (decode_e4m3(low) + decode_e4m3(low + 1)) * (E2M1_MAX / 2)
-    scale = low + jnp.where(low % 2 == 1, peak >= midpoint, peak > midpoint).astype(jnp.uint8)
+    scale = low + jnp.where(low & 1 == 1, peak >= midpoint, peak > midpoint).astype(jnp.uint8)
     return Packed(_encode_e2m1(x, decode_e4m3(scale)), scale)
 
 

@@ -7,18 +7,19 @@ instructions, and say nothing of speed. Needs the `offline` dependency group.
 """
 
 import dataclasses
+import math
 import re
 import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import triton
 from jax._src.pallas.triton.lowering import _new_ir_context  # The one private import.
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, use_abstract_mesh
 from jaxlib.mlir import ir
 from triton.backends.compiler import GPUTarget
 
@@ -41,59 +42,78 @@ TARGETS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class KernelReport:
-    """The resources that one compiled kernel uses."""
+PRODUCTS = ("fp8_product", "experts_swiglu", "experts_down")
+_LOAD_FORMS = {
+    16: r"\], 0x10|\.v4\.b32|\.v2\.b64|dwordx4",
+    8: r"\], 0x8|\.v2\.b32|\.b64|dwordx2",
+    4: r"\], 0x4|\.b32|dword",
+}
+
+
+class Call(NamedTuple):
+    """One launch of a kernel."""
 
     name: str
+    shape: str  # Its operands and results.
+    programs: int
+    num_warps: int
+    num_stages: int
+    text: str  # The two packages are built on different MLIR versions, so they exchange text.
+
+
+class Report(NamedTuple):
+    """The resources that one compiled kernel uses."""
+
     registers: int  # Per thread; vector plus accumulator registers on AMD.
     spill_bytes: int  # Per-thread stack (NVIDIA) or scratch (AMD); should be zero.
     shared_bytes: int
     fits: bool  # Triton itself checks shared memory only at launch.
     matrix_instructions: dict[str, int]  # Static count of each mnemonic.
-    assembly: str = dataclasses.field(repr=False)  # PTX or AMDGCN.
+    weight_load_bytes: int | None  # Of the narrowest instruction that loads a weight's elements.
 
 
-def compile_offline(fn: Callable[..., Any], *args: Any, target: str) -> list[KernelReport]:
-    """Compile every Pallas-Triton call in `fn(*args)` for `target`, a key of TARGETS.
-
-    `args` are pytrees of `jax.ShapeDtypeStruct`, so real model sizes cost no memory.
-    """
-    if target not in TARGETS:
-        raise ValueError(f"unknown target {target!r}; choose from {sorted(TARGETS)}")
+def abstract_mesh(
+    target: str, sizes: tuple[int, ...] = (), names: tuple[str, ...] = ()
+) -> AbstractMesh:
     gpu = TARGETS[target]
     device = AbstractDevice(device_kind=gpu.device_kind, num_cores=None, platform=gpu.platform)
-    abstract_mesh = AbstractMesh((), (), abstract_device=device)
-    with use_abstract_mesh(abstract_mesh):
-        lowered = jax.jit(fn).trace(*args).lower(lowering_platforms=(gpu.platform,))
-    module = lowered.compiler_ir("stablehlo")
-    reports = [_compile(config, gpu) for config in _triton_calls(module.operation)]
-    if not reports:  # An empty list would let a test pass without checking anything.
-        raise ValueError("the function has no Pallas-Triton call; is interpret=True set?")
-    return reports
+    return AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes), abstract_device=device)
 
 
-def _triton_calls(op: ir.Operation) -> Iterator[ir.DictAttr]:
-    """Yield the backend config of each Triton custom call nested under `op`."""
+def triton_calls(function: Callable[..., Any], *arguments: Any, mesh: AbstractMesh) -> list[Call]:
+    """The Pallas kernels in `function(*arguments)`, which may be abstract and so of any size."""
+    assert mesh.abstract_device is not None
+    with use_abstract_mesh(mesh):
+        traced = jax.jit(function).trace(*arguments)
+        lowered = traced.lower(lowering_platforms=(mesh.abstract_device.platform,))
+    return list(_calls_under(lowered.compiler_ir("stablehlo").operation))
+
+
+def _calls_under(op: ir.Operation) -> Iterator[Call]:
     is_call = op.name == "stablehlo.custom_call"
     if is_call and ir.StringAttr(op.attributes["call_target_name"]).value == "__gpu$xla.gpu.triton":
-        yield ir.DictAttr(op.attributes["mhlo.backend_config"])
+        config = ir.DictAttr(op.attributes["mhlo.backend_config"])
+        with _new_ir_context():
+            module = ir.Module.parse(ir.StringAttr(config["ir"]).value_bytes)
+            text = module.operation.get_asm()
+        sides = (" ".join(str(v.type)[7:-1] for v in side) for side in (op.operands, op.results))
+        keys = "grid_x", "grid_y", "grid_z", "num_warps", "num_stages"
+        *grid, warps, stages = (ir.IntegerAttr(config[key]).value for key in keys)
+        name = ir.StringAttr(config["name"]).value
+        yield Call(name, " -> ".join(sides), math.prod(grid), warps, stages, text)
     for region in op.regions:
         for block in region:
             for child in block:
-                yield from _triton_calls(child.operation)
+                yield from _calls_under(child.operation)
 
 
-def _compile(config: ir.DictAttr, gpu: Target) -> KernelReport:
-    """Compile one custom call's Triton IR and read the result's resource use."""
-    # The two packages are built on different MLIR versions, so text is the exchange format.
-    with _new_ir_context():
-        text = str(ir.Module.parse(ir.StringAttr(config["ir"]).value_bytes))
-    options = {key: ir.IntegerAttr(config[key]).value for key in ("num_warps", "num_stages")}
+def compile_call(call: Call, target: str) -> Report:
+    gpu = TARGETS[target]
+    options = {"num_warps": call.num_warps, "num_stages": call.num_stages}
     options["enable_fp_fusion"] = True  # Triton 3.10 changes the default.
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ttir")
-        source.write_text(text)
+        source.write_text(call.text)
         kernel = triton.compile(str(source), target=gpu.triton_target, options=options)
         if gpu.platform == "cuda":
             assembly = kernel.asm["ptx"]
@@ -107,15 +127,34 @@ def _compile(config: ir.DictAttr, gpu: Target) -> KernelReport:
             registers = _number(r"\.vgpr_count:\s*(\d+)", assembly)
             spills = _number(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
     matrix = r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)[\w.:]*"
-    return KernelReport(
-        name=ir.StringAttr(config["name"]).value,
+    Path("/tmp/k/asm", f"{target}-{call.name}-{call.programs}.s").write_text(assembly + call.text)
+    return Report(
         registers=registers,
         spill_bytes=spills,
         shared_bytes=kernel.metadata.shared,
         fits=kernel.metadata.shared <= gpu.shared_limit,
         matrix_instructions=dict(Counter(re.findall(matrix, assembly))),
-        assembly=assembly,
+        weight_load_bytes=_weight_load_bytes(kernel.asm["ttir"], assembly)
+        if call.name in PRODUCTS
+        else None,
     )
+
+
+def _weight_load_bytes(ttir: str, assembly: str) -> int:
+    """A product's weights are its largest loads of integers. Source lines lead to their code."""
+    loads = re.findall(r"tt\.load .*tensor<(\d+)x(\d+)x!tt\.ptr<i(\d+)>> loc\((#\w+)\)", ttir)
+    sizes = {name: math.prod(map(int, size)) for *size, name in loads}
+    largest = (name for name, size in sizes.items() if size == max(sizes.values()))
+    lines = {_number(rf'{name} = loc\(".*":(\d+):', ttir) for name in largest}
+    widths, line = [], 0
+    for text in assembly.splitlines():
+        if found := re.match(r"\s*\.loc\s+\d+\s+(\d+)", text):
+            line = int(found[1])
+        elif line in lines and re.search(
+            r"cp\.async\.c|ld\.global|(global|buffer|flat)_load_", text
+        ):
+            widths.append(next((n for n, form in _LOAD_FORMS.items() if re.search(form, text)), 1))
+    return min(widths)
 
 
 def _number(pattern: str, text: str) -> int:

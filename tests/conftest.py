@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -13,10 +14,12 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu
 import jax  # noqa: E402
 import pytest  # noqa: E402
 from conformance import FEATURES, SMALL_ENGINE, TINY  # noqa: E402
+from jax.experimental import pallas as pl  # noqa: E402
 
 from flashjax import LLM  # noqa: E402
 from flashjax.engine.drafting import Drafting  # noqa: E402
 from flashjax.engine.sampling import rows_of  # noqa: E402
+from pallas_kernels import access  # noqa: E402
 from pallas_kernels.backend import Backend  # noqa: E402
 from pallas_kernels.cpp import library  # noqa: E402
 
@@ -61,6 +64,31 @@ def kernels(backend):
     if backend == Backend("xla", "gpu"):
         pytest.skip("the kernel tests cover XLA on a GPU")
     return backend.kernels
+
+
+@pytest.fixture
+def checked_accesses(monkeypatch):
+    """Fails the test if an interpreted kernel that it traces reads or writes out of range.
+
+    The interpreter would clamp such an index, and a GPU would follow it.
+    """
+    faults, locate = [], access.locate
+
+    def checked(ref, axes):
+        index, mask = locate(ref, axes)
+        wrong = False
+        for ids, size in zip(index, ref.shape, strict=True):
+            wrong |= (ids < 0) | (ids >= size)
+        report = functools.partial(jax.debug.callback, lambda: faults.append(ref_shape))
+        ref_shape = ref.shape
+        pl.when((wrong if mask is None else wrong & mask).any())(report)
+        return index, mask
+
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(access, "locate", checked)
+    yield faults
+    jax.effects_barrier()
+    assert not faults, "these are the shapes of the operands"
 
 
 @pytest.fixture(scope="session")

@@ -22,8 +22,12 @@ from checkpoints_convert.synthesize import write_random_checkpoint
 from checkpoints_convert.verify import verify
 from flashjax import LLM, FlashjaxError
 from flashjax.checkpoint.manifest import weights_of
-from flashjax.checkpoint.weights import EngramTable, read_weight
+from flashjax.checkpoint.weights import EngramTable, map_experts, read_weight
 from flashjax.config import RELEASE
+from flashjax.model.transformer import Transformer
+from pallas_kernels.cpp import library
+from pallas_kernels.experts import routed_experts
+from pallas_kernels.formats import MXFP4, Packed
 from sharding.mesh import ONE_DEVICE
 
 SOURCE = str(TINY)
@@ -53,7 +57,8 @@ def test_there_and_back_gives_the_same_files(converted, tmp_path):
 @pytest.mark.parametrize("engram", ["device", "host", "disk"])
 def test_a_converted_checkpoint_is_served(converted, engram):
     with LLM(converted, engram=engram, **SMALL_ENGINE) as llm:
-        assert_close(llm.logits(CASES["short"]["input_ids"]), expected("exact/short")["logits"])
+        # Several full chunks, so that all of a step's Engram rows have been read ahead.
+        assert_close(llm.logits(CASES["long"]["input_ids"]), expected("exact/long")["logits"])
 
 
 def test_a_converted_checkpoint_is_saved_with_its_tables_on_disk(converted, tmp_path):
@@ -214,3 +219,28 @@ def test_the_far_ends_of_the_sparse_release(sparse):
         array = np.asarray(read_weight(stack, sparse.tensors, ONE_DEVICE, pool, lambda _: None))
     np.testing.assert_array_equal(array[383, -1].view(np.uint8), last_bytes(stack.names[383], 2560))
     assert not array[382].any()
+
+
+@pytest.mark.slow
+def test_the_last_expert_of_the_sparse_release_is_read_in_place(sparse):
+    """Only each matrix's last row has values, so one product of each reaches the result."""
+    model = Transformer(sparse.model.config)
+    map_experts(model, sparse.tensors, cached=False)
+    x = np.random.default_rng(0).standard_normal((1, 5120), np.float32)
+
+    def last_row(name):
+        weight, scale = (
+            sparse.tensors[f"layers.39.ffn.experts.383.{name}.{p}"] for p in ("weight", "scale")
+        )
+        data, codes = (t.mapped()[-t.spec.shape[1] :] for t in (weight, scale))
+        return np.asarray(MXFP4.dequantize(Packed(data.view(np.uint32), codes), np.float32))
+
+    gate, up = x[0] @ last_row("w1"), x[0] @ last_row("w3")
+    wanted = gate / (1 + np.exp(-gate)) * up * last_row("w2")[-1]
+    weights, gates = model.layers[39].ffn.experts.weights, np.ones((1, 1), np.float32)
+    actual = routed_experts(
+        x, np.array([[383]], np.int32), gates, weights, 1e9, library.fastest(True)
+    )
+    assert wanted
+    assert actual[0, -1] == pytest.approx(wanted, rel=1e-4)
+    assert not actual[0, :-1].any()

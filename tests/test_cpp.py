@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-from conformance import CASES, FEW_SIZES, SMALL_ENGINE, TINY, assert_close, expected
+from conformance import CASES, FEW_SIZES, SMALL_ENGINE, assert_close, expected
 from test_kernels import random_mxfp4, relative_error
 
 from flashjax import LLM, FlashjaxError
@@ -24,12 +24,14 @@ from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import build, library
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.dense import dense_product
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.experts.cpp import MappedExperts
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, Packed
-from pallas_kernels.hyper import connect
+from pallas_kernels.hyper import cpp as hyper
+from pallas_kernels.hyper import reference as plain_hyper
 from pallas_kernels.hyper.reference import HyperSettings, HyperWeights
 from pallas_kernels.indexer import cpp as indexer
 from pallas_kernels.indexer import reference as plain_indexer
@@ -39,7 +41,7 @@ from pallas_kernels.rope import Turn
 pytestmark = pytest.mark.skipif(
     not shutil.which("c++") or jax.default_backend() != "cpu", reason="needs a CPU and a compiler"
 )
-XLA, PORTABLE = Backend("xla", "cpu"), Backend("cpp", "cpu")
+XLA, PORTABLE = Backend("xla", "cpu"), Backend("cpp", "cpu", "portable")
 product = jax.jit(dense_product, static_argnums=2)
 experts = jax.jit(routed_experts, static_argnums=(4, 5))
 attend = jax.jit(sparse_attention, static_argnums=5)
@@ -54,7 +56,7 @@ def cpp(request):
 
 
 def as_multiplied(x, backend):
-    rounds = backend.instructions == library.ROUNDING
+    rounds = backend.target == library.ROUNDING
     return (x.astype(ml_dtypes.bfloat16) if rounds else x).astype(float)
 
 
@@ -108,9 +110,30 @@ def test_experts_that_are_large_enough_to_round(cpp, tokens):
         inner = a / (1 + np.exp(-a)) * b * gates[token, choice]
         wanted[token] += down[expert] @ as_multiplied(inner, cpp)
     # An inner value that lies on a tie may round either way.
-    tolerance = 1e-3 if cpp.instructions == library.ROUNDING else 1e-5
+    tolerance = 1e-3 if cpp.target == library.ROUNDING else 1e-5
     actual = experts(x, chosen, gates, ExpertWeights(*packed), 2.5, cpp)
     assert relative_error(actual, wanted) < tolerance
+
+
+@pytest.mark.parametrize(("width", "hidden"), [(128, 768), (288, 1280), (256, 1792)])
+def test_experts_in_strips_of_every_height(cpp, width, hidden):
+    rng, shapes = np.random.default_rng(0), [(7, width, hidden)] * 2 + [(7, hidden, width)]
+    packed, (gate, up, down) = zip(*(random_mxfp4(rng, shape, -6) for shape in shapes), strict=True)
+    x = rng.standard_normal((1, hidden), np.float32)
+    a, b = gate @ x[0], up @ x[0]
+    each = np.einsum("ehw,ew->eh", down, a / (1 + np.exp(-a)) * b)
+    for used in range(1, 8):
+        chosen = np.where(np.arange(7) < used, np.arange(7), -1)[None]
+        actual = experts(x, chosen, np.ones((1, 7), np.float32), ExpertWeights(*packed), 1e9, cpp)
+        assert relative_error(actual[0], each[:used].sum(0)) < 1e-5
+
+
+@pytest.mark.slow
+def test_exact_logits_with_each_instruction_set(cpp, monkeypatch):
+    monkeypatch.setattr(library, "fastest", lambda full_precision: cpp)
+    with LLM(TINY, **SMALL_ENGINE | FEW_SIZES) as llm:
+        assert cpp.target in repr(llm)
+        assert_close(llm.logits(CASES["odd"]["input_ids"]), expected("exact/odd")["logits"])
 
 
 @functools.cache
@@ -127,7 +150,13 @@ def attention_case():
     rings, own = (jax.jit(FP8_ROWS.quantize)(normal(*rows, width)) for rows in [(2, 40), (tokens,)])
     groups = Groups(jax.jit(FP4_16.quantize)(normal(8, 16, width)), selected)
     turn = Turn(np.cos(angles := normal(tokens, 12)), np.sin(angles))
-    return 3 * normal(tokens, heads, width), turn, Window(rings, own, recent), groups, normal(heads)
+    return (
+        Deferred.of(3 * normal(tokens, heads, width)),
+        turn,
+        Window(rings, own, recent),
+        groups,
+        normal(heads),
+    )
 
 
 def test_attention(cpp):
@@ -164,7 +193,13 @@ def test_hyper_connection_and_its_derivative(cpp, tokens, copies, rounds):
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, rounds)
     weights = HyperWeights(normal((mixes, copies * 96)) / 16, normal(mixes), normal(3))
     operands = normal((tokens, copies, 96)), normal((tokens, 96)), weights, settings
-    run = jax.jit(connect, static_argnums=(3, 4))
+
+    @functools.partial(jax.jit, static_argnums=(3, 4))
+    def run(*operands):
+        return (
+            plain_hyper.connect(*operands[:4]) if operands[4] == XLA else hyper.connect(*operands)
+        )
+
     jax.tree.map(
         functools.partial(assert_close, tolerance=1e-5), run(*operands, cpp), run(*operands, XLA)
     )
@@ -218,12 +253,22 @@ def test_wrong_shapes_and_ids_are_refused():
         refused(cause, score, *wrong, *rest, PORTABLE)
 
 
+def test_wide_ids_and_float16_weights():
+    with jax.enable_x64():
+        queries, turn, window, groups, sink = attention_case()
+        wide = window._replace(ids=window.ids.astype(np.int64))
+        actual = attend(queries, turn, wide, groups, sink, PORTABLE)
+    assert_close(actual, attend(*attention_case(), XLA), 2e-5)
+    x = np.ones((1, 1, 32), np.float32)
+    assert product(x, np.ones((2, 32), np.float16), PORTABLE).tolist() == [[32, 32]]
+
+
 def test_only_the_default_types_may_round():
     fastest, choose = library.instruction_sets()[-1], lambda **o: start_jax(Options(**o))
     assert choose() == choose(dtype="bfloat16") == Backend("cpp", "cpu", fastest)
     for exact in choose(dtype="float32"), choose(kv_cache_dtype="float32", kernels="cpp"):
         assert exact.kernels == "cpp"
-        assert exact.instructions != library.ROUNDING
+        assert exact.target != library.ROUNDING
 
 
 def test_without_the_library_xla_is_used_and_that_is_said(monkeypatch, tmp_path, caplog):
@@ -264,5 +309,7 @@ def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, monkeypatch, re
     with LLM(checkpoint, **SMALL_ENGINE | FEW_SIZES | {"kernels": "cpp"}) as llm:
         assert "engram=disk" in repr(llm)
         assert shards & mapped_files()
+        weights = jax.tree.leaves(llm._engine.runner.forward.encoder.weights)
+        assert not any(array.dtype == np.uint32 for array in weights)  # No stack of experts.
         assert_close(llm.logits(CASES["odd"]["input_ids"]), expected("exact/odd")["logits"])
     assert not shards & mapped_files()

@@ -1,5 +1,7 @@
 """A request's answer does not depend on how it was served."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,7 @@ from conformance import (
 import flashjax
 from flashjax import LLM, SamplingParams
 from flashjax.engine import forward
+from flashjax.engine.lookups import Lookups
 from flashjax.model.paged import Tokens
 
 
@@ -98,10 +101,19 @@ def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
 
 
 @pytest.mark.parametrize("place", ["host", "disk"])
-def test_engram_tables_off_the_device(engine, place):
-    llm = engine(engram=place)
+def test_engram_tables_off_the_device(engine, place, monkeypatch):
+    """After a prompt's first chunk, its rows are read by another thread."""
+    llm, hashed, hash_rows = engine(engram=place), [], Lookups._hash
+
+    def record(lookups, request, start, end):
+        if threading.current_thread() is threading.main_thread() and start < request.prompt_length:
+            hashed.append(start)
+        return hash_rows(lookups, request, start, end)
+
+    monkeypatch.setattr(Lookups, "_hash", record)
     assert len(llm._engine.runner._builder.lookups.tables) == 2
-    assert_case(llm.generate(*whole_case("odd"))[0], "odd")
+    assert_case(llm.generate(*whole_case("long"))[0], "long")
+    assert hashed == [0]
 
 
 @pytest.mark.slow

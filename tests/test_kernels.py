@@ -16,6 +16,7 @@ from pallas_kernels.formats import Packed
 from pallas_kernels.indexer import select as selecting
 from pallas_kernels.indexer.common import NEVER_VISIBLE, PagedKeys, Queries
 
+pytestmark = pytest.mark.usefixtures("checked_accesses")
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -45,10 +46,10 @@ def test_dense_product(tokens, kind, groups, backend):
         weight = Packed(elements.view(np.uint8), scale)
     x = rng.standard_normal((tokens, groups, inner), np.float32)
     wanted = np.einsum("tgi,goi->tgo", x, values.reshape(groups, -1, inner)).reshape(tokens, -1)
-    actual = jax.jit(dense_product, static_argnums=2)(x, weight, backend)
+    actual = jax.jit(functools.partial(dense_product, backend=backend))(x, weight)
     assert relative_error(actual, wanted) < 1e-5
 
-    # What a GPU runs by default. On a CPU, `scaled_dot` is JAX's own expansion of it.
+    # XLA's form for a GPU. On a CPU, `scaled_dot` is JAX's own expansion of it.
     as_on_gpu = jax.jit(dense_product, static_argnums=2)
     actual = as_on_gpu(jnp.asarray(x, jnp.bfloat16), weight, Backend("xla", "gpu"))
     assert relative_error(actual, wanted) < 1e-2
@@ -59,7 +60,8 @@ def test_dense_product(tokens, kind, groups, backend):
     [
         (1, 256, 128, "float32", 1e-5),
         (70, 160, 96, "float32", 1e-5),  # No size is a power of two.
-        (3, 256, 384, "bfloat16", 1e-2),  # The decode tiles.
+        (1, 608, 32, "bfloat16", 1e-2),  # The tiles for a token, which split the inner dimension.
+        (12, 256, 384, "bfloat16", 1e-2),  # More pairs of one expert than a tile holds.
         (150, 256, 384, "bfloat16", 1e-2),  # The prefill tiles.
     ],
 )

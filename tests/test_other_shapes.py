@@ -71,7 +71,7 @@ BARE = dataclasses.replace(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [ODD, BARE], ids=["odd", "bare"])
-def test_the_engine_equals_the_plain_module(config, tmp_path):
+def test_the_engine_equals_the_plain_module(config, tmp_path, checked_accesses):
     write_random_checkpoint(config, tmp_path)
     exact = {"dtype": "float32", "kv_cache_dtype": "float32"}
     prompt = np.random.default_rng(0).integers(0, 333, 40).tolist()

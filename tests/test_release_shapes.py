@@ -31,11 +31,13 @@ from flashjax.model.paged import LayerCache, PagedContext, Tokens
 from flashjax.model.rope import Rope
 from flashjax.model.transformer import Numerics, Transformer
 from pallas_kernels.backend import Backend, check_addressable
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.formats import FP4_16, Packed
 from pallas_kernels.indexer.select import Selector
 from pallas_kernels.rope import Turn
+from pallas_kernels.rows.reference import Rows
 
 MILLION = RELEASE.max_position_embeddings
 
@@ -183,7 +185,7 @@ def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
     forward, cache, carry, batch = abstract_step(Backend("pallas", "gpu"), 4096, pages, fused=True)
     for half in forward.encoder, forward.decoder:
         half.run.trace(half.calls, half.weights, cache, carry, batch)
-    assert (pages, 64, 16) in seen
+    assert (pages * 64, 16) in seen
 
 
 def test_a_kernel_refuses_an_operand_that_would_overflow():
@@ -236,19 +238,17 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
     def step(pool):
         cache = LayerCache(jnp.full((1, 1), pages - 1), pool, window)
         context = PagedContext(backend, tokens, cache)
-        context.write_groups(kv, keys, 1)
+        context.write_groups(Rows(Deferred.of(kv)), Rows(Deferred.of(keys)), 1)
         # Token t asks for the key of group t // 2, and then attends to that group alone.
         chosen = context.select(
             keys[position // 2, None], jnp.ones((64, 1)), None, Selector(1, 8), 1
         )
-        queries = 1e3 * kv[position // 2, None]
+        queries, turn = (
+            Deferred.of(1e3 * kv[position // 2, None]),
+            Turn(kv[:, :1] ** 0, 0 * kv[:, :1]),
+        )
         read = context.attend(
-            queries,
-            Turn(jnp.ones((64, 1)), jnp.zeros((64, 1))),
-            0 * kv,
-            chosen.groups,
-            jnp.zeros(1),
-            128,
+            queries, turn, Rows(Deferred.of(0 * kv)), chosen.groups, jnp.zeros(1), 128
         )
         return context.cache.pages, chosen.groups, read
 

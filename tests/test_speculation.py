@@ -1,6 +1,7 @@
 import dataclasses
 import random
 
+import jax
 import numpy as np
 import pytest
 from conformance import (
@@ -26,7 +27,6 @@ from flashjax.engine import forward
 from flashjax.engine.request import Drafts, Outcome, Request
 from flashjax.engine.scheduler import Limits
 from flashjax.engine.speculation import Speculation, StepTimes, look_up
-from flashjax.model.hyper import collapse
 from flashjax.model.whole import WholeContext
 
 SETTINGS = {
@@ -68,23 +68,28 @@ def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, 
     program = llm._engine.runner._drafting._blocks
 
     def recording(function):
-        return lambda *arguments: carries.append(result := function(*arguments)) or result
+        def record(*arguments):
+            carry, cache = function(*arguments)
+            carries.append(jax.tree.map(np.array, carry))  # The next stage uses it up.
+            return carry, cache
+
+        return record
 
     calls = tuple(call._replace(function=recording(call.function)) for call in program.calls)
     monkeypatch.setattr(program, "calls", calls)
-    monkeypatch.setattr(program, "run", forward._run_calls)
+    monkeypatch.setattr(program, "run", forward.run_calls)
     module = flashjax.load(TINY, dtype="float32")
     context = WholeContext(module.numerics.backend, False, 5)
     for index, position in enumerate(wanted["dspark.positions"]):
         carries.clear()
         drafts_after(llm, drafts_seen, CASES["odd"]["input_ids"][: position + 2])
         for stage, block in enumerate(module.drafter.blocks):
-            attended, mixed, fed, final = (carry for carry, _ in carries[4 * stage : 4 * stage + 4])
+            attended, mixed, fed, final = carries[4 * stage + 1 : 4 * stage + 5]
             name = f"dspark.mtp.{stage}"
             assert_close(attended.output, wanted[f"{name}.attn_out"][index])
             assert_close(fed.output, wanted[f"{name}.ffn_out"][index])
             assert_close(final.stream, wanted[f"{name}.stream"][index])
-            chosen, _ = block.ffn.gate.route(block.ffn_norm(collapse(mixed)), context)
+            chosen, _ = block.ffn.gate.route(mixed.input, context)
             np.testing.assert_array_equal(np.sort(chosen), wanted[f"{name}.router_indices"][index])
 
 

@@ -13,12 +13,13 @@ from flashjax.cache.layout import WINDOW_FORMAT
 from flashjax.engine.vision import Tower, span_vectors
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
-from flashjax.model.hyper import collapse
 from flashjax.model.transformer import Transformer
 from flashjax.model.whole import WholeContext
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.rope import Turn
+from pallas_kernels.rows.reference import Rows
 from sharding.layout import Layout
 
 
@@ -47,7 +48,7 @@ def losses(model: Transformer, row: Any, dense: Bool[Array, ""]) -> Losses:
             lookup = row.engram_rows[:, config.engram_layer_ids.index(layer)]
         carry = run(modules, carry, context, lookup)
 
-    logits = model.head.in_float32(model.norm(collapse(carry)[row.predictors]), backend)
+    logits = model.head.in_float32(carry.input[row.predictors], backend)
     wanted, real = row.ids[row.predictors + 1], row.predictors >= 0
     return Losses(
         reply=(optax.softmax_cross_entropy_with_integer_labels(logits, wanted) * real).sum(),
@@ -75,7 +76,7 @@ class _PackedContext(WholeContext):
     def in_image(self) -> Bool[Array, " tokens"]:
         return self.row.image_rows >= 0
 
-    def write_groups(self, kv: Array, keys: Array, ratio: int) -> None:
+    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
         super().write_groups(kv, keys, ratio)
         self.visible = super().sees_groups(ratio) & self._together[:, ::ratio]
         self.guesses = ()
@@ -120,13 +121,13 @@ class _DraftContext:
     mesh: Layout = dataclasses.field(default_factory=Layout)
 
     def attend(
-        self, queries: Array, turn: Turn, kv: Array, groups: None, sink: Array, window: int
+        self, queries: Deferred, turn: Turn, kv: Rows, groups: None, sink: Array, window: int
     ) -> Float[Array, "drafts heads width"]:
-        own = kv.reshape(len(self.seen), -1, kv.shape[1])
+        own = kv.value().reshape(len(self.seen), -1, queries.shape[2])
         rows = WINDOW_FORMAT.round(jnp.concatenate([self.window, own], 1))
         seen = jnp.pad(self.seen, ((0, 0), (0, own.shape[1])), constant_values=True)
-        by_block = turn(queries).reshape(*own.shape[:2], *queries.shape[1:])
-        scores = jnp.einsum("abhd,ard->abhr", by_block, rows) * kv.shape[1] ** -0.5
+        by_block = turn(queries.value()).reshape(*own.shape[:2], *queries.shape[1:])
+        scores = jnp.einsum("abhd,ard->abhr", by_block, rows) * queries.shape[2] ** -0.5
         weights = softmax_with_sink(scores, seen[:, None], sink)
         return turn.back(jnp.einsum("abhr,ard->abhd", weights, rows).reshape(queries.shape))
 
@@ -143,10 +144,10 @@ def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float3
     first = row.ids[anchors + 1]
     inputs = jnp.where(ahead == 0, first, config.dspark_noise_token_id).reshape(-1)
     carry = stages.embed(model.embed.weight[...], inputs, config, jnp.float32)
-    for block in drafter.blocks:
-        context.window = block.attn.window_row(summary, main)[behind]
-        for run, modules, _ in block.stages():
-            carry = run(modules, carry, context, None)
+    for run, modules, _ in drafter.stages():
+        if run is stages.attend:
+            context.window = modules.window_rows(summary, main).value()[behind]
+        carry = run(modules, carry, context, None)
 
     places = anchors + 2 + ahead
     wanted = row.ids[places]

@@ -128,6 +128,15 @@ def spread_weights(model: Transformer) -> None:
         variable.set_value(jax.make_array_from_callback(shape, sharding, array.__getitem__))
 
 
+def spread_abstract_weights(model: Transformer) -> None:
+    """Give a model that has no weights the shapes and shardings that they would have."""
+    mesh = model.numerics.mesh
+    for variable, _, _ in weights_of(model):
+        array, axes = variable.get_value(), variable.declaration.axes
+        shape, sharding = mesh.padded_shape(array.shape, axes), mesh.sharding(mesh.spec(axes))
+        variable.set_value(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding))
+
+
 class _Shard(NamedTuple):
     names: tuple[str, ...]
     rows: range  # May run past a table's end, into its padding.

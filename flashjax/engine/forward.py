@@ -20,10 +20,11 @@ from flashjax.engine.batch import Batch
 from flashjax.engine.tracing import Watcher
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
-from flashjax.model.paged import LayerCache, PagedContext, Tokens, write_rows
+from flashjax.model.paged import LayerCache, PagedContext, Tokens
 from flashjax.model.stages import Stage
 from flashjax.model.transformer import Transformer
 from pallas_kernels.backend import Backend
+from pallas_kernels.rows.reference import scatter
 from sharding.mesh import Mesh, per_rank
 
 # XLA keeps to 256 bits unless asked, and unpacking weights is bound by arithmetic.
@@ -31,6 +32,7 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # What a profile calls each stage's executable.
 _PARTS: dict[Callable[..., Carry], str] = {
     stages.recall: "engram",
+    stages.enter: "enter",
     stages.compress: "compressor",
     stages.select: "indexer",
     stages.attend: "attention",
@@ -72,7 +74,7 @@ class Program:
             calls.append(_Call(function, stage.layer, takes_lookup, _uses(model.config, stage)))
             self.weights.append(leaves)
         self.calls = tuple(calls)
-        self.run: Any = _fused_calls(mesh) if fused else _run_calls
+        self.run: Any = _fused_calls(mesh) if fused else run_calls
 
     def __call__(
         self, cache: Cache, carry: Carry, batch: Batch, watch: Watcher | None = None
@@ -82,7 +84,7 @@ class Program:
             return self.run(self.calls, self.weights, cache, carry, batch)
         apart = Program(self._stages, self._model, fused=False) if self._fused else self
         for stage, call, weights in zip(self._stages, apart.calls, apart.weights, strict=True):
-            cache, after = _run_calls((call,), [weights], cache, _copy(self._mesh, carry), batch)
+            cache, after = run_calls((call,), [weights], cache, _copy(self._mesh, carry), batch)
             watch(stage, carry, after, batch)
             carry = after
         return cache, carry
@@ -139,8 +141,8 @@ def _embed(
     """Each token also enters its own page in the table, so the host never sends the table."""
     tokens = Tokens(*fields[0])
     opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
-    where = (tokens.slot, tokens.position // block_size)
-    table = write_rows(page_table[0], where, tokens.page, opens_page)
+    entry = tokens.slot * page_table.shape[2] + tokens.position // block_size
+    table = scatter(page_table[0], jnp.where(opens_page, entry, -1), tokens.page)
     return table[None], stages.embed(embedding[...], tokens.id, config, dtype, mesh)
 
 
@@ -190,7 +192,7 @@ def _compiled_stage(
     )
 
 
-def _run_calls(
+def run_calls(
     calls: tuple[_Call, ...], weights: list[list[Array]], cache: Cache, carry: Carry, batch: Batch
 ) -> tuple[Cache, Carry]:
     for call, leaves in zip(calls, weights, strict=True):
@@ -205,4 +207,4 @@ def _run_calls(
 
 @functools.cache
 def _fused_calls(mesh: Mesh) -> Any:
-    return jax.jit(_run_calls, static_argnums=0, donate_argnums=2, out_shardings=mesh.by_rank)
+    return jax.jit(run_calls, static_argnums=0, donate_argnums=2, out_shardings=mesh.by_rank)

@@ -13,8 +13,6 @@ from flashjax.completion import Logprobs
 from flashjax.engine.batch import bucket_for, buckets, busiest, lay_out
 from flashjax.engine.forward import compiler_options
 from flashjax.model.context import Carry
-from flashjax.model.hyper import collapse
-from flashjax.model.parameters import RMSNorm
 from flashjax.model.transformer import Transformer
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense import dense_product
@@ -30,7 +28,7 @@ class Head:
 
     def __init__(self, model: Transformer, most_rows: int) -> None:
         self.sizes = buckets(max(most_rows, _LEAST_CAPACITY))
-        self._norm, self._weight, self._mesh = model.norm, model.head.weight, model.numerics.mesh
+        self._weight, self._mesh = model.head.weight, model.numerics.mesh
         self._project = _compiled_projection(model.numerics.backend, self._mesh)
 
     def logits(self, carry: Carry, rows: Sequence[int]) -> Float32[Array, "ranks*bucket vocab"]:
@@ -40,15 +38,15 @@ class Head:
         runs = [(rank, 1) for rank in ranks.tolist()]
         index = np.zeros(mesh.data * capacity, np.int32)
         index[lay_out(runs, capacity)] = local
-        hidden = _final_hidden(mesh, self._norm, carry, index)
+        hidden = _final_hidden(mesh, carry.input, index)
         return self._project(mesh, self._weight, hidden, size=bucket_for(busiest(runs), self.sizes))
 
 
 @per_rank()
 def _final_hidden(
-    norm: RMSNorm, carry: Carry, rows: Int32[Array, " capacity"]
+    hidden: Float[Array, "tokens hidden"], rows: Int32[Array, " capacity"]
 ) -> Float[Array, "capacity hidden"]:
-    return norm(collapse(jax.tree.map(lambda array: array[rows], carry)))
+    return hidden[rows]
 
 
 @functools.cache

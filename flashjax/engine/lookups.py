@@ -54,6 +54,7 @@ class Lookups:
                 return own
             if not ready:
                 return self.tables[layer](own)
+            unread[0] = True  # A table is never asked for no rows.
             read: Any = self.tables[layer](own[unread])
             whole = jax.tree.map(lambda part: np.empty((rows, *part.shape[1:]), part.dtype), read)
             for index, array in enumerate(whole):
@@ -72,7 +73,10 @@ class Lookups:
         self._ahead = {}
         for request, _, start in going:
             end = min(start + max(budget // len(going), 1), len(request.token_ids))
-            rows = self._reader.submit(self._read_engram_rows, request, start, end)
+            try:
+                rows = self._reader.submit(self._read_engram_rows, request, start, end)
+            except RuntimeError:  # The main thread has ended, and the pool with it.
+                return
             self._ahead[request] = _Ahead(range(start, end), rows)
 
     @annotate_function

@@ -130,7 +130,9 @@ def scratch_estimate(model: Transformer, limits: Limits, mesh: Layout) -> int:
     config, tokens = model.config, limits.max_num_batched_tokens
     hidden, size = config.hidden_size, 2 if model.numerics.dtype == "bfloat16" else 4
     vectors = config.hc_mult + 1 + len(config.dspark_target_layer_ids)
-    carry = vectors * hidden * size + 4 * (config.index_topk + config.candidate_topk_blocks)
+    carry = vectors * hidden * size + 4 * (
+        hidden + config.index_topk + config.candidate_topk_blocks
+    )
 
     queries = tokens * config.num_attention_heads // mesh.tensor * (2 * size + 4)
     attention = (queries + 256 * 4 * (config.sliding_window + config.index_topk)) * config.head_dim

@@ -13,7 +13,6 @@ from flashjax.engine.batch import Batch, first_rows
 from flashjax.engine.scheduler import Chunk
 from flashjax.model import stages
 from flashjax.model.context import Carry
-from flashjax.model.hyper import collapse
 from flashjax.model.paged import LayerCache, PagedContext, Tokens
 from flashjax.model.stages import Stage
 from flashjax.model.transformer import Transformer
@@ -78,7 +77,9 @@ def watcher(chunks: Sequence[Chunk], size: int, model: Transformer) -> Watcher |
                 mesh, modules, before, batch, **static
             )
         elif run is stages.connect:
-            found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(mesh, modules, before)
+            found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(
+                mesh, modules[0], before
+            )
             if after_moe and any(recording.keeps_stream for recording, _, _ in traced):
                 found["stream"] = mesh.fetch(after.stream).astype(np.float32)
         after_moe, found = run is stages.feed_forward, mesh.fetch(found)
@@ -100,11 +101,10 @@ def _gates(
 
 @per_rank()
 def _routes(
-    modules: Any, carry: Carry, batch: Batch, backend: Backend, mesh: Mesh
+    moe: Any, carry: Carry, batch: Batch, backend: Backend, mesh: Mesh
 ) -> tuple[Array, Array]:
-    norm, moe = modules
     context = PagedContext(backend, Tokens(*batch.tokens[0]), LayerCache(), mesh=mesh)
-    return moe.gate.route(norm(collapse(carry)), context)
+    return moe.gate.route(carry.input, context)
 
 
 @per_rank()

@@ -2,13 +2,15 @@
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.parameters import Linear, RMSNorm, declare
+from flashjax.model.parameters import Linear, RMSNorm, apply_each, declare
 from flashjax.model.rope import Rope
-from pallas_kernels.backend import Backend
+from pallas_kernels.deferred import Deferred
+from pallas_kernels.rows import finish_rows
+from pallas_kernels.rows.reference import Rows
 from sharding.collectives import sum_shards
 
 
@@ -27,16 +29,14 @@ class Attention(nnx.Module):
         self.wo_a = Linear(all_heads // config.o_groups, all_groups, ("groups", None))
         self.wo_b = Linear(all_groups, hidden, ("hidden", "groups"))
 
-    def query_latent(
-        self, x: Float[Array, "tokens hidden"], backend: Backend
-    ) -> Float[Array, "tokens rank"]:
-        return self.q_norm(self.wq_a(x, backend))
+    def project(self, x: Float[Array, "tokens hidden"], context: Context) -> tuple[Array, Rows]:
+        """The queries' latent, and the token's row of the window."""
+        latent, row = apply_each([self.wq_a, self.wkv], x, context.backend, x.dtype)
+        latent_rows = Rows(latent, self.q_norm.operand)
+        return finish_rows(latent_rows, context.backend), self._window_rows(row, context)
 
-    def window_row(
-        self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> Float[Array, "tokens width"]:
-        """One row is key and value for every head."""
-        return self.rope(self.kv_norm(self.wkv(x, context.backend)), context.positions)
+    def window_rows(self, x: Float[Array, "tokens hidden"], context: Context) -> Rows:
+        return self._window_rows(self.wkv.deferred(x, context.backend), context)
 
     @jax.named_scope("attention")
     def __call__(
@@ -44,19 +44,20 @@ class Attention(nnx.Module):
         x: Float[Array, "tokens hidden"],
         groups: Int32[Array, "tokens topk"],
         context: Context,
-    ) -> Float[Array, "tokens hidden"]:
-        config, backend, positions = self.config, context.backend, context.positions
-        latent = self.query_latent(x, backend)
-        queries = self.wq_b(latent, backend).reshape(len(x), -1, config.head_dim)
+    ) -> Float32[Array, "tokens hidden"]:
+        config, backend = self.config, context.backend
+        latent, rows = self.project(x, context)
         heads = context.attend(
-            queries,
-            self.rope.at(positions),
-            self.window_row(x, context),
+            self.wq_b.deferred(latent, backend).reshape(len(x), -1, config.head_dim),
+            self.rope.at(context.positions),
+            rows,
             groups if self.compressed else None,
             self.attn_sink[...],
             config.sliding_window,
         )
-        own_groups = config.o_groups // context.mesh.tensor
-        by_group = heads.reshape(len(x), own_groups, -1)
-        partial = self.wo_b.in_float32(self.wo_a(by_group, backend), backend)
-        return sum_shards(context.mesh, partial).astype(x.dtype)
+        partial = self.wo_b.in_float32(self.wo_a.deferred(heads, backend), backend)
+        return sum_shards(context.mesh, partial)
+
+    def _window_rows(self, raw: Deferred, context: Context) -> Rows:
+        """One row is key and value for every head."""
+        return Rows(raw, self.kv_norm.operand, self.rope.at(context.positions))

@@ -1,6 +1,6 @@
 """One layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from flax import nnx
 
@@ -34,18 +34,26 @@ class Block(nnx.Module):
         self.ffn = MoE(config)
         self.hc_ffn = HyperConnection(config)
 
-    def stages(self) -> Iterator[Stage]:
+    def stages(self, following: RMSNorm, first: bool) -> Iterator[Stage]:
+        """`following` is the norm of whatever reads the stream next."""
         if hasattr(self, "engram"):
             yield Stage(stages.recall, self.engram, self.layer)
+        if first or hasattr(self, "engram"):
+            yield Stage(stages.enter, self.attn_norm, self.layer)
         if self.tapped:
             yield Stage(stages.tap, None, self.layer)
         if self.role.writes:
-            yield Stage(
-                stages.compress, (self.attn_norm, self.compressor, self.indexer), self.layer
-            )
+            yield Stage(stages.compress, (self.compressor, self.indexer), self.layer)
         if self.role.selects:
-            yield Stage(stages.select, (self.attn_norm, self.attn, self.indexer), self.layer)
-        yield Stage(stages.attend, (self.attn_norm, self.attn), self.layer)
-        yield Stage(stages.connect, self.hc_attn, self.layer)
-        yield Stage(stages.feed_forward, (self.ffn_norm, self.ffn), self.layer)
-        yield Stage(stages.connect, self.hc_ffn, self.layer)
+            yield Stage(stages.select, (self.attn, self.indexer), self.layer)
+        yield Stage(stages.attend, self.attn, self.layer)
+        yield Stage(stages.connect, (self.hc_attn, self.ffn_norm), self.layer)
+        yield Stage(stages.feed_forward, self.ffn, self.layer)
+        yield Stage(stages.connect, (self.hc_ffn, following), self.layer)
+
+
+def stages_of(blocks: Sequence[Block], last: RMSNorm) -> list[Stage]:
+    """They leave the stream normalised by `last` as the carry's `input`."""
+    norms = [*(block.attn_norm for block in blocks), last][1:]
+    pairs = enumerate(zip(blocks, norms, strict=True))
+    return [stage for index, (block, norm) in pairs for stage in block.stages(norm, index == 0)]

@@ -5,8 +5,10 @@ from typing import NamedTuple, Protocol
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.indexer.select import Selection, Selector
 from pallas_kernels.rope import Turn
+from pallas_kernels.rows.reference import Rows
 from sharding.layout import Layout
 
 
@@ -15,7 +17,8 @@ class Carry(NamedTuple):
 
     stream: Float[Array, "tokens copies hidden"]
     pre: Float32[Array, "tokens copies"]  # How the next sublayer mixes the copies.
-    output: Float[Array, "tokens hidden"]  # The latest sublayer's.
+    input: Float[Array, "tokens hidden"]  # The next sublayer's: that mix, normalised.
+    output: Float32[Array, "tokens hidden"]  # The latest sublayer's.
     groups: Int32[Array, "tokens topk"]  # The latest selection.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
     taps: Float[Array, "tokens targets hidden"]  # What the drafter is shown of the stream.
@@ -48,9 +51,7 @@ class Context(Protocol):
     ) -> Float32[Array, "tokens ratio width"]:
         """Each token's row and those just before it: its group, if it closes one."""
 
-    def write_groups(
-        self, kv: Float[Array, "tokens width"], keys: Float[Array, "tokens key"], ratio: int
-    ) -> None:
+    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
         """Keep the compressed row and index key of each token that closes a group."""
 
     def select(
@@ -65,9 +66,9 @@ class Context(Protocol):
 
     def attend(
         self,
-        queries: Float[Array, "tokens heads width"],
+        queries: Deferred,
         turn: Turn,
-        kv: Float[Array, "tokens width"],
+        kv: Rows,
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,

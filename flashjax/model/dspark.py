@@ -12,7 +12,7 @@ from jaxtyping import Array, Float32, Int32
 
 from flashjax.config import ModelConfig
 from flashjax.model.attention import Attention
-from flashjax.model.block import Block
+from flashjax.model.block import Block, stages_of
 from flashjax.model.context import Carry
 from flashjax.model.hyper import collapse
 from flashjax.model.paged import PagedContext
@@ -54,7 +54,7 @@ class DraftHead(nnx.Module):
     ) -> Draft:
         """`choose(logits, index)` picks each draft, which then biases the next one's logits."""
         hidden = collapse(carry)
-        rows = hidden, whole_vocabulary(mesh, head.in_float32(self.norm(hidden), backend))
+        rows = hidden, whole_vocabulary(mesh, head.in_float32(carry.input, backend))
         hidden, logits = (a.reshape(len(first), -1, a.shape[1]).swapaxes(0, 1) for a in rows)
 
         def draft(previous: Array, place: tuple[Array, Array, Array]) -> tuple[Array, Draft]:
@@ -91,17 +91,18 @@ class Drafter(nnx.Module):
         return [summary, *(Stage(remember, block.attn, block.layer) for block in self.blocks)]
 
     def stages(self) -> list[Stage]:
-        return [stage for block in self.blocks for stage in block.stages()]
+        return stages_of(self.blocks, self.head.norm)
 
 
 def summarize(
     modules: tuple[Linear, RMSNorm], carry: Carry, context: PagedContext, _: None
 ) -> Carry:
+    """Its result takes the place of `output`, which no later stage needs."""
     project, norm = modules
     taps = carry.taps.reshape(len(carry.taps), -1)
-    return carry._replace(output=norm(project(taps, context.backend)))
+    return carry._replace(output=norm(project(taps, context.backend)).astype(jnp.float32))
 
 
 def remember(attention: Attention, carry: Carry, context: PagedContext, _: None) -> Carry:
-    context.write_window(attention.window_row(carry.output, context))
+    context.write_window(attention.window_rows(carry.output.astype(carry.input.dtype), context))
     return carry

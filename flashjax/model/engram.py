@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, Float32, Int32, Int64, Integer
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.parameters import Linear, Matrix, declare, inverse_rms
+from flashjax.model.parameters import Linear, Matrix, declare
 from pallas_kernels.formats import FP8_ROWS, Packed, Stored
+from pallas_kernels.rows.reference import inverse_rms
 from sharding.collectives import look_up
 
 type EngramInput = Int32[Array, "tokens rows"] | Packed

@@ -1,16 +1,14 @@
 """Hyper-connections: how a sublayer reads from, and writes to, the copies of the stream."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from flashjax.config import ModelConfig
-from flashjax.model.context import Carry
-from flashjax.model.parameters import declare
-from pallas_kernels.backend import Backend
-from pallas_kernels.hyper import connect
-from pallas_kernels.hyper.reference import HyperSettings, HyperWeights, Mixes, mixes
+from flashjax.model.context import Carry, Context
+from flashjax.model.parameters import RMSNorm, declare
+from pallas_kernels.hyper import reference, seam
+from pallas_kernels.hyper.reference import HyperSettings, HyperWeights, Mixes
 
 
 class HyperConnection(nnx.Module):
@@ -26,16 +24,15 @@ class HyperConnection(nnx.Module):
         return HyperWeights(self.fn[...], self.base[...], self.scale[...])
 
     @jax.named_scope("hyper_connection")
-    def __call__(self, carry: Carry, backend: Backend) -> Carry:
-        """Write a sublayer's output into the stream that it read."""
-        stream, pre = connect(carry.stream, carry.output, self.weights, self.settings, backend)
-        return carry._replace(stream=stream, pre=pre)
+    def __call__(self, carry: Carry, norm: RMSNorm, context: Context) -> Carry:
+        """Write a sublayer's output into the stream that it read. `norm` is the next one's."""
+        operands = carry.stream, carry.output, self.weights, self.settings, norm.operand
+        return carry._replace(**seam(*operands, context.valid, context.backend)._asdict())
 
     def mixes(self, stream: Float[Array, "tokens copies hidden"]) -> Mixes:
-        return mixes(stream, self.weights, self.settings)
+        return reference.mixes(stream, self.weights, self.settings)
 
 
 def collapse(carry: Carry) -> Float[Array, "tokens hidden"]:
     """The mix of the copies that a sublayer reads."""
-    terms = (carry.pre[:, i, None] * carry.stream[:, i] for i in range(carry.pre.shape[1]))
-    return jnp.asarray(sum(terms), carry.stream.dtype)
+    return reference.collapse(carry.stream, carry.pre)

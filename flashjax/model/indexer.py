@@ -8,7 +8,9 @@ from flashjax.config import ModelConfig, Role
 from flashjax.model.context import Carry, Context
 from flashjax.model.parameters import Linear, RMSNorm
 from flashjax.model.rope import Rope
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.indexer.select import Selector
+from pallas_kernels.rows.reference import Rows
 
 
 class Indexer(nnx.Module):
@@ -24,9 +26,9 @@ class Indexer(nnx.Module):
     @jax.named_scope("write_groups")
     def write_groups(self, latent: Float[Array, "tokens width"], context: Context) -> None:
         """Keep the compressed row and the index key of each group that closes."""
-        keys = self.k_norm(self.wk(latent, context.backend))
-        starts = context.positions + 1 - self.role.ratio
-        context.write_groups(self.rope(latent, starts), self.rope(keys, starts), self.role.ratio)
+        turn = self.rope.at(context.positions + 1 - self.role.ratio)
+        keys = Rows(self.wk.deferred(latent, context.backend), self.k_norm.operand, turn)
+        context.write_groups(Rows(Deferred.of(latent), turn=turn), keys, self.role.ratio)
 
     @jax.named_scope("indexer")
     def __call__(

@@ -5,16 +5,18 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.parameters import Linear, Matrix, declare
+from flashjax.model.parameters import Linear, Matrix, apply_each, declare
 from pallas_kernels.backend import Backend
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.experts import routed_experts
-from pallas_kernels.experts.common import ExpertWeights, clamped_swiglu
+from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.experts.cpp import MappedExperts
+from pallas_kernels.router import route
+from pallas_kernels.router.reference import Routing
 from sharding.collectives import dispatch, sum_shards
 
 
@@ -30,15 +32,12 @@ class Router(Linear):
     def route(
         self, x: Float[Array, "tokens hidden"], context: Context
     ) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
-        """Each token's experts and their weights. The bias steers the choice only."""
-        scores = jnp.sqrt(jax.nn.softplus(self.in_float32(x, context.backend)))
-        bias = self.bias[...]
-        if self.config.vision:
-            bias = jnp.where(context.in_image[:, None], self.bias_vl[...], bias)
-        _, chosen = lax.top_k(scores + bias, self.config.num_experts_per_tok)
-        scores = jnp.take_along_axis(scores, chosen, 1)
-        total = scores.sum(1, keepdims=True) + 1e-20
-        return chosen, self.config.routed_scaling_factor * scores / total
+        config, logits = self.config, self.in_float32(x, context.backend)
+        biases = self.bias[...], (self.bias_vl if config.vision else self.bias)[...]
+        routing = Routing(logits, *biases, context.in_image, context.valid)
+        return route(
+            routing, config.num_experts_per_tok, config.routed_scaling_factor, context.backend
+        )
 
 
 class RoutedExperts(nnx.Module):
@@ -81,8 +80,8 @@ class SharedExpert(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], backend: Backend
     ) -> Float32[Array, "tokens hidden"]:
-        gate, up = self.w1.in_float32(x, backend), self.w3.in_float32(x, backend)
-        return self.w2.in_float32(clamped_swiglu(gate, up, self.limit).astype(x.dtype), backend)
+        gate, up = apply_each([self.w1, self.w3], x, backend, jnp.float32)
+        return self.w2.in_float32(Deferred(gate.parts, x.dtype, up.parts, self.limit), backend)
 
 
 class MoE(nnx.Module):
@@ -95,13 +94,12 @@ class MoE(nnx.Module):
     @jax.named_scope("moe")
     def __call__(
         self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> Float[Array, "tokens hidden"]:
+    ) -> Float32[Array, "tokens hidden"]:
         backend = context.backend
         chosen, gates = self.gate.route(x, context)
-        chosen = jnp.where(context.valid[:, None], chosen, -1)  # Padding reads no expert.
         with jax.named_scope("routed_experts"):
             experts = functools.partial(
                 routed_experts, weights=self.experts.weights, limit=self.limit, backend=backend
             )
             routed = dispatch(context.mesh, experts, self.experts.count, x, chosen, gates)
-        return sum_shards(context.mesh, routed + self.shared_experts(x, backend)).astype(x.dtype)
+        return sum_shards(context.mesh, routed + self.shared_experts(x, backend))

@@ -12,10 +12,13 @@ from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed, RowFormat, Stored
+from pallas_kernels.deferred import Deferred
+from pallas_kernels.formats import Packed
 from pallas_kernels.indexer.common import PagedKeys, Queries
 from pallas_kernels.indexer.select import Selection, Selector, select
 from pallas_kernels.rope import Turn
+from pallas_kernels.rows import store_rows
+from pallas_kernels.rows.reference import Rows, scatter
 from sharding.layout import Layout
 
 
@@ -72,20 +75,17 @@ class PagedContext:
         ring = self.cache.open_groups
         groups: Array = jax.vmap(lambda row: self._look_back(ring, rows, row, ratio))(self._rows)
         groups, ring = lax.optimization_barrier((groups, ring))
-        self.cache = self.cache._replace(open_groups=self._remember(ring, rows))
+        self.cache = self.cache._replace(open_groups=scatter(ring, self._ring_ids(ring), rows))
         return groups
 
-    def write_groups(
-        self, kv: Float[Array, "tokens width"], keys: Float[Array, "tokens key"], ratio: int
-    ) -> None:
+    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
         pages: Pages = self.cache.pages
         closes = self.valid & (self.tokens.page >= 0) & ((self.positions + 1) % ratio == 0)
-        where = (self.tokens.page, self.positions // ratio % _rows_in(pages))
-        rows = Pages(
-            _store_like(pages.kv, COMPRESSED_FORMAT, kv),
-            _store_like(pages.index_keys, INDEX_FORMAT, keys),
-        )
-        self.cache = self.cache._replace(pages=write_rows(pages, where, rows, closes))
+        ids = self.tokens.page * _rows_in(pages) + self.positions // ratio % _rows_in(pages)
+        ids = jnp.where(closes, ids, -1)
+        _, pool = store_rows(kv, COMPRESSED_FORMAT, pages.kv, ids, self.backend)
+        _, index_keys = store_rows(keys, INDEX_FORMAT, pages.index_keys, ids, self.backend)
+        self.cache = self.cache._replace(pages=Pages(pool, index_keys))
 
     def select(
         self,
@@ -108,35 +108,35 @@ class PagedContext:
 
     def attend(
         self,
-        queries: Float[Array, "tokens heads width"],
+        queries: Deferred,
         turn: Turn,
-        kv: Float[Array, "tokens width"],
+        kv: Rows,
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,
     ) -> Float[Array, "tokens heads width"]:
-        ring = self.cache.window
-        own, last_seen = _store_like(ring, WINDOW_FORMAT, kv), self._rows
+        ring, last_seen, ids = self.cache.window, self._rows, None
         if self.draft_block:
             last_seen += self.draft_block - 1 - self._rows % self.draft_block
             window += self.draft_block
-
+        elif len(last_seen) + window <= _rows_in(ring):  # These overwrite no row that they need.
+            ids = self._ring_ids(ring)
+        own, ring = store_rows(kv, WINDOW_FORMAT, ring, ids, self.backend)
         recent = Window(ring, own, self._window_ids(ring, last_seen, window))
         selected = None if groups is None else self._selected(groups)
         out = sparse_attention(queries, turn, recent, selected, sink, self.backend)
-        if self.draft_block:
-            return out
-        # Unless the write is ordered after the reads, XLA copies the ring.
-        out, ring = lax.optimization_barrier((out, ring))
-        self.cache = self.cache._replace(window=self._remember(ring, own))
+        if ids is None and not self.draft_block:
+            # Unless the write is ordered after the reads, XLA copies the ring.
+            out, ring = lax.optimization_barrier((out, ring))
+            ring = scatter(ring, self._ring_ids(ring), own)
+        self.cache = self.cache._replace(window=ring)
         return out
 
-    def write_window(self, kv: Float[Array, "tokens width"]) -> None:
+    def write_window(self, kv: Rows) -> None:
         """Add the tokens' rows to the window without attending."""
         ring = self.cache.window
-        self.cache = self.cache._replace(
-            window=self._remember(ring, _store_like(ring, WINDOW_FORMAT, kv))
-        )
+        _, ring = store_rows(kv, WINDOW_FORMAT, ring, self._ring_ids(ring), self.backend)
+        self.cache = self.cache._replace(window=ring)
 
     @property
     def _rows(self) -> Int32[Array, " tokens"]:
@@ -154,11 +154,11 @@ class PagedContext:
             own,
         )
 
-    def _remember(self, ring: Any, own: Any) -> Any:
-        """Write the tail of each chunk, which is as much of it as the ring holds."""
+    def _ring_ids(self, ring: Any) -> Int32[Array, " tokens"]:
+        """Where the tail of each chunk goes, which is as much of it as the ring holds."""
         size = _rows_in(ring)
         in_tail = self.valid & (self.positions >= self.tokens.chunk_end - size)
-        return write_rows(ring, (self.tokens.slot, self.positions % size), own, in_tail)
+        return jnp.where(in_tail, self.tokens.slot * size + self.positions % size, -1)
 
     def _window_ids(
         self, rings: Any, last_seen: Int32[Array, " tokens"], window: int
@@ -179,22 +179,6 @@ class PagedContext:
         entry, row = jnp.divmod(jnp.maximum(groups, 0), _rows_in(pool))
         ids = self.cache.page_table[self.tokens.slot[:, None], entry] * _rows_in(pool) + row
         return Groups(pool, jnp.where((groups >= 0) & self.valid[:, None], ids, -1))
-
-
-def write_rows(
-    arrays: Any, where: tuple[Array, Array], rows: Any, wanted: Bool[Array, " tokens"]
-) -> Any:
-    """Scatter the wanted rows into each array of a tree."""
-    index = (jnp.where(wanted, where[0], -1), where[1])
-    return jax.tree.map(
-        lambda array, new: array.at[index].set(new, mode="drop", wrap_negative_indices=False),
-        arrays,
-        rows,
-    )
-
-
-def _store_like(stored: Stored, row_format: RowFormat, x: Array) -> Stored:
-    return row_format.quantize(x) if isinstance(stored, Packed) else x.astype(jnp.float32)
 
 
 def _rows_in(arrays: Any) -> int:

@@ -6,18 +6,18 @@ in the values, so no size has to fit in memory to be described.
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.dense import dense_product
+from pallas_kernels.deferred import Deferred
+from pallas_kernels.dense import dense_products
 from pallas_kernels.formats import (
     BLOCK,
     CODES_PER_WORD,
@@ -28,9 +28,11 @@ from pallas_kernels.formats import (
     dequantize_tiles,
     quantize_tiles,
 )
+from pallas_kernels.rows.reference import Norm
 from sharding.layout import Axes
 
 type Format = Literal["bfloat16", "fp8_tiles", "fp8_rows", "mxfp4"]
+type Input = Float[Array, "tokens *groups inner"] | Deferred
 
 
 class Quantized(nnx.Variable[Any]):
@@ -117,15 +119,21 @@ class Linear(Matrix):
     def __init__(self, inner: int, out: int, axes: Axes, format: Format = "fp8_tiles") -> None:
         super().__init__((out, inner), axes, format)
 
-    def __call__(
-        self, x: Float[Array, "tokens *groups inner"], backend: Backend
-    ) -> Float[Array, "tokens out"]:
-        return self.in_float32(x, backend).astype(x.dtype)
+    def __call__(self, x: Input, backend: Backend) -> Float[Array, "tokens out"]:
+        return self.deferred(x, backend).value()
 
-    def in_float32(
-        self, x: Float[Array, "tokens *groups inner"], backend: Backend
-    ) -> Float32[Array, "tokens out"]:
-        return dense_product(x.reshape(len(x), -1, x.shape[-1]), self.stored, backend)
+    def deferred(self, x: Input, backend: Backend) -> Deferred:
+        return apply_each([self], x, backend, x.dtype)[0]
+
+    def in_float32(self, x: Input, backend: Backend) -> Float32[Array, "tokens out"]:
+        return apply_each([self], x, backend, jnp.float32)[0].value()
+
+
+def apply_each(
+    linears: Sequence[Linear], x: Input, backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    """On a GPU, this is one launch."""
+    return dense_products(Deferred.of(x), [each.stored for each in linears], backend, dtype)
 
 
 class RMSNorm(nnx.Module):
@@ -133,11 +141,9 @@ class RMSNorm(nnx.Module):
         self.weight = declare("BF16", (width,))
         self.eps = eps
 
+    @property
+    def operand(self) -> Norm:
+        return Norm(self.weight[...], self.eps)
+
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        wide = x.astype(jnp.float32)
-        weight: Array = self.weight[...].astype(jnp.float32)
-        return (wide * inverse_rms(wide, self.eps)[..., None] * weight).astype(x.dtype)
-
-
-def inverse_rms(x: Float32[Array, "*rows width"], eps: float) -> Float32[Array, "*rows"]:
-    return lax.rsqrt(jnp.square(x).mean(-1) + eps)
+        return self.operand(x)

@@ -17,10 +17,11 @@ from flashjax.model.attention import Attention
 from flashjax.model.compressor import Compressor
 from flashjax.model.context import Carry, Context
 from flashjax.model.engram import Engram, EngramInput
-from flashjax.model.hyper import HyperConnection, collapse
+from flashjax.model.hyper import HyperConnection
 from flashjax.model.indexer import Indexer
 from flashjax.model.moe import MoE
 from flashjax.model.parameters import RMSNorm
+from pallas_kernels.hyper.reference import sublayer_input
 from sharding.collectives import look_up
 from sharding.layout import Layout
 from sharding.mesh import ONE_DEVICE
@@ -47,7 +48,8 @@ def embed(
     return Carry(
         stream=embeddings[:, None].repeat(copies, 1),
         pre=jnp.zeros((tokens, copies), jnp.float32).at[:, 0].set(1),
-        output=embeddings,
+        input=embeddings,
+        output=jnp.zeros(embeddings.shape, jnp.float32),
         groups=jnp.full((tokens, config.index_topk), -1, jnp.int32),
         candidates=jnp.zeros((tokens, config.candidate_topk_blocks), jnp.int32),
         taps=jnp.zeros((tokens, len(config.dspark_target_layer_ids), config.hidden_size), dtype),
@@ -64,36 +66,35 @@ def tap(_: None, carry: Carry, context: Context, __: None) -> Carry:
     return carry._replace(taps=jnp.concatenate([carry.taps[:, 1:], mean], 1))
 
 
-def compress(
-    modules: tuple[RMSNorm, Compressor, Indexer], carry: Carry, context: Context, _: None
-) -> Carry:
-    norm, compressor, indexer = modules
-    indexer.write_groups(compressor(_input(norm, carry, context), context), context)
+def enter(norm: RMSNorm, carry: Carry, context: Context, _: None) -> Carry:
+    """Where no `connect` has made a layer's input: at the start, and after Engram."""
+    return carry._replace(
+        input=sublayer_input(carry.stream, carry.pre, norm.operand, context.valid)
+    )
+
+
+def compress(modules: tuple[Compressor, Indexer], carry: Carry, context: Context, _: None) -> Carry:
+    compressor, indexer = modules
+    indexer.write_groups(compressor(carry.input, context), context)
     return carry
 
 
-def select(
-    modules: tuple[RMSNorm, Attention, Indexer], carry: Carry, context: Context, _: None
+def select(modules: tuple[Attention, Indexer], carry: Carry, context: Context, _: None) -> Carry:
+    attention, indexer = modules
+    latent, _rows = attention.project(carry.input, context)
+    return indexer(carry.input, latent, carry, context)
+
+
+def attend(attention: Attention, carry: Carry, context: Context, _: None) -> Carry:
+    return carry._replace(output=attention(carry.input, carry.groups, context))
+
+
+def feed_forward(moe: MoE, carry: Carry, context: Context, _: None) -> Carry:
+    return carry._replace(output=moe(carry.input, context))
+
+
+def connect(
+    modules: tuple[HyperConnection, RMSNorm], carry: Carry, context: Context, _: None
 ) -> Carry:
-    norm, attention, indexer = modules
-    x = _input(norm, carry, context)
-    return indexer(x, attention.query_latent(x, context.backend), carry, context)
-
-
-def attend(modules: tuple[RMSNorm, Attention], carry: Carry, context: Context, _: None) -> Carry:
-    norm, attention = modules
-    return carry._replace(output=attention(_input(norm, carry, context), carry.groups, context))
-
-
-def feed_forward(modules: tuple[RMSNorm, MoE], carry: Carry, context: Context, _: None) -> Carry:
-    norm, moe = modules
-    return carry._replace(output=moe(_input(norm, carry, context), context))
-
-
-def connect(connection: HyperConnection, carry: Carry, context: Context, _: None) -> Carry:
-    return connection(carry, context.backend)
-
-
-def _input(norm: RMSNorm, carry: Carry, context: Context) -> Float[Array, "tokens hidden"]:
-    """A sublayer's. Padding is zeros, which the CPU's kernels skip."""
-    return jnp.where(context.valid[:, None], norm(collapse(carry)), 0)
+    connection, norm = modules
+    return connection(carry, norm, context)

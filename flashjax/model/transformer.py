@@ -15,11 +15,10 @@ from tokenizers import Tokenizer
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
 from flashjax.model import stages
-from flashjax.model.block import Block
+from flashjax.model.block import Block, stages_of
 from flashjax.model.context import Carry
 from flashjax.model.dspark import Drafter
 from flashjax.model.engram import EngramInput, HashConstants, HostTable, traced_row_ids
-from flashjax.model.hyper import collapse
 from flashjax.model.parameters import Linear, Matrix, RMSNorm, declare
 from flashjax.model.stages import Stage
 from flashjax.model.vision import Aligner, VisionTower
@@ -78,7 +77,7 @@ class Transformer(nnx.Module):
             )
 
     def stages(self) -> list[Stage]:
-        return [stage for block in self.layers for stage in block.stages()]
+        return stages_of(self.layers, self.norm)
 
     def __call__(
         self, token_ids: Integer[ArrayLike, "*batch tokens"]
@@ -94,10 +93,12 @@ class Transformer(nnx.Module):
             lookup = lookups[layer] if run is stages.recall else None
             carry, context = _run_stage(run, modules, carry, context, lookup)
         in_range = ((ids >= 0) & (ids < self.config.vocab_size)).all()
-        return jnp.where(in_range, _logits(self.norm, self.head, carry, numerics.backend), jnp.nan)
+        return jnp.where(in_range, _logits(self.head, carry, numerics.backend), jnp.nan)
 
     def dequantize(self) -> None:
-        """Hold every weight as a float32 parameter, which `grad` can reach."""
+        """Hold every weight as a float32 parameter, which `grad` can reach through XLA."""
+        backend = Backend("xla", self.numerics.backend.platform)
+        self.numerics = dataclasses.replace(self.numerics, backend=backend)
         for _, node in list(nnx.iter_graph(self)):
             if isinstance(node, Matrix):
                 node.dequantize()
@@ -144,6 +145,6 @@ def _run_stage(
     return run(modules, carry, context, lookup), context
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _logits(norm: RMSNorm, head: Linear, carry: Carry, backend: Backend) -> Array:
-    return head.in_float32(norm(collapse(carry)), backend)
+@functools.partial(jax.jit, static_argnums=2)
+def _logits(head: Linear, carry: Carry, backend: Backend) -> Array:
+    return head.in_float32(carry.input, backend)

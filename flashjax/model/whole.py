@@ -13,9 +13,11 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend, contract
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import RowFormat
 from pallas_kernels.indexer.select import Selection, Selector
 from pallas_kernels.rope import Turn
+from pallas_kernels.rows.reference import Rows
 from sharding.layout import Layout
 
 
@@ -49,13 +51,11 @@ class WholeContext:
     ) -> Float32[Array, "tokens ratio width"]:
         return rows[jnp.maximum(jnp.arange(self.length)[:, None] + jnp.arange(1 - ratio, 1), 0)]
 
-    def write_groups(
-        self, kv: Float[Array, "tokens width"], keys: Float[Array, "tokens key"], ratio: int
-    ) -> None:
+    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
         # A last group that is still open is never visible, and keeps the arrays from being empty.
         closers = jnp.minimum(jnp.arange(0, self.length, ratio) + ratio - 1, self.length - 1)
-        self.kv = self._round(COMPRESSED_FORMAT, kv[closers])
-        self.index_keys = self._round(INDEX_FORMAT, keys[closers])
+        self.kv = self._round(COMPRESSED_FORMAT, kv.value()[closers])
+        self.index_keys = self._round(INDEX_FORMAT, keys.value()[closers])
 
     def select(
         self,
@@ -82,19 +82,19 @@ class WholeContext:
 
     def attend(
         self,
-        queries: Float[Array, "tokens heads width"],
+        queries: Deferred,
         turn: Turn,
-        kv: Float[Array, "tokens width"],
+        kv: Rows,
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,
     ) -> Float[Array, "tokens heads width"]:
-        rows, seen = self._round(WINDOW_FORMAT, kv), self.sees_window(window)
+        rows, seen = self._round(WINDOW_FORMAT, kv.value()), self.sees_window(window)
         if groups is not None:
             assert self.kv is not None
             rows = jnp.concatenate([rows, self.kv])
             seen = jnp.concatenate([seen, self.sees_selection(groups)], 1)
-        scores = contract("thd,rd->thr", turn(queries), rows) * queries.shape[-1] ** -0.5
+        scores = contract("thd,rd->thr", turn(queries.value()), rows) * queries.shape[-1] ** -0.5
         weights = self.weigh(scores, seen, sink).astype(rows.dtype)
         return turn.back(contract("thr,rd->thd", weights, rows).astype(queries.dtype))
 

@@ -2,14 +2,15 @@
 
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention import cpp, reference
+from pallas_kernels.attention import cpp, gpu, reference
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.rope import Turn
 
 
 def sparse_attention(
-    queries: Float[Array, "tokens heads width"],
+    queries: Deferred,
     turn: Turn,
     window: Window,
     groups: Groups | None,
@@ -20,6 +21,7 @@ def sparse_attention(
 
     Each row is both key and value. Rows that no id names may hold anything, NaN included.
     """
-    if backend.kernels == "cpp":
-        return cpp.attend(queries, turn, window, groups, sink, backend)
-    return reference.attend(queries, turn, window, groups, sink, backend)
+    if backend.kernels == "pallas":
+        return gpu.attend(queries, turn, window, groups, sink, backend)
+    attend = cpp.attend if backend.kernels == "cpp" else reference.attend
+    return attend(queries.value(), turn, window, groups, sink, backend)

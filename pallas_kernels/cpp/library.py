@@ -64,7 +64,9 @@ def call(
         vmap_method="sequential",
         input_output_aliases={0: 0} if in_place else None,
     )
-    return function(*operands, instructions=backend.instructions, **attributes)
+    # With JAX's 64-bit types on, an id may have been widened.
+    operands = tuple(a.astype(jnp.int32) if a.dtype == jnp.int64 else a for a in operands)
+    return function(*operands, instructions=backend.target, **attributes)
 
 
 def data_and_scale(stored: Stored) -> tuple[Any, Any]:

@@ -23,8 +23,8 @@ void share_out(Threads& threads, int64_t tasks, int64_t multiplications, F task)
 
 // As many as still leave each thread several strips.
 inline int rows_in_a_strip(const Threads& threads, int64_t rows) {
-  return std::clamp<int64_t>(rows / (8 * threads.count()) / kTileColumns * kTileColumns,
-                             std::max(kBlock, kTileColumns), kMostRows);
+  constexpr int kUnit = std::max(kBlock, kTileColumns);  // The SwiGLU is packed in whole blocks.
+  return std::clamp<int64_t>(rows / (8 * threads.count()) / kUnit * kUnit, kUnit, kMostRows);
 }
 
 // Rows of activations in an arithmetic's words.

@@ -9,10 +9,11 @@ from pallas_kernels.dense import reference
 from pallas_kernels.formats import BLOCK, Stored
 
 
-def takes(x: Float[Array, "tokens groups inner"], out: int) -> bool:
+def takes(x: Float[Array, "tokens groups inner"], data: Array) -> bool:
     """It works in whole blocks. Of the release, only the patch embedding has others."""
     _, groups, inner = x.shape
-    return inner % BLOCK == 0 and (groups == 1 or out % (groups * BLOCK) == 0)
+    whole = inner % BLOCK == 0 and (groups == 1 or len(data) % (groups * BLOCK) == 0)
+    return whole and data.dtype not in (jnp.float16, jnp.float64)
 
 
 def product(

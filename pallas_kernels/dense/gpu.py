@@ -1,27 +1,82 @@
-"""The FP8 product as `lax.scaled_dot`, which XLA fuses: no expanded weight is written to memory."""
+"""The FP8 product as a Pallas kernel. One launch takes several weights that share their input.
 
+A few tokens would leave most of the GPU idle, so the inner dimension is then split too. The parts
+are left for the reader to add: atomics would add them in an order that varies.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
-from jaxtyping import Array, BFloat16, Float32
 
+from pallas_kernels.access import stretch, write
+from pallas_kernels.backend import Backend, launch
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import BLOCK, Packed
+from pallas_kernels.registers import multiply, quotient, steps_of
+from pallas_kernels.tiles import Tile, split_to_fill, tile_for
 
 
-def product(
-    x: BFloat16[Array, "tokens groups inner"], weight: Packed
-) -> Float32[Array, "tokens out"]:
-    tokens, groups, _ = x.shape
-
-    def by_group(codes: Array, dtype: DTypeLike) -> Array:
-        values = lax.bitcast_convert_type(codes, dtype)
-        return values.reshape(groups, -1, codes.shape[1]).swapaxes(1, 2)
-
-    out = lax.scaled_dot(
-        x.swapaxes(0, 1),
-        by_group(weight.data, jnp.float8_e4m3fn),
-        rhs_scale=by_group(weight.scale.repeat(BLOCK, 0)[: len(weight.data)], jnp.float8_e8m0fnu),
-        dimension_numbers=(((2,), (1,)), ((0,), (0,))),
-        preferred_element_type=jnp.float32,
+def products(
+    x: Deferred, weights: Sequence[Packed], backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    (tokens, width), inner = x.shape, weights[0].data.shape[1]
+    groups, heights = width // inner, [len(weight.data) for weight in weights]
+    x = x.if_small()
+    tile = tile_for(
+        backend,
+        "fp8" if len(x.parts) == 1 else "fp8_of_parts",
+        tokens,
+        (sum(heights), inner),
+        x.dtype,
     )
-    return out.swapaxes(0, 1).reshape(tokens, -1)
+    tile = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
+    strips = [groups * pl.cdiv(height // groups, tile.rows) for height in heights]
+    grid = pl.cdiv(tokens, tile.tokens), sum(strips)
+    parts, each = split_to_fill(backend, tile, grid[0] * grid[1], pl.cdiv(inner, tile.inner))
+    results = launch(
+        functools.partial(_kernel, tile=tile, strips=strips, each=each),
+        *(x, tuple(weights)),
+        out=[
+            jax.ShapeDtypeStruct((parts, tokens, height), dtype if parts == 1 else jnp.float32)
+            for height in heights
+        ],
+        grid=(*grid, parts),  # Neighbours share their weights, and so find them in the cache.
+        tile=tile,
+        name="fp8_product",
+        backend=backend,
+    )
+    return [Deferred(result, dtype) for result in results]
+
+
+def _kernel(
+    x: Deferred, weights: Any, outs: Any, *, tile: Tile, strips: list[int], each: int
+) -> None:
+    tokens = stretch(pl.program_id(0), tile.tokens, x.shape[0])
+    program, part = pl.program_id(1), pl.program_id(2)
+
+    def run(weight: Any, out: Any, strip: jax.Array) -> None:
+        height, inner = weight.data.shape
+        group_rows = height // (x.shape[1] // inner)
+        in_group = pl.cdiv(group_rows, tile.rows)
+        group = quotient(strip, in_group) if group_rows < height else 0
+        rows = stretch(strip - group * in_group, tile.rows, group_rows).plus(group * group_rows)
+        (product,) = multiply(
+            [weight],
+            rows,
+            lambda columns: x.read(tokens, columns.plus(group * inner)),
+            steps_of(part, each, pl.cdiv(inner, tile.inner)),
+            tile.tokens,
+            tile.inner,
+        )
+        write(out, part, tokens, rows, value=product)
+
+    borders = itertools.pairwise(itertools.accumulate(strips, initial=0))
+    for weight, out, (first, end) in zip(weights, outs, borders, strict=True):
+        own = len(weights) == 1 or (program >= first) & (program < end)
+        pl.when(own)(functools.partial(run, weight, out, program - first))

@@ -22,5 +22,5 @@ def routed_experts(
     if backend.kernels == "cpp" or isinstance(weights, cpp.MappedExperts):
         return cpp.packed_experts(x, chosen, gates, weights, limit, backend)
     if backend.kernels == "pallas":
-        return gpu.packed_experts(x, chosen, gates, weights, limit, interpret=backend.on_cpu)
+        return gpu.packed_experts(x, chosen, gates, weights, limit, backend)
     return reference.packed_experts(x, chosen, gates, weights, limit)

@@ -1,8 +1,7 @@
-"""What every form of the expert product shares: sorting tokens into tiles, and the activation."""
+"""What every form of the expert product shares: sorting tokens into tiles, and back."""
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -49,10 +48,3 @@ def combine(
     """Each token's weighted sum. Rows that no pair owns may hold anything."""
     outputs = jnp.where(tiles.row[..., None] >= 0, rows[tiles.row], 0)
     return (outputs.astype(jnp.float32) * gates[..., None]).sum(1)
-
-
-def clamped_swiglu(
-    gate: Float32[Array, "*shape"], up: Float32[Array, "*shape"], limit: float
-) -> Float32[Array, "*shape"]:
-    gate = jnp.minimum(gate, limit)
-    return gate * jax.lax.logistic(gate) * jnp.clip(up, -limit, limit)

@@ -1,37 +1,36 @@
 """The expert product as two Pallas kernels: gate and up with the SwiGLU, then down.
 
-A program takes one tile of tokens, all bound for one expert, and a run of that expert's rows.
-The weights are the left operand, so that the few tokens of a decode step still get the wide
-matrix instructions, and they are dequantised in registers.
+A program takes a tile of (token, expert) pairs, all of one expert, and a run of that expert's
+rows. Many pairs are sorted into tiles first. With few, each program finds its own, which saves the
+sort's launches.
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from pallas_kernels.backend import launch
-from pallas_kernels.experts.common import ExpertWeights, clamped_swiglu, combine, sort_into_tiles
-from pallas_kernels.formats import BLOCK, CODES_PER_WORD, E2M1_SHORTFALL, Packed
-from pallas_kernels.registers import dot_rows, expand_mxfp4
+from pallas_kernels.access import Lanes, every, picked, read, stretch, write
+from pallas_kernels.backend import Backend, launch
+from pallas_kernels.deferred import Deferred, clamped_swiglu
+from pallas_kernels.experts.common import ExpertWeights, Tiles, combine, sort_into_tiles
+from pallas_kernels.formats import BLOCK, Packed
+from pallas_kernels.registers import multiply, quotient, steps_of
+from pallas_kernels.tiles import Tile, split_to_fill, tile_for
 
-
-class Tiling(NamedTuple):
-    tokens: int
-    out: int
-    inner: int
-    num_warps: int
-    num_stages: int
+FEW_PAIRS = 256
 
 
-DECODE = Tiling(tokens=16, out=64, inner=128, num_warps=4, num_stages=3)
-PREFILL = Tiling(tokens=64, out=128, inner=64, num_warps=8, num_stages=3)
-FLOAT32 = Tiling(tokens=16, out=64, inner=32, num_warps=4, num_stages=1)  # No matrix instructions.
+class _Work(NamedTuple):
+    """One program's."""
+
+    exists: Bool[Array, ""]
+    expert: Int32[Array, ""]
+    tokens: Lanes
+    pairs: Lanes  # Their rows in the results.
 
 
 def packed_experts(
@@ -40,70 +39,98 @@ def packed_experts(
     gates: Float32[Array, "tokens active"],
     weights: ExpertWeights,
     limit: float,
-    interpret: bool,
+    backend: Backend,
 ) -> Float32[Array, "tokens hidden"]:
-    experts = len(weights.gate.data)
-    tiling = DECODE if chosen.size <= experts * DECODE.tokens else PREFILL
-    if x.dtype == jnp.float32:
-        tiling = FLOAT32
-    tiles = sort_into_tiles(chosen, experts, tiling.tokens)
+    (experts, width, _), (tokens, hidden), active = (
+        weights.gate.data.shape,
+        x.shape,
+        chosen.shape[1],
+    )
+    shape = experts, width, hidden
+    tile = tile_for(backend, "experts", pl.cdiv(chosen.size, experts), shape, x.dtype)
+    tiles = sort_into_tiles(chosen, experts, tile.tokens) if chosen.size > FEW_PAIRS else None
+    programs, rows = (len(tiles.expert), len(tiles.token)) if tiles else (chosen.size,) * 2
+    plan = chosen.reshape(-1) if tiles is None else tiles._replace(used=tiles.used[None], row=None)  # type: ignore[arg-type]
 
-    def run(name: str, inputs: Array, token: Array | None, *stacks: Packed) -> Array:
-        out, inner = stacks[0].data.shape[1], inputs.shape[1]
-        # Widths are multiples of 32, so a smaller tile always fits and no load needs a mask.
-        fitted = tiling._replace(out=math.gcd(out, tiling.out), inner=math.gcd(inner, tiling.inner))
+    def run(name: str, inputs: Deferred, *stacks: Packed) -> list[Array]:
+        out, inner, gated = stacks[0].data.shape[1], inputs.shape[1], len(stacks) == 2
+        fitted = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
+        strips, steps = pl.cdiv(out, tile.rows), pl.cdiv(inner, fitted.inner)
+        busy = strips * min(programs, experts)
+        parts, each = (
+            split_to_fill(backend, tile, busy, steps) if gated and not tiles else (1, steps)
+        )
+        whole, partial = (jax.ShapeDtypeStruct((parts, rows, out), t) for t in (x.dtype, "float32"))
         return launch(
-            functools.partial(_kernel, tiling=fitted, limit=limit),
-            *(tiles.used[None], tiles.expert, token, inputs, stacks),
-            out=jax.ShapeDtypeStruct((len(tiles.token), out), x.dtype),
-            out_block=pl.BlockSpec((fitted.tokens, fitted.out), lambda part, tile: (tile, part)),
-            grid=(out // fitted.out, len(tiles.expert)),
-            num_warps=fitted.num_warps,
-            num_stages=fitted.num_stages,
+            functools.partial(_kernel, tile=fitted, each=each, limit=limit, active=active),
+            *(plan, inputs, jax.tree.map(lambda a: a.reshape(experts * out, -1), stacks)),
+            out=[whole] if parts == 1 else [partial] * 2,
+            grid=(strips, programs, parts),
+            tile=fitted,
             name=name,
-            interpret=interpret,
+            backend=backend,
         )
 
-    inner = run("experts_swiglu", x, tiles.token, weights.gate, weights.up)
-    return combine(run("experts_down", inner, None, weights.down), tiles, gates)
+    gate, *up = run("experts_swiglu", Deferred.of(x), weights.gate, weights.up)
+    inner = Deferred(gate, x.dtype, *up, limit=limit)
+    ((outputs,),) = run("experts_down", inner, weights.down)
+    if tiles:
+        return combine(outputs, tiles, gates)
+    outputs = jnp.where(chosen[..., None] >= 0, outputs.reshape(tokens, active, hidden), 0)
+    # Written out, so that XLA fuses it with what follows.
+    return jnp.asarray(sum(outputs[:, i] * gates[:, i, None] for i in range(active)))
+
+
+def _sorted_work(tiles: Any, index: Array, size: int) -> _Work:
+    rows = stretch(index, size, tiles.token.shape[0])
+    exists = index < read(tiles.used, 0)
+    return _Work(exists, read(tiles.expert, index), Lanes(read(tiles.token, rows)), rows)
+
+
+def _found_work(chosen: Any, index: Array, size: int, active: int) -> _Work:
+    """Of an expert's pairs, every `size`th leads a tile: itself and those that follow."""
+    expert, pairs = read(chosen, index), every(chosen.shape[0])
+    same = read(chosen, pairs, other=-1) == expert
+    before = (same & (pairs.ids < index)).sum()
+    place = jnp.where(same, jnp.cumsum(same.astype(jnp.int32)) - 1 - before, -1)
+    found = jnp.where(place[None] == jnp.arange(size)[:, None], pairs.ids[None], -1).max(1)
+    exists = (expert >= 0) & (before & (size - 1) == 0)
+    return _Work(
+        exists, expert, picked(quotient(found, active), found >= 0), picked(found, found >= 0)
+    )
 
 
 def _kernel(
-    used: Any,
-    experts: Any,
-    token: Any,
-    x: Any,
-    stacks: tuple[Any, ...],
-    out: Any,
+    plan: Any,
+    x: Deferred,
+    stacks: Any,
+    outs: Any,
     *,
-    tiling: Tiling,
+    tile: Tile,
+    each: int,
     limit: float,
+    active: int,
 ) -> None:
-    """Two stacks give their SwiGLU and one its product. Without `token`, x is in tiles already."""
-    weight_rows = pl.ds(pl.program_id(0) * tiling.out, tiling.out)
-    tile = pl.program_id(1)
+    """Two stacks take tokens and give their SwiGLU, or its parts. One takes that."""
+    strip, index, part = map(pl.program_id, range(3))
+    if isinstance(plan, Tiles):
+        work = _sorted_work(plan, index, tile.tokens)
+    else:
+        work = _found_work(plan, index, tile.tokens, active)
 
-    @pl.when(tile < used[0])
+    @pl.when(work.exists)
     def _() -> None:
-        expert = experts[tile]
-        rows = pl.ds(tile * tiling.tokens, tiling.tokens)
-        x_rows = rows if token is None else token[rows]
-
-        def accumulate(step: Array, sums: list[Array]) -> list[Array]:
-            def stretch(elements_each: int) -> Any:
-                size = tiling.inner // elements_each
-                return pl.ds(step * size, size)
-
-            inputs = x[x_rows, stretch(1)]
-            totals = []
-            for stack, total in zip(stacks, sums, strict=True):
-                words = stack.data[expert, weight_rows, stretch(CODES_PER_WORD)]
-                scale = stack.scale[expert, weight_rows, stretch(BLOCK)]
-                totals.append(total + dot_rows(expand_mxfp4(words, scale, x.dtype), inputs))
-            return totals
-
-        zeros = [jnp.zeros((tiling.out, tiling.tokens), jnp.float32) for _ in stacks]
-        sums = lax.fori_loop(0, x.shape[1] // tiling.inner, accumulate, zeros)
-        sums = [total * E2M1_SHORTFALL for total in sums]
-        result = clamped_swiglu(sums[0], sums[1], limit) if len(sums) == 2 else sums[0]
-        out[...] = result.astype(out.dtype).T
+        height, sources = outs[0].shape[2], work.tokens if len(stacks) == 2 else work.pairs
+        rows = stretch(strip, tile.rows, height)
+        sums = multiply(
+            stacks,
+            rows.plus(work.expert * height),
+            functools.partial(x.read, sources),
+            steps_of(part, each, pl.cdiv(x.shape[1], tile.inner)),
+            tile.tokens,
+            tile.inner,
+        )
+        if len(outs) < len(sums):
+            sums = [clamped_swiglu(sums[0], sums[1], limit)]
+        for out, total in zip(outs, sums, strict=True):
+            write(out, part, work.pairs, rows, value=total)

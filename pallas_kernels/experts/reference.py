@@ -7,8 +7,9 @@ from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import contract, largest_divisor
+from pallas_kernels.deferred import clamped_swiglu
 from pallas_kernels.dense.cpu import BLOCK_ELEMENTS
-from pallas_kernels.experts.common import ExpertWeights, clamped_swiglu, combine, sort_into_tiles
+from pallas_kernels.experts.common import ExpertWeights, combine, sort_into_tiles
 from pallas_kernels.formats import (
     BLOCK,
     CODES_PER_WORD,

@@ -1,21 +1,28 @@
-"""Hyper-connections: writing a sublayer's output into the copies of the stream."""
+"""Hyper-connections: writing a sublayer's output into the stream, and reading the next's input."""
 
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import BLOCK
-from pallas_kernels.hyper import cpp, reference
-from pallas_kernels.hyper.reference import HyperSettings, HyperWeights
+from pallas_kernels.hyper import cpp, gpu, reference
+from pallas_kernels.hyper.reference import HyperSettings, HyperWeights, Seam
+from pallas_kernels.rows.reference import Norm
 
 
-def connect(
+def seam(
     stream: Float[Array, "tokens copies hidden"],
-    output: Float[Array, "tokens hidden"],
+    output: Float32[Array, "tokens hidden"],
     weights: HyperWeights,
     settings: HyperSettings,
+    norm: Norm,
+    valid: Bool[Array, " tokens"],
     backend: Backend,
-) -> tuple[Float[Array, "tokens copies hidden"], Float32[Array, "tokens copies"]]:
-    """The new stream, and how the next sublayer mixes its copies."""
+) -> Seam:
+    """`norm` is the next sublayer's."""
+    if backend.kernels == "pallas":
+        return gpu.seam(stream, output, weights, settings, norm, valid, backend)
     if backend.kernels == "cpp" and stream.shape[2] % BLOCK == 0:
-        return cpp.connect(stream, output, weights, settings, backend)
-    return reference.connect(stream, output, weights, settings)
+        stream, pre = cpp.connect(stream, output, weights, settings, backend)
+    else:
+        stream, pre = reference.connect(stream, output, weights, settings)
+    return Seam(stream, pre, reference.sublayer_input(stream, pre, norm, valid))

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import contract
+from pallas_kernels.rows.reference import Norm, inverse_rms
 
 
 class HyperWeights(NamedTuple):
@@ -28,13 +29,19 @@ class Mixes(NamedTuple):
     comb: Float32[Array, "tokens source target"]
 
 
+class Seam(NamedTuple):
+    stream: Float[Array, "tokens copies hidden"]
+    pre: Float32[Array, "tokens copies"]
+    input: Float[Array, "tokens hidden"]  # The next sublayer's.
+
+
 def mixes(
     stream: Float[Array, "tokens copies hidden"], weights: HyperWeights, settings: HyperSettings
 ) -> Mixes:
     copies, eps = stream.shape[1], settings.eps
     flat = stream.reshape(len(stream), -1).astype(jnp.float32)
     raw = contract("tv,mv->tm", flat, weights.fn)
-    raw *= lax.rsqrt(jnp.square(flat).mean(-1, keepdims=True) + settings.norm_eps)
+    raw *= inverse_rms(flat, settings.norm_eps)[:, None]
     scale = weights.scale[jnp.minimum(jnp.arange(raw.shape[1]) // copies, 2)]
     pre, post, comb = jnp.split(raw * scale + weights.base, [copies, 2 * copies], 1)
 
@@ -58,3 +65,20 @@ def connect(
     for source in range(stream.shape[1]):
         written += comb[:, source, :, None] * stream[:, source, None]
     return written.astype(stream.dtype), pre
+
+
+def collapse(
+    stream: Float[Array, "tokens copies hidden"], pre: Float32[Array, "tokens copies"]
+) -> Float[Array, "tokens hidden"]:
+    terms = (pre[:, i, None] * stream[:, i] for i in range(pre.shape[1]))
+    return jnp.asarray(sum(terms), stream.dtype)
+
+
+def sublayer_input(
+    stream: Float[Array, "tokens copies hidden"],
+    pre: Float32[Array, "tokens copies"],
+    norm: Norm,
+    valid: Bool[Array, " tokens"],
+) -> Float[Array, "tokens hidden"]:
+    """Padding is zeros, which the CPU's kernels skip."""
+    return jnp.where(valid[:, None], norm(collapse(stream, pre)), 0)

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float32, Int32
 from pallas_kernels.backend import Backend, largest_divisor
 from pallas_kernels.indexer import cpp, gpu, reference
 from pallas_kernels.indexer.common import NEVER_VISIBLE, PagedKeys, Queries, groups_at
+from pallas_kernels.indexer.top_k import top_k
 
 TILE_ROWS = 256
 FIRST_SPAN = 1024
@@ -45,9 +46,13 @@ class _Best(NamedTuple):
     def empty(cls, rows: int, k: int) -> "_Best":
         return cls(jnp.full((rows, k), -jnp.inf, jnp.float32), jnp.zeros((rows, k), jnp.int32))
 
-    def merge(self, scores: Float32[Array, "rows new"], first_id: Array) -> "_Best":
-        k = self.ids.shape[1]
-        scores, index = lax.top_k(jnp.concatenate([self.scores, scores], 1), k)
+    def merge(
+        self, scores: Float32[Array, "rows new"], first_id: Array, backend: Backend
+    ) -> "_Best":
+        k, both = self.ids.shape[1], jnp.concatenate([self.scores, scores], 1)
+        scores, index = (
+            top_k(both, k, backend) if backend.kernels == "pallas" else lax.top_k(both, k)
+        )
         kept = jnp.take_along_axis(self.ids, index, 1, mode="clip")
         return _Best(scores, jnp.where(index < k, kept, first_id + index - k))
 
@@ -55,12 +60,7 @@ class _Best(NamedTuple):
 def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backend) -> Selection:
     rows = len(queries.slot)
     tile_rows = largest_divisor(rows, TILE_ROWS)
-    score: Callable[..., Array] = reference.score
-    if backend.kernels == "pallas":
-        score = functools.partial(gpu.score, interpret=backend.on_cpu)
-    elif backend.kernels == "cpp":
-        score = functools.partial(cpp.score, backend=backend)
-    select_tile = functools.partial(_select_tile, score, keys, selector)
+    select_tile = functools.partial(_select_tile, keys, selector, backend)
     if tile_rows == rows:
         return select_tile(queries)
     tiles = jax.tree.map(lambda a: a.reshape(-1, tile_rows, *a.shape[1:]), queries)
@@ -68,8 +68,13 @@ def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backe
 
 
 def _select_tile(
-    score: Callable[..., Array], keys: PagedKeys, selector: Selector, queries: Queries
+    keys: PagedKeys, selector: Selector, backend: Backend, queries: Queries
 ) -> Selection:
+    score: Callable[..., Array] = reference.score
+    if backend.kernels != "xla":
+        score = functools.partial(
+            gpu.score if backend.kernels == "pallas" else cpp.score, backend=backend
+        )
     rows, block_size = len(queries.slot), selector.block_size
     most_columns = keys.page_table.shape[1] * jax.tree.leaves(keys.pool)[0].shape[1]
     if queries.candidates is not None:
@@ -86,8 +91,10 @@ def _select_tile(
             scores = jnp.where(scores == 0, 0.0, scores)  # top_k ranks +0 above -0.
             if blocks is not None:
                 first = step * (span // block_size)
-                blocks = blocks.merge(_block_scores(scores, first, queries, block_size), first)
-            return groups.merge(scores, step * span), blocks
+                blocks = blocks.merge(
+                    _block_scores(scores, first, queries, block_size), first, backend
+                )
+            return groups.merge(scores, step * span, backend), blocks
 
         start = _Best.empty(rows, selector.groups)
         groups, blocks = lax.fori_loop(
@@ -96,6 +103,9 @@ def _select_tile(
             visit,
             (start, _Best.empty(rows, selector.blocks) if ranks_blocks else None),
         )
+        if backend.kernels == "pallas":  # Its winners come in the order of their columns.
+            scores, order = lax.top_k(groups.scores, selector.groups)
+            groups = _Best(scores, jnp.take_along_axis(groups.ids, order, 1))
         chosen = groups_at(groups.ids, queries.candidates, block_size)
         candidates = None
         if blocks is not None:

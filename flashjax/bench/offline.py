@@ -1,0 +1,89 @@
+"""Compiling every kernel of a model's step for GPUs that are not there.
+
+The kernels are found by lowering the engine's own stages, so the list cannot fall behind the model.
+"""
+
+import functools
+import itertools
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+
+from flashjax.bench.metrics import Row
+from flashjax.cache.layout import CacheLayout
+from flashjax.checkpoint.weights import spread_abstract_weights
+from flashjax.config import ModelConfig
+from flashjax.engine.batch import BatchBuilder
+from flashjax.engine.forward import Forward, run_calls
+from flashjax.model.transformer import Numerics, Transformer
+from flashjax.placement import check_layout
+from flashjax.report import progress
+from pallas_kernels import offline
+from pallas_kernels.backend import Backend
+from sharding.layout import EVERY, Layout
+from sharding.mesh import Mesh
+
+_SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's cache, whose rows are past 4 GiB.
+
+
+def calls_of(
+    config: ModelConfig, target: str, tensor: int, tokens: int, dtype: str = "bfloat16"
+) -> list[offline.Call]:
+    """The distinct kernels of a step. In float32, the cache is float32 too."""
+    devices: Any = offline.abstract_mesh(target, (1, tensor), EVERY)
+    mesh, packed = Mesh(tensor=tensor, devices=devices if tensor > 1 else None), dtype != "float32"
+    model = Transformer(config, Numerics(dtype, packed, Backend("pallas", "gpu", target), mesh))
+    check_layout(model, Layout(tensor=tensor))
+    spread_abstract_weights(model)
+    block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
+    length, drafts = config.max_position_embeddings, bool(config.draft_layers)
+    pages = _PAGES if packed else _PAGES // 32
+    cache = CacheLayout(config, packed, block_size, pages, _SLOTS, length, drafts=drafts).abstract()
+    forward, builder = (
+        Forward(model, block_size, fused=True),
+        BatchBuilder(config, block_size, None, {}),
+    )
+    found, shown = [], devices if tensor > 1 else offline.abstract_mesh(target)
+    for half in forward.encoder, forward.decoder:
+        batch = builder.build([], tokens, decoder=half is forward.decoder)
+        # Stages of one kind differ only in their weights' values.
+        kinds = {
+            call.function: (call, own) for call, own in zip(half.calls, half.weights, strict=True)
+        }
+        carry = jax.eval_shape(forward._embed, model.embed.weight, cache.page_table, batch.tokens)[
+            1
+        ]
+        for call, own in kinds.values():
+            stage = functools.partial(run_calls, (call,))
+            found += offline.triton_calls(stage, [own], cache, carry, batch, mesh=shown)
+    return list(dict.fromkeys(found))
+
+
+def compile_kernels(
+    config: ModelConfig, targets: Sequence[str], tensors: Sequence[int], token_counts: Sequence[int]
+) -> Iterator[Row]:
+    cases = [
+        (target, tensor, tokens, call)
+        for target, tensor, tokens in itertools.product(targets, tensors, token_counts)
+        for call in calls_of(config, target, tensor, tokens)
+    ]
+    # Processes, because Triton holds the interpreter's lock.
+    pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
+    with pool, progress("Compiling", len(cases)) as advance:
+        distinct = dict.fromkeys((call, target) for target, _, _, call in cases)
+        reports = {key: pool.submit(offline.compile_call, *key) for key in distinct}
+        for target, tensor, tokens, call in cases:
+            report = reports[call, target].result()
+            advance(1)
+            yield {
+                "op": call.name,
+                "target": target,
+                "shape": call.shape,
+                "tokens": tokens,
+                "tensor_parallel_size": tensor,
+                "programs": call.programs,
+                **report._asdict(),
+            }

@@ -1,0 +1,76 @@
+"""How a GPU kernel reads and writes its operands, which it sees whole.
+
+Triton's tiles are powers of two and the model's sizes are not, so an index carries its own mask.
+"""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array, Bool, Int32
+
+_NOWHERE = (
+    2**30
+)  # The interpreter writes masked lanes back unchanged, unless they are out of range.
+
+
+class Lanes(NamedTuple):
+    """Indices along one axis. Those that are not `inside` are neither read nor written."""
+
+    ids: Int32[Array, " lanes"]
+    inside: Bool[Array, " lanes"] | None = None
+
+    def plus(self, offset: int | Array) -> "Lanes":
+        return Lanes(self.ids + offset, self.inside)
+
+
+def stretch(index: int | Array, size: int, end: int) -> Lanes:
+    """Number `index` of the runs of `size` that cover `end`. No mask is made if they fit exactly."""
+    ids = index * size + jnp.arange(size, dtype=jnp.int32)
+    return Lanes(ids, ids < end if end % size else None)
+
+
+def every(size: int, least: int = 1) -> Lanes:
+    return stretch(0, max(pl.next_power_of_2(size), least), size)
+
+
+def picked(ids: Int32[Array, " lanes"], inside: Bool[Array, " lanes"]) -> Lanes:
+    return Lanes(jnp.where(inside, ids, _NOWHERE), inside)
+
+
+type Axis = Lanes | Array | int
+
+
+def read(ref: Any, *axes: Axis, other: float = 0) -> Array:
+    """The result has an axis for each `Lanes`."""
+    index, mask = locate(ref, axes)
+    return triton.load(
+        ref.at[index], mask=mask, other=None if mask is None else jnp.array(other, ref.dtype)
+    )
+
+
+def write(ref: Any, *axes: Axis, value: Array) -> None:
+    index, mask = locate(ref, axes)
+    triton.store(ref.at[index], value.astype(ref.dtype), mask=mask)
+
+
+def locate(ref: Any, axes: tuple[Axis, ...]) -> tuple[tuple[Array, ...], Array | None]:
+    """Every access passes through here, which is where the tests check that it is in range."""
+    shape = [len(axis.ids) for axis in axes if isinstance(axis, Lanes)]
+    index, masks, place = [], [], 0
+
+    def spread(lanes: Array) -> Array:
+        others = [i for i in range(len(shape)) if i != place]
+        return jnp.broadcast_to(jnp.expand_dims(lanes, others), shape)
+
+    for axis in axes:
+        if isinstance(axis, Lanes):
+            index.append(spread(axis.ids))
+            masks += [] if axis.inside is None else [spread(axis.inside)]
+            place += 1
+        else:
+            index.append(jnp.full(shape, axis, jnp.int32))
+    return tuple(index), functools.reduce(operator.and_, masks) if masks else None

@@ -1,0 +1,149 @@
+"""Attention as a Pallas kernel, straight from the packed window and pages.
+
+A program takes some heads of one token. It gathers a tile of rows, dequantises it in registers and
+folds it into an online softmax. At decode the rows are split between programs too, and a second
+kernel merges their parts.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.access import Lanes, every, picked, read, stretch, write
+from pallas_kernels.attention.common import Groups, Window
+from pallas_kernels.backend import Backend, launch
+from pallas_kernels.deferred import Deferred
+from pallas_kernels.formats import FP4_16, FP8_ROWS
+from pallas_kernels.registers import dot_rows, expand, read_stored, steps_of, turned
+from pallas_kernels.rope import Turn
+from pallas_kernels.tiles import Tile, split_to_fill, tile_for
+
+_LOWEST = -1e30  # A peak from which differences are still finite.
+
+
+class _Softmax(NamedTuple):
+    """For some heads. The weights are relative to the peak."""
+
+    peak: Float32[Array, " heads"]
+    weight: Float32[Array, " heads"]
+    values: Float32[Array, "heads width"]
+
+
+def attend(
+    queries: Deferred,
+    turn: Turn,
+    window: Window,
+    groups: Groups | None,
+    sink: Float32[Array, " heads"],
+    backend: Backend,
+) -> Float[Array, "tokens heads width"]:
+    tokens, heads, width = queries.shape
+    counts = [ids.shape[1] for ids in (window.ids, groups and groups.ids) if ids is not None]
+    tile = tile_for(backend, "attention", tokens, (heads, width, *counts), queries.dtype)
+    grid = pl.cdiv(heads, tile.inner), tokens
+    steps = sum(pl.cdiv(count, tile.rows) for count in counts)
+    parts, each = split_to_fill(backend, tile, grid[0] * grid[1], steps)
+    whole = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
+    shapes = [(tokens, heads, parts)] * 2 + [(tokens, heads, parts, width)]
+    result = launch(
+        functools.partial(_kernel, tile=tile, each=each),
+        *(queries.if_small(), turn, sink),
+        *jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups)),
+        out=whole if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes),
+        grid=(*grid, parts),
+        tile=tile,
+        name="attention",
+        backend=backend,
+    )
+    if parts == 1:
+        return result
+    return launch(
+        _merge_kernel,
+        *(result, turn, sink),
+        out=whole,
+        grid=(heads, tokens),
+        tile=tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype),
+        name="attention_merge",
+        backend=backend,
+    )
+
+
+def _kernel(
+    queries: Deferred,
+    turn: Any,
+    sink: Any,
+    window: Any,
+    groups: Any,
+    out: Any,
+    *,
+    tile: Tile,
+    each: int,
+) -> None:
+    token, part, dtype = pl.program_id(1), pl.program_id(2), queries.dtype
+    heads, width = stretch(pl.program_id(0), tile.inner, queries.shape[1]), queries.shape[2]
+    columns = every(width)
+    size = len(columns.ids)
+    query = turned(queries.read(token, heads, columns).astype(jnp.float32), turn, token, width)
+    query = query.astype(dtype)
+
+    def window_rows(ids: Array) -> Array:
+        new = ids - jax.tree.leaves(window.rings)[0].shape[0]
+        old = read_stored(window.rings, FP8_ROWS, picked(ids, (ids >= 0) & (new < 0)), size)
+        own = read_stored(window.own, FP8_ROWS, picked(new, new >= 0), size)
+        return expand(jax.tree.map(jnp.add, old, own), FP8_ROWS, dtype)
+
+    def group_rows(ids: Array) -> Array:
+        return expand(read_stored(groups.pool, FP4_16, picked(ids, ids >= 0), size), FP4_16, dtype)
+
+    def fold(
+        table: Any, rows_of: Callable[[Array], Array], step: Array, so_far: _Softmax
+    ) -> _Softmax:
+        ids = read(table, token, stretch(step, tile.rows, table.shape[1]), other=-1)
+        rows = rows_of(ids)
+        scores = jnp.where(ids[None] >= 0, dot_rows(query, rows) * width**-0.5, -jnp.inf)
+        peak = jnp.maximum(so_far.peak, scores.max(1))
+        kept, weights = jnp.exp(so_far.peak - peak), jnp.exp(scores - peak[:, None])
+        values = so_far.values * kept[:, None] + dot_rows(weights.astype(dtype), rows.T)
+        return _Softmax(peak, so_far.weight * kept + weights.sum(1), values)
+
+    sources = [(window.ids, window_rows), *([(groups.ids, group_rows)] if groups else [])]
+    counts = [pl.cdiv(table.shape[1], tile.rows) for table, _ in sources]
+    first, end = steps_of(part, each, sum(counts))
+    zeros = jnp.zeros(tile.inner, jnp.float32)
+    softmax = _Softmax(zeros + _LOWEST, zeros, jnp.zeros((tile.inner, size), jnp.float32))
+    for (table, rows_of), count in zip(sources, counts, strict=True):
+        bounds = jnp.maximum(first, 0), jnp.minimum(end, count)
+        softmax = lax.fori_loop(*bounds, functools.partial(fold, table, rows_of), softmax)
+        first, end = first - count, end - count
+
+    if isinstance(out, _Softmax):
+        write(out.peak, token, heads, part, value=softmax.peak)
+        write(out.weight, token, heads, part, value=softmax.weight)
+        write(out.values, token, heads, part, columns, value=softmax.values)
+    else:
+        _finish(softmax, turn, sink, token, heads, out)
+
+
+def _merge_kernel(parts: Any, turn: Any, sink: Any, out: Any) -> None:
+    token, head = pl.program_id(1), stretch(pl.program_id(0), 1, out.shape[1])
+    part = every(parts.peak.shape[2])
+    peaks = read(parts.peak, token, head, part, other=_LOWEST)
+    kept = jnp.exp(peaks - peaks.max(1)[:, None])
+    weight = (read(parts.weight, token, head, part) * kept).sum(1)
+    values = (read(parts.values, token, head, part, every(out.shape[2])) * kept[:, :, None]).sum(1)
+    _finish(_Softmax(peaks.max(1), weight, values), turn, sink, token, head, out)
+
+
+def _finish(softmax: _Softmax, turn: Any, sink: Any, token: Array, heads: Lanes, out: Any) -> None:
+    """The sink takes its share of the weight, and the values are turned back."""
+    logit, width = read(sink, heads), out.shape[2]
+    peak = jnp.maximum(softmax.peak, logit)
+    kept = jnp.exp(softmax.peak - peak)
+    values = softmax.values * (kept / (softmax.weight * kept + jnp.exp(logit - peak)))[:, None]
+    write(out, token, heads, every(width), value=turned(values, turn, token, width, back=True))

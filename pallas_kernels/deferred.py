@@ -1,0 +1,64 @@
+"""A product whose last steps are left to whoever reads it, which saves a GPU a launch."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.access import Axis, read
+
+# Each of a product's programs reads all the parts, which pays only if they are small.
+_MOST_PARTS, _MOST_TOKENS = 5, 8
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """The sum of `parts`; or with `up`, the SwiGLU of two sums. Then it is rounded to `dtype`."""
+
+    parts: Float[Array, "parts tokens *width"]
+    dtype: DTypeLike = dataclasses.field(metadata={"static": True})
+    up: Float[Array, "parts tokens *width"] | None = None
+    limit: float = dataclasses.field(default=0, metadata={"static": True})
+
+    @classmethod
+    def of(cls, x: "Float[Array, 'tokens *width'] | Deferred") -> "Deferred":
+        return x if isinstance(x, Deferred) else cls(x[None], x.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts.shape[1:]
+
+    def reshape(self, *shape: int) -> "Deferred":
+        return jax.tree.map(lambda parts: parts.reshape(parts.shape[0], *shape), self)
+
+    def value(self) -> Float[Array, "tokens *width"]:
+        return self._finish(lambda parts, part: parts[part])
+
+    def read(self, *axes: Axis) -> Float[Array, "..."]:
+        """Some of the value, inside a kernel."""
+        return self._finish(lambda parts, part: read(parts, part, *axes))
+
+    def if_small(self) -> "Deferred":
+        small = len(self.parts) <= _MOST_PARTS and self.shape[0] <= _MOST_TOKENS
+        return self if small else Deferred.of(self.value())
+
+    def _finish(self, take: Any) -> Array:
+        def total(parts: Any) -> Array:
+            # Written out, since XLA would give a reduction a launch of its own.
+            first, *others = (take(parts, part) for part in range(parts.shape[0]))
+            return sum(others, first)
+
+        if self.up is None:
+            return total(self.parts).astype(self.dtype)
+        return clamped_swiglu(total(self.parts), total(self.up), self.limit).astype(self.dtype)
+
+
+def clamped_swiglu(
+    gate: Float32[Array, "*shape"], up: Float32[Array, "*shape"], limit: float
+) -> Float32[Array, "*shape"]:
+    gate = jnp.minimum(gate, limit)
+    return gate * jax.lax.logistic(gate) * jnp.clip(up, -limit, limit)

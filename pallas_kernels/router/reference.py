@@ -1,0 +1,27 @@
+"""The router's choice in XLA."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32
+
+
+class Routing(NamedTuple):
+    logits: Float32[Array, "tokens experts"]
+    bias: Float32[Array, " experts"]  # It steers the choice only.
+    image_bias: Float32[Array, " experts"]
+    in_image: Bool[Array, " tokens"]
+    valid: Bool[Array, " tokens"]
+
+
+def route(
+    routing: Routing, active: int, factor: float
+) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
+    scores = jnp.sqrt(jax.nn.softplus(routing.logits))
+    bias = jnp.where(routing.in_image[:, None], routing.image_bias, routing.bias)
+    _, chosen = lax.top_k(scores + bias, active)
+    scores = jnp.take_along_axis(scores, chosen, 1)
+    total = scores.sum(1, keepdims=True) + 1e-20
+    return jnp.where(routing.valid[:, None], chosen, -1), factor * scores / total
