@@ -21,7 +21,7 @@ from flashjax.engine.core import Engine
 from flashjax.engine.replay import Route
 from flashjax.engine.residency import TableRow
 from flashjax.engine.scheduler import Scheduler
-from pallas_kernels.formats import Packed
+from pallas_kernels.formats import Packed, Stored
 
 SHORT, LONG, STEPS = 10_000, 100_000, 40
 E4M3_HALF, E8M0_HALF = 0x30, 126
@@ -33,7 +33,7 @@ def start_decoding(engine: Engine, context: int) -> None:
     assert runner is not None
     assert isinstance(scheduler, Scheduler)
 
-    def random_rows(rows: Any, scale: int) -> Packed:
+    def random_rows(rows: Any, scale: int) -> Stored:
         codes = rng.integers(0, 256, rows.data.nbytes, np.uint8)
         codes = (codes & 0x9F) + 0x30 if rows.data.dtype == np.uint8 else codes  # Finite FP8.
         data = codes.view(rows.data.dtype).reshape(rows.data.shape)
@@ -65,7 +65,7 @@ def main(folder: Path) -> None:
     rounds = [list(map(step_seconds, engines)) for _ in range(STEPS)]
     short, long, high, low = map(statistics.median, zip(*rounds, strict=True))
     print(
-        f"a step at {LONG:,} tokens: {long * 1e3:.0f} ms, {long / short:.2f} times one at {SHORT:,}\n"
+        f"a step at {LONG:,} tokens: {long / short:.2f} times one at {SHORT:,}\n"
         f"a step at max_model_len {2**20:,}: {high / low:.2f} times one at 4,096"
     )
 

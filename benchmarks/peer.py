@@ -69,7 +69,8 @@ def theirs(gguf: Path, programs: Path, work: Work) -> tuple[float, int]:
 
 
 def main(folder: Path, gguf: Path, programs: Path, rounds: int) -> None:
-    own_peaks, peer_peaks = [], []
+    own_peaks: list[float] = []
+    peer_peaks: list[float] = []
     for work in WORKS:
         count = min(rounds, work.most_rounds)
         turns = [(*ours(folder, work), *theirs(gguf, programs, work)) for _ in range(count)]
@@ -78,7 +79,8 @@ def main(folder: Path, gguf: Path, programs: Path, rounds: int) -> None:
         peer_peaks += peer_peak
         ratios = [a / b for a, b in zip(own, peer, strict=True)]
         print(
-            f"{work.name}: {statistics.median(own):.1f} against {statistics.median(peer):.1f} tokens/s, "
+            f"{work.name}: {statistics.median(own):.1f} against "
+            f"{statistics.median(peer):.1f} tokens/s, "
             f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f}); "
             f"{statistics.median(share):.0%} of the roofline",
             flush=True,
@@ -91,4 +93,4 @@ def main(folder: Path, gguf: Path, programs: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]), int((*sys.argv, 3)[4]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]), int((*sys.argv, "3")[4]))

@@ -35,7 +35,8 @@ def main() -> None:
         runs = [[tokens_a_second(llm, batch, run) for llm in engines] for run in range(RUNS)]
         drafted, plain = map(statistics.median, zip(*runs, strict=True))
         print(
-            f"batch {batch}: {drafted:,.0f} against {plain:,.0f} tokens/s, {drafted / plain:.2f} times"
+            f"batch {batch}: {drafted:,.0f} against {plain:,.0f} tokens/s, "
+            f"{drafted / plain:.2f} times"
         )
 
 

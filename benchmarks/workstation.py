@@ -3,7 +3,7 @@
     flashjax synthesize --preset release DIR
     python benchmarks/workstation.py DIR
 
-The files are sparse, so this shows addressing and memory, and nothing of a disk's speed. Linux only.
+The files are sparse, so this shows addressing and memory, not a disk's speed. Linux only.
 """
 
 import re

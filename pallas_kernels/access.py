@@ -12,9 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Int32
 
-_NOWHERE = (
-    2**30
-)  # The interpreter writes masked lanes back unchanged, unless they are out of range.
+_NOWHERE = 2**30  # The interpreter writes masked lanes back, unless they are out of range.
 
 
 class Lanes(NamedTuple):
@@ -28,7 +26,7 @@ class Lanes(NamedTuple):
 
 
 def stretch(index: int | Array, size: int, end: int) -> Lanes:
-    """Number `index` of the runs of `size` that cover `end`. No mask is made if they fit exactly."""
+    """Number `index` of the runs of `size` that cover `end`. If they fit, it has no mask."""
     ids = index * size + jnp.arange(size, dtype=jnp.int32)
     return Lanes(ids, ids < end if end % size else None)
 

@@ -72,7 +72,7 @@ def launch(
     backend: Backend,
     in_place: int = 0,
 ) -> Any:
-    """Run `kernel(*operands, out)` on whole arrays. The first `in_place` results are operands too."""
+    """Run `kernel(*operands, out)` on whole arrays. The first `in_place` are updated."""
     for array in jax.tree.leaves((operands, out)):
         check_addressable(array.shape, array.dtype.itemsize)
     # No other Pallas back end covers both NVIDIA and AMD, and there is nothing a user can do.

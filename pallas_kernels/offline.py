@@ -127,7 +127,6 @@ def compile_call(call: Call, target: str) -> Report:
             registers = _number(r"\.vgpr_count:\s*(\d+)", assembly)
             spills = _number(r"\.private_segment_fixed_size:\s*(\d+)", assembly)
     matrix = r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_mfma)[\w.:]*"
-    Path("/tmp/k/asm", f"{target}-{call.name}-{call.programs}.s").write_text(assembly + call.text)
     return Report(
         registers=registers,
         spill_bytes=spills,
@@ -151,10 +150,10 @@ def _weight_load_bytes(ttir: str, assembly: str) -> int:
         if found := re.match(r"\s*\.loc\s+\d+\s+(\d+)", text):
             line = int(found[1])
         elif line in lines and re.search(
-            r"cp\.async\.c|ld\.global|(global|buffer|flat)_load_", text
+            r"cp\.async\.c[ag]|ld\.global|(global|buffer|flat)_load_", text
         ):
             widths.append(next((n for n, form in _LOAD_FORMS.items() if re.search(form, text)), 1))
-    return min(widths)
+    return min(widths, default=0)
 
 
 def _number(pattern: str, text: str) -> int:

@@ -23,7 +23,7 @@ from pallas_kernels.formats import (
     e2m1_reduced,
 )
 
-MIN_DOT_SIZE = 16
+MIN_DOT_SIZE, _WIDE_ROWS = 16, 64
 
 
 def width_of(stored: Any) -> int:
@@ -73,20 +73,24 @@ def multiply(
 ) -> list[Float32[Array, "tokens rows"]]:
     """The same rows of FP8 or MXFP4 weights times a tile of tokens, `size` columns in each step.
 
-    The weights are the left operand, so that a few tokens still get the wide matrix instructions.
+    With few tokens the weights are the left operand, which is the taller side of an instruction.
     """
     is_fp8 = weights[0].data.dtype == jnp.uint8
     scale_rows = Lanes(quotient(rows.ids, BLOCK), rows.inside) if is_fp8 else rows
     row_format = FP8_ROWS if is_fp8 else MXFP4
+    # As the left operand of an H100's wide instructions, bytes are loaded only 8 at a time.
+    tokens_left = is_fp8 and tokens >= _WIDE_ROWS
 
     def accumulate(step: Array, sums: list[Array]) -> list[Array]:
         x = inputs(stretch(step, size, width_of(weights[0])))
         stored = (read_stored(each, row_format, rows, size, step, scale_rows) for each in weights)
         tiles = (expand(each, row_format, x.dtype) for each in stored)
-        return [total + dot_rows(tile, x) for total, tile in zip(sums, tiles, strict=True)]
+        products = (dot_rows(x, tile) if tokens_left else dot_rows(tile, x) for tile in tiles)
+        return [total + product for total, product in zip(sums, products, strict=True)]
 
-    zeros = [jnp.zeros((len(rows.ids), tokens), jnp.float32) for _ in weights]
-    return [total.T for total in lax.fori_loop(*steps, accumulate, zeros)]
+    shape = (tokens, len(rows.ids)) if tokens_left else (len(rows.ids), tokens)
+    sums = lax.fori_loop(*steps, accumulate, [jnp.zeros(shape, jnp.float32) for _ in weights])
+    return [total if tokens_left else total.T for total in sums]
 
 
 def steps_of(part: Array, each: int, steps: int) -> tuple[int | Array, int | Array]:

@@ -34,7 +34,7 @@ _FLOAT32 = Tile(16, 32, 32, 4, 1)  # With no matrix instructions, far more is he
 # float32. An expert's tokens are those that even routing would give it.
 # fmt: off
 _NVIDIA: dict[str, tuple[dict[float, Tile], Tile]] = {
-    "fp8": ({8: Tile(8, 16, 256, 1, 3), 32: Tile(32, 64, 128, 4, 3), 128: Tile(64, 64, 128, 4, 3),
+    "fp8": ({8: Tile(8, 16, 256, 1, 3), 32: Tile(32, 32, 128, 2, 3), 128: Tile(64, 64, 128, 4, 3),
              _ANY: Tile(128, 128, 64, 8, 3)}, _FLOAT32),
     "fp8_of_parts": ({_ANY: Tile(8, 32, 128, 2, 2)}, _FLOAT32),
     "experts": ({1: Tile(8, 16, 128, 1, 3), 16: Tile(16, 64, 128, 4, 3),
@@ -53,9 +53,9 @@ _AMD = _NVIDIA | {
     "fp8": ({8: Tile(16, 16, 256, 1, 2), 32: Tile(32, 64, 128, 4, 2), 128: Tile(64, 64, 128, 4, 2),
              _ANY: Tile(128, 128, 64, 4, 2)}, _FLOAT32),
     "fp8_of_parts": ({_ANY: Tile(16, 16, 64, 1, 2)}, _FLOAT32),
-    "experts": ({1: Tile(16, 16, 128, 1, 2), 16: Tile(16, 64, 128, 4, 2),
+    "experts": ({1: Tile(16, 32, 128, 2, 2), 16: Tile(16, 64, 128, 4, 2),
                  _ANY: Tile(64, 128, 64, 4, 2)}, _FLOAT32),
-    "attention": ({_ANY: Tile(1, 32, 16, 4, 1)}, Tile(1, 16, 16, 4, 1)),
+    "attention": ({_ANY: Tile(1, 16, 16, 4, 1)}, Tile(1, 16, 16, 4, 1)),
     "top_k": ({_ANY: Tile(inner=8192, warps=8)}, Tile(inner=8192, warps=8)),
 }
 # fmt: on

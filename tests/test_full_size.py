@@ -14,24 +14,36 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
-@pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp"])
-def test_a_step_fits_and_gathers_only_activations(machine, kind):
+def run_benchmark(*arguments):
     if not (uv := shutil.which("uv") or os.environ.get("UV")) or sys.platform != "linux":
         pytest.skip("needs uv on Linux")
     command = [uv, "run", "--isolated", "--no-project", "--python", sys.executable]
     command += ["--with-editable", ".", "--with-requirements", "benchmarks/full_size.txt"]
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "JAX_"))}
     done = subprocess.run(
-        [*command, "python", "benchmarks/full_size.py", f"{machine}-{kind}"],
-        cwd=ROOT,
-        env=plain,
-        capture_output=True,
-        text=True,
+        [*command, "python", *arguments], cwd=ROOT, env=plain, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-5000:]
-    step = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+@pytest.mark.slow
+def test_the_launches_of_a_decoded_token():
+    step = run_benchmark("benchmarks/launches.py")
+    assert step["layers_that_reuse_a_selection"] == 30
+    assert 10 < step["most_launches"] <= 20
+    assert step["most_collectives"] == 2
+    # Far less than one weight, or the rows that one token attends to.
+    assert step["most_floats_written"] < 640 * 512 / 2
+    assert step["command_buffers"] == 2
+    assert not step["outside_command_buffers"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
+@pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp"])
+def test_a_step_fits_and_gathers_only_activations(machine, kind):
+    step = run_benchmark("benchmarks/full_size.py", f"{machine}-{kind}")
     assert step["max_model_len"] == 1_048_576
     assert step["xla_bytes"] <= step["plan_bytes"] <= 0.9 * step["gpu_bytes"]
     assert step["step"] != "prefill" or step["plan_bytes"] < 1.05 * step["xla_bytes"]

@@ -1,76 +1,33 @@
-"""The kernels compile for real GPUs at the release's shapes. This shows nothing of their speed."""
+"""The kernels compile for real GPUs at the release's shapes. This shows nothing of their speed.
 
-import functools
+`flashjax bench kernels --offline` covers every mix of these; here each GPU gets a share.
+"""
 
-import jax
 import pytest
-from jax import ShapeDtypeStruct as Abstract
 
-from flashjax.cache.layout import CacheLayout
 from flashjax.config import RELEASE
-from flashjax.model.moe import RoutedExperts
-from pallas_kernels.experts import gpu as experts
-from pallas_kernels.indexer import gpu as indexer
-from pallas_kernels.indexer.common import PagedKeys, Queries
-from pallas_kernels.indexer.select import FIRST_SPAN, TILE_ROWS
+from pallas_kernels.tiles import CORES
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.parametrize("target", ["h100", "b200", "mi300x", "mi355x"]),
-]
+pytestmark = pytest.mark.slow
+PRODUCTS = {"fp8_product", "experts_swiglu", "experts_down"}
+MULTIPLYING = PRODUCTS | {"attention", "hyper_products", "indexer_scan", "indexer_candidates"}
+OTHERS = {"seam", "rows", "router", "top_k"}
 
 
-def check(function, *arguments, target, dtype, names):
-    from pallas_kernels.offline import compile_offline  # Needs the `offline` dependency group.
-
-    reports = compile_offline(function, *arguments, target=target)
-    assert [report.name for report in reports] == names
-    for report in reports:
-        assert report.fits
-        assert report.spill_bytes == 0
-        # NVIDIA's matrix instructions cannot keep all of a float32.
-        assert report.matrix_instructions or dtype == "float32"
-
-
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, "bfloat16"), (4096, "bfloat16"), (8, "float32")])
-def test_expert_kernels(target, tokens, dtype):
-    choices = (tokens, RELEASE.num_experts_per_tok)
-    check(
-        functools.partial(experts.packed_experts, limit=RELEASE.swiglu_limit, interpret=False),
-        Abstract((tokens, RELEASE.hidden_size), dtype),
-        Abstract(choices, "int32"),
-        Abstract(choices, "float32"),
-        RoutedExperts(RELEASE).weights,
-        target=target,
-        dtype=dtype,
-        names=["experts_swiglu", "experts_down"],
-    )
-
-
-@pytest.mark.parametrize("form", ["scan", "candidates"])
 @pytest.mark.parametrize(
-    ("rows", "dtype", "pages"),
-    # A million pages take the keys past 4 GiB, where offsets are 64 bits wide.
-    [(1, "bfloat16", 1_100_000), (TILE_ROWS, "bfloat16", 600_000), (8, "float32", 20_000)],
+    ("target", "tensor", "tokens"),
+    [("h100", 1, 4096), ("b200", 8, 1), ("mi300x", 8, 4096), ("mi355x", 1, 1)],
 )
-def test_indexer_kernels(target, form, rows, dtype, pages):
-    cache = CacheLayout(RELEASE, dtype != "float32", 64, pages, 256, 2**20).abstract()
-    keys = PagedKeys(cache.pages[20].index_keys, cache.page_table)
-    queries = Queries(
-        Abstract((rows, RELEASE.index_n_heads, RELEASE.index_head_dim), dtype),
-        Abstract((rows, RELEASE.index_n_heads), "float32"),
-        Abstract((rows,), "int32"),
-        Abstract((rows,), "int32"),
-        Abstract((rows, RELEASE.candidate_topk_blocks), "int32") if form == "candidates" else None,
-    )
-    check(
-        functools.partial(
-            indexer.score, span=FIRST_SPAN, block_size=RELEASE.candidate_block_size, interpret=False
-        ),
-        queries,
-        jax.tree.map(lambda array: Abstract(array.shape[1:], array.dtype), keys),
-        Abstract((), "int32"),
-        target=target,
-        dtype=dtype,
-        names=[f"indexer_{form}"],
-    )
+def test_every_kernel_of_a_step(target, tensor, tokens):
+    from flashjax.bench.offline import compile_kernels  # Needs the `offline` dependency group.
+
+    rows = list(compile_kernels(RELEASE, [target], [tensor], [tokens]))
+    merges = {"attention_merge"} if tokens == 1 else set()
+    assert {row["op"] for row in rows} == MULTIPLYING | OTHERS | merges
+    for row in rows:
+        assert row["fits"], row
+        assert row["spill_bytes"] == 0, row
+        assert bool(row["matrix_instructions"]) == (row["op"] in MULTIPLYING), row
+        if row["op"] in PRODUCTS:
+            assert row["weight_load_bytes"] == 16, row
+            assert row["programs"] >= CORES[target], row

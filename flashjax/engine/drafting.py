@@ -12,7 +12,8 @@ from jaxtyping import Array, Int32
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.batch import Batch, bucket_for, buckets, busiest, fields_by_rank
-from flashjax.engine.forward import Program, compiler_options
+from flashjax.engine.compiling import compiler_options
+from flashjax.engine.forward import Program
 from flashjax.engine.sampling import (
     Block,
     Settings,

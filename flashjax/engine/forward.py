@@ -17,6 +17,7 @@ from jaxtyping import Array, Int32
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.batch import Batch
+from flashjax.engine.compiling import compiler_options, in_one_command_buffer
 from flashjax.engine.tracing import Watcher
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
@@ -27,8 +28,6 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.rows.reference import scatter
 from sharding.mesh import Mesh, per_rank
 
-# XLA keeps to 256 bits unless asked, and unpacking weights is bound by arithmetic.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # What a profile calls each stage's executable.
 _PARTS: dict[Callable[..., Carry], str] = {
     stages.recall: "engram",
@@ -41,11 +40,6 @@ _PARTS: dict[Callable[..., Carry], str] = {
     dspark.summarize: "draft_context",
     dspark.remember: "draft_window",
 }
-
-
-def compiler_options(backend: Backend) -> dict[str, Any] | None:
-    """For a function that is not called from inside another."""
-    return _CPU_OPTIONS if backend.on_cpu else None
 
 
 class _Call(NamedTuple):
@@ -63,7 +57,7 @@ class Program:
     def __init__(
         self, run: Sequence[Stage], model: Transformer, fused: bool, draft_block: int = 0
     ) -> None:
-        self._stages, self._model, self._fused = run, model, fused
+        self._stages, self._model, self.fused = run, model, fused
         self._mesh = model.numerics.mesh
         calls, self.weights = [], []
         backend, mesh = model.numerics.backend, model.numerics.mesh
@@ -74,7 +68,7 @@ class Program:
             calls.append(_Call(function, stage.layer, takes_lookup, _uses(model.config, stage)))
             self.weights.append(leaves)
         self.calls = tuple(calls)
-        self.run: Any = _fused_calls(mesh) if fused else run_calls
+        self.run: Any = _fused_calls(mesh, backend.on_cpu) if fused else run_calls
 
     def __call__(
         self, cache: Cache, carry: Carry, batch: Batch, watch: Watcher | None = None
@@ -82,7 +76,7 @@ class Program:
         """The cache and the carry that are passed in are used up."""
         if watch is None:
             return self.run(self.calls, self.weights, cache, carry, batch)
-        apart = Program(self._stages, self._model, fused=False) if self._fused else self
+        apart = Program(self._stages, self._model, fused=False) if self.fused else self
         for stage, call, weights in zip(self._stages, apart.calls, apart.weights, strict=True):
             cache, after = run_calls((call,), [weights], cache, _copy(self._mesh, carry), batch)
             watch(stage, carry, after, batch)
@@ -199,12 +193,19 @@ def run_calls(
         owned = LayerCache(**{name: getattr(cache, field)[key] for name, field, key in call.uses})
         table = None if owned.pages is None else cache.page_table
         lookup = batch.lookups[call.layer] if call.takes_lookup else None
-        carry, owned = call.function(leaves, owned, table, carry, (batch.tokens, lookup))
+        with jax.named_scope(f"layer_{call.layer}"):
+            carry, owned = call.function(leaves, owned, table, carry, (batch.tokens, lookup))
         for name, field, key in call.uses:
             cache = cache._replace(**{field: getattr(cache, field) | {key: getattr(owned, name)}})
     return cache, carry
 
 
 @functools.cache
-def _fused_calls(mesh: Mesh) -> Any:
-    return jax.jit(run_calls, static_argnums=0, donate_argnums=2, out_shardings=mesh.by_rank)
+def _fused_calls(mesh: Mesh, on_cpu: bool) -> Any:
+    return jax.jit(
+        run_calls,
+        static_argnums=0,
+        donate_argnums=2,
+        out_shardings=mesh.by_rank,
+        compiler_options=None if on_cpu else in_one_command_buffer(),
+    )

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.completion import Logprobs
 from flashjax.engine.batch import bucket_for, buckets, busiest, lay_out
-from flashjax.engine.forward import compiler_options
+from flashjax.engine.compiling import compiler_options
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from pallas_kernels.backend import Backend

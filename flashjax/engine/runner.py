@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
@@ -17,6 +18,7 @@ from flashjax.engine.batch import (
     lay_out,
     runs_of,
 )
+from flashjax.engine.compiling import compile_at_once
 from flashjax.engine.drafting import Drafting
 from flashjax.engine.forward import Forward, take_rows
 from flashjax.engine.head import Head, rank
@@ -94,6 +96,8 @@ class Runner:
         draft_sizes = drafting.sizes if drafting else []
         steps = len(self.sizes) + len(self._head.sizes) + len(draft_sizes) + 1
         with progress("Compiling", steps) as advance:
+            if self.forward.encoder.fused:
+                compile_at_once(self._lowered_halves())
             carries = []
             for size in self.sizes:
                 rows = np.zeros(mesh.data * size, np.int32)
@@ -119,6 +123,13 @@ class Runner:
         if self.layout.num_snapshots:
             copies = [WindowCopy(0, 0, 0, saves) for saves in (True, False)]
             self.cache = self._snapshots.apply(self.cache, [*copies, TableRow(0, [])])
+
+    def _lowered_halves(self) -> Iterator[Any]:
+        forward = self.forward
+        for size, half in itertools.product(self.sizes, (forward.encoder, forward.decoder)):
+            batch = self._mesh.put(self._builder.build([], size, half is forward.decoder))
+            self.cache, carry = forward.embed(self.cache, batch)
+            yield half.run.lower(half.calls, half.weights, self.cache, carry, batch)
 
     def _size_of(self, chunks: Sequence[Chunk]) -> int:
         return bucket_for(busiest(runs_of(chunks)), self.sizes)

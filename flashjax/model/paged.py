@@ -122,7 +122,7 @@ class PagedContext:
         elif len(last_seen) + window <= _rows_in(ring):  # These overwrite no row that they need.
             ids = self._ring_ids(ring)
         own, ring = store_rows(kv, WINDOW_FORMAT, ring, ids, self.backend)
-        recent = Window(ring, own, self._window_ids(ring, last_seen, window))
+        recent = self._window(ring, own if ids is None else None, last_seen, window)
         selected = None if groups is None else self._selected(groups)
         out = sparse_attention(queries, turn, recent, selected, sink, self.backend)
         if ids is None and not self.draft_block:
@@ -160,19 +160,19 @@ class PagedContext:
         in_tail = self.valid & (self.positions >= self.tokens.chunk_end - size)
         return jnp.where(in_tail, self.tokens.slot * size + self.positions % size, -1)
 
-    def _window_ids(
-        self, rings: Any, last_seen: Int32[Array, " tokens"], window: int
-    ) -> Int32[Array, "tokens window"]:
+    def _window(
+        self, rings: Any, own: Any, last_seen: Int32[Array, " tokens"], window: int
+    ) -> Window:
         slots, size = jax.tree.leaves(rings)[0].shape[:2]
         last: Tokens = jax.tree.map(lambda field: field[last_seen, None], self.tokens)
         offsets = jnp.arange(1 - window, 1)
         position = last.position + offsets
-        in_step, in_ring = (
-            slots * size + last_seen[:, None] + offsets,
-            last.slot * size + position % size,
-        )
-        ids = jnp.where(position >= last.chunk_start, in_step, in_ring)
-        return jnp.where(position >= last.window_start, ids, -1)
+        ids = last.slot * size + position % size
+        if own is not None:
+            ids = jnp.where(
+                position >= last.chunk_start, slots * size + last_seen[:, None] + offsets, ids
+            )
+        return Window(rings, own, jnp.where(position >= last.window_start, ids, -1))
 
     def _selected(self, groups: Int32[Array, "tokens topk"]) -> Groups:
         pool = self.cache.pages.kv

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.config import VisionConfig
-from flashjax.model.parameters import Linear, RMSNorm, declare
+from flashjax.model.parameters import Input, Linear, RMSNorm, declare
 from pallas_kernels.backend import Backend, contract, largest_divisor
 
 _EPS = 1e-6
@@ -31,7 +31,7 @@ class Affine(Linear):
         super().__init__(inner, out, (None, None), "bfloat16")
         self.bias = declare("BF16", (out,))
 
-    def __call__(self, x: Float[Array, "rows inner"], backend: Backend) -> Float[Array, "rows out"]:
+    def __call__(self, x: Input, backend: Backend) -> Float[Array, "rows out"]:
         return (self.in_float32(x, backend) + self.bias[...]).astype(x.dtype)
 
 

@@ -11,7 +11,7 @@ class Window(NamedTuple):
     """Rows as FP8 or float32. An id counts through every slot's ring, and then through `own`."""
 
     rings: Stored  # [slots, ring, width]
-    own: Stored  # [tokens, width]: this step's, which are not in the rings yet.
+    own: Stored | None  # [tokens, width]: this step's, if they are not in the rings yet.
     ids: Int32[Array, "tokens window"]  # -1 for none.
 
 

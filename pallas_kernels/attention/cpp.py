@@ -18,10 +18,10 @@ def attend(
     backend: Backend,
 ) -> Float[Array, "tokens heads width"]:
     tokens, _, width = queries.shape
-    pool, selected = groups or Groups(
-        jnp.zeros((0, width), jnp.float32), jnp.zeros((tokens, 0), jnp.int32)
-    )
-    rows = (array for each in (window.rings, window.own, pool) for array in data_and_scale(each))
+    no_rows = jnp.zeros((0, width), jnp.float32)
+    pool, selected = groups or Groups(no_rows, jnp.zeros((tokens, 0), jnp.int32))
+    tables = window.rings, no_rows if window.own is None else window.own, pool
+    rows = (array for table in tables for array in data_and_scale(table))
     flat = queries.astype(jnp.float32).reshape(tokens, -1)  # As it was made, or XLA would copy it.
     operands = flat, *turn, sink, window.ids, selected, *rows
     out = call("attention", backend, flat.shape, *operands, in_place=True)

@@ -6,7 +6,6 @@ kernel merges their parts.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +18,8 @@ from pallas_kernels.access import Lanes, every, picked, read, stretch, write
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend, launch
 from pallas_kernels.deferred import Deferred
-from pallas_kernels.formats import FP4_16, FP8_ROWS
-from pallas_kernels.registers import dot_rows, expand, read_stored, steps_of, turned
+from pallas_kernels.formats import FP4_16, FP8_ROWS, RowFormat
+from pallas_kernels.registers import dot_rows, expand, quotient, read_stored, turned
 from pallas_kernels.rope import Turn
 from pallas_kernels.tiles import Tile, split_to_fill, tile_for
 
@@ -35,6 +34,28 @@ class _Softmax(NamedTuple):
     values: Float32[Array, "heads width"]
 
 
+class _Source(NamedTuple):
+    table: Any
+    format: RowFormat
+    ids: Any
+    first_id: int = 0
+
+    def rows(self, token: Array, places: Lanes) -> Lanes:
+        row = read(self.ids, token, places, other=-1) - self.first_id
+        return picked(row, (row >= 0) & (row < _height(self.table)))
+
+
+def _sources(window: Window, groups: Groups | None) -> list[_Source]:
+    sources = [_Source(window.rings, FP8_ROWS, window.ids)]
+    if window.own is not None:
+        sources.append(_Source(window.own, FP8_ROWS, window.ids, _height(window.rings)))
+    return sources + ([_Source(groups.pool, FP4_16, groups.ids)] if groups else [])
+
+
+def _height(table: Any) -> int:
+    return jax.tree.leaves(table)[0].shape[0]
+
+
 def attend(
     queries: Deferred,
     turn: Turn,
@@ -44,7 +65,8 @@ def attend(
     backend: Backend,
 ) -> Float[Array, "tokens heads width"]:
     tokens, heads, width = queries.shape
-    counts = [ids.shape[1] for ids in (window.ids, groups and groups.ids) if ids is not None]
+    flat = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups))
+    counts = [source.ids.shape[1] for source in _sources(*flat)]
     tile = tile_for(backend, "attention", tokens, (heads, width, *counts), queries.dtype)
     grid = pl.cdiv(heads, tile.inner), tokens
     steps = sum(pl.cdiv(count, tile.rows) for count in counts)
@@ -54,7 +76,7 @@ def attend(
     result = launch(
         functools.partial(_kernel, tile=tile, each=each),
         *(queries.if_small(), turn, sink),
-        *jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups)),
+        *flat,
         out=whole if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes),
         grid=(*grid, parts),
         tile=tile,
@@ -92,35 +114,27 @@ def _kernel(
     query = turned(queries.read(token, heads, columns).astype(jnp.float32), turn, token, width)
     query = query.astype(dtype)
 
-    def window_rows(ids: Array) -> Array:
-        new = ids - jax.tree.leaves(window.rings)[0].shape[0]
-        old = read_stored(window.rings, FP8_ROWS, picked(ids, (ids >= 0) & (new < 0)), size)
-        own = read_stored(window.own, FP8_ROWS, picked(new, new >= 0), size)
-        return expand(jax.tree.map(jnp.add, old, own), FP8_ROWS, dtype)
-
-    def group_rows(ids: Array) -> Array:
-        return expand(read_stored(groups.pool, FP4_16, picked(ids, ids >= 0), size), FP4_16, dtype)
-
-    def fold(
-        table: Any, rows_of: Callable[[Array], Array], step: Array, so_far: _Softmax
-    ) -> _Softmax:
-        ids = read(table, token, stretch(step, tile.rows, table.shape[1]), other=-1)
-        rows = rows_of(ids)
-        scores = jnp.where(ids[None] >= 0, dot_rows(query, rows) * width**-0.5, -jnp.inf)
+    def fold(source: _Source, step: Array, so_far: _Softmax) -> _Softmax:
+        rows = source.rows(token, stretch(step, tile.rows, source.ids.shape[1]))
+        seen = jnp.asarray(rows.inside)
+        keys = expand(read_stored(source.table, source.format, rows, size), source.format, dtype)
+        scores = jnp.where(seen[None], dot_rows(query, keys) * width**-0.5, -jnp.inf)
         peak = jnp.maximum(so_far.peak, scores.max(1))
         kept, weights = jnp.exp(so_far.peak - peak), jnp.exp(scores - peak[:, None])
-        values = so_far.values * kept[:, None] + dot_rows(weights.astype(dtype), rows.T)
+        values = so_far.values * kept[:, None] + dot_rows(weights.astype(dtype), keys.T)
         return _Softmax(peak, so_far.weight * kept + weights.sum(1), values)
 
-    sources = [(window.ids, window_rows), *([(groups.ids, group_rows)] if groups else [])]
-    counts = [pl.cdiv(table.shape[1], tile.rows) for table, _ in sources]
-    first, end = steps_of(part, each, sum(counts))
     zeros = jnp.zeros(tile.inner, jnp.float32)
     softmax = _Softmax(zeros + _LOWEST, zeros, jnp.zeros((tile.inner, size), jnp.float32))
-    for (table, rows_of), count in zip(sources, counts, strict=True):
-        bounds = jnp.maximum(first, 0), jnp.minimum(end, count)
-        softmax = lax.fori_loop(*bounds, functools.partial(fold, table, rows_of), softmax)
-        first, end = first - count, end - count
+    first = part * each
+    for source in _sources(window, groups):
+        # Only this part's steps, and of those only from the first that has a row to the last.
+        places = every(count := source.ids.shape[1])
+        seen, step = jnp.asarray(source.rows(token, places).inside), quotient(places.ids, tile.rows)
+        seen &= (step >= first) & (step < first + each)
+        bounds = jnp.where(seen, step, count).min(), jnp.where(seen, step + 1, 0).max()
+        softmax = lax.fori_loop(*bounds, functools.partial(fold, source), softmax)
+        first -= pl.cdiv(count, tile.rows)
 
     if isinstance(out, _Softmax):
         write(out.peak, token, heads, part, value=softmax.peak)

@@ -40,7 +40,10 @@ def attend(
             new = recent - rings.shape[0] * rings.shape[1]
             return jnp.where(new[:, None] >= 0, _rows(own[None], new), _rows(rings, recent))
 
-        stored = jax.tree.map(window_rows, window.rings, window.own)
+        if window.own is None:
+            stored = jax.tree.map(lambda rings: _rows(rings, recent), window.rings)
+        else:
+            stored = jax.tree.map(window_rows, window.rings, window.own)
         rows, seen = FP8_ROWS.dequantize(stored, query.dtype), recent >= 0
         if groups is not None and selected is not None:
             stored = jax.tree.map(lambda pool: _rows(pool, selected), groups.pool)

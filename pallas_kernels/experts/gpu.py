@@ -72,7 +72,7 @@ def packed_experts(
         )
 
     gate, *up = run("experts_swiglu", Deferred.of(x), weights.gate, weights.up)
-    inner = Deferred(gate, x.dtype, *up, limit=limit)
+    inner = Deferred(gate, x.dtype, up[0] if up else None, limit)
     ((outputs,),) = run("experts_down", inner, weights.down)
     if tiles:
         return combine(outputs, tiles, gates)

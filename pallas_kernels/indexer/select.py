@@ -20,7 +20,7 @@ from pallas_kernels.indexer.common import NEVER_VISIBLE, PagedKeys, Queries, gro
 from pallas_kernels.indexer.top_k import top_k
 
 TILE_ROWS = 256
-FIRST_SPAN = 1024
+FIRST_SPAN, FIRST_GPU_SPAN = 1024, 16_384  # A GPU takes that many as quickly.
 SPAN_GROWTH = 16  # Longer contexts take longer spans, so that the walk stays short.
 MAX_SCORES = 2**23  # Held at once.
 
@@ -97,12 +97,11 @@ def _select_tile(
             return groups.merge(scores, step * span, backend), blocks
 
         start = _Best.empty(rows, selector.groups)
-        groups, blocks = lax.fori_loop(
-            0,
-            (columns + span - 1) // span,
-            visit,
-            (start, _Best.empty(rows, selector.blocks) if ranks_blocks else None),
-        )
+        best = start, _Best.empty(rows, selector.blocks) if ranks_blocks else None
+        if reach <= span:
+            groups, blocks = visit(jnp.int32(0), best)
+        else:
+            groups, blocks = lax.fori_loop(0, (columns + span - 1) // span, visit, best)
         if backend.kernels == "pallas":  # Its winners come in the order of their columns.
             scores, order = lax.top_k(groups.scores, selector.groups)
             groups = _Best(scores, jnp.take_along_axis(groups.ids, order, 1))
@@ -115,7 +114,8 @@ def _select_tile(
             candidates = jnp.tile(jnp.arange(selector.blocks, dtype=jnp.int32), (rows, 1))
         return Selection(jnp.where(groups.scores > -jnp.inf, chosen, -1), candidates)
 
-    spans = [math.lcm(FIRST_SPAN, block_size)]
+    first = FIRST_SPAN if backend.on_cpu or backend.kernels == "xla" else FIRST_GPU_SPAN
+    spans = [math.lcm(first, block_size)]
     while (longer := spans[-1] * SPAN_GROWTH) < most_columns and rows * longer <= MAX_SCORES:
         spans.append(longer)
     reaches = [*spans[1:], most_columns]

@@ -36,8 +36,8 @@ def _kernel(routing: Any, outs: Any, *, factor: float) -> None:
     experts, places = every(count), every(active)
     logits = read(routing.logits, token, experts)
     scores = jnp.sqrt(jnp.maximum(logits, 0) + jnp.log1p(jnp.exp(-jnp.abs(logits))))
-    biases = (read(bias, experts) for bias in (routing.image_bias, routing.bias))
-    ranks = scores + jnp.where(read(routing.in_image, token) != 0, *biases)
+    bias, image_bias = read(routing.bias, experts), read(routing.image_bias, experts)
+    ranks = scores + jnp.where(read(routing.in_image, token) != 0, image_bias, bias)
     # A NaN must still choose a real expert, and reaches the result through the weights.
     ranks = jnp.where(experts.ids < count, jnp.where(ranks == ranks, ranks, jnp.inf), -jnp.inf)
     chosen, shares = jnp.zeros_like(places.ids), jnp.zeros(len(places.ids), jnp.float32)

@@ -1,4 +1,4 @@
-"""Norm, RoPE, quantising and the write to the cache as one Pallas kernel, a program for each row."""
+"""Norm, RoPE, quantising and the write to the cache as one Pallas kernel."""
 
 import functools
 from typing import Any
@@ -58,7 +58,7 @@ def _launch(
     )
 
 
-def _kernel(_: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowFormat | None) -> None:
+def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowFormat | None) -> None:
     index, (tokens, width), (table, own) = pl.program_id(0), rows.raw.shape, outs
     token, columns = stretch(index, 1, tokens), every(width)
 
