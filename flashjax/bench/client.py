@@ -92,7 +92,8 @@ class Client:
             timeline.error = first_line(error)[:200]
         except _MALFORMED as error:
             timeline.error = f"the stream is not in OpenAI's form ({type(error).__name__})"
-        timeline.ended = time.perf_counter()
+        if timeline.error:
+            timeline.ended = time.perf_counter()
         return timeline
 
     def _url(self, path: str) -> str:
@@ -147,7 +148,8 @@ async def _follow(reply: aiohttp.ClientResponse, timeline: Timeline) -> None:
         raise _Failure("the stream ended before the reply did")
     if not usage or not usage["completion_tokens"]:
         raise _Failure("the stream's usage counts no tokens; the server must honour include_usage")
-    timeline.deliveries = timeline.deliveries or [finished]  # Some tokens have no text.
+    # Some tokens have no text, so a reply may go on after its last delivery, or have none.
+    timeline.ended, timeline.deliveries = finished, timeline.deliveries or [finished]
     timeline.prompt_tokens = int(usage["prompt_tokens"])
     timeline.output_tokens = int(usage["completion_tokens"])
     timeline.cached_tokens = int(

@@ -26,7 +26,7 @@ class Timeline:
     """One request. Times are in seconds, on any one clock."""
 
     sent: float
-    ended: float = math.nan
+    ended: float = math.nan  # When the reply finished, or failed.
     # When tokens came. Speculation brings several at once, and so may a server's stream.
     deliveries: list[float] = dataclasses.field(default_factory=list)
     prompt_tokens: int = 0
@@ -35,7 +35,7 @@ class Timeline:
     error: str | None = None
 
     def milliseconds(self) -> dict[str, list[float]]:
-        first, last, later = self.deliveries[0], self.deliveries[-1], self.output_tokens - 1
+        first, last, later = self.deliveries[0], self.ended, self.output_tokens - 1
         seconds = {
             "ttft": [first - self.sent],
             "tpot": [(last - first) / later] if later else [],

@@ -19,6 +19,10 @@ class Score(NamedTuple):
         return self.strain * _MARGIN < other.strain
 
 
+class Unordered(list[int]):
+    """An axis on which a value says nothing of its neighbours, so all are tried."""
+
+
 def ladder(start: int, least: int, most: int) -> list[int]:
     """`start`, halved and doubled as far as the bounds."""
     doubled = (start << shift for shift in range(most.bit_length()))
@@ -45,6 +49,11 @@ def climb(
     while best != before:
         before = best
         for name, values in axes.items():
+            if isinstance(values, Unordered):
+                for value in values:
+                    if score(other := best | {name: value}).beats(score(best)):
+                        best = other
+                continue
             for direction in 1, -1:
                 while 0 <= (index := values.index(best[name]) + direction) < len(values):
                     neighbour = best | {name: values[index]}

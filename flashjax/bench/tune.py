@@ -7,7 +7,7 @@ from typing import Any
 
 from flashjax.bench.engines import Engines
 from flashjax.bench.metrics import Row, Targets, summarize
-from flashjax.bench.search import Score, Settings, climb, ladder
+from flashjax.bench.search import Score, Settings, Unordered, climb, ladder
 from flashjax.bench.throughput import run_loads
 from flashjax.bench.workload import Workload
 from flashjax.engine.scheduler import Limits
@@ -34,8 +34,8 @@ def search_space(
     axes = {
         "max_num_seqs": (seqs, ladder(seqs, 1, most_seqs)),
         "max_num_batched_tokens": (step, ladder(step, _LEAST_STEP, most_tokens)),
-        # None is next to all, as it also saves the drafter's time and may win where half does not.
-        "num_speculative_tokens": (drafts, list(dict.fromkeys([0, drafts, drafts // 2]))),
+        # None also saves the drafter's time, so it may win whichever way the others point.
+        "num_speculative_tokens": (drafts, Unordered(dict.fromkeys([0, drafts, drafts // 2]))),
     }
     for name in axes:
         if (given := getattr(options, name)) is not None:
