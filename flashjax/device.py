@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 import jax
-import psutil
 from jax._src.xla_bridge import backends_are_initialized  # It has no public counterpart.
 from jax.experimental.compilation_cache import compilation_cache
 
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.options import Options
 from flashjax.report import logger
+from flashjax.saved_tiles import cache_folder, load_tiles
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
 from pallas_kernels.tiles import nearest_gpu
@@ -48,12 +48,20 @@ def start_jax(options: Options) -> Backend:
     raise FlashjaxError(f"flashjax runs on CPUs and GPUs, not on {platform}; set JAX_PLATFORMS=cpu")
 
 
+def leave_gpus_alone() -> None:
+    """For work that only compiles. Starting a GPU would take its memory."""
+    if not backends_are_initialized():
+        jax.config.update("jax_platforms", "cpu")
+
+
 def _gpu_backend(options: Options) -> Backend:
     if options.kernels == "xla":
         return Backend("xla", "gpu")
     gpu = jax.local_devices()[0]
     is_amd = "rocm" in gpu.client.platform_version.lower()
-    return Backend("pallas", "gpu", nearest_gpu(gpu.device_kind, is_amd))
+    # Hosts must all compile the same program, and each has a file of its own.
+    tuned = load_tiles(gpu.device_kind) if options.nnodes == 1 else {}
+    return Backend("pallas", "gpu", nearest_gpu(gpu.device_kind, is_amd), tuple(tuned.items()))
 
 
 def _cpu_backend(options: Options) -> Backend:
@@ -121,7 +129,7 @@ def _keep_compiled_code() -> None:
     """Turn on JAX's cache on disk, unless the user has set it up or turned it off."""
     if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flashjax" / "xla"
+    folder = cache_folder() / "xla"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -136,6 +144,8 @@ def _keep_compiled_code() -> None:
 
 def free_host_memory() -> int:
     """What this process can still take, inside its container's limit if it has one."""
+    import psutil  # Timing a GPU needs only the model's own imports.
+
     free = int(psutil.virtual_memory().available)
     for limit_file, stat_file, resident in (
         ("memory.max", "memory.stat", "anon"),
