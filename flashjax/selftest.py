@@ -1,5 +1,6 @@
 """Checks for someone who has the hardware and the weights."""
 
+import dataclasses
 import functools
 import platform
 import time
@@ -8,29 +9,29 @@ from importlib import metadata
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from PIL import Image
 
 from flashjax.api import LLM
+from flashjax.bench.kernels import tolerance
+from flashjax.bench.operands import Case, Operands
+from flashjax.bench.operations import OPERATIONS
+from flashjax.bench.timing import jit_case
 from flashjax.config import ModelConfig
 from flashjax.errors import first_line
 from flashjax.model.transformer import Numerics
 from flashjax.sampling_params import SamplingParams
-from pallas_kernels import dense, experts
-from pallas_kernels.dense import reference as plain_dense
-from pallas_kernels.experts import reference as plain_experts
-from pallas_kernels.experts.common import ExpertWeights
-from pallas_kernels.formats import MXFP4, quantize_tiles
-from pallas_kernels.indexer import gpu as fast_indexer
-from pallas_kernels.indexer import reference as plain_indexer
-from pallas_kernels.indexer.common import PagedKeys, Queries
+from pallas_kernels.backend import Backend
 
 type Check = Callable[[], tuple[bool, str]]
 
-# Of the largest error, as a share of the largest value.
-_TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
-_EXPERTS, _PAGES, _PAGE_ROWS = 8, 64, 64
+_TOKEN_COUNTS = 1, 256
+_EXPERTS, _KEYS = 8, 4096  # Few, so that the checks need little memory.
+# With each choice of kernels, these operations are their own reference.
+_NOTHING_TO_COMPARE = {
+    "pallas": ("bf16",),
+    "cpp": ("rows", "router"),
+    "xla": ("bf16", "attention", "seam", "rows", "router", "indexer"),
+}
 
 
 def environment() -> list[str]:
@@ -58,17 +59,16 @@ def run(name: str, check: Check) -> tuple[bool, str]:
 
 
 def kernel_checks(config: ModelConfig, numerics: Numerics) -> Iterator[tuple[str, Check]]:
-    """At the model's widths, with random values."""
-    cases: dict[str, Any] = {"routed experts": _experts, "dense product": _dense}
-    if numerics.backend.kernels == "pallas" and config.kv_source_layer_ids:
-        cases["indexer scan"] = functools.partial(_indexer, candidates=False)
-        cases["indexer candidates"] = functools.partial(_indexer, candidates=True)
-    for name, case in cases.items():
-        for tokens in 1, 256:
-            yield (
-                f"{name}, batch {tokens}",
-                functools.partial(_compare, case, config, numerics, tokens),
-            )
+    """The benchmark's cases, at the model's widths."""
+    experts = min(config.n_routed_experts, max(_EXPERTS, config.num_experts_per_tok))
+    few = dataclasses.replace(config, n_routed_experts=experts)
+    for name, operation in OPERATIONS.items():
+        if name.startswith(_NOTHING_TO_COMPARE[numerics.backend.kernels]):
+            continue
+        operands = Operands(few if name == "experts" else config, numerics, _KEYS, 1, 2**32)
+        for tokens in _TOKEN_COUNTS:
+            if case := operation(operands, tokens):
+                yield f"{name}, batch {tokens}", functools.partial(_compare, case, numerics)
 
 
 def answer_checks(llm: LLM, sees: bool) -> Iterator[tuple[str, Check]]:
@@ -83,74 +83,9 @@ def answer_checks(llm: LLM, sees: bool) -> Iterator[tuple[str, Check]]:
         yield "a red picture", functools.partial(ask, content, "red")
 
 
-def _compare(case: Any, config: ModelConfig, numerics: Numerics, tokens: int) -> tuple[bool, str]:
-    rng = np.random.default_rng(0)
-
-    def normal(*shape: int) -> jax.Array:
-        return jnp.asarray(rng.standard_normal(shape, np.float32) / shape[-1] ** 0.25)
-
-    fast, plain, *inputs = case(config, numerics, tokens, normal)
-    actual, wanted = (np.asarray(jax.jit(f)(*inputs), np.float32) for f in (fast, plain))
-    seen = np.isfinite(wanted)  # A score that is not visible is -inf.
-    error = np.abs(actual[seen] - wanted[seen]).max() / np.abs(wanted[seen]).max()
-    passed = error <= _TOLERANCES[numerics.dtype] and np.array_equal(actual[~seen], wanted[~seen])
-    return bool(passed), f"relative error {error:.1e}"
-
-
-def _experts(config: ModelConfig, numerics: Numerics, tokens: int, normal: Any) -> Any:
-    hidden, width, limit = config.hidden_size, config.moe_intermediate_size, config.swiglu_limit
-    shapes = (width, hidden), (width, hidden), (hidden, width)
-    weights = ExpertWeights(
-        *(jax.jit(MXFP4.quantize)(normal(_EXPERTS, *shape)) for shape in shapes)
-    )
-    gates, chosen = jax.lax.top_k(
-        normal(tokens, _EXPERTS), min(config.num_experts_per_tok, _EXPERTS)
-    )
-
-    def plain(x: jax.Array, weights: ExpertWeights) -> jax.Array:
-        floats = ExpertWeights(*(MXFP4.dequantize(stack, jnp.float32) for stack in weights))
-        return plain_experts.float_experts(x.astype(jnp.float32), chosen, gates, floats, limit)
-
-    def fast(x: jax.Array, weights: ExpertWeights) -> jax.Array:
-        return experts.routed_experts(x, chosen, gates, weights, limit, numerics.backend)
-
-    return fast, plain, normal(tokens, hidden).astype(numerics.dtype), weights
-
-
-def _dense(config: ModelConfig, numerics: Numerics, tokens: int, normal: Any) -> Any:
-    inner = config.num_attention_heads * config.head_dim // config.o_groups
-    weight = jax.jit(quantize_tiles)(normal(config.o_groups * config.o_lora_rank, inner))
-    x = normal(tokens, config.o_groups, inner).astype(numerics.dtype)
-    return (
-        functools.partial(dense.dense_product, backend=numerics.backend),
-        plain_dense.product,
-        x,
-        weight,
-    )
-
-
-def _indexer(
-    config: ModelConfig, numerics: Numerics, tokens: int, normal: Any, candidates: bool
-) -> Any:
-    heads, width, block = (
-        config.index_n_heads,
-        config.index_head_dim,
-        config.candidate_block_size or 8,
-    )
-    pool = jax.jit(MXFP4.quantize)(normal(_PAGES, _PAGE_ROWS, width))
-    keys = PagedKeys(pool, jnp.argsort(normal(1, _PAGES)))
-    span = 128 * block
-    blocks = jnp.sort(jnp.argsort(normal(tokens, _PAGES * _PAGE_ROWS // block))[:, :128])
-    queries = Queries(
-        MXFP4.round(normal(tokens, heads, width)).astype(numerics.dtype),
-        normal(tokens, heads),
-        jnp.zeros(tokens, jnp.int32),
-        span * 3 // 4 + jnp.arange(tokens),
-        blocks if candidates else None,
-    )
-
-    def scores(score: Any, **options: Any) -> Any:
-        return lambda queries, keys: score(queries, keys, jnp.int32(0), span, block, **options)
-
-    fast = scores(fast_indexer.score, backend=numerics.backend)
-    return fast, scores(plain_indexer.score), queries, keys
+def _compare(case: Case, numerics: Numerics) -> tuple[bool, str]:
+    backend, operands = numerics.backend, case.turns[0]
+    xla = Backend("xla", backend.platform)
+    standard = jax.jit(case.plain) if case.plain else jit_case(case, xla)
+    error = case.error(jit_case(case, backend)(*operands), standard(*operands))
+    return error <= tolerance(case, numerics), f"relative error {error:.1e}"

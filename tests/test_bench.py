@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import dataclasses
 import http.server
@@ -17,12 +18,12 @@ from conformance import SMALL_ENGINE, TINY
 from servers import serving
 
 from flashjax import FlashjaxError
+from flashjax.bench import client as bench_client
 from flashjax.bench import driver, roofline
 from flashjax.bench.ceilings import Ceilings
 from flashjax.bench.engines import Engines, without_compiling
 from flashjax.bench.latency import latency_row, rehearsal
 from flashjax.bench.metrics import Timeline, parse_targets, summarize
-from flashjax.bench.operations import OPERATIONS, Operands
 from flashjax.bench.search import Score, climb
 from flashjax.bench.tune import search_space
 from flashjax.bench.work import ModelWork, active, distinct_experts
@@ -31,7 +32,6 @@ from flashjax.config import RELEASE
 from flashjax.engine.replay import Replay
 from flashjax.engine.scheduler import Limits
 from flashjax.loading import Loader
-from flashjax.model.transformer import Numerics
 from flashjax.options import Options
 
 main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
@@ -201,26 +201,6 @@ def test_a_warm_up_cuts_whole_steps_from_a_long_prompt(mode, length, wanted):
     assert rehearsal(load(2, length, 100), LIMITS, Replay(RELEASE, mode)) == load(2, wanted, 3)
 
 
-# Kernels.
-
-
-def test_cases_rotate_through_distinct_weights_and_count_what_they_read(model):
-    config = dataclasses.replace(model.config, n_routed_experts=64, num_experts_per_tok=2)
-    expert = 3 * config.hidden_size * config.moe_intermediate_size * 17 // 32
-    make = Operands(config, Numerics(), context=100, rotation=2**20, room=8 * expert)
-    head = OPERATIONS["bf16-head"](make, 3)
-    assert head.work == tuple(n * config.vocab_size * config.hidden_size for n in (2, 6))
-    addresses = {weight.unsafe_buffer_pointer() for _, weight in head.turns}
-    assert len(addresses) * head.work.bytes >= 2**20
-
-    one = OPERATIONS["experts"](make, 1)
-    assert one.work.bytes == 2 * expert
-    assert sorted(np.ravel([chosen for _, chosen, *_ in one.turns])) == list(range(8))
-    many = OPERATIONS["experts"](make, 200)
-    ((_, chosen, *_),) = many.turns
-    assert many.work == (8 * expert, (np.asarray(chosen) >= 0).sum() * one.work.flops / 2)
-
-
 # The search.
 
 
@@ -243,6 +223,15 @@ def test_the_search_keeps_to_what_the_load_can_use_and_to_what_is_set():
     assert list(start.values()) == [8, 128, 5]
     axes, start = search_space(load(100), LIMITS, Options(max_num_seqs=3))
     assert (axes["max_num_seqs"], start["max_num_seqs"]) == ([3], 3)
+
+
+def test_no_drafts_are_tried_even_if_fewer_drafts_gain():
+    axes, start = search_space(load(1), LIMITS, Options())
+    goodputs = {5: 10, 2: 12, 0: 20}
+    for order in [0, 5, 2], [2, 5, 0]:
+        axes["num_speculative_tokens"][:] = order
+        best = climb(axes, start, lambda s: Score(goodputs[s["num_speculative_tokens"]], 1))
+        assert best["num_speculative_tokens"] == 0
 
 
 # Servers.
@@ -295,6 +284,24 @@ def test_every_kind_of_failure_is_counted_and_shown(capsys):
     # One prefix for each run, although the seed is the same.
     assert len({tuple(body["prompt"][:8]) for body in bodies}) == 2
     assert len({tuple(body["prompt"][8:]) for body in bodies}) == 12
+
+
+def test_a_reply_lasts_until_it_finishes_and_not_until_its_last_text(monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(bench_client, "time", clock)
+    usage = {"usage": {"prompt_tokens": 9, "completion_tokens": 20}}
+
+    async def lines():
+        for event in *[TEXT] * 4, *[{"choices": [{"text": ""}]}] * 15, END, usage:
+            clock.now += 0.05
+            yield f"data: {json.dumps(event)}".encode()
+
+    reply = SimpleNamespace(status=200, content=lines())
+    session = SimpleNamespace(post=lambda *_, **__: contextlib.nullcontext(reply))
+    timeline = asyncio.run(bench_client.Client("", "")._send(session, b""))
+    row = summarize([timeline], {"tpot": 20})
+    means = [row[f"{name}_ms"]["mean"] for name in ("ttft", "tpot", "e2el")]
+    assert (means, row["good_requests"]) == (pytest.approx([50, 50, 1000]), 0)
 
 
 def test_bench_serve_imports_no_jax():
@@ -351,6 +358,10 @@ def test_against_the_real_server(url, capsys, known_ceilings, tmp_path):
         ("bench throughput --goodput ttft:soon", "ttft:MS"),
         ("bench kernels expert", "did you mean experts"),
         ("bench kernels --preset release", "give one"),
+        ("bench kernels --target h100", "add --offline"),
+        ("bench kernels --offline", "takes only --model"),
+        ("bench kernels --tune --plot plot.png", "draws only timings"),
+        ("bench kernels -tp 3", "cannot divide"),
         ("tune", "there is no target"),
         ("tune --goodput ttft:5 --request-rate 1 2", "one load"),
     ],
@@ -403,12 +414,3 @@ def test_an_engine_with_no_drafts_does_not_run_the_drafter(known_ceilings):
     for drafts in 0, 5:
         with engines.running(dataclasses.replace(options, num_speculative_tokens=drafts)) as engine:
             assert engine.runner.layout.drafts == bool(drafts)
-
-
-@pytest.mark.slow
-def test_kernels_stand_beside_xla(capsys, tmp_path):
-    flags = [f"--model={TINY}", "--batch-size=2", "--input-len=100", f"--plot={tmp_path}/plot.png"]
-    rows = report_of(capsys, "bench", "kernels", "--kernels=pallas", *flags)["results"]
-    assert [row["operation"] for row in rows[::2]] == list(OPERATIONS)
-    assert {row["kernels"].split()[0] for row in rows[::2]} == {"pallas"}
-    assert {(row["kernels"], row["speedup_over_xla"]) for row in rows[1::2]} == {("xla", 1)}

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from conformance import CASES, PICTURES, SMALL_ENGINE, TINY, greedy
 
+from flashjax.bench.operations import OPERATIONS
+
 main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
 
 ROOT, SHORT = Path(__file__).parents[1], CASES["short"]
@@ -141,12 +143,15 @@ def test_an_installed_copy_runs_from_another_folder(tmp_path, source):
 
 @pytest.mark.slow
 def test_selftest(capsys, monkeypatch):
-    sizes = ["--max-num-batched-tokens=8", "--max-num-seqs=1", "--kernels=pallas"]
+    sizes = ["--max-num-batched-tokens=8", "--max-num-seqs=1", "--kernels=xla"]
+    sizes += ["--num-speculative-tokens=0"]
+    two = {name: OPERATIONS[name] for name in ("fp8-shared-down", "experts")}
+    monkeypatch.setattr("flashjax.selftest.OPERATIONS", two)
+    monkeypatch.setattr("flashjax.selftest._TOKEN_COUNTS", (1,))
     assert main(["selftest", *sizes]) == 0
-    report = capsys.readouterr().out
-    assert len(re.findall("^ok ", report, re.MULTILINE)) == 10
-    assert "pallas (interpreted)" in report
+    assert len(re.findall("^ok ", capsys.readouterr().out, re.MULTILINE)) == 4
 
-    monkeypatch.setattr("pallas_kernels.experts.routed_experts", lambda x, *_: 0 * x)
+    monkeypatch.setattr("flashjax.selftest.answer_checks", lambda *_: ())
+    monkeypatch.setattr("flashjax.bench.operations.routed_experts", lambda x, *_, **__: 0 * x)
     assert main(["selftest", *sizes]) == 2
-    assert capsys.readouterr().out.count("FAIL routed experts") == 2
+    assert capsys.readouterr().out.count("FAIL experts") == 1

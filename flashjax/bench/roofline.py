@@ -10,15 +10,20 @@ from flashjax.bench.metrics import Row, Timeline, peak_concurrency
 from flashjax.bench.work import ModelWork, Work
 from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.source import CONFIG, Source
-from flashjax.config import RELEASE
+from flashjax.config import RELEASE, ModelConfig
 from flashjax.device import make_mesh, start_jax
 from flashjax.model.transformer import Numerics, Transformer
 from flashjax.options import Options
 
 
+def config_of(name: str | None) -> ModelConfig:
+    """A checkpoint's, or with no name the release's."""
+    return RELEASE if name is None else read_config(Source(name).folder / CONFIG)
+
+
 def abstract_model(name: str | None, options: Options) -> Transformer:
-    """From a checkpoint's config, or with no name the release's. It needs no weights."""
-    config = RELEASE if name is None else read_config(Source(name).folder / CONFIG)
+    """It needs no weights."""
+    config = config_of(name)
     backend, dtype = start_jax(options), str(options.dtype)
     if dtype == "auto":
         dtype = "float32" if backend.on_cpu else "bfloat16"
@@ -42,10 +47,10 @@ def machine_facts(numerics: Numerics, ceilings: Ceilings) -> Row:
 
 
 class Roofline:
-    def __init__(self, model: Transformer, options: Options) -> None:
-        """This measures the ceilings, so it should come before the weights fill the memory."""
+    def __init__(self, model: Transformer, options: Options, known: Ceilings | None = None) -> None:
+        """Unless the ceilings are known, this should come before the weights fill the memory."""
         self.work = ModelWork(model, options.decoder_replay)
-        self.ceilings = measure_ceilings(model.numerics)
+        self.ceilings = known or measure_ceilings(model.numerics)
         self.facts = machine_facts(model.numerics, self.ceilings)
 
     def beside(self, work: Work, tokens: float, rate: float) -> Row:

@@ -41,6 +41,8 @@ _KERNELS = {
     "Shape": "shape",
     "Tokens": "tokens",
     "Kernels": "kernels",
+    "Error": "relative_error",
+    "Correct": "correct",
     "ms": "ms",
     "GB/s": "bytes_per_s",
     "GFLOP/s": "flops_per_s",
@@ -49,6 +51,30 @@ _KERNELS = {
     "Speed-up": "speedup_over_xla",
     "In cache": "fits_in_cache",
 }
+_TILES = {
+    "Kernel": "kernel",
+    "Tokens": "tokens",
+    "Shape": "shape",
+    "Tile": "tile",
+    "ms before": "ms_before",
+    "ms": "ms",
+    "Tried": "tried",
+    "Skipped": "skipped",
+}
+_COMPILED = {
+    "Kernel": "op",
+    "Target": "target",
+    "TP": "tensor_parallel_size",
+    "Tokens": "tokens",
+    "Programs": "programs",
+    "Registers": "registers",
+    "Spilled": "spill_bytes",
+    "Shared": "shared_bytes",
+    "Fits": "fits",
+    "Load width": "weight_load_bytes",
+    "Matrix instructions": "matrix_instructions",
+    "Shape": "shape",
+}
 # For each benchmark: the columns that tell rows apart, and those that hold their results.
 _LAYOUTS: dict[str, tuple[Columns, Columns]] = {
     "latency": ({"Batch": "batch_size"}, _PHASES),
@@ -56,6 +82,7 @@ _LAYOUTS: dict[str, tuple[Columns, Columns]] = {
     "serve": (_LOAD, _RATES),
     "tune": (_SETTINGS, _RATES),
     "kernels": ({}, _KERNELS),
+    "tiles": ({}, _TILES),
 }
 
 
@@ -74,6 +101,12 @@ def as_text(report: Row) -> str:
         f"{count} failed: {error}" for row in rows for error, count in row.get("errors", {}).items()
     ]
     return "\n\n".join(filter(None, [*parts, "\n".join(failures)]))
+
+
+def compiled_as_text(rows: Sequence[Row]) -> str:
+    """Matrix instructions are only counted, as their names are long."""
+    counts = ({"matrix_instructions": sum(row["matrix_instructions"].values())} for row in rows)
+    return _table([row | count for row, count in zip(rows, counts, strict=True)], _COMPILED)
 
 
 def value_at(row: Row, path: str) -> Any:
@@ -109,6 +142,10 @@ def _cell(value: Any, heading: str) -> str:
         return "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, dict):
+        return " ".join(f"{name}={each}" for name, each in value.items())
+    if heading == "Error":
+        return f"{value:.1e}"
     if isinstance(value, float) and heading.endswith("Share"):
         return f"{value:.1%}"
     if isinstance(value, float):

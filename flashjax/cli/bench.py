@@ -14,14 +14,13 @@ from flashjax.cli.bench_flags import (
     DEFAULT_OUTPUT,
     WORKLOAD,
     BatchFlags,
-    Counts,
     LoadFlags,
     OutputFlags,
     workload_facts,
 )
 from flashjax.cli.text import DEFAULT_OPTIONS, EngineFlags
-from flashjax.errors import FlashjaxError, require, require_integer, require_known
-from flashjax.options import DEMO, RELEASE_ID
+from flashjax.errors import FlashjaxError, require, require_integer
+from flashjax.options import DEMO
 from flashjax.report import logger
 
 if TYPE_CHECKING:
@@ -135,45 +134,6 @@ def serve(
         logger.warning("some replies were shorter than --output-len; their real lengths count")
     output.show("serve", setup | workload_facts(load), rows)
     _refuse_failures(rows)
-
-
-def kernels(
-    *operations: str,
-    model: str | None = None,
-    preset: Literal["release"] | None = None,
-    batch_size: Annotated[Counts, Parameter(group=WORKLOAD)] = (1, 256),
-    input_len: Annotated[int, Parameter(group=WORKLOAD)] = 4096,
-    output: OutputFlags = DEFAULT_OUTPUT,
-    options: EngineFlags = DEFAULT_OPTIONS,
-) -> None:
-    """Time the heavy operations on random bytes, with the chosen kernels and with XLA's.
-
-    Args:
-        operations: Those to time, as the table names them. By default, all.
-        model: The checkpoint whose widths to use; its weights are not read. By default, the demo.
-        preset: Use the release's widths, with no checkpoint.
-        batch_size: Tokens in a call. Give several for a row each.
-        input_len: Keys that the indexer scans.
-    """
-    from flashjax.bench.ceilings import measure_ceilings
-    from flashjax.bench.kernels import measure_kernels
-    from flashjax.bench.operations import OPERATIONS
-    from flashjax.bench.roofline import abstract_model, machine_facts
-
-    require_known("operation", operations, OPERATIONS)
-    require_integer("--input-len", input_len, 1)
-    if preset and model is not None:
-        raise FlashjaxError("--model and --preset both choose the widths; give one")
-    if options.layout.size > 1:
-        raise FlashjaxError(f"kernels are timed on one device; leave out `{options.layout.flags}`")
-    name = None if preset else DEMO if model is None else model
-    abstract = abstract_model(name, options)
-    numerics = abstract.numerics
-    ceilings = measure_ceilings(numerics)
-    names, sizes = list(dict.fromkeys(operations or OPERATIONS)), sorted(set(batch_size))
-    rows = list(measure_kernels(abstract, ceilings, names, sizes, input_len))
-    setup = {"model": name or RELEASE_ID, "kernels": str(numerics.backend)}
-    output.show("kernels", setup | machine_facts(numerics, ceilings), rows)
 
 
 def _is_loopback(url: str) -> bool:

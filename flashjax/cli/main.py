@@ -12,6 +12,7 @@ from importlib import metadata
 import cyclopts
 
 from flashjax.cli import bench
+from flashjax.cli.bench_kernels import kernels
 from flashjax.cli.selftest import selftest
 from flashjax.cli.text import chat, generate
 from flashjax.cli.tune import tune
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     app.command(chat)
     app.command(selftest)
     benchmarks = cyclopts.App(name="bench", help="Measure speed, beside this machine's roofline.")
-    for benchmark in bench.latency, bench.throughput, bench.serve, bench.kernels:
+    for benchmark in bench.latency, bench.throughput, bench.serve, kernels:
         benchmarks.command(benchmark)
     app.command(benchmarks)
     app.command(tune)
@@ -61,7 +62,8 @@ def run() -> int:
     try:
         return main()
     finally:
-        gc.freeze()
+        if "triton" not in sys.modules:  # It would report its objects as leaks.
+            gc.freeze()
 
 
 def _fail(message: str) -> int:

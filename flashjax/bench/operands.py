@@ -1,0 +1,144 @@
+"""Random operands for timing and checking kernels, at one device's share of a model's widths."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+from flashjax.bench.ceilings import cache_bytes
+from flashjax.bench.checks import relative_error
+from flashjax.bench.work import Work
+from flashjax.config import ModelConfig
+from flashjax.device import free_device_memory
+from flashjax.model.transformer import Numerics
+from pallas_kernels.experts.common import ExpertWeights
+from pallas_kernels.formats import BLOCK, FP4_16, FP8_ROWS, MXFP4, Packed, RowFormat, Stored
+from pallas_kernels.rope import Turn
+from pallas_kernels.rows.reference import Norm
+from sharding.layout import Layout
+
+_CPU_TURNS, _GPU_TURNS = 256, 64  # For a GPU they are compiled end to end, which takes time.
+_CACHES_ROTATED = 4
+_CPU_STACK_BYTES = 2**30
+_NOISE_BYTES = 2**22 + 1  # Repeated to fill larger arrays; odd, so that their rows differ.
+_WHOLE = Layout()
+
+
+class Case(NamedTuple):
+    shape: str
+    function: Callable[..., Any]  # Takes a turn's operands, and `backend`.
+    turns: list[tuple[Any, ...]]  # Operands to take in turn, each reading other weights.
+    work: Work  # Of a turn.
+    rotated_bytes: int  # That all the turns read.
+    error: Callable[[Any, Any], float] = relative_error  # Of the first turn's result and XLA's.
+    in_float32: bool = False  # Nothing is rounded to the activations' type.
+    in_place: bool = False  # The last result is the first operand, updated.
+    plain: Callable[..., Any] | None = None  # A simpler form, against which to check XLA's.
+
+
+class Operands:
+    """Makes them for one model and device."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        numerics: Numerics,
+        context: int,
+        rotation: int,
+        room: int,
+        layout: Layout = _WHOLE,
+    ) -> None:
+        """Turns should read `rotation` bytes between them. A stack of experts may take `room`."""
+        self.config, self.numerics, self.context, self.layout = config, numerics, context, layout
+        self.rotation, self.room, self.rng = rotation, room, np.random.default_rng(0)
+        self._noise = self.rng.integers(0, 256, _NOISE_BYTES, np.uint8)
+
+    @classmethod
+    def for_timing(
+        cls, config: ModelConfig, numerics: Numerics, context: int, layout: Layout = _WHOLE
+    ) -> Self:
+        on_cpu, room = numerics.backend.on_cpu, free_device_memory() // 4
+        rotation = min(_CACHES_ROTATED * cache_bytes(on_cpu), room)
+        room = min(room, max(rotation, _CPU_STACK_BYTES)) if on_cpu else room
+        return cls(config, numerics, context, rotation, room, layout)
+
+    def share(self, axis: str, size: int) -> int:
+        return size // self.layout.parts(axis)
+
+    def turns_for(self, size: float) -> int:
+        most = _CPU_TURNS if self.numerics.backend.on_cpu else _GPU_TURNS
+        return min(math.ceil(self.rotation / size), most)
+
+    def copies[T](self, make: Callable[[], T], most: int = _CPU_TURNS) -> list[T]:
+        first = make()
+        return [first, *(make() for _ in range(min(self.turns_for(size_of(first)), most) - 1))]
+
+    def normal(self, *shape: int, dtype: Any = None, scale: float = 1) -> Float[Array, "..."]:
+        values = self.rng.standard_normal(min(math.prod(shape), _NOISE_BYTES), np.float32) * scale
+        values = values.astype(jnp.dtype(dtype or self.numerics.dtype))
+        return jax.device_put(np.resize(values, shape))
+
+    def norm(self, width: int) -> Norm:
+        weight = self.rng.uniform(0.5, 1.5, width).astype(jnp.bfloat16)
+        return Norm(jax.device_put(weight), self.config.rms_norm_eps)
+
+    def turn(self, tokens: int) -> Turn:
+        angles = 7 * self.rng.random((tokens, self.config.qk_rope_head_dim // 2), np.float32)
+        return Turn(*jax.device_put((np.cos(angles), np.sin(angles))))
+
+    def fp8(self, out: int, inner: int) -> Packed:
+        tiles = math.ceil(out / BLOCK), math.ceil(inner / BLOCK)
+        return self._packed(self._e4m3(out, inner), tiles, 119)
+
+    def bf16(self, out: int, inner: int) -> Float[Array, "out inner"]:
+        bits = self._bytes(out, 2 * inner).view(np.uint16)
+        bits &= 0x81FF
+        bits |= 0x3C00  # Around 0.03; subnormals and NaNs could change the speed.
+        return jax.device_put(bits.view(jnp.bfloat16))
+
+    def mxfp4(self, *shape: int) -> Packed:
+        return self._packed(self._e2m1(*shape), (*shape[:-1], shape[-1] // BLOCK), 119)
+
+    def cache(self, row_format: RowFormat, *shape: int) -> Stored:
+        """Rows of values around 1."""
+        if not self.numerics.packed_cache:
+            return self.normal(*shape, dtype="float32")
+        data = self._e4m3(*shape) if row_format is FP8_ROWS else self._e2m1(*shape)
+        least_scale = {FP8_ROWS: 128, FP4_16: 0x2A, MXFP4: 125}[row_format]
+        return self._packed(data, (*shape[:-1], shape[-1] // row_format.block), least_scale)
+
+    @functools.cached_property
+    def experts(self) -> ExpertWeights:
+        """As many of the device's as there is room for. Every size of batch shares them."""
+        config, hidden = self.config, self.config.hidden_size
+        width = self.share("expert_width", config.moe_intermediate_size)
+        each = 3 * hidden * width // 2 + 3 * hidden * width // BLOCK
+        fitting = max(self.room // each, config.num_experts_per_tok)
+        held = min(self.share("experts", config.n_routed_experts), fitting)
+        shapes = (width, hidden), (width, hidden), (hidden, width)
+        return ExpertWeights(*(self.mxfp4(held, *shape) for shape in shapes))
+
+    def _packed(self, data: np.ndarray, scales: tuple[int, ...], least_scale: int) -> Packed:
+        """The scales vary, so that a check notices a kernel that takes the wrong one."""
+        return Packed(*jax.device_put((data, (self._bytes(*scales) & 1) + np.uint8(least_scale))))
+
+    def _e4m3(self, *shape: int) -> UInt8[np.ndarray, "..."]:
+        data = self._bytes(*shape)
+        data &= 0xB7  # No NaN.
+        return data
+
+    def _e2m1(self, *shape: int) -> np.ndarray:
+        return self._bytes(*shape[:-1], shape[-1] // 2).view(np.uint32)
+
+    def _bytes(self, *shape: int) -> UInt8[np.ndarray, "..."]:
+        start = self.rng.integers(2**10) * 2  # Or two weights of one shape would be equal.
+        return np.resize(self._noise[start:][: math.prod(shape)], shape)  # Always a copy.
+
+
+def size_of(arrays: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))

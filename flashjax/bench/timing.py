@@ -1,0 +1,90 @@
+"""Timing a call that may be quicker than Python can dispatch it."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flashjax.bench.operands import Case
+from flashjax.engine.compiling import compiler_options
+from pallas_kernels.backend import Backend
+
+type Timer = Callable[[], float]
+"""Runs for a moment, and gives the seconds that a call took."""
+
+LEAST_CALLS, LAPS = 16, 16  # In one executable: end to end, and then over again.
+_ROUNDS, _ROUND_SECONDS = 5, 0.03
+_HIDES_DISPATCH = 2e-4  # Calls that take this long keep a GPU's queue full.
+
+
+def jit_case(case: Case, backend: Backend) -> Callable[..., Any]:
+    function = functools.partial(case.function, backend=backend)
+    return jax.jit(function, compiler_options=compiler_options(backend))
+
+
+def seconds_of(case: Case, functions: Sequence[Callable[..., Any]], on_cpu: bool) -> list[float]:
+    """For a call of each. They take turns, so that drift reaches them alike."""
+    turns = itertools.cycle(case.turns)
+    timers = [_timer(case, function, turns, on_cpu) for function in functions]
+    rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
+    return [statistics.median(each) for each in zip(*rounds, strict=True)]
+
+
+def many_calls(case: Case, function: Callable[..., Any]) -> tuple[Callable[[], Any], int]:
+    """One executable that goes through the turns again and again, and the calls that it makes.
+
+    XLA cannot merge calls, as each has parameters of its own, nor drop them, as each result is
+    returned. Barriers keep them in order and inside the loop, and cost no launch.
+    """
+    count = max(len(case.turns), LEAST_CALLS)
+    turns = list(itertools.islice(itertools.cycle(case.turns), count))
+
+    @jax.jit
+    def run(turns: list[tuple[Any, ...]]) -> Any:
+        def lap(_: Any, state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+            laps, earlier = state
+            results = [laps + 1]
+            for operands, own in zip(turns, earlier, strict=True):
+                if case.in_place:  # Or each call would have to copy it.
+                    operands = own[-1], *operands[1:]
+                operands, results[-1] = lax.optimization_barrier((operands, results[-1]))
+                results.append(function(*operands))
+            return results[0], results[1:]
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *turns[0]))
+        return lax.fori_loop(0, LAPS, lap, (jnp.int32(0), [blank] * count))
+
+    return functools.partial(run, turns), LAPS * count
+
+
+def _timer(
+    case: Case, function: Callable[..., Any], turns: Iterator[tuple[Any, ...]], on_cpu: bool
+) -> Timer:
+    def mean_seconds(run: Callable[[], Any], runs: int) -> float:
+        start = time.perf_counter()
+        for _ in range(runs):
+            result = run()
+            if on_cpu:  # Its calls could overlap.
+                jax.block_until_ready(result)
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / runs
+
+    def one_call() -> Any:
+        return function(*next(turns))
+
+    run: Callable[[], Any] = one_call
+    calls = 1
+    mean_seconds(run, 1)  # This may compile.
+    seconds = mean_seconds(run, 1 if on_cpu else 4)
+    if not on_cpu and seconds < _HIDES_DISPATCH:
+        run, calls = many_calls(case, function)
+        mean_seconds(run, 1)
+        seconds = mean_seconds(run, 1)
+    runs = max(int(_ROUND_SECONDS / seconds), 1)
+    return lambda: mean_seconds(run, runs) / calls
