@@ -1,0 +1,278 @@
+"""Check and time every kernel at the release's widths on one GPU, and then time the slice.
+
+    python benchmarks/gpu.py --json results.json
+
+It needs no installing and no weights. The work runs in a second process, which is replaced if a
+kernel crashes or hangs. The exit status is 2 if anything is wrong or fails; a miss is not that.
+"""
+
+import argparse
+import dataclasses
+import functools
+import json
+import math
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from flashjax.errors import FlashjaxError, first_line, require, require_known
+from flashjax.options import DEMO, Options
+
+type Row = dict[str, Any]
+
+BANDWIDTH_TARGET, PEAK_TARGET = 0.7, 0.5
+_KERNELS_SHARE = 0.65  # Of the time. The rest is kept for the slice.
+_KERNEL_SECONDS = 60  # Any longer, and it is taken to hang.
+_SLICE = "prefill", "decode"
+
+
+@dataclasses.dataclass(frozen=True)
+class Jobs:
+    """What the second process does. Only that one imports JAX, and so holds the GPU."""
+
+    demo: bool
+    prompt: int
+    reply: int
+    context: int  # Keys that the indexer scans.
+
+    def describe(self) -> Row:
+        from flashjax.bench.ceilings import measure_ceilings
+        from flashjax.bench.operations import OPERATIONS
+        from flashjax.bench.roofline import machine_facts
+
+        numerics = _operands(self).numerics
+        # The head is XLA's product whatever the kernels.
+        names = [name for name in OPERATIONS if name != "bf16-head"]
+        facts = machine_facts(numerics, measure_ceilings(numerics))
+        return facts | {"kernels": str(numerics.backend), "operations": names}
+
+    def kernel(self, name: str, tokens: int, ceilings: Row) -> Row:
+        from flashjax.bench.ceilings import Ceilings
+        from flashjax.bench.kernels import measure_operation
+        from flashjax.bench.operations import PRODUCTS
+
+        own, xla = measure_operation(_operands(self), Ceilings(**ceilings), name, tokens)
+        row = own | {
+            "xla_ms": xla["ms"],
+            "bandwidth_share": own["bytes_per_s"] / ceilings["bytes_per_s"],
+            "peak_share": own["flops_per_s"] / ceilings["flops_per_s"],
+        }
+        return row | {"targets": targets_of(row, is_product=name in PRODUCTS)}
+
+    def phase(self, name: str, ceilings: Row) -> Row:
+        from flashjax.bench.ceilings import Ceilings
+        from flashjax.bench.driver import run_batch
+        from flashjax.bench.engines import without_compiling
+        from flashjax.bench.latency import latency_row
+        from flashjax.bench.workload import Workload
+
+        engine, requests, roofline = _slice(self, Ceilings(**ceilings))
+        reply = self.reply if name == "decode" else 1
+        batch = Workload(num_prompts=1, input_len=self.prompt, output_len=reply)
+        run = functools.partial(run_batch, engine, requests, batch)
+        return latency_row([without_compiling(run) for _ in range(3)], roofline)[name]
+
+
+@functools.cache
+def _operands(jobs: Jobs) -> Any:
+    from flashjax.bench.operands import Operands
+    from flashjax.bench.roofline import abstract_model
+
+    model = abstract_model(DEMO if jobs.demo else None, Options(kernels="pallas"))
+    if model.numerics.backend.on_cpu and not jobs.demo:
+        raise FlashjaxError("JAX finds no GPU; install its CUDA or ROCm plugin, or add --demo")
+    return Operands.for_timing(model.config, model.numerics, jobs.context)
+
+
+@functools.cache
+def _slice(jobs: Jobs, ceilings: Any) -> tuple[Any, Any, Any]:
+    from checkpoints_convert.synthesize import SLICE, fit_to_tokenizer
+    from checkpoints_convert.vocabulary import generate_tokenizer
+    from flashjax.bench.random_weights import fill_randomly
+    from flashjax.bench.roofline import Roofline
+    from flashjax.device import free_device_memory
+    from flashjax.engine.assembly import assemble
+    from flashjax.engine.sizing import choose_limits
+    from flashjax.inputs.engram import NgramHasher
+    from flashjax.model.transformer import Transformer
+    from flashjax.prompts import RequestMaker
+    from pallas_kernels.backend import Backend
+
+    operands = _operands(jobs)
+    config, numerics = SLICE, operands.numerics
+    if numerics.backend.on_cpu:  # Interpreted kernels would only take longer to compile.
+        numerics = dataclasses.replace(numerics, backend=Backend("xla", "cpu"))
+    if jobs.demo:  # Two of its layers, with windows only, show that the script works.
+        config = dataclasses.replace(
+            operands.config,
+            num_hidden_layers=2,
+            compress_ratios=(0, 0),
+            kv_source_layer_ids=(),
+            index_source_layer_ids=(),
+            candidate_source_layer_id=None,
+            dspark_block_size=0,
+            dspark_target_layer_ids=(),
+            vision=None,
+        )
+    tokenizer = generate_tokenizer(config.vocab_size)
+    config = fit_to_tokenizer(config, tokenizer)
+    model, length = Transformer(config, numerics), 2 * (jobs.prompt + jobs.reply)
+    options = Options(
+        max_model_len=length,
+        max_num_seqs=1,
+        max_num_batched_tokens=jobs.prompt,
+        num_pages=length,
+        num_speculative_tokens=0,
+        enable_prefix_caching=False,
+    )
+    roofline = Roofline(model, options, ceilings)
+    fill_randomly(model)
+    limits = choose_limits(model, options, free_device_memory())
+    engine = assemble(model, NgramHasher.of(config, tokenizer), limits, options)
+    return engine, RequestMaker(config, tokenizer, length, takes_images=False), roofline
+
+
+def targets_of(row: Row, is_product: bool) -> dict[str, bool]:
+    targets = {"no slower than XLA": row["ms"] <= row["xla_ms"]}
+    if is_product and row["tokens"] == 1:
+        targets[f"{BANDWIDTH_TARGET:.0%} of bandwidth"] = row["bandwidth_share"] >= BANDWIDTH_TARGET
+    elif is_product:
+        targets[f"{PEAK_TARGET:.0%} of peak"] = row["peak_share"] >= PEAK_TARGET
+    return targets
+
+
+class Worker:
+    """A process that runs jobs. A failure ends it, as a fault leaves a GPU unusable to it."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+
+    def run(self, job: Callable[[], Row], deadline: float) -> Row:
+        if time.monotonic() >= deadline:
+            return {"skipped": "no time is left"}
+        if self._process is None:
+            context = multiprocessing.get_context("spawn")
+            self._pipe, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+            self._process.start()
+            theirs.close()
+        try:
+            self._pipe.send(job)
+            answered = self._pipe.poll(max(deadline - time.monotonic(), 0))
+            row: Row = self._pipe.recv() if answered else {"skipped": "its time ran out"}
+        except (EOFError, OSError):
+            self._process.join(5)
+            row = {"failure": f"the process died with status {self._process.exitcode}"}
+        if "failure" in row or "skipped" in row:
+            self.close()
+        return row
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._process = None
+
+
+def _serve(pipe: Any) -> None:
+    while True:
+        job = pipe.recv()
+        try:
+            pipe.send(job())
+        except Exception as error:
+            pipe.send({"failure": f"{type(error).__name__}: {first_line(error)[:300]}"})
+
+
+def line_of(row: Row) -> str:
+    name = f"{row['operation']:<18} {row['tokens']:>4}"
+    if "failure" in row:
+        return f"FAIL {name}  {row['failure']}"
+    if "skipped" in row:
+        return f"skip {name}  {row['skipped']}"
+    if "tokens_per_s" in row:
+        rate, share = row["tokens_per_s"], row["roofline"]["share"]
+        return f"ok   {name}  {rate:,.1f} tokens/s through the slice, {share:.1%} of its roofline"
+    error = math.inf if row["relative_error"] is None else row["relative_error"]
+    verdicts = (f"{'meets' if met else 'MISSES'} '{aim}'" for aim, met in row["targets"].items())
+    return (
+        f"{'ok  ' if row['correct'] else 'FAIL'} {name}  error {error:7.1e}"
+        f" {1000 * row['ms']:9.1f} us, XLA {1000 * row['xla_ms']:9.1f}"
+        f" {row['bandwidth_share']:6.1%} of bandwidth {row['peak_share']:6.1%} of peak"
+        f"  {', '.join(verdicts)}"
+    )
+
+
+def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: Path | None) -> int:
+    start = time.monotonic()
+    rows: list[Row] = []
+    setup = worker.run(jobs.describe, start + seconds)
+    if cause := setup.get("failure") or setup.get("skipped"):
+        raise FlashjaxError(f"the ceilings could not be measured: {cause}")
+    known, ceilings = [*setup.pop("operations"), *_SLICE], setup["ceilings"]
+    require_known("operation", parts, known)
+    names = [name for name in known if name in (parts or known)]
+    print(
+        f"{setup['device']}, JAX {setup['jax']}, {setup['kernels']}, {setup['dtype']}; measured: "
+        f"{ceilings['bytes_per_s'] / 1e9:,.0f} GB/s, {ceilings['flops_per_s'] / 1e12:,.2f} TFLOP/s",
+        flush=True,
+    )
+
+    def record(name: str, tokens: int, job: Callable[[], Row], deadline: float) -> None:
+        rows.append({"operation": name, "tokens": tokens} | worker.run(job, deadline))
+        print(line_of(rows[-1]), flush=True)
+        if path:  # Each time, in case the machine is taken away.
+            path.write_text(json.dumps({"setup": setup, "results": rows}, indent=1))
+
+    kernels_end = start + seconds * (_KERNELS_SHARE if names[-1] in _SLICE else 1)
+    for name in names:
+        if name in _SLICE:
+            tokens = jobs.prompt if name == "prefill" else 1
+            record(name, tokens, functools.partial(jobs.phase, name, ceilings), start + seconds)
+            continue
+        for tokens in 1, jobs.prompt:
+            job = functools.partial(jobs.kernel, name, tokens, ceilings)
+            record(name, tokens, job, min(kernels_end, time.monotonic() + _KERNEL_SECONDS))
+
+    failed = sum("failure" in row or row.get("correct") is False for row in rows)
+    met = [each for row in rows for each in row.get("targets", {}).values()]
+    skipped = [row["operation"] for row in rows if "skipped" in row]
+    print(
+        f"{failed} failed, {len(skipped)} skipped, {sum(met)} of {len(met)} targets met, "
+        f"in {time.monotonic() - start:.0f} s"
+    )
+    if skipped:
+        print(f"For the rest: python benchmarks/gpu.py {' '.join(dict.fromkeys(skipped))}")
+    return 2 if failed else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("operations", nargs="*", help="those to run, as printed; by default, all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--seconds", type=float, default=460, help="the time to keep to")
+    parser.add_argument("--demo", action="store_true", help="use the demo's widths, as on a CPU")
+    flags, worker = parser.parse_args(), Worker()
+    jobs = Jobs(True, 2, 4, 64) if flags.demo else Jobs(False, 4096, 65, 32_768)
+    try:
+        require(
+            0 < flags.seconds <= 86_400, "--seconds", flags.seconds, "above 0, and at most a day"
+        )
+        if path := flags.json:
+            writable = os.access(path.parent, os.W_OK) and not path.is_dir()
+            require(writable, "--json", str(path), "a file in a folder that can be written to")
+        return measure(worker, jobs, flags.operations, flags.seconds, path)
+    except FlashjaxError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    finally:
+        worker.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
