@@ -23,7 +23,7 @@ from pallas_kernels.formats import (
     e2m1_reduced,
 )
 
-MIN_DOT_SIZE, _WIDE_ROWS = 16, 64
+MIN_DOT_SIZE = 16
 
 
 def width_of(stored: Any) -> int:
@@ -70,16 +70,15 @@ def multiply(
     steps: tuple[int | Array, int | Array],
     tokens: int,
     size: int,
+    tokens_left: bool = False,
 ) -> list[Float32[Array, "tokens rows"]]:
     """The same rows of FP8 or MXFP4 weights times a tile of tokens, `size` columns in each step.
 
-    With few tokens the weights are the left operand, which is the taller side of an instruction.
+    By default the weights are the left operand, which is the taller side of an instruction.
     """
     is_fp8 = weights[0].data.dtype == jnp.uint8
     scale_rows = Lanes(quotient(rows.ids, BLOCK), rows.inside) if is_fp8 else rows
     row_format = FP8_ROWS if is_fp8 else MXFP4
-    # As the left operand of an H100's wide instructions, bytes are loaded only 8 at a time.
-    tokens_left = is_fp8 and tokens >= _WIDE_ROWS
 
     def accumulate(step: Array, sums: list[Array]) -> list[Array]:
         x = inputs(stretch(step, size, width_of(weights[0])))

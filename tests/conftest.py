@@ -32,6 +32,16 @@ def pytest_cmdline_main(config):
         config.option.numprocesses, config.option.dist = 2, "loadfile"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """An engine of interpreted kernels takes long to compile, so the quick tests have just one."""
+    for item in items:
+        interpreted = "pallas-cpu" in item.name
+        whole = "kernels" in item.fixturenames or "sublayer" in item.name
+        if interpreted and whole and not item.name.startswith(("test_exact_logits", "test_greedy")):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_unconfigure():
     shutil.rmtree(_COMPILED, ignore_errors=True)
 

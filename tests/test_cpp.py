@@ -25,6 +25,7 @@ from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import build, library
 from pallas_kernels.deferred import Deferred
+from pallas_kernels.dense import cpp as dense
 from pallas_kernels.dense import dense_product
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights
@@ -216,7 +217,7 @@ def refused(cause, function, *operands):
 def test_wrong_shapes_and_ids_are_refused():
     x, codes = np.ones((2, 1, 64), np.float32), np.zeros((64, 64), np.uint8)
     refused("scales do not match", product, x, Packed(codes, codes[:1, :2]), PORTABLE)
-    refused("not as wide", product, x[..., :32], Packed(codes, codes[:2, :2]), PORTABLE)
+    refused("not as wide", dense.product, x[..., :32], Packed(codes, codes[:2, :2]), PORTABLE)
     refused("wrong type", product, x, Packed(codes.view(np.int8), codes[:2, :2]), PORTABLE)
     refused("lacks the instructions", product, x, x[:, 0], Backend("cpp", "cpu", "sve"))
 
@@ -309,7 +310,7 @@ def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, monkeypatch, re
     with LLM(checkpoint, **SMALL_ENGINE | FEW_SIZES | {"kernels": "cpp"}) as llm:
         assert "engram=disk" in repr(llm)
         assert shards & mapped_files()
-        weights = jax.tree.leaves(llm._engine.runner.forward.encoder.weights)
-        assert not any(array.dtype == np.uint32 for array in weights)  # No stack of experts.
+        types = [a.dtype for a in jax.tree.leaves(llm._engine.runner.forward.encoder.weights)]
+        assert np.uint32 not in types  # No stack of experts.
         assert_close(llm.logits(CASES["odd"]["input_ids"]), expected("exact/odd")["logits"])
     assert not shards & mapped_files()

@@ -121,12 +121,12 @@ def test_weights_that_exceed_memory(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config_to_json(RELEASE)))
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.device.{probe}", lambda *_: 80 * 10**9)
-    with refused(r"resident take 307.5 GB a device, but 80.0 GB .* more memory"):
-        LLM(tmp_path)
+    with refused(r"resident take 307.5 GB a device, but 80.0 GB .* more memory.*in place"):
+        LLM(tmp_path, kernels="xla")
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.device.{probe}", lambda *_: 400 * 10**9)
     with refused('Engram tables take 202.8 GB.*set engram to "disk"'):
-        LLM(tmp_path, engram="device")
+        LLM(tmp_path, kernels="xla", engram="device")
 
 
 def test_no_such_model(tmp_path):

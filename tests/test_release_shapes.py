@@ -24,6 +24,7 @@ from flashjax.checkpoint.writer import encode_header
 from flashjax.config import RELEASE
 from flashjax.engine.batch import BatchBuilder
 from flashjax.engine.forward import Forward
+from flashjax.engine.sizing import addressable_pages
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.model.engram import traced_row_ids
@@ -174,10 +175,12 @@ def abstract_step(backend, tokens, pages, fused):
     return forward, cache, carry, batch
 
 
-@pytest.mark.parametrize("pages", [2**18 + 1, 2**19 + 1, 2**20, 2**22])
+@pytest.mark.parametrize("pages", [2**18 + 1, 2**19 + 1, 2**21, 2**22, 2**22 + 1])
 def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
     """As bytes, the keys of these pools would be 2 to 4 GiB. The largest would fill an MI355X."""
-    seen = []
+    seen, wanted = [], pages
+    pages = addressable_pages(CacheLayout(RELEASE, True, 64, 1, 1, 64), wanted)
+    assert pages == (2**20 if 2**20 < wanted <= 2**22 else wanted)
     monkeypatch.setattr(
         "pallas_kernels.backend.check_addressable",
         lambda shape, itemsize: seen.append(shape) or check_addressable(shape, itemsize),

@@ -13,7 +13,7 @@ import numpy as np
 
 from flashjax.bench.work import Work
 from flashjax.device import free_device_memory
-from flashjax.engine.forward import compiler_options
+from flashjax.engine.compiling import compiler_options
 from flashjax.model.transformer import Numerics
 from pallas_kernels.backend import contract
 from pallas_kernels.dense import dense_product

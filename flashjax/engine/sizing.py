@@ -1,6 +1,9 @@
 """The engine's limits, from the options, the model and the memory that is left."""
 
+import dataclasses
 import math
+
+import jax
 
 from flashjax.cache.layout import CacheLayout, size_in_bytes
 from flashjax.config import ModelConfig
@@ -81,6 +84,11 @@ def choose_limits(model: Transformer, options: Options, free: int, warn: bool = 
     wanted = max(_CPU_POOL_BYTES // page, one_context) if on_cpu else room
     pages = options.num_pages or min(wanted, room, 2**31 - 1)
 
+    if not on_cpu and model.numerics.backend.kernels == "pallas":
+        wanted, pages = pages, addressable_pages(layout, pages)
+        if warn and pages < wanted:
+            logger.warning("the kernels can address %d pages, and not %d", pages, wanted)
+
     if pages < one_context:
         held = f"the cache's {pages} pages hold {pages * block_size} tokens"
         if options.max_model_len:
@@ -90,6 +98,15 @@ def choose_limits(model: Transformer, options: Options, free: int, warn: bool = 
         if warn:
             logger.warning("%s, so max_model_len is that and not the model's %d", held, length)
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
+
+
+def addressable_pages(layout: CacheLayout, pages: int) -> int:
+    """No more than this many. A kernel cannot address a pool of 2 to 4 GiB of single bytes."""
+    arrays = jax.tree.leaves(dataclasses.replace(layout, num_pages=1).abstract().pages)
+    for size in sorted(array.size for array in arrays if array.dtype.itemsize == 1):
+        if 2**31 < pages * size <= 2**32:
+            return addressable_pages(layout, 2**31 // size)
+    return pages
 
 
 def _drafts_per_step(config: ModelConfig, options: Options) -> int:

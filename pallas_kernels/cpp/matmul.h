@@ -14,6 +14,7 @@ constexpr int kDotTokens = kHas32Registers ? 6 : 4;
 constexpr int kPanelTokens = 13;  // From here on it pays to decode the weights into memory.
 constexpr int kPanelDepth = 512;  // Words. A panel stays in L2, and a tile's tokens in L1.
 constexpr int kMostRows = 128;    // Of a weight, in one call of `multiply`.
+constexpr int64_t kLargeWeight = 1 << 19;  // Below this, neither panels nor rounding pay.
 
 // Calls f with n, from 1 to kMost, as a constant.
 template <int kMost, class F>
@@ -229,7 +230,8 @@ inline float* panel_of_this_thread() {
 
 template <class Math, class Reader>
 void multiply(const Strip& strip) {
-  if (strip.tokens < kPanelTokens) {
+  // Dot products sum in one order however many tokens there are, and suit a small weight well.
+  if (strip.tokens < kPanelTokens || strip.weight.rows * strip.weight.width < kLargeWeight) {
     const int each = ceil_div(strip.tokens, std::max<int>(ceil_div(strip.tokens, kDotTokens), 1));
     for (int t = 0; t < strip.tokens; t += each) {
       with_constant<kDotTokens>(std::min(each, strip.tokens - t),

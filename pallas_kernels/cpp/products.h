@@ -10,8 +10,6 @@
 
 namespace flashjax::INSTRUCTIONS {
 
-// Rounding buys nothing on a weight that is smaller than this, so it is multiplied in float32.
-constexpr int64_t kRoundsFrom = 1 << 19;
 constexpr int64_t kWorthAThread = 1 << 19;  // Multiplications. Waking one takes about as long.
 constexpr int kExpertsAhead = 6;            // Requested from the disk before their turn.
 
@@ -90,7 +88,7 @@ void dense_as(Threads& threads, const Dense& op) {
 
 template <class Math>
 void dense(Threads& threads, const Dense& op) {
-  const bool small = op.weight.rows * op.weight.width < kRoundsFrom;
+  const bool small = op.weight.rows * op.weight.width < kLargeWeight;
   if (op.weight.format == Format::kFloat32) return dense_as<Float32, Float32Rows>(threads, op);
   if (op.weight.format == Format::kBfloat16) {
     return (small ? dense_as<Float32, Bfloat16Rows> : dense_as<Math, Bfloat16Rows>)(threads, op);
@@ -187,7 +185,7 @@ void experts_as(Threads& threads, const Experts& op) {
 template <class Math>
 void experts(Threads& threads, const Experts& op) {
   const Matrix gate = op.expert(0).gate;
-  (gate.rows * gate.width < kRoundsFrom ? experts_as<Float32> : experts_as<Math>)(threads, op);
+  (gate.rows * gate.width < kLargeWeight ? experts_as<Float32> : experts_as<Math>)(threads, op);
 }
 
 }  // namespace flashjax::INSTRUCTIONS

@@ -19,7 +19,7 @@ from pallas_kernels.backend import Backend, launch
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import BLOCK, Packed
 from pallas_kernels.registers import multiply, quotient, steps_of
-from pallas_kernels.tiles import Tile, split_to_fill, tile_for
+from pallas_kernels.tiles import Tile, gpu_of, split_to_fill, tile_for
 
 
 def products(
@@ -39,8 +39,10 @@ def products(
     strips = [groups * pl.cdiv(height // groups, tile.rows) for height in heights]
     grid = pl.cdiv(tokens, tile.tokens), sum(strips)
     parts, each = split_to_fill(backend, tile, grid[0] * grid[1], pl.cdiv(inner, tile.inner))
+    # As the left operand of NVIDIA's wide instructions, bytes would be loaded only 8 at a time.
+    tokens_left = tile.tokens >= 64 and not gpu_of(backend).startswith("mi")
     results = launch(
-        functools.partial(_kernel, tile=tile, strips=strips, each=each),
+        functools.partial(_kernel, tile=tile, strips=strips, each=each, tokens_left=tokens_left),
         *(x, tuple(weights)),
         out=[
             jax.ShapeDtypeStruct((parts, tokens, height), dtype if parts == 1 else jnp.float32)
@@ -55,7 +57,14 @@ def products(
 
 
 def _kernel(
-    x: Deferred, weights: Any, outs: Any, *, tile: Tile, strips: list[int], each: int
+    x: Deferred,
+    weights: Any,
+    outs: Any,
+    *,
+    tile: Tile,
+    strips: list[int],
+    each: int,
+    tokens_left: bool,
 ) -> None:
     tokens = stretch(pl.program_id(0), tile.tokens, x.shape[0])
     program, part = pl.program_id(1), pl.program_id(2)
@@ -73,6 +82,7 @@ def _kernel(
             steps_of(part, each, pl.cdiv(inner, tile.inner)),
             tile.tokens,
             tile.inner,
+            tokens_left,
         )
         write(out, part, tokens, rows, value=product)
 
