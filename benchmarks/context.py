@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from engines import Engines, step_seconds, submit
 
+from flashjax.engine.copies import TableRow
 from flashjax.engine.core import Engine
 from flashjax.engine.replay import Route
-from flashjax.engine.residency import TableRow
 from flashjax.engine.scheduler import Scheduler
 from pallas_kernels.formats import Packed, Stored
 

@@ -93,7 +93,8 @@ class LLM:
             "num_speculative_tokens": limits.num_drafts,
         }
         logger.info(self._summary)
-        self._engine = assemble(module, loader.hasher, limits, settings)
+        self._identity = loader.identity(settings, limits.block_size)
+        self._engine = assemble(module, loader.hasher, limits, settings, self._identity)
 
     def generate(
         self,

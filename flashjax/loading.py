@@ -1,12 +1,17 @@
 """Opening a checkpoint. Every check comes before the first weight is read."""
 
+import functools
+import hashlib
 import os
+from collections.abc import Callable
 from typing import cast
 
 from flax import nnx
 
 from flashjax import device
+from flashjax.cache.tiers import writable_folder
 from flashjax.checkpoint.config_file import read_config
+from flashjax.checkpoint.identity import checkpoint_identity
 from flashjax.checkpoint.manifest import check_tensors, tensor_specs, weights_of
 from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
 from flashjax.checkpoint.tensors import is_converted
@@ -21,6 +26,11 @@ from flashjax.placement import check_layout, footprint
 from flashjax.report import size_text
 from sharding import hosts
 
+_NO_IDENTITY = (
+    "a module's cache cannot leave the process, as no files vouch for its weights; "
+    "save the module, and name that folder"
+)
+
 
 def _adapt(model: Transformer, options: Options) -> None:
     """Set how the model computes, and drop the parts that will not be used."""
@@ -34,8 +44,20 @@ def _adapt(model: Transformer, options: Options) -> None:
         for part in "vision", "aligner", "image_start", "image_newline", "image_end":
             delattr(model, part)
     check_layout(model, options.layout)
+    if not options.node_rank:
+        _check_offloading(options)
     mesh = device.make_mesh(options)
     model.numerics = Numerics(dtype, options.kv_cache_dtype == "packed", backend, mesh)
+
+
+def _check_offloading(options: Options) -> None:
+    if options.kv_offloading_dir is not None:
+        writable_folder(options.kv_offloading_dir)
+    if (size := options.kv_offloading_size * 2**30) and size > (free := device.free_host_memory()):
+        raise FlashjaxError(
+            f"kv_offloading_size is {options.kv_offloading_size:g} GiB, but "
+            f"{free / 2**30:.1f} GiB of host memory is free; lower it"
+        )
 
 
 def origin_of(module: Transformer) -> Origin:
@@ -53,6 +75,8 @@ class Adopter:
     def __init__(self, module: Transformer, options: Options) -> None:
         origin, host = origin_of(module), module.engram_host
         require(options.engram == "auto", "engram", options.engram, "given to load, for a module")
+        if options.kv_offloading_dir is not None:
+            raise FlashjaxError(_NO_IDENTITY)
         self.config, self.tokenizer = module.config, origin.tokenizer
         self.name, self.model = f"a module from {origin.name}", nnx.clone(module)
         _adapt(self.model, options)
@@ -63,6 +87,12 @@ class Adopter:
 
     def read(self) -> Transformer:
         return self.model
+
+    def identity(self, options: Options, block_size: int) -> Callable[[], bytes]:
+        def refuse() -> bytes:
+            raise FlashjaxError(_NO_IDENTITY)
+
+        return refuse
 
 
 class Loader:
@@ -108,6 +138,14 @@ class Loader:
         if self._dequantize:
             self.model.dequantize()
         return self.model
+
+    def identity(self, options: Options, block_size: int) -> Callable[[], bytes]:
+        """Hashes, when first called, all that two engines must share to use each other's state."""
+        folder, is_bounded = self.source.folder, options.decoder_replay == "bounded"
+        settings = f"{options.kv_cache_dtype} {self.model.numerics.dtype} {block_size} {is_bounded}"
+        return functools.cache(
+            lambda: hashlib.sha256(checkpoint_identity(folder) + settings.encode()).digest()
+        )
 
     def _place_weights(self, options: Options) -> tuple[EngramPlace, int]:
         """Where the Engram tables go, and how much device memory that leaves."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import typing
+from pathlib import Path
 from typing import Any, Literal
 
 from flashjax.errors import is_integer, is_number, require, require_integer, require_known
@@ -55,6 +56,15 @@ class Options:
 
     enable_prefix_caching: bool = True
     """Resume from the tokens that a request shares with earlier ones."""
+
+    kv_offloading_size: float = 0
+    """GiB of host memory in which the cache outlives the device's."""
+
+    kv_offloading_dir: str | Path | None = None
+    """A folder in which it outlives that too, and a restart."""
+
+    kv_offloading_dir_size: float = 64
+    """The most GiB in that folder."""
 
     num_speculative_tokens: int | None = None
     """Drafts to verify in a step; 0 for none. By default, all that the method makes."""
@@ -123,6 +133,20 @@ class Options:
         share = self.gpu_memory_utilization
         holds = share is None or (is_number(share) and 0 < share <= 1)
         require(holds, "gpu_memory_utilization", share, "above 0 and at most 1")
+        self._check_offloading()
+
+    def _check_offloading(self) -> None:
+        size, folder, cap = (
+            self.kv_offloading_size,
+            self.kv_offloading_dir,
+            self.kv_offloading_dir_size,
+        )
+        require(is_number(size) and size >= 0, "kv_offloading_size", size, "0 or more GiB")
+        require(is_number(cap) and cap > 0, "kv_offloading_dir_size", cap, "above 0 GiB")
+        is_path = isinstance(folder, str | Path) and folder != "" and "\0" not in str(folder)
+        require(folder is None or is_path, "kv_offloading_dir", folder, "a folder's path")
+        holds = self.enable_prefix_caching or not (size or folder)
+        require(holds, "enable_prefix_caching", False, "True for the cache to be offloaded")
 
     @property
     def layout(self) -> Layout:

@@ -87,6 +87,16 @@ class Mesh(Layout):
             arrays = jax.tree.map(self._from_every_host, arrays)
         return jax.device_get(arrays)
 
+    def start_fetching(self, array: jax.Array, rank: int) -> Any:
+        """One rank's rows, which `np.asarray` will wait for. Every host must ask."""
+        rows = len(array) // self.data
+        if self.devices is not None and self.devices.is_multi_process:
+            return self.fetch(array)[rank * rows : (rank + 1) * rows]
+        shards = array.addressable_shards
+        own = next(shard.data for shard in shards if (shard.index[0].start or 0) == rank * rows)
+        own.copy_to_host_async()
+        return own
+
     def _from_every_host(self, array: jax.Array) -> Any:
         """In pieces if it is large: every rank's logits would not fit on one device."""
         copy, rows = _copier(self.sharding(PartitionSpec())), len(array) // self.data

@@ -1,10 +1,12 @@
 """The tiny checkpoint and its expected values; `data/README.md` describes them."""
 
+import base64
 import functools
 import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
@@ -103,6 +105,27 @@ def assert_idle(llm):
     assert not scheduler.waiting
     assert scheduler.pages.available == scheduler.pages.capacity
     assert scheduler.slots.available == scheduler.slots.capacity
+
+
+def messages_of(case):
+    """In OpenAI's form, with pictures as data URLs."""
+
+    def part(given):
+        if "text" in given:
+            return {"type": "text", "text": given["text"]}
+        data = base64.b64encode((DATA / "expected" / given["image"]).read_bytes()).decode()
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+    return [{"role": "user", "content": list(map(part, CASES[case]["user_content"]))}]
+
+
+def poison(llm):
+    """Empties the device's cache, and leaves NaN in every row of it."""
+    llm._engine.scheduler.restart()
+    runner = llm._engine.runner
+    rows = runner.cache._replace(page_table=None)
+    rows = jax.tree.map(lambda a: jnp.full_like(a, jnp.nan if a.dtype == "float32" else 255), rows)
+    runner.cache = rows._replace(page_table=runner.cache.page_table)
 
 
 def random_tokens(seed, length):

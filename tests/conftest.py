@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import signal
 import tempfile
 
 # Before JAX is imported. The tests are bound by compile time, which these flags
@@ -10,6 +11,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _COMPILED)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0")
+# A shell's background job ignores Ctrl-C, and so would the commands that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import jax  # noqa: E402
 import pytest  # noqa: E402

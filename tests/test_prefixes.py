@@ -111,16 +111,10 @@ def test_pages_with_no_snapshot_get_their_windows_by_replay_and_leave_one(
     server = featured()
     for seed, wanted in (1, 0), (2, cached), (3, shared):
         prompt = random_tokens(0, shared) + random_tokens(seed, 35)
-        poison_windows_after_copies(server)
+        poison_windows(server)
         (completion,) = server.generate([prompt], PARAMS)
         assert completion.cached_tokens == wanted
         assert_same_reply(completion, llm.generate([prompt], PARAMS)[0])
-
-
-def poison_windows_after_copies(llm):
-    """A finished request's last snapshot is taken at the start of the next step."""
-    llm.logits([0])
-    poison_windows(llm)
 
 
 def test_a_salt_keeps_prefixes_apart(featured):

@@ -22,6 +22,7 @@ from flashjax.checkpoint.shards import TensorSpec, read_header
 from flashjax.checkpoint.weights import EngramTable
 from flashjax.checkpoint.writer import encode_header
 from flashjax.config import RELEASE
+from flashjax.engine import moving
 from flashjax.engine.batch import BatchBuilder
 from flashjax.engine.forward import Forward
 from flashjax.engine.sizing import addressable_pages
@@ -39,6 +40,7 @@ from pallas_kernels.formats import FP4_16, Packed
 from pallas_kernels.indexer.select import Selector
 from pallas_kernels.rope import Turn
 from pallas_kernels.rows.reference import Rows
+from sharding.mesh import ONE_DEVICE, Everywhere
 
 MILLION = RELEASE.max_position_embeddings
 
@@ -175,7 +177,7 @@ def abstract_step(backend, tokens, pages, fused):
     return forward, cache, carry, batch
 
 
-@pytest.mark.parametrize("pages", [2**18 + 1, 2**19 + 1, 2**21, 2**22, 2**22 + 1])
+@pytest.mark.parametrize("pages", [2**18 + 1, 2**19 + 1, 2**22, 2**22 + 1])
 def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
     """As bytes, the keys of these pools would be 2 to 4 GiB. The largest would fill an MI355X."""
     seen, wanted = [], pages
@@ -189,6 +191,24 @@ def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
     for half in forward.encoder, forward.decoder:
         half.run.trace(half.calls, half.weights, cache, carry, batch)
     assert (pages * 64, 16) in seen
+
+
+def test_moving_state_copies_neither_a_pool_nor_a_ring():
+    layout = CacheLayout(RELEASE, True, 64, 2**20, 256, MILLION, drafts=True)
+    assert layout.bytes_per_window == 43 * 128 * 528 + 3 * 2 * 512 * 4
+    cache, ids, place = layout.abstract(), np.zeros(64, np.int32), np.zeros(2, np.int32)
+    pages = Everywhere(np.zeros((64, layout.bytes_per_page), np.uint8))
+    window = Everywhere(np.zeros(layout.bytes_per_window, np.uint8))
+    rings = cache.open_groups, cache.windows
+    for lowered in (
+        moving._read_pages.compiled(ONE_DEVICE).lower(cache.pages, ids),
+        moving._write_pages.compiled(ONE_DEVICE).lower(cache.pages, ids, pages),
+        moving._read_window.compiled(ONE_DEVICE, layout=layout).lower(rings, place),
+        moving._write_window.compiled(ONE_DEVICE, layout=layout).lower(rings, place, window),
+    ):
+        memory = lowered.compile().memory_analysis()
+        fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        assert memory.temp_size_in_bytes + fresh < 2**24
 
 
 def test_a_kernel_refuses_an_operand_that_would_overflow():

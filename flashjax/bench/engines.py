@@ -72,7 +72,9 @@ class Engines:
         model = self._model
         if hasattr(model, "drafter") and not options.wants_drafter:  # It would still run.
             model = Adopter(model, dataclasses.replace(options, engram="auto")).read()
-        engine = assemble(model, self._loader.hasher, self.limits_for(options), options)
+        limits = self.limits_for(options)
+        identity = self._loader.identity(options, limits.block_size)
+        engine = assemble(model, self._loader.hasher, limits, options, identity)
         try:
             yield engine
         finally:

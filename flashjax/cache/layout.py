@@ -87,6 +87,23 @@ class CacheLayout:
             self.abstract().windows,
         )
 
+    def abstract_window(self) -> tuple[dict[int, Any], dict[int, Stored]]:
+        """The rows of a slot's open groups and windows that a sequence needs to go on."""
+        cache, config = self.abstract(), self.config
+
+        def last(rows: int, ring: Any) -> Any:
+            return jax.ShapeDtypeStruct((rows, ring.shape[-1]), ring.dtype)
+
+        groups = {
+            layer: last(config.compress_ratios[layer] - 1, ring)
+            for layer, ring in cache.open_groups.items()
+        }
+        return groups, jax.tree.map(lambda ring: last(config.sliding_window, ring), cache.windows)
+
+    @property
+    def bytes_per_window(self) -> int:
+        return size_in_bytes(self.abstract_window())
+
     @property
     def pages_per_sequence(self) -> int:
         return math.ceil(self.max_model_len / self.block_size)

@@ -70,7 +70,7 @@ class SnapshotPool:
         self._capacity = capacity
         self._by_key: OrderedDict[bytes, Snapshot] = OrderedDict()
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._by_key
 
     def use(self, key: bytes) -> Snapshot:

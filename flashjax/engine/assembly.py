@@ -1,10 +1,15 @@
 """Putting an engine together."""
 
 import sys
+from collections.abc import Callable
 
+from flashjax.cache.layout import CacheLayout
+from flashjax.cache.offload import Offload
+from flashjax.cache.tiers import Folder, writable_folder
 from flashjax.device import hosts_of
 from flashjax.engine.core import Engine
 from flashjax.engine.following import LeadingRunner, follow
+from flashjax.engine.moving import rehearsal
 from flashjax.engine.ranks import Ranks
 from flashjax.engine.replay import Replay
 from flashjax.engine.residency import Residency
@@ -18,8 +23,13 @@ from flashjax.report import logger
 
 
 def assemble(
-    model: Transformer, hasher: NgramHasher | None, limits: Limits, options: Options
+    model: Transformer,
+    hasher: NgramHasher | None,
+    limits: Limits,
+    options: Options,
+    identity: Callable[[], bytes] | None = None,
 ) -> Engine:
+    """`identity` tells this engine's state from any other's, and only a folder needs it."""
     hosts = hosts_of(options)
     runner = (LeadingRunner if hosts and hosts.leads else Runner)(model, hasher, limits)
     if hosts:
@@ -33,11 +43,12 @@ def assemble(
         follow(runner, hosts)
         sys.exit()
     replay = Replay(model.config, options.decoder_replay)
+    offload = _offload(options, runner.layout, identity)
+    if offload and options.warmup:
+        runner.run([], list(rehearsal(runner.layout)))
+    sizes = limits.block_size, limits.num_pages, limits.num_snapshots
     schedulers = [
-        Scheduler(
-            limits, Residency(replay, limits.block_size, limits.num_pages, limits.num_snapshots)
-        )
-        for _ in range(limits.ranks)
+        Scheduler(limits, Residency(replay, *sizes, offload)) for _ in range(limits.ranks)
     ]
     drafts = limits.num_drafts
     speculation = Speculation(
@@ -45,4 +56,18 @@ def assemble(
         look_up if drafts and options.speculative_method == "ngram" else None,
         StepTimes(runner.sizes, limits.ranks) if drafts and options.adaptive_verification else None,
     )
-    return Engine(Ranks(schedulers) if limits.ranks > 1 else schedulers[0], runner, speculation)
+    scheduler = Ranks(schedulers) if limits.ranks > 1 else schedulers[0]
+    return Engine(scheduler, runner, speculation, offload)
+
+
+def _offload(
+    options: Options, layout: CacheLayout, identity: Callable[[], bytes] | None
+) -> Offload | None:
+    folder = None
+    if options.kv_offloading_dir is not None:
+        assert identity is not None
+        capacity = int(options.kv_offloading_dir_size * 2**30)
+        folder = Folder(writable_folder(options.kv_offloading_dir), identity(), capacity)
+    if not (folder or options.kv_offloading_size):
+        return None
+    return Offload(int(options.kv_offloading_size * 2**30), folder, len(layout.abstract().windows))

@@ -9,11 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from jax.profiler import TraceAnnotation
 
+from flashjax.cache.offload import Offload
 from flashjax.engine.ranks import Ranks
 from flashjax.engine.request import Request
 from flashjax.engine.runner import Runner
 from flashjax.engine.scheduler import Scheduler
 from flashjax.engine.speculation import Speculation
+
+_IDLE_SECONDS = 0.01
 
 
 class Engine:
@@ -23,9 +26,13 @@ class Engine:
     """
 
     def __init__(
-        self, scheduler: Scheduler | Ranks, runner: Runner, speculation: Speculation
+        self,
+        scheduler: Scheduler | Ranks,
+        runner: Runner,
+        speculation: Speculation,
+        offload: Offload | None = None,
     ) -> None:
-        self.scheduler, self.speculation = scheduler, speculation
+        self.scheduler, self.speculation, self.offload = scheduler, speculation, offload
         self.runner: Runner | None = runner
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()
@@ -66,8 +73,8 @@ class Engine:
     def _step(self) -> None:
         with uninterrupted():
             self._retire()
-            if self._closing:
-                self.runner = None
+            if self._closing and self.runner:
+                self._shut_down()
         if self.runner is None:
             return
         if self._step_was_cut_short:
@@ -80,6 +87,8 @@ class Engine:
             chunks = self.scheduler.schedule()
             self._step_was_cut_short = bool(chunks)
         if not chunks:
+            if self.offload:
+                self.offload.wait(_IDLE_SECONDS)
             return
         with self.speculation.timing(chunks):
             outcomes = self.runner.run(chunks, self.scheduler.drain())
@@ -88,7 +97,16 @@ class Engine:
                 chunk.request.advance(chunk.end, outcome)
                 self.scheduler.record(chunk.request)
             self._retire()
+            # This may be the last step for some time, and the host may be waiting for a copy.
+            if copies := self.scheduler.drain():
+                self.runner.run([], copies)
             self._step_was_cut_short = False
+
+    def _shut_down(self) -> None:
+        self.scheduler.restart()  # No more will be copied, so nothing may wait for that.
+        self.runner = None
+        if self.offload:
+            self.offload.close()
 
     def _retire(self) -> None:
         while self._arrivals:

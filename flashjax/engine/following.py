@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from flashjax.engine.copies import Copy, StateRead
 from flashjax.engine.core import uninterrupted
 from flashjax.engine.guide import Mask
 from flashjax.engine.request import Outcome, Request
-from flashjax.engine.residency import TableRow, WindowCopy
 from flashjax.engine.runner import Runner
 from flashjax.engine.scheduler import Chunk
 from sharding.hosts import Hosts
@@ -48,12 +48,11 @@ class LeadingRunner(Runner):
             self._hosts.send(_RESET)
         super().reset()
 
-    def run(
-        self, chunks: Sequence[Chunk], copies: Sequence[WindowCopy | TableRow]
-    ) -> list[Outcome]:
+    def run(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[Outcome]:
         # The others take the whole step once they are told of it, so this one has to as well.
         with uninterrupted():
-            self._hosts.send((list(map(self._update, chunks)), copies))
+            shared = [c._replace(result=None) if isinstance(c, StateRead) else c for c in copies]
+            self._hosts.send((list(map(self._update, chunks)), shared))
             return super().run(chunks, copies)
 
     def _update(self, chunk: Chunk) -> _Update:
@@ -62,7 +61,7 @@ class LeadingRunner(Runner):
         own_pages, tokens, pages = self._sent.get(place, (None, 0, 0))
         if own_pages is not request.pages:
             fresh, tokens, pages = copy.copy(request), 0, 0
-            fresh.text = fresh.guide = None
+            fresh.text = fresh.guide = fresh.outgoing = None
             fresh.token_ids, fresh.pages, fresh.page_keys = [], [], []
             fresh.logprobs, fresh.prompt_scores = [], []
         self._sent[place] = request.pages, len(request.token_ids), len(request.pages)

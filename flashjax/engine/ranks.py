@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from flashjax.engine.copies import Copy
 from flashjax.engine.request import Request
-from flashjax.engine.residency import TableRow, WindowCopy
 from flashjax.engine.scheduler import Chunk, Scheduler
 
 _LEAD, _TOKENS_WORTH_A_REQUEST = 4, 1024
@@ -40,7 +40,7 @@ class Ranks:
     def schedule(self) -> list[Chunk]:
         return [chunk for scheduler in self.schedulers for chunk in scheduler.schedule()]
 
-    def drain(self) -> list[WindowCopy | TableRow]:
+    def drain(self) -> list[Copy]:
         ranked = enumerate(self.schedulers)
         return [work._replace(rank=rank) for rank, each in ranked for work in each.drain()]
 

@@ -5,10 +5,12 @@ import hashlib
 import secrets
 from array import array
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from flashjax.cache.state import State
 from flashjax.completion import FinishReason, Logprobs
 from flashjax.engine.guide import Guide
 from flashjax.engine.replay import Route
@@ -44,6 +46,13 @@ class Outcome(NamedTuple):
     prompt_scores: Sequence[Logprobs | np.ndarray] = ()
 
 
+class Handed(NamedTuple):
+    """A prompt's state, from another engine."""
+
+    state: State
+    cached: int  # Tokens that were not run there either.
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     token_ids: list[int]  # The prompt, then the reply so far.
@@ -56,6 +65,10 @@ class Request:
     wants_logits: bool = False  # Of every prompt token, in place of a reply.
     recording: "Recording | None" = None  # Of what the layers do, in place of a reply.
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(64))
+
+    # A hand-over is of the state before the prompt's last token, which has to run for its logits.
+    outgoing: Future[State] | None = None
+    incoming: Handed | None = None
 
     finish_reason: FinishReason | None = None
     fault: Exception | None = None  # Why the engine aborted it.
@@ -101,6 +114,11 @@ class Request:
         """Every layer runs on every token, and nothing is cached."""
         return self.wants_logits or self.recording is not None
 
+    @property
+    def runs_whole(self) -> bool:
+        """No cached state is of use, since every position's output is wanted."""
+        return self.is_inspected or bool(self.positions_to_score(len(self.token_ids)))
+
     def inputs(self, start: int, end: int) -> list[int]:
         """The known tokens at these positions, and past them the drafts."""
         return [
@@ -115,18 +133,23 @@ class Request:
         """A page's key covers the salt, every token up to its end, and their images' pixels."""
         keys = self.page_keys
         for start in range(len(keys) * block, last * block, block):
-            salt = ascii(self.params.cache_salt).encode()
-            key = hashlib.sha256(keys[-1] if keys else hashlib.sha256(salt).digest())
-            key.update(array("q", self.token_ids[start : start + block]))
-            for span in self.spans_in(start, start + block):
-                key.update(span.start.to_bytes(8) + span.digest)
-            keys.append(key.digest())
+            keys.append(self.key_of(start, start + block, keys[-1] if keys else None))
         return keys[first:last]
+
+    def key_of(self, start: int, end: int, before: bytes | None = None) -> bytes:
+        """Cache files are named by this, so it is part of their format."""
+        salt = ascii(self.params.cache_salt).encode()
+        key = hashlib.sha256(before or hashlib.sha256(salt).digest())
+        key.update(array("q", self.token_ids[start:end]))
+        for span in self.spans_in(start, end):
+            key.update(span.start.to_bytes(8) + span.digest)
+        return key.digest()
 
     def begin(self, route: Route) -> None:
         self.route, self.computed, self.drafts = route, route.start, Drafts()
         if self.cached is None:
-            self.cached = route.start
+            self.cached = self.incoming.cached if self.incoming else route.start
+        self.incoming = None
 
     def positions_to_score(self, end: int) -> range:
         """The prompt positions below `end` whose scores are wanted and not yet known."""

@@ -3,31 +3,18 @@
 A hit needs pages and windows. Windows are large, so they are kept only at the borders from which a
 later request is likely to go on: the last one before a prompt's final token (a thinking chat is
 rendered anew from there), the last one of a reply, and where a request left a cached prefix that
-had none (a shared system prompt).
+had none (a shared system prompt). The same state may also come from, and go to, the host.
 """
 
 import dataclasses
-from typing import NamedTuple
+import math
 
+from flashjax.cache.offload import Offload
 from flashjax.cache.prefix import PagePool, SnapshotPool
+from flashjax.cache.state import State
+from flashjax.engine.copies import Copy, StateRead, StateWrite, TableRow, WindowCopy
 from flashjax.engine.replay import Hit, Replay, Route
 from flashjax.engine.request import Request
-
-
-class WindowCopy(NamedTuple):
-    """Between a slot's rings and a snapshot of the window that ends at `border`."""
-
-    slot: int
-    border: int
-    entry: int
-    saves: bool
-    rank: int = 0
-
-
-class TableRow(NamedTuple):
-    slot: int
-    pages: list[int]
-    rank: int = 0
 
 
 @dataclasses.dataclass
@@ -38,39 +25,52 @@ class _Stay:
 
 
 class Residency:
-    def __init__(self, replay: Replay, block_size: int, pages: int, snapshots: int) -> None:
+    def __init__(
+        self,
+        replay: Replay,
+        block_size: int,
+        pages: int,
+        snapshots: int,
+        offload: Offload | None = None,
+    ) -> None:
         """With no snapshots, nothing is cached."""
         self._replay, self._block_size, self._sizes = replay, block_size, (pages, snapshots)
+        self._offload = offload
+        self._pending: list[Copy] = []
         self.clear()
 
     def clear(self) -> None:
         self.pages, self._snapshots = PagePool(self._sizes[0]), SnapshotPool(self._sizes[1])
         self._stays: dict[Request, _Stay] = {}
-        self._pending: list[WindowCopy | TableRow] = []
+        for copy in self.drain():
+            if isinstance(copy, StateRead) and copy.result:
+                copy.result.cancel()
 
-    def drain(self) -> list[WindowCopy | TableRow]:
+    def drain(self) -> list[Copy]:
         """What the device must do before the next step, in this order."""
         pending, self._pending = self._pending, []
         return pending
 
     def cached_pages(self, request: Request) -> list[int]:
-        """Never the final token's, which has to run for its logits."""
-        last = (len(request.token_ids) - 1) // self._block_size if self._sizes[1] else 0
-        return self.pages.find(request.keys_of_pages(0, last, self._block_size))
+        return self.pages.find(self._reusable_keys(request))
 
     def admit(self, request: Request, pages: int) -> bool:
         """Give a request that has a slot this many pages, cached where possible, and its route."""
         block, length = self._block_size, len(request.token_ids)
         caches = bool(self._sizes[1]) and not request.is_inspected
-        runs_whole = request.is_inspected or bool(request.positions_to_score(length))
-        found = [] if runs_whole else self.cached_pages(request)
-        if (taken := self.pages.take(pages - len(found), found)) is None:
+        found = [] if request.runs_whole else self.cached_pages(request)
+        state = State() if request.runs_whole else self._from_host(request, len(found))
+        if state is None or (taken := self.pages.take(pages - len(found), found)) is None:
             return False
-        request.pages, hit = taken, self._resume(request, found)
-        borders = {hit.pages_end, (length - 1) // block * block} if caches else set()
+        if self._offload and not request.incoming:
+            self._offload.claim(request, state)
+        request.pages = taken
+        hit = self._resume(request, len(found), state)
+        borders = {hit.pages_end // block * block, (length - 1) // block * block} if caches else ()
         planned = sorted(border for border in borders if border > hit.windows_end)
         exact_from = min(planned, default=length)
-        request.begin(Route() if runs_whole else self._replay.route(length, exact_from, hit))
+        route = Route() if request.runs_whole else self._replay.route(length, exact_from, hit)
+        request.begin(route)
         if caches:
             self._stays[request] = _Stay(len(found), planned, exact_from)
             self.record(request)
@@ -78,6 +78,11 @@ class Residency:
 
     def record(self, request: Request) -> None:
         """After a step: publish the pages that it filled, and save the borders that it reached."""
+        if request.outgoing and request.computed >= (end := request.prompt_length - 1):
+            pages = request.pages[: math.ceil(end / self._block_size)]
+            start = request.route.decoder_start
+            self._pending.append(StateRead(request.slot, pages, end, start, request.outgoing))
+            request.outgoing = None
         if (stay := self._stays.get(request)) is None:
             return
         filled = request.computed // self._block_size
@@ -93,14 +98,36 @@ class Residency:
         border = request.computed // self._block_size * self._block_size
         if (stay := self._stays.pop(request, None)) and border >= stay.exact_from:
             self._save(request, border)
+        elif stay and border:
+            self._to_host(request, border, with_window=False)
         self.pages.release(request.pages)
 
-    def _resume(self, request: Request, found: list[int]) -> Hit:
-        if found:
-            self._pending.append(TableRow(request.slot, found))
-        pages_end = len(found) * self._block_size
-        for count in range(len(found), 0, -1):
-            if (key := request.page_keys[count - 1]) in self._snapshots:
+    def _reusable_keys(self, request: Request) -> list[bytes]:
+        """Never the final token's page, which has to run for its logits."""
+        last = (len(request.token_ids) - 1) // self._block_size if self._sizes[1] else 0
+        return request.keys_of_pages(0, last, self._block_size)
+
+    def _from_host(self, request: Request, held: int) -> State | None:
+        """What follows the pages that the device holds, or None while a disk is being read."""
+        if request.incoming:
+            pages, window = request.incoming.state
+            return State(pages[held:], window)
+        if self._offload:
+            return self._offload.find(request, self._reusable_keys(request), held, self._snapshots)
+        return State()
+
+    def _resume(self, request: Request, held: int, state: State) -> Hit:
+        filled = request.pages[: held + len(state.pages)]
+        if filled:
+            self._pending.append(TableRow(request.slot, filled))
+        if state.pages or state.window:
+            self._pending.append(StateWrite(request.slot, filled[held:], state))
+        pages_end = min(len(filled) * self._block_size, len(request.token_ids) - 1)
+        if state.window:
+            return Hit(pages_end, state.window.end, state.window.decoder_start)
+        keys = self._reusable_keys(request)[: len(filled)]
+        for count in range(len(keys), 0, -1):
+            if (key := keys[count - 1]) in self._snapshots:
                 snapshot, border = self._snapshots.use(key), count * self._block_size
                 self._pending.append(WindowCopy(request.slot, border, snapshot.entry, saves=False))
                 return Hit(pages_end, border, snapshot.decoder_start)
@@ -110,3 +137,11 @@ class Residency:
         if (key := request.page_keys[border // self._block_size - 1]) not in self._snapshots:
             snapshot = self._snapshots.add(key, min(request.route.decoder_start, border))
             self._pending.append(WindowCopy(request.slot, border, snapshot.entry, saves=True))
+        self._to_host(request, border, with_window=True)
+
+    def _to_host(self, request: Request, border: int, with_window: bool) -> None:
+        keys = request.page_keys[: border // self._block_size]
+        if self._offload and (wanted := self._offload.keep(keys, with_window)):
+            pages = [request.pages[place] for place in wanted.pages]
+            end, start = border if wanted.window else None, min(request.route.decoder_start, border)
+            self._pending.append(StateRead(request.slot, pages, end, start, wanted.result))

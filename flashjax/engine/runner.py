@@ -19,11 +19,12 @@ from flashjax.engine.batch import (
     runs_of,
 )
 from flashjax.engine.compiling import compile_at_once
+from flashjax.engine.copies import Copy, StateRead, StateWrite, TableRow, WindowCopy
 from flashjax.engine.drafting import Drafting
 from flashjax.engine.forward import Forward, take_rows
 from flashjax.engine.head import Head, rank
+from flashjax.engine.moving import Mover
 from flashjax.engine.request import Drafts, Outcome, Request
-from flashjax.engine.residency import TableRow, WindowCopy
 from flashjax.engine.sampling import Block, Sampler, rows_of
 from flashjax.engine.scheduler import Chunk, Limits
 from flashjax.engine.sizing import cache_layout
@@ -48,6 +49,7 @@ class Runner:
         self._head = Head(model, limits.sampled_rows)
         self._images = ImageEncoder(model) if hasattr(model, "vision") else None
         self._drafting = Drafting(model, limits, fused) if hasattr(model, "drafter") else None
+        self._mover = Mover(self.layout, self._mesh)
         self.reset()
 
     def reset(self) -> None:
@@ -59,10 +61,10 @@ class Runner:
         config = layout.config
         self._sampler = Sampler(layout.num_slots, config.vocab_size, config.max_drafts, mesh)
 
-    def run(
-        self, chunks: Sequence[Chunk], copies: Sequence[WindowCopy | TableRow]
-    ) -> list[Outcome]:
-        self.cache = self._snapshots.apply(self.cache, copies)
+    def run(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[Outcome]:
+        self._copy(copies)
+        if not chunks:
+            return []
         carry = self._encode(chunks, size := self._size_of(chunks))
         kept: list[Chunk] = []
         sources: list[int] = []  # Where each starts among its rank's rows.
@@ -122,7 +124,16 @@ class Runner:
         self._sampler.warm_up()
         if self.layout.num_snapshots:
             copies = [WindowCopy(0, 0, 0, saves) for saves in (True, False)]
-            self.cache = self._snapshots.apply(self.cache, [*copies, TableRow(0, [])])
+            self._copy([*copies, TableRow(0, [])])
+
+    def _copy(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            if isinstance(copy, StateRead):
+                self._mover.read(self.cache, copy)
+            elif isinstance(copy, StateWrite):
+                self.cache = self._mover.write(self.cache, copy)
+            else:
+                self.cache = self._snapshots.apply(self.cache, copy)
 
     def _lowered_halves(self) -> Iterator[Any]:
         forward = self.forward

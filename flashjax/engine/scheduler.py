@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from flashjax.cache.allocator import Allocator
 from flashjax.cache.prefix import PagePool
+from flashjax.engine.copies import Copy
 from flashjax.engine.request import Request
-from flashjax.engine.residency import Residency, TableRow, WindowCopy
+from flashjax.engine.residency import Residency
 
 _OLDEST_PROMPT_SHARE = 0.25  # Of the budget that decoding leaves; shorter prompts get the rest.
 _DRAFT_SHARE = 0.5  # Of that budget, when prompts want it too.
@@ -70,7 +71,7 @@ class Scheduler:
         self._admit()
         return self._share_budget()
 
-    def drain(self) -> list[WindowCopy | TableRow]:
+    def drain(self) -> list[Copy]:
         return self.residency.drain()
 
     def record(self, request: Request) -> None:

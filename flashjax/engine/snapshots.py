@@ -1,6 +1,5 @@
 """The device's side of a prefix hit: window snapshots, and the page table's rows."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache, CacheLayout
 from flashjax.engine.batch import for_one_rank
-from flashjax.engine.residency import TableRow, WindowCopy
+from flashjax.engine.copies import TableRow, WindowCopy
 from sharding.mesh import Everywhere, Mesh, per_rank
 
 
@@ -18,21 +17,18 @@ class Snapshots:
     def __init__(self, layout: CacheLayout, mesh: Mesh) -> None:
         self._windows, self._mesh = mesh.zeros(layout.abstract_snapshots()), mesh
 
-    def apply(self, cache: Cache, work: Sequence[WindowCopy | TableRow]) -> Cache:
+    def apply(self, cache: Cache, item: WindowCopy | TableRow) -> Cache:
         mesh = self._mesh
-        for item in work:
-            if isinstance(item, TableRow):
-                row = np.zeros(cache.page_table.shape[-1], np.int32)
-                row[: len(item.pages)] = item.pages
-                slot = for_one_rank([item.slot], item.rank, mesh.data)
-                table = _set_row(mesh, cache.page_table, slot, Everywhere(row))
-                cache = cache._replace(page_table=table)
-                continue
-            copy = for_one_rank(item[:3], item.rank, mesh.data)
-            if item.saves:
-                self._windows = _save(mesh, self._windows, cache.windows, copy)
-            else:
-                cache = cache._replace(windows=_restore(mesh, cache.windows, self._windows, copy))
+        if isinstance(item, TableRow):
+            row = np.zeros(cache.page_table.shape[-1], np.int32)
+            row[: len(item.pages)] = item.pages
+            slot = for_one_rank([item.slot], item.rank, mesh.data)
+            table = _set_row(mesh, cache.page_table, slot, Everywhere(row))
+            return cache._replace(page_table=table)
+        copy = for_one_rank(item[:3], item.rank, mesh.data)
+        if not item.saves:
+            return cache._replace(windows=_restore(mesh, cache.windows, self._windows, copy))
+        self._windows = _save(mesh, self._windows, cache.windows, copy)
         return cache
 
 

@@ -1,0 +1,178 @@
+"""Pages and windows that outlive the device's cache, in host memory and then in a folder.
+
+They are copied out when they are made, and not when they are evicted. So an eviction waits for
+nothing, and a crash loses next to nothing. The engine's thread only looks names up.
+"""
+
+import concurrent.futures
+import functools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from flashjax.cache.state import State
+from flashjax.cache.tiers import Folder, Recency
+from flashjax.report import logger
+
+_MOST_UNWRITTEN = 2**31  # Bytes. A disk that is further behind than this misses some.
+_PATIENCE = 30  # Seconds that a request waits for the disk.
+
+
+class Wanted(NamedTuple):
+    """What to read from the device, and where to put it."""
+
+    pages: list[int]  # Places in the sequence.
+    window: bool
+    result: Future[State]
+
+
+class _Load(NamedTuple):
+    states: dict[str, State]
+    job: Future[None]
+    deadline: float
+
+
+class Offload:
+    def __init__(self, host_bytes: int, folder: Folder | None, window_layers: int) -> None:
+        self.host: Recency[State] = Recency(host_bytes)
+        self.folder, self._window_suffix = folder, f".window{window_layers}"
+        self._unwritten: Recency[State] = Recency(_MOST_UNWRITTEN if folder else 0)
+        self._loads: weakref.WeakKeyDictionary[object, _Load] = weakref.WeakKeyDictionary()
+        self._reader, self._writer = (ThreadPoolExecutor(1, f"kv-{job}") for job in ("in", "out"))
+        self._copying: set[Future[State]] = set()
+        self._copied = threading.Condition()
+        self.on_restore: Callable[[int], None] = lambda size: None
+
+    def find(
+        self, owner: object, keys: Sequence[bytes], held: int, snapshots: Container[bytes]
+    ) -> State | None:
+        """The pages that follow the `held` ones, and a window if it is later than any snapshot.
+
+        None means that they are being read from the folder: ask again.
+        """
+        load = self._loads.get(owner)
+        is_late = load is not None and time.monotonic() > load.deadline
+        if load and not load.job.done() and not is_late:
+            return None
+        found: dict[str, State | None] = {}
+
+        def look_up(name: str) -> bool:
+            state = self._in_memory(name) or (load.states.get(name) if load else None)
+            if state or (self.folder and not is_late and name in self.folder):
+                found[name] = state
+            return name in found
+
+        end = held
+        while end < len(keys) and look_up(_page_name(keys[end])):
+            end += 1
+        for key in reversed(keys[:end]):
+            if key in snapshots or look_up(key.hex() + self._window_suffix):
+                break
+        states = {name: state for name, state in found.items() if state}
+        if missing := [name for name in found if name not in states]:
+            job = self._reader.submit(self._read, missing, states)
+            self._loads[owner] = _Load(states, job, time.monotonic() + _PATIENCE)
+            return None
+        pages = [page for state in states.values() for page in state.pages]
+        return State(pages, next((s.window for s in states.values() if s.window), None))
+
+    def claim(self, owner: object, state: State) -> None:
+        """What `find` gave has been put to use."""
+        self._loads.pop(owner, None)
+        self.on_restore(state.size)
+
+    def keep(self, keys: Sequence[bytes], with_window: bool) -> Wanted | None:
+        """Keep these pages and the window at their end. Says which of them are not here yet."""
+        names = list(map(_page_name, keys))
+        names += [keys[-1].hex() + self._window_suffix] if with_window else []
+        new = [place for place, name in enumerate(names) if not self._has(name)]
+        if not new:
+            self._store(names, {})
+            return None
+        result: Future[State] = Future()
+        self._copying.add(result)
+        result.add_done_callback(functools.partial(self._receive, names, new))
+        return Wanted([place for place in new if place < len(keys)], new[-1] == len(keys), result)
+
+    def wait(self, seconds: float) -> None:
+        """For an engine that has nothing to do until a read ends."""
+        reading = [load.job for load in self._loads.values() if not load.job.done()]
+        concurrent.futures.wait(reading, seconds, concurrent.futures.FIRST_COMPLETED)
+
+    def flush(self) -> None:
+        """Wait until everything that has been kept is in its place."""
+        with self._copied:
+            self._copied.wait_for(lambda: not self._copying, _PATIENCE)
+        self._in_turn(lambda: None).result()
+
+    def close(self) -> None:
+        self.flush()
+        self.host.make_room(self.host.capacity)
+        for threads in self._reader, self._writer:
+            threads.shutdown(wait=False)
+
+    def _in_memory(self, name: str) -> State | None:
+        return self.host.get(name) or self._unwritten.get(name)
+
+    def _has(self, name: str) -> bool:
+        return name in self._unwritten or name in (self.folder or ()) or name in self.host
+
+    def _read(self, names: list[str], states: dict[str, State]) -> None:
+        assert self.folder is not None
+        for name in names:  # Past a damaged file too, so that one request mends them all.
+            if state := self.folder.read(name):
+                states[name] = state
+                self.host.add(name, state.size, state)
+
+    def _receive(self, names: list[str], new: list[int], result: Future[State]) -> None:
+        if not result.cancelled() and result.exception() is None:
+            pages, window = result.result()
+            # Copies, or one page would keep all that were read with it.
+            states = [*(State([page.copy()]) for page in pages), State(window=window)]
+            self._store(names, {names[p]: state for p, state in zip(new, states, strict=False)})
+        with self._copied:
+            self._copying.discard(result)
+            self._copied.notify_all()
+
+    def _store(self, names: list[str], new: dict[str, State]) -> None:
+        """Last name first, since a page is useless without those before it and so must go first."""
+        for name in names:  # So that the new ones do not push these out.
+            self.host.touch(name)
+        for name in reversed(names):
+            if state := new.get(name):
+                self.host.add(name, state.size, state)
+                if self._unwritten.add(name, state.size, state) and self.folder:
+                    _warn_of_a_slow_disk()
+            else:
+                self.host.touch(name)
+        if self.folder:
+            self._in_turn(functools.partial(self._write, self.folder, names))
+
+    def _write(self, folder: Folder, names: list[str]) -> None:
+        for name in names:
+            folder.touch(name)
+        for name in reversed(names):
+            if not folder.touch(name) and (state := self._in_memory(name)):
+                folder.write(name, state)
+            self._unwritten.remove(name)
+
+    def _in_turn(self, job: Callable[[], None]) -> Future[None]:
+        try:
+            return self._writer.submit(job)
+        except RuntimeError:  # The interpreter is exiting, and starts no more jobs.
+            done: Future[None] = Future()
+            job()
+            done.set_result(None)
+            return done
+
+
+def _page_name(key: bytes) -> str:
+    return f"{key.hex()}.page"
+
+
+@functools.cache
+def _warn_of_a_slow_disk() -> None:
+    logger.warning("the disk of kv_offloading_dir cannot keep up, so some of the cache is left out")

@@ -1,0 +1,86 @@
+"""A sequence's state away from the device, and the one form in which it is stored and sent.
+
+Format 1 is a header, the pages, the window, and the SHA-256 of all that. The header holds a
+subject, the hash of which model and which tokens the state is of.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import UInt8
+
+FORMAT_VERSION = 1
+_MAGIC, _CHECKSUM_BYTES, _ALIGNMENT = b"FJKV", 32, 64
+# Magic, version, subject; pages, bytes in one; the window's end, decoder_start and bytes.
+_HEADER = struct.Struct("<4sI32s5Q")
+
+type Bytes = UInt8[np.ndarray, " bytes"]
+
+
+class Window(NamedTuple):
+    """What a slot holds of the positions before `end`."""
+
+    end: int
+    decoder_start: int  # The decoder's windows hold nothing from before this position.
+    rows: Bytes  # The half-filled groups, each layer's window, and last the drafter's.
+
+
+class State(NamedTuple):
+    pages: Sequence[Bytes] = ()  # Each has every KV source's rows and then its index keys.
+    window: Window | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pages)) + (len(self.window.rows) if self.window else 0)
+
+
+class Unreadable(ValueError):
+    """These bytes are not the state that was asked for."""
+
+
+def subject_of(identity: bytes, name: bytes) -> bytes:
+    return hashlib.sha256(identity + name).digest()
+
+
+def encode(state: State, subject: bytes) -> Bytes:
+    pages, window = state.pages, state.window or Window(0, 0, np.empty(0, np.uint8))
+    sizes = len(pages), len(pages[0]) if len(pages) else 0, *window[:2], len(window.rows)
+    header = np.frombuffer(_HEADER.pack(_MAGIC, FORMAT_VERSION, subject, *sizes), np.uint8)
+    data = _aligned(_HEADER.size + state.size + _CHECKSUM_BYTES)
+    np.concatenate([header, *pages, window.rows], out=data[:-_CHECKSUM_BYTES])
+    data[-_CHECKSUM_BYTES:] = list(_checksum(data))
+    return data
+
+
+def decode(data: Bytes, subject: bytes) -> State:
+    """The state's arrays are views of `data`."""
+    if len(data) < _HEADER.size + _CHECKSUM_BYTES:
+        raise Unreadable("it is cut off")
+    magic, version, its_subject, count, page_bytes, end, decoder_start, window_bytes = (
+        _HEADER.unpack_from(data.data)
+    )
+    if (magic, version) != (_MAGIC, FORMAT_VERSION):
+        raise Unreadable(f"it is not in format {FORMAT_VERSION}")
+    body = data[_HEADER.size : -_CHECKSUM_BYTES]
+    if len(body) != count * page_bytes + window_bytes:
+        raise Unreadable("it has the wrong length")
+    if _checksum(data) != data[-_CHECKSUM_BYTES:].tobytes():
+        raise Unreadable("its checksum is wrong")
+    if its_subject != subject:
+        raise Unreadable("it is of another model or other tokens")
+    pages, rows = np.split(body, [count * page_bytes])
+    window = Window(end, decoder_start, rows) if window_bytes else None
+    return State(list(pages.reshape(count, page_bytes)), window)
+
+
+def _aligned(size: int) -> Bytes:
+    """JAX adopts such a buffer, where it would copy any other."""
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.frombuffer(room.data, np.uint8, size, -room.ctypes.data % _ALIGNMENT)
+
+
+def _checksum(data: Bytes) -> bytes:
+    return hashlib.sha256(data[:-_CHECKSUM_BYTES].data).digest()
