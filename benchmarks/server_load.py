@@ -40,8 +40,9 @@ class Report:
 
 
 @contextlib.contextmanager
-def demo_server(*flags: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "flashjax", "serve", "--port", "0", *flags]
+def demo_server(*flags: str, core: int | None = None) -> Iterator[str]:
+    command = [] if core is None else ["taskset", "--cpu-list", str(core)]
+    command += [sys.executable, "-m", "flashjax", "serve", "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr is not None
         try:

@@ -49,6 +49,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "truncation": "disabled",
     "verbosity": "medium",
 }
+_REFUSALS = {"kv_transfer_params": "kv_transfer_params needs a server started with --kv-role"}
 _NO_EFFECT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("prompt_cache_retention", "prediction", "priority", "request_id", "client_metadata"),
@@ -117,7 +118,8 @@ class Body(_Open):
         for name, value in (body.model_extra or {}).items():
             if name in _UNSUPPORTED:
                 if value != _UNSUPPORTED[name] and value not in ([], {}, ""):
-                    raise ApiError(400, f"{name} is not supported on this route; remove it", name)
+                    usual = f"{name} is not supported on this route; remove it"
+                    raise ApiError(400, _REFUSALS.get(name, usual), name)
             elif name not in _NO_EFFECT:
                 _note_unknown(name[:40])
         return body

@@ -12,9 +12,11 @@ from flashjax.cli.text import DEFAULT_OPTIONS, EngineFlags, flag_group
 from flashjax.options import DEMO
 from flashjax.report import logger
 from serving.flags import ServeOptions, ServerFlags, Several, UnusedFlags, VllmFlags
+from serving.handover.flags import SplitFlags, is_loopback
 from serving.settings import Settings
 
 _SERVER, _OPTIONS, _VLLM, _UNUSED = ServerFlags(), ServeOptions(), VllmFlags(), UnusedFlags()
+_SPLIT = SplitFlags()
 
 
 def serve(
@@ -22,6 +24,9 @@ def serve(
     *,
     server: Annotated[ServerFlags, Parameter(name="*", group=flag_group("Server"))] = _SERVER,
     options: Annotated[ServeOptions, Parameter(name="*", group=flag_group("Engine"))] = _OPTIONS,
+    split: Annotated[
+        SplitFlags, Parameter(name="*", group=flag_group("Prefill and decode"))
+    ] = _SPLIT,
     vllm: Annotated[VllmFlags, Parameter(name="*", group=flag_group("From vLLM"))] = _VLLM,
     unused: Annotated[UnusedFlags, Parameter(name="*", show=False)] = _UNUSED,
 ) -> None:
@@ -30,7 +35,7 @@ def serve(
     Args:
         model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
     """
-    settings, keywords = server.settings(model), vllm.options(options)
+    settings, keywords = server.settings(model), split.options(vllm.options(options))
     unused.give_notice()
     if options.node_rank:
         flashjax.LLM(model, **keywords)  # Follows the first host, and exits with it.
@@ -38,7 +43,9 @@ def serve(
     from serving import server as http
 
     with http.listen(server.host, server.port) as listener:
-        if not settings.api_keys and not listener.getsockname()[0].startswith(("127.", "::1")):
+        address = listener.getsockname()[0]
+        settings = dataclasses.replace(settings, handover=split.handover(address))
+        if not settings.api_keys and not is_loopback(address):
             logger.warning("anyone who can reach %s can use the server; set --api-key", server.host)
         http.serve(
             listener, settings, lambda: flashjax.LLM(model, **keywords), server.shutdown_timeout

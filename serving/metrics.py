@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from flashjax.cache.offload import Offload
 from flashjax.engine.ranks import Ranks
 from flashjax.engine.request import Request
 from flashjax.engine.scheduler import Scheduler
@@ -30,6 +32,11 @@ class Timeline:
     tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+
+
+class HandOvers(NamedTuple):
+    tokens: Any
+    failures: Callable[[str], Any]
 
 
 class Metrics:
@@ -84,6 +91,23 @@ class Metrics:
 
     def close(self) -> None:
         jax.monitoring.unregister_event_duration_listener(self._on_jax_event)
+
+    def hand_overs(self, held_bytes: Callable[[], int]) -> HandOvers:
+        def family(kind: Any, name: str, about: str, *labels: str) -> Any:
+            return self._family(kind, f"flashjax_kv_transfer_{name}", about, *labels)
+
+        family(Gauge, "held_bytes", "State that is on its way.")().set_function(held_bytes)
+        failures = family(Counter, "failures", "Hand-overs that came to nothing.", "reason")
+        for reason in "failed", "expired", "forged", "mismatched":
+            failures(reason)
+        return HandOvers(family(Counter, "tokens", "Prompt tokens received.")(), failures)
+
+    def watch_offload(self, offload: Offload) -> None:
+        held = self._family(Gauge, "flashjax_kv_offload_bytes", "Offloaded state.", "tier")
+        held("host").set_function(lambda: offload.host.size)
+        held("folder").set_function(lambda: offload.folder.files.size if offload.folder else 0)
+        restored = self._family(Counter, "flashjax_kv_offload_restored_bytes", "State put back.")
+        offload.on_restore = restored().inc
 
     def observe(self, line: Timeline, step_began: float, now: float) -> bool:
         """Count what a step did for a sequence, and say whether it gained anything."""

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from serving.errors import ApiError
+from serving.handover.roles import Epilogue
 from serving.protocols import Exchange
 from serving.worker import Ticket, Worker
 
@@ -30,9 +31,11 @@ def error_response(error: Exception, path: str) -> Response:
 
 
 class Reply(Response):
-    def __init__(self, exchange: Exchange, worker: Worker, arrived: float) -> None:
+    def __init__(
+        self, exchange: Exchange, worker: Worker, arrived: float, epilogue: Epilogue | None = None
+    ) -> None:
         super().__init__()
-        self._exchange, self._worker = exchange, worker
+        self._exchange, self._worker, self._epilogue = exchange, worker, epilogue
         self._ticket = Ticket(exchange.requests, exchange.body.stream, arrived)
         self._client_left = False
 
@@ -71,8 +74,10 @@ class Reply(Response):
             if fault := next((request.fault for request in requests if request.fault), None):
                 raise fault
 
+        more = await self._epilogue() if self._epilogue else {}
+
         def write() -> Response:
-            return json_response(self._exchange.whole())
+            return json_response(self._exchange.whole() | more)
 
         size = sum(r.generated + 10 * (len(r.logprobs) + len(r.prompt_scores)) for r in requests)
         return write() if size < _LONG_REPLY else await asyncio.to_thread(write)

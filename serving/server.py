@@ -77,7 +77,8 @@ class Server(uvicorn.Server):
     async def _run_engine(self, sockets: list[socket.socket]) -> None:
         def load() -> None:
             try:
-                self.loaded.set_result(self._load())
+                self.service.take_role(llm := self._load())
+                self.loaded.set_result(llm)
             except BaseException as error:
                 self.loaded.set_exception(error)
 

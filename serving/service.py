@@ -13,6 +13,7 @@ from flashjax.profiling import profile
 from serving.bodies import Object, parse_json
 from serving.errors import ApiError
 from serving.guard import read_body
+from serving.handover.roles import Role
 from serving.metrics import Metrics
 from serving.protocols import Exchange
 from serving.replying import Reply
@@ -29,9 +30,15 @@ class Service:
         self.settings, self.metrics = settings, Metrics(settings.names[0])
         self._running: tuple[ServedModel, Worker] | None = None
         self._inputs = ThreadPoolExecutor(_INPUT_THREADS, "input")
+        self._role: Role | None = None
         self._preparing = 0
         self._profile: contextlib.ExitStack | None = None
         self._profile_lock = asyncio.Lock()
+
+    def take_role(self, llm: LLM) -> None:
+        """The slow part of starting, for the thread that loads."""
+        if self.settings.handover:
+            self._role = Role(llm, self.settings.handover, self.metrics)
 
     async def run(self, llm: LLM) -> None:
         """Serve with this model until cancelled."""
@@ -42,6 +49,8 @@ class Service:
             while True:
                 await asyncio.sleep(_WATCH_SECONDS)
                 worker.alarm()
+                if self._role:
+                    self._role.transport.sweep()
                 if time.monotonic() - logged >= settings.log_seconds:
                     self.metrics.log()
                     logged = time.monotonic()
@@ -59,10 +68,7 @@ class Service:
         self._loaded()[1].check()
 
     async def prepare[T](self, request: Request, read: Callable[[ServedModel, Object], T]) -> T:
-        """Parse, tokenise and decode on neither the event loop nor the engine's thread."""
-        served, raw = self.served, await read_body(request, self.settings.max_body_bytes)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._inputs, lambda: read(served, parse_json(raw)))
+        return (await self._read(request, read, generates=False))[0]
 
     async def generate(self, request: Request, protocol: type[Exchange]) -> Reply:
         worker, arrived = self._loaded()[1], time.monotonic()
@@ -71,7 +77,11 @@ class Service:
             raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
         self._preparing += 1
         try:
-            return Reply(await self.prepare(request, protocol), worker, arrived)
+            exchange, params = await self._read(request, protocol, generates=True)
+            epilogue = None
+            if self._role and params:
+                epilogue = await self._role.begin(exchange.requests, params, exchange.body.stream)
+            return Reply(exchange, worker, arrived, epilogue)
         finally:
             self._preparing -= 1
 
@@ -86,6 +96,19 @@ class Service:
                 self._profile = stack
             else:
                 await asyncio.to_thread(stack.close)
+
+    async def _read[T](
+        self, request: Request, read: Callable[[ServedModel, Object], T], generates: bool
+    ) -> tuple[T, Object | None]:
+        """Parse, tokenise and decode on neither the event loop nor the engine's thread."""
+        served, raw = self.served, await read_body(request, self.settings.max_body_bytes)
+
+        def job() -> tuple[T, Object | None]:
+            content = parse_json(raw)
+            params = self._role.take_params(content, generates) if self._role else None
+            return read(served, content), params
+
+        return await asyncio.get_running_loop().run_in_executor(self._inputs, job)
 
     def _loaded(self) -> tuple[ServedModel, Worker]:
         if self._running is None:

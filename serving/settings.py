@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 MAX_JSON_DEPTH = 100
 MAX_N = 128
@@ -13,12 +13,21 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Handover:
+    role: Literal["prefill", "decode"]
+    key: bytes = dataclasses.field(repr=False)
+    ip: str = "127.0.0.1"
+    expiry_seconds: float = 60
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     names: tuple[str, ...]  # Of the model. Replies carry the first unless asked by another.
     api_keys: tuple[str, ...] = ()
     template_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     media_domains: tuple[str, ...] = ()
     profile_dir: Path | None = None
+    handover: Handover | None = None
 
     max_images: int = 600
     max_body_bytes: int = 128 * 2**20

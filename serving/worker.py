@@ -36,6 +36,8 @@ class Worker:
         self._death: str | None = None
         self._waiting = 0
         metrics.observe_engine(engine.scheduler, 0)
+        if engine.offload:
+            metrics.watch_offload(engine.offload)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 

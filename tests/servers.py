@@ -2,8 +2,12 @@
 
 import contextlib
 import json
+import socket
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import anthropic
 import openai
@@ -91,6 +95,42 @@ def serving(llm, wait=True, **settings):
             server.should_exit = server.force_exit = True
             thread.join(30)
             assert not thread.is_alive()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def router(*flags, key=None):
+    """The stock vllm-router. It listens only once its workers are healthy."""
+    port, local = free_port(), "127.0.0.1"
+    command = [Path(sys.executable).with_name("vllm-router"), *flags, "--log-level=error"]
+    command += [f"--host={local}", f"--port={port}", "--worker-startup-check-interval=1"]
+    command += [f"--prometheus-host={local}", f"--prometheus-port={free_port()}"]
+    environment = {"OPENAI_API_KEY": key} if key else {}  # And no proxy.
+    with subprocess.Popen(command, env=environment) as process:
+
+        def listens():
+            assert process.poll() is None
+            with socket.socket() as probe:
+                return probe.connect_ex((local, port)) == 0
+
+        try:
+            wait_until(listens)
+            yield Client(f"http://{local}:{port}")
+        finally:
+            process.kill()
+
+
+def split_router(prefill, decode, key=None):
+    flags = "--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url
+    return router(*flags, key=key)
+
+
+def flags_for(options):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
 def script(llm, monkeypatch, text, ends=True):

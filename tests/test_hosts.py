@@ -3,12 +3,11 @@
 import contextlib
 import re
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
-from conformance import CASES, FEATURES, SMALL_ENGINE, TINY
+from conformance import CASES, FEATURES, SMALL_ENGINE, TINY, random_tokens
 
 servers = pytest.importorskip("servers")
 pytestmark = pytest.mark.slow
@@ -16,10 +15,9 @@ pytestmark = pytest.mark.slow
 
 @contextlib.contextmanager
 def two_hosts(folder, models=(TINY, TINY)):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = servers.free_port()
     options = SMALL_ENGINE | FEATURES | {"max_num_batched_tokens": 4, "master_port": port}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags = servers.flags_for(options | {"kv_offloading_size": 1})
     flags += "--port 0 --no-warmup -dp 2 --enable-expert-parallel --nnodes 2 --node-rank".split()  # noqa: SIM905
     logs = [folder / f"{rank}.log" for rank in range(2)]
     with contextlib.ExitStack() as stack:
@@ -58,6 +56,12 @@ def test_two_hosts_serve_and_leave_together(tmp_path):
 
         guided = texts(n=2, temperature=1, structured_outputs={"regex": "[0-9]{3}-[a-c]{2}"})
         assert all(re.fullmatch("[0-9]{3}-[a-c]{2}", text) for text in guided)
+
+        # These go to both ranks, and each rank then evicts the first that it had.
+        prompts = [random_tokens(seed, 200) for seed in range(4)]
+        cold = texts(prompt=prompts, max_tokens=4)
+        assert texts(prompt=prompts[::-1], max_tokens=4) == cold[::-1]
+        assert server.metric("flashjax_kv_offload_restored_bytes_total")
         hosts[0].send_signal(signal.SIGTERM)
         assert [host.wait(60) for host in hosts] == [0, 0]
 

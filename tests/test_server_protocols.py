@@ -5,7 +5,7 @@ import io
 import json
 
 import pytest
-from conformance import CASES, DATA, assert_close, expected, log_softmax
+from conformance import CASES, assert_close, expected, log_softmax, messages_of
 from PIL import Image
 
 anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
@@ -151,15 +151,9 @@ def test_a_tool_call_makes_the_round_trip_in_messages(server, stream):
 
 
 def test_the_conformance_cases(llm):
-    def part(given):
-        if "text" in given:
-            return {"type": "text", "text": given["text"]}
-        data = base64.b64encode((DATA / "expected" / given["image"]).read_bytes()).decode()
-        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
-
     with serving(llm) as server:
-        for case in CASES.values():
-            messages = [{"role": "user", "content": list(map(part, case["user_content"]))}]
+        for name, case in CASES.items():
+            messages = messages_of(name)
             for stream in False, True:
                 count = len(case["greedy_ids"])
                 reply = chat(server, stream, messages, max_tokens=count, extra_body=DIRECT)

@@ -107,7 +107,9 @@ class ConversationExchange(Exchange):
 
     def outputs(self, index: int, news: News) -> Iterator[Any]:
         request = self.requests[index]
-        if news.finish_reason == "length" and self.reasoning_tokens(request) == request.generated:
+        # Nobody expects an answer in one token, which is what a router asks of a prefill worker.
+        is_cut = news.finish_reason == "length" and request.generated > 1
+        if is_cut and self.reasoning_tokens(request) == request.generated:
             logger.warning(
                 "a reply ran out of tokens while thinking, so its answer is empty; raise "
                 'max_tokens, or turn thinking off with chat_template_kwargs {"thinking": false}'

@@ -1,0 +1,1 @@
+"""Handing a prompt's state from a prefill worker to a decode worker, by way of a router."""

@@ -1,0 +1,79 @@
+"""Workers as the command starts them, each in its own process, behind the stock router."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conformance import CASES, FEATURES, FEW_SIZES, SMALL_ENGINE, TINY, messages_of
+
+servers = pytest.importorskip("servers")
+pytestmark = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def worker(folder, role, **options):
+    flags = servers.flags_for(SMALL_ENGINE | FEATURES | FEW_SIZES | options)
+    command = [sys.executable, "-m", "flashjax", "serve", TINY, "--port=0", "--no-warmup", *flags]
+    command += [f"--kv-role={role}", "--api-key=secret"]
+    environment, log = os.environ | {"XDG_CACHE_HOME": str(folder)}, folder / f"{role}.log"
+    with log.open("w") as file, subprocess.Popen(command, stderr=file, env=environment) as process:
+
+        def address():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"ready at (\S+)\n", log.read_text())
+
+        def client():
+            servers.wait_until(address)
+            made = servers.Client(address()[1])
+            made.http.headers["x-api-key"] = "secret"
+            return made
+
+        try:
+            yield process, client
+        finally:
+            process.kill()
+
+
+def ask(client, case, **fields):
+    body = {"messages": messages_of(case), "max_tokens": len(CASES[case]["greedy_ids"])}
+    body |= {"temperature": 0, "chat_template_kwargs": {"thinking": False}}
+    return client.post(servers.CHAT, body | fields)
+
+
+def assert_right(reply, case):
+    assert reply.json()["choices"][0]["message"]["content"] == CASES[case]["greedy_text"]
+
+
+def test_tp_2_feeds_tp_1_until_it_is_killed_in_mid_transfer(tmp_path):
+    prefill_options = {"tensor_parallel_size": 2, "num_speculative_tokens": 0}
+    with (
+        worker(tmp_path, "prefill", **prefill_options) as (process, prefill),
+        worker(tmp_path, "decode") as (decoding, decode),
+        servers.split_router(prefill := prefill(), decode := decode(), "secret") as front,
+    ):
+        cases = "odd", "images"
+        for case in cases:
+            assert_right(ask(front, case), case)
+        received = sum(CASES[case]["prompt_len"] - 1 for case in cases)
+        assert decode.metric("flashjax_kv_transfer_tokens_total") == received
+
+        offer = ask(prefill, "long", max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+        process.send_signal(signal.SIGSTOP)  # So that the pull begins and cannot end.
+        with ThreadPoolExecutor() as pool:
+            params = offer.json()["kv_transfer_params"]
+            reply = pool.submit(ask, decode, "long", kv_transfer_params=params)
+            with pytest.raises(TimeoutError):
+                reply.result(1)
+            process.kill()
+        assert_right(reply.result(), "long")
+        assert decode.metric("flashjax_kv_transfer_failures_total", reason="failed") == 1
+        assert decode.metric("flashjax_kv_transfer_tokens_total") == received
+        assert ask(front, "odd").status_code >= 500
+        decode.wait_until_idle()
+        decoding.terminate()
+        assert decoding.wait(60) == 0
