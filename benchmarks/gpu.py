@@ -153,7 +153,8 @@ class Worker:
     def __init__(self) -> None:
         self._process: Any = None
 
-    def run(self, job: Callable[[], Row], deadline: float) -> Row:
+    def run(self, job: Callable[[], Row], deadline: float, patience: float = math.inf) -> Row:
+        """A job is skipped at the deadline, and counts as hung after `patience` seconds."""
         if time.monotonic() >= deadline:
             return {"skipped": "no time is left"}
         if self._process is None:
@@ -164,8 +165,12 @@ class Worker:
             theirs.close()
         try:
             self._pipe.send(job)
-            answered = self._pipe.poll(max(deadline - time.monotonic(), 0))
-            row: Row = self._pipe.recv() if answered else {"skipped": "its time ran out"}
+            left = max(deadline - time.monotonic(), 0)
+            row: Row = {"failure": f"no answer in {patience:g} s"}
+            if self._pipe.poll(min(left, patience)):
+                row = self._pipe.recv()
+            elif left < patience:
+                row = {"skipped": "its time ran out"}
         except (EOFError, OSError):
             self._process.join(5)
             row = {"failure": f"the process died with status {self._process.exitcode}"}
@@ -223,8 +228,8 @@ def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: 
         flush=True,
     )
 
-    def record(name: str, tokens: int, job: Callable[[], Row], deadline: float) -> None:
-        rows.append({"operation": name, "tokens": tokens} | worker.run(job, deadline))
+    def record(name: str, tokens: int, job: Callable[[], Row], *limits: float) -> None:
+        rows.append({"operation": name, "tokens": tokens} | worker.run(job, *limits))
         print(line_of(rows[-1]), flush=True)
         if path:  # Each time, in case the machine is taken away.
             path.write_text(json.dumps({"setup": setup, "results": rows}, indent=1))
@@ -237,7 +242,7 @@ def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: 
             continue
         for tokens in 1, jobs.prompt:
             job = functools.partial(jobs.kernel, name, tokens, ceilings)
-            record(name, tokens, job, min(kernels_end, time.monotonic() + _KERNEL_SECONDS))
+            record(name, tokens, job, kernels_end, _KERNEL_SECONDS)
 
     failed = sum("failure" in row or row.get("correct") is False for row in rows)
     met = [each for row in rows for each in row.get("targets", {}).values()]

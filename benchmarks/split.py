@@ -94,9 +94,7 @@ def main(model: str = "demo", length: str = "2048", prompts: str = "10") -> None
         median, tail = (statistics.median(np.percentile(r, q) for r in own) for q in (50, 99))
         tails.append(tail)
         print(f"{name}: ITL median {median:.1f} ms, 99th percentile {tail:.1f} ms")
-    print(
-        f"{tails[1] / tails[0]:.2f} times; {received:,.0f} tokens received, {failures:.0f} failed"
-    )
+    print(f"{tails[1] / tails[0]:.2f} times; {received:,.0f} tokens sent, {failures:.0f} failed")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from sharding import hosts
 from sharding.mesh import ONE_DEVICE, Mesh
 
 DEFAULT_SHARE = 0.9
+_FP8_FROM = 8.9
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -59,6 +60,12 @@ def _gpu_backend(options: Options) -> Backend:
         return Backend("xla", "gpu")
     gpu = jax.local_devices()[0]
     is_amd = "rocm" in gpu.client.platform_version.lower()
+    if not is_amd and float(getattr(gpu, "compute_capability", _FP8_FROM)) < _FP8_FROM:
+        reason = f"{gpu.device_kind} has no FP8, which came with compute capability {_FP8_FROM}"
+        if options.kernels == "pallas":
+            raise FlashjaxError(f"kernels is pallas, but {reason}; set it to xla")
+        logger.warning("XLA is in use and not the faster Pallas kernels, as %s", reason)
+        return Backend("xla", "gpu")
     # Hosts must all compile the same program, and each has a file of its own.
     tuned = load_tiles(gpu.device_kind) if options.nnodes == 1 else {}
     return Backend("pallas", "gpu", nearest_gpu(gpu.device_kind, is_amd), tuple(tuned.items()))

@@ -60,5 +60,7 @@ class Deferred:
 def clamped_swiglu(
     gate: Float32[Array, "*shape"], up: Float32[Array, "*shape"], limit: float
 ) -> Float32[Array, "*shape"]:
-    gate = jnp.minimum(gate, limit)
-    return gate * jax.lax.logistic(gate) * jnp.clip(up, -limit, limit)
+    # A GPU's minimum and maximum would turn a NaN into the limit.
+    gate = jnp.where(gate > limit, limit, gate)
+    up = jnp.where(up > limit, limit, jnp.where(up < -limit, -limit, up))
+    return gate * jax.lax.logistic(gate) * up

@@ -133,23 +133,27 @@ def compile_call(call: Call, target: str) -> Report:
         shared_bytes=kernel.metadata.shared,
         fits=kernel.metadata.shared <= gpu.shared_limit,
         matrix_instructions=dict(Counter(re.findall(matrix, assembly))),
-        weight_load_bytes=_weight_load_bytes(kernel.asm["ttir"], assembly)
+        weight_load_bytes=_weight_load_bytes(call.text, assembly)
         if call.name in PRODUCTS
         else None,
     )
 
 
-def _weight_load_bytes(ttir: str, assembly: str) -> int:
-    """A product's weights are its largest loads of integers. Source lines lead to their code."""
-    loads = re.findall(r"tt\.load .*tensor<(\d+)x(\d+)x!tt\.ptr<i(\d+)>> loc\((#\w+)\)", ttir)
-    sizes = {name: math.prod(map(int, size)) for *size, name in loads}
-    largest = (name for name, size in sizes.items() if size == max(sizes.values()))
-    lines = {_number(rf'{name} = loc\(".*":(\d+):', ttir) for name in largest}
-    widths, line = [], 0
+def _weight_load_bytes(source: str, assembly: str) -> int:
+    """A product's weights are its largest loads of integers.
+
+    The assembly marks a load with its line in the source, or with one shortly after that.
+    """
+    sizes = {0: 0}
+    for line, text in enumerate(source.splitlines(), 1):
+        if "tt.load" in text:
+            found = re.search(r"tensor<(\d+)x(\d+)x!tt\.ptr<i(\d+)>>", text)
+            sizes[line] = math.prod(map(int, found.groups())) if found else 0
+    widths, size, largest = [], 0, max(sizes.values())
     for text in assembly.splitlines():
         if found := re.match(r"\s*\.loc\s+\d+\s+(\d+)", text):
-            line = int(found[1])
-        elif line in lines and re.search(
+            size = sizes[max(line for line in sizes if line <= int(found[1]))]
+        elif size == largest and re.search(
             r"cp\.async\.c[ag]|ld\.global|(global|buffer|flat)_load_", text
         ):
             widths.append(next((n for n, form in _LOAD_FORMS.items() if re.search(form, text)), 1))

@@ -41,6 +41,14 @@ FEATURES = {
     "num_speculative_tokens": 5,
     "adaptive_verification": False,
 }
+# The defaults, but for fewer sizes of step and, again, no choice of drafts.
+DEMO_ENGINE = {
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 8,
+    "num_pages": 128,
+    "max_model_len": 4096,
+    "adaptive_verification": False,
+}
 PICTURES = [DATA / "expected/wide.png", DATA / "expected/tall.png"]
 FEW_SIZES = {"max_num_batched_tokens": 8}  # Each case then takes steps of 8 and of 1 only.
 _TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "I32": np.int32, "U8": np.uint8}

@@ -16,10 +16,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
-from conformance import FEATURES, SMALL_ENGINE, TINY  # noqa: E402
+from conformance import DEMO_ENGINE, FEATURES, SMALL_ENGINE, TINY  # noqa: E402
 from jax.experimental import pallas as pl  # noqa: E402
 
 from flashjax import LLM  # noqa: E402
+from flashjax.engine.batch import buckets  # noqa: E402
 from flashjax.engine.drafting import Drafting  # noqa: E402
 from flashjax.engine.sampling import rows_of  # noqa: E402
 from pallas_kernels import access  # noqa: E402
@@ -43,6 +44,20 @@ def pytest_collection_modifyitems(items):
         whole = "kernels" in item.fixturenames or "sublayer" in item.name
         if interpreted and whole and not item.name.startswith(("test_exact_logits", "test_greedy")):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fewer_sizes():
+    """Steps of 1, 8, 64 and the most, as each size is a compile. Subprocesses have them all."""
+
+    def sizes(most):
+        *smaller, last = buckets(most)
+        return [*smaller[::3], last]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in "runner", "head", "drafting":
+            patch.setattr(f"flashjax.engine.{module}.buckets", sizes)
+        yield
 
 
 def pytest_unconfigure():
@@ -129,9 +144,7 @@ def llm(engine):
 
 @pytest.fixture(scope="session")
 def demo():
-    """The defaults, but for fewer sizes of step and a choice of drafts that depends on timing."""
-    sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 8, "num_pages": 128}
-    return LLM(**sizes, max_model_len=4096, adaptive_verification=False)
+    return LLM(**DEMO_ENGINE)
 
 
 @pytest.fixture

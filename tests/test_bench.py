@@ -383,7 +383,7 @@ def test_latency_and_throughput(capsys, tmp_path):
     plot = tmp_path / "plot.svg"
     flags = [*SHORT, *ENGINE, f"--plot={plot}"]
     report = report_of(capsys, "bench", "latency", "--batch-size", "1", "2", *flags)
-    assert report["setup"]["kernels"] == SMALL_ENGINE["kernels"]
+    assert report["setup"]["kernels"].split()[0] == SMALL_ENGINE["kernels"]
     assert min(report["setup"]["ceilings"].values()) > 0
     rows = [(row["batch_size"], len(row["decode"]["runs"])) for row in report["results"]]
     assert rows == [(1, 3), (2, 3)]

@@ -284,6 +284,16 @@ def test_each_kind_of_kernel_has_its_targets(script):
     assert script.targets_of(row | {"tokens": 1, "ms": 1}, False) == {"no slower than XLA": True}
 
 
+def test_a_gpu_with_no_fp8_gets_xla_and_is_told(monkeypatch, caplog):
+    client = SimpleNamespace(platform_version="cuda 13000")
+    gpu = SimpleNamespace(client=client, device_kind="NVIDIA A100", compute_capability="8.0")
+    monkeypatch.setattr(device.jax, "local_devices", lambda: [gpu])
+    assert device._gpu_backend(Options()).kernels == "xla"
+    assert "A100 has no FP8" in caplog.text
+    with pytest.raises(FlashjaxError, match="set it to xla"):
+        device._gpu_backend(Options(kernels="pallas"))
+
+
 @pytest.mark.slow
 def test_the_script_outlives_a_crash_and_a_hang(script):
     worker, later = script.Worker(), time.monotonic() + 600
@@ -291,6 +301,7 @@ def test_the_script_outlives_a_crash_and_a_hang(script):
         assert "status 7" in worker.run(functools.partial(os._exit, 7), later)["failure"]
         assert "ValueError" in worker.run(functools.partial(int, "x"), later)["failure"]
         assert "skipped" in worker.run(functools.partial(time.sleep, 600), time.monotonic() + 0.1)
+        assert "no answer" in worker.run(functools.partial(time.sleep, 600), later, 0.1)["failure"]
         assert "skipped" in worker.run(dict, time.monotonic())
         assert worker.run(functools.partial(dict, ms=1), later) == {"ms": 1}
     finally:

@@ -228,16 +228,18 @@ def test_the_last_expert_of_the_sparse_release_is_read_in_place(sparse):
     map_experts(model, sparse.tensors, cached=False)
     x = np.random.default_rng(0).standard_normal((1, 5120), np.float32)
 
-    def last_row(name):
+    def last_row(name, layer):
         weight, scale = (
-            sparse.tensors[f"layers.39.ffn.experts.383.{name}.{p}"] for p in ("weight", "scale")
+            sparse.tensors[f"layers.{layer}.ffn.experts.383.{name}.{p}"]
+            for p in ("weight", "scale")
         )
         data, codes = (t.mapped()[-t.spec.shape[1] :] for t in (weight, scale))
         return np.asarray(MXFP4.dequantize(Packed(data.view(np.uint32), codes), np.float32))
 
-    gate, up = x[0] @ last_row("w1"), x[0] @ last_row("w3")
-    wanted = gate / (1 + np.exp(-gate)) * up * last_row("w2")[-1]
-    weights, gates = model.layers[39].ffn.experts.weights, np.ones((1, 1), np.float32)
+    layer = next(n for n in range(39, 0, -1) if last_row("w2", n)[-1])  # One code in 8 is zero.
+    gate, up = x[0] @ last_row("w1", layer), x[0] @ last_row("w3", layer)
+    wanted = gate / (1 + np.exp(-gate)) * up * last_row("w2", layer)[-1]
+    weights, gates = model.layers[layer].ffn.experts.weights, np.ones((1, 1), np.float32)
     actual = routed_experts(
         x, np.array([[383]], np.int32), gates, weights, 1e9, library.fastest(True)
     )

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-from conformance import CASES, FEW_SIZES, SMALL_ENGINE, assert_close, expected
+from conformance import CASES, FEW_SIZES, SMALL_ENGINE, TINY, assert_close, expected
 from test_kernels import random_mxfp4, relative_error
 
 from flashjax import LLM, FlashjaxError

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from conformance import (
     CASES,
+    DEMO_ENGINE,
     FEATURES,
     SMALL_ENGINE,
     TINY,
@@ -40,7 +41,9 @@ from servers import (
 from flashjax import LLM, FlashjaxError
 from flashjax.engine.runner import Runner
 from serving.handover import roles
+from serving.handover.budget import Budget
 from serving.handover.flags import SplitFlags
+from serving.handover.handles import Failure
 from serving.settings import Handover
 
 FIELD, REMOTE = "kv_transfer_params", {"kv_transfer_params": {"do_remote_decode": True}}
@@ -58,7 +61,7 @@ class Worker(NamedTuple):
 
 @contextlib.contextmanager
 def worker(role, model=TINY, key=b"shared", expiry=60, **options):
-    llm = LLM(model, **SMALL_ENGINE | FEATURES | options)
+    llm = model if isinstance(model, LLM) else LLM(model, **SMALL_ENGINE | FEATURES | options)
     handover = Handover(role=role, key=key, expiry_seconds=expiry)
     with serving(llm, handover=handover, api_keys=(KEY,)) as client:
         client.http.headers["x-api-key"] = KEY
@@ -217,22 +220,30 @@ def test_a_preempted_request_goes_on_without_its_hand_over(split, single, decode
     assert decode.llm._engine.scheduler.preemptions > before
 
 
-@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
-def test_past_reasoning_survives_the_router(split, single, decode, monkeypatch, name):
+def test_past_reasoning_survives_the_router(demo, monkeypatch):
+    """On the demo, as a tool's definition is longer than the tiny engine's context."""
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"b":1,"a":2}'}}
-    messages = [
-        {"role": "user", "content": "Go"},
-        {"role": "assistant", "content": None, name: "The river runs.", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "3"},
-    ]
-    prompts, add = [], decode.llm._engine.add
-    monkeypatch.setattr(
-        decode.llm._engine, "add", lambda rs: prompts.append(list(rs[0].token_ids)) or add(rs)
-    )
-    # A tool's definition is longer than this engine's context, so only its call is here.
-    body = {"messages": messages, "max_tokens": 1}
-    assert split.post(CHAT, body).status_code == 200
-    assert prompts == [single.post("/tokenize", body).json()["tokens"]]
+    with (
+        worker("prefill", LLM(**DEMO_ENGINE)) as prefill,
+        worker("decode", LLM(**DEMO_ENGINE)) as decode,
+        split_router(prefill.client, decode.client, KEY) as split,
+    ):
+        prompts, add = [], decode.llm._engine.add
+        monkeypatch.setattr(
+            decode.llm._engine, "add", lambda rs: prompts.append(list(rs[0].token_ids)) or add(rs)
+        )
+        for name in "reasoning", "reasoning_content":
+            messages = [
+                {"role": "user", "content": "Go"},
+                {"role": "assistant", "content": None, name: "A river.", "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": "1", "content": "3"},
+            ]
+            assert split.post(CHAT, {"messages": messages, "tools": tools, "max_tokens": 1}).ok
+        wanted = demo._template.render(messages, tools=tools).token_ids
+        assert "A river." in demo._requests.tokenizer.decode(wanted)
+        assert prompts == [wanted, wanted]
+        assert decode.client.metric(TOKENS) == 2 * (len(wanted) - 1)
 
 
 def test_counting_tokens_holds_no_state(split, single, prefill):
@@ -294,9 +305,7 @@ def test_a_forged_or_borrowed_handle_pulls_nothing(prefill, decode, single, fall
     assert starts(decode) == [1]
 
 
-def test_a_handle_that_is_used_twice_waits_no_longer_than_it_must(
-    prefill, decode, falls_back, starts, monkeypatch
-):
+def test_a_handle_that_is_used_twice_times_out(prefill, decode, falls_back, starts, monkeypatch):
     monkeypatch.setattr(roles, "_PULL_SECONDS", 1)
     params = handle_for(prefill, body := completion(random_tokens(6, 30)))
     decode.client.post(COMPLETIONS, body | {FIELD: params})
@@ -320,6 +329,22 @@ def test_a_worker_with_other_weights_or_another_key(falls_back, checkpoint):
     for differs, reason in ({"model": checkpoint}, "mismatched"), ({"key": b"other"}, "forged"):
         with worker("prefill", **differs) as other:
             falls_back(body, handle_for(other, body), reason)
+
+
+def test_state_on_its_way_keeps_to_a_budget():
+    budget = Budget(100)
+
+    def nested():
+        with pytest.raises(Failure, match="no memory"):
+            budget.spend(50, list)
+        return [np.zeros(61, np.uint8)]
+
+    buffers = budget.spend(60, nested)
+    with pytest.raises(ZeroDivisionError):
+        budget.spend(30, lambda: 1 / 0)
+    assert budget.held == 61
+    del buffers
+    assert budget.held == 0
 
 
 def test_speculation_on_one_side_only(prefill, decode, single, starts):

@@ -104,6 +104,18 @@ def test_accepted_drafts_and_prefix_hits(meshed, monkeypatch):
     assert [completion.cached_tokens for completion in completions] == [192, 32]
 
 
+def test_a_folder_serves_another_mesh_and_another_rank(name, tmp_path):
+    if name != "dp2-tp2-ep":
+        pytest.skip("one layout with both axes covers the copies")
+    runs = ((layout(name), ["odd", "long"]), (layout(name), ["long", "odd"]), ({}, ["long", "odd"]))
+    for index, (options, cases) in enumerate(runs):
+        with LLM(TINY, kv_offloading_dir=tmp_path, **ENGINE, **options) as llm:
+            completions = llm.generate(list(map(prompt_of, cases)), list(map(replying, cases)))
+        for completion, case in zip(completions, cases, strict=True):
+            assert_reply(completion, case)
+        assert [c.cached_tokens for c in completions] == ([192, 32] if index else [0, 0])
+
+
 def test_the_drafter(meshed, name, monkeypatch):
     seen, draft = [], Drafting.__call__
 
@@ -162,7 +174,7 @@ def test_each_shard_holds_its_own_bytes(name):
     assert experts.addressable_shards[0].data.size * options.layout.size == experts.size
 
 
-def test_pallas_kernels_host_tables_and_warm_up(caplog):
+def test_pallas_kernels_host_tables_and_warm_up(caplog, checked_accesses):
     options = ENGINE | layout("dp2-tp2-ep") | {"kernels": "pallas", "engram": "host"}
     options["enable_expert_parallel"] = False  # So the experts' width is split over both axes.
     options |= {"max_num_batched_tokens": 2, "max_num_seqs": 2}

@@ -7,6 +7,7 @@ import random
 import shutil
 import tarfile
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ from flashjax.cache.state import State, Unreadable, Window, decode, encode
 from flashjax.cache.tiers import Folder, Recency
 from flashjax.checkpoint import identity
 from flashjax.checkpoint.identity import checkpoint_identity
+from flashjax.engine.moving import Mover
 from flashjax.engine.request import Request
 
 PARAMS = greedy(10, logprobs=-1, ignore_eos=True)
@@ -200,17 +202,47 @@ def test_a_full_disk_is_one_warning(cold, tmp_path, monkeypatch, caplog):
     assert len(files_in(tmp_path, "*.page")) == 26
 
 
-def test_a_disk_that_hangs_holds_up_no_step_and_then_is_a_miss(cold, folder, monkeypatch):
+def test_a_disk_that_hangs_holds_up_no_running_request_and_then_is_a_miss(
+    cold, folder, monkeypatch
+):
     server, released = start(kv_offloading_dir=folder), threading.Event()
-    monkeypatch.setattr(offloading, "_PATIENCE", 0.2)
     monkeypatch.setattr(Folder, "read", lambda *_: released.wait() and None)
     monkeypatch.setattr(Folder, "touch", lambda *_: released.wait())
+    monkeypatch.setattr(offloading, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    requests = [server._requests.for_reply(p, PARAMS, "")[0] for p in ([5, 6], PROMPT, PROMPT)]
     try:
-        (completion,) = server.generate([PROMPT], PARAMS)
+        server._engine.add(requests)
+        while not requests[0].finish_reason:
+            server._engine.step()
+        assert list(server._engine.scheduler.waiting) == requests[1:]
+        clock.monotonic = lambda: 31  # One wait does for both.
+        while not requests[2].finish_reason:
+            server._engine.step()
     finally:
         released.set()
-    assert completion.cached_tokens == 0
-    assert_same_reply(completion, cold)
+    assert requests[1].cached == 0
+    assert [request.token_ids[len(PROMPT) :] for request in requests[1:]] == [cold.token_ids] * 2
+
+
+def test_a_window_in_use_is_read_once_and_stays_recent(llm, folder, monkeypatch):
+    server, reads, read = start(kv_offloading_dir=folder), [], Folder.read
+    monkeypatch.setattr(Folder, "read", lambda own, name: reads.append(name) or read(own, name))
+    for seed in range(2):
+        for path in files_in(folder):
+            os.utime(path, (0, 0))
+        prompt = PROMPT[:200] + random_tokens(seed, 20)
+        completion = ask(server, prompt)
+        assert completion.cached_tokens == 200
+        assert_same_reply(completion, llm.generate([prompt], PARAMS)[0])
+        (window,) = (name for name in reads if "window" in name)
+        assert files_in(folder, window)[0].stat().st_mtime
+
+
+def test_nothing_is_copied_out_twice(monkeypatch):
+    server, pages, read = start(kv_offloading_size=1), [], Mover.read
+    monkeypatch.setattr(Mover, "read", lambda *given: pages.extend(given[2].pages) or read(*given))
+    server.generate([PROMPT[:20]] * 2, greedy(1))
+    assert len(pages) == 2
 
 
 def test_each_tier_keeps_to_its_cap_and_to_its_own_files(llm, folder):

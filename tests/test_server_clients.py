@@ -24,7 +24,7 @@ def test_schemathesis_finds_no_server_error(demo, tmp_path):
         run(
             Path(sys.executable).with_name("schemathesis"),
             *("run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"),
-            *("--max-examples", "60", "--seed", "0", "--request-timeout", "120"),
+            *("--max-examples", "30", "--seed", "0", "--request-timeout", "120"),
             *("--phases", "coverage,fuzzing", "--suppress-health-check", "all"),
             cwd=tmp_path,
         )

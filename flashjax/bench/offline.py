@@ -17,7 +17,7 @@ from flashjax.cache.layout import CacheLayout
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import ModelConfig
 from flashjax.engine.batch import BatchBuilder
-from flashjax.engine.forward import Forward, run_calls
+from flashjax.engine.forward import Forward, Program, run_calls
 from flashjax.model.transformer import Numerics, Transformer
 from flashjax.placement import check_layout
 from flashjax.report import progress
@@ -29,26 +29,27 @@ from sharding.mesh import Mesh
 _SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's cache, whose rows are past 4 GiB.
 
 
-def calls_of(
-    config: ModelConfig, target: str, tensor: int, tokens: int, dtype: str = "bfloat16"
-) -> list[offline.Call]:
-    """The distinct kernels of a step. In float32, the cache is float32 too."""
+def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list[offline.Call]:
+    """The distinct kernels of a step, and of the drafts of as many sequences as it can have."""
     devices: Any = offline.abstract_mesh(target, (1, tensor), EVERY)
-    mesh, packed = Mesh(tensor=tensor, devices=devices if tensor > 1 else None), dtype != "float32"
-    model = Transformer(config, Numerics(dtype, packed, Backend("pallas", "gpu", target), mesh))
+    mesh = Mesh(tensor=tensor, devices=devices if tensor > 1 else None)
+    model = Transformer(config, Numerics("bfloat16", True, Backend("pallas", "gpu", target), mesh))
     check_layout(model, Layout(tensor=tensor))
     spread_abstract_weights(model)
     block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
     length, drafts = config.max_position_embeddings, bool(config.draft_layers)
-    pages = _PAGES if packed else _PAGES // 32
-    cache = CacheLayout(config, packed, block_size, pages, _SLOTS, length, drafts=drafts).abstract()
+    cache = CacheLayout(config, True, block_size, _PAGES, _SLOTS, length, drafts=drafts).abstract()
     forward, builder = (
         Forward(model, block_size, fused=True),
         BatchBuilder(config, block_size, None, {}),
     )
     found, shown = [], devices if tensor > 1 else offline.abstract_mesh(target)
-    for half in forward.encoder, forward.decoder:
-        batch = builder.build([], tokens, decoder=half is forward.decoder)
+    programs = {forward.encoder: tokens, forward.decoder: tokens}
+    if drafts:
+        block = config.dspark_block_size
+        programs[Program(model.drafter.stages(), model, True, block)] = min(tokens, _SLOTS) * block
+    for half, rows in programs.items():
+        batch = builder.build([], rows, decoder=half is not forward.encoder)
         # Stages of one kind differ only in their weights' values.
         kinds = {
             call.function: (call, own) for call, own in zip(half.calls, half.weights, strict=True)

@@ -1,7 +1,7 @@
 """Pages and windows that outlive the device's cache, in host memory and then in a folder.
 
-They are copied out when they are made, and not when they are evicted. So an eviction waits for
-nothing, and a crash loses next to nothing. The engine's thread only looks names up.
+They are copied out when a window is saved or a request leaves, and not when they are evicted. So
+an eviction waits for nothing, and a crash loses only what is running.
 """
 
 import concurrent.futures
@@ -9,6 +9,7 @@ import functools
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -32,7 +33,6 @@ class Wanted(NamedTuple):
 class _Load(NamedTuple):
     states: dict[str, State]
     job: Future[None]
-    deadline: float
 
 
 class Offload:
@@ -42,7 +42,8 @@ class Offload:
         self._unwritten: Recency[State] = Recency(_MOST_UNWRITTEN if folder else 0)
         self._loads: weakref.WeakKeyDictionary[object, _Load] = weakref.WeakKeyDictionary()
         self._reader, self._writer = (ThreadPoolExecutor(1, f"kv-{job}") for job in ("in", "out"))
-        self._copying: set[Future[State]] = set()
+        self._deadlines: deque[tuple[Future[None], float]] = deque()  # Of reads, oldest first.
+        self._copying: set[str] = set()
         self._copied = threading.Condition()
         self.on_restore: Callable[[int], None] = lambda size: None
 
@@ -53,8 +54,7 @@ class Offload:
 
         None means that they are being read from the folder: ask again.
         """
-        load = self._loads.get(owner)
-        is_late = load is not None and time.monotonic() > load.deadline
+        load, is_late = self._loads.get(owner), self._disk_is_stuck()
         if load and not load.job.done() and not is_late:
             return None
         found: dict[str, State | None] = {}
@@ -74,15 +74,18 @@ class Offload:
         states = {name: state for name, state in found.items() if state}
         if missing := [name for name in found if name not in states]:
             job = self._reader.submit(self._read, missing, states)
-            self._loads[owner] = _Load(states, job, time.monotonic() + _PATIENCE)
+            self._loads[owner] = _Load(states, job)
+            self._deadlines.append((job, time.monotonic() + _PATIENCE))
             return None
         pages = [page for state in states.values() for page in state.pages]
         return State(pages, next((s.window for s in states.values() if s.window), None))
 
-    def claim(self, owner: object, state: State) -> None:
-        """What `find` gave has been put to use."""
+    def claim(self, owner: object, state: State, window: bytes | None) -> None:
+        """What `find` gave is in use, and so is this key's window, wherever that came from."""
         self._loads.pop(owner, None)
         self.on_restore(state.size)
+        if window:
+            self._store([window.hex() + self._window_suffix], {})
 
     def keep(self, keys: Sequence[bytes], with_window: bool) -> Wanted | None:
         """Keep these pages and the window at their end. Says which of them are not here yet."""
@@ -93,13 +96,14 @@ class Offload:
             self._store(names, {})
             return None
         result: Future[State] = Future()
-        self._copying.add(result)
+        with self._copied:
+            self._copying.update(names[place] for place in new)
         result.add_done_callback(functools.partial(self._receive, names, new))
         return Wanted([place for place in new if place < len(keys)], new[-1] == len(keys), result)
 
     def wait(self, seconds: float) -> None:
         """For an engine that has nothing to do until a read ends."""
-        reading = [load.job for load in self._loads.values() if not load.job.done()]
+        reading = [job for job, _ in self._deadlines if not job.done()]
         concurrent.futures.wait(reading, seconds, concurrent.futures.FIRST_COMPLETED)
 
     def flush(self) -> None:
@@ -114,11 +118,19 @@ class Offload:
         for threads in self._reader, self._writer:
             threads.shutdown(wait=False)
 
+    def _disk_is_stuck(self) -> bool:
+        """Until it comes back, nobody waits for it."""
+        while self._deadlines and self._deadlines[0][0].done():
+            self._deadlines.popleft()
+        return bool(self._deadlines) and time.monotonic() > self._deadlines[0][1]
+
     def _in_memory(self, name: str) -> State | None:
         return self.host.get(name) or self._unwritten.get(name)
 
     def _has(self, name: str) -> bool:
-        return name in self._unwritten or name in (self.folder or ()) or name in self.host
+        """In the order in which a name passes through them, so that none is missed on its way."""
+        places = self._copying, self.host, self._unwritten, self.folder or ()
+        return any(name in place for place in places)
 
     def _read(self, names: list[str], states: dict[str, State]) -> None:
         assert self.folder is not None
@@ -134,7 +146,7 @@ class Offload:
             states = [*(State([page.copy()]) for page in pages), State(window=window)]
             self._store(names, {names[p]: state for p, state in zip(new, states, strict=False)})
         with self._copied:
-            self._copying.discard(result)
+            self._copying.difference_update(names[place] for place in new)
             self._copied.notify_all()
 
     def _store(self, names: list[str], new: dict[str, State]) -> None:
@@ -155,9 +167,11 @@ class Offload:
         for name in names:
             folder.touch(name)
         for name in reversed(names):
-            if not folder.touch(name) and (state := self._in_memory(name)):
-                folder.write(name, state)
-            self._unwritten.remove(name)
+            is_there = folder.touch(name)
+            if state := self._in_memory(name):
+                if not is_there:
+                    folder.write(name, state)
+                self._unwritten.remove(name)
 
     def _in_turn(self, job: Callable[[], None]) -> Future[None]:
         try:

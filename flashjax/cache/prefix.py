@@ -28,10 +28,13 @@ class PagePool:
         """The pages of the longest published run of these keys."""
         return [self._page_of[key] for key in itertools.takewhile(self._page_of.__contains__, keys)]
 
+    def has_room(self, count: int, shared: list[int]) -> bool:
+        return count + sum(page in self._idle for page in shared) <= self.available
+
     def take(self, count: int, shared: list[int] | None = None) -> list[int] | None:
         """Hold the `shared` pages and `count` new ones, or nothing if there is no room."""
         shared = shared or []
-        if count + sum(page in self._idle for page in shared) > self.available:
+        if not self.has_room(count, shared):
             return None
         for page in shared:
             self._idle.pop(page, None)

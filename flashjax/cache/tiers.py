@@ -4,22 +4,26 @@ Any thread may ask whether a name is there.
 """
 
 import contextlib
+import math
 import os
 import re
 import tempfile
 import threading
+import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from flashjax.cache.state import State, Unreadable, decode, encode, subject_of
 from flashjax.errors import FlashjaxError, first_line
-from flashjax.report import logger
+from flashjax.report import logger, size_text
 
 # Nothing else in the folder is counted or removed.
 _OURS = re.compile(r"[0-9a-f]{16}/[0-9a-f]{2}/[0-9a-f]{64}\.(page|window\d+)(?P<partial>\.\w+)?")
 _IDENTITIES = "[0-9a-f]" * 16
+_QUIET_SECONDS = 600  # Between warnings.
 
 
 class Recency[T]:
@@ -72,17 +76,10 @@ class Folder:
     def __init__(self, path: Path, identity: bytes, capacity: int) -> None:
         self._path, self._identity, self._prefix = path, identity, identity[:8].hex()
         self.files: Recency[None] = Recency(capacity)
-        self._failing = False
-        found = []
-        for file in path.glob(f"{_IDENTITIES}/*/*"):
-            if match := _OURS.fullmatch(place := file.relative_to(path).as_posix()):
-                with contextlib.suppress(OSError):
-                    if match["partial"]:
-                        file.unlink()
-                    else:
-                        found.append(((stat := file.stat()).st_mtime_ns, place, stat.st_size))
-        for _, place, size in sorted(found):
+        self._warned = -math.inf
+        for _, place, size in sorted(self._scan()):
             self._delete(self.files.add(place, size, None))
+        logger.info("%s holds %s of cache", path, size_text(self.files.size))
 
     def __contains__(self, name: str) -> bool:
         return self._place(name) in self.files
@@ -116,13 +113,24 @@ class Folder:
         try:
             _write_atomically(self._path / place, data.data)
         except OSError as error:
-            if not self._failing:
+            if time.monotonic() - self._warned > _QUIET_SECONDS:
                 cause = first_line(error)
                 logger.warning("the cache cannot be written to %s (%s)", self._path, cause)
-            self._failing = True
+                self._warned = time.monotonic()
         else:
-            self._failing = False
             self.files.add(place, len(data), None)
+
+    def _scan(self) -> Iterator[tuple[int, str, int]]:
+        """Each file's time, place and size. Partial ones are removed."""
+        for folder in self._path.glob(f"{_IDENTITIES}/*/"):
+            prefix = f"{folder.parent.name}/{folder.name}/"
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    if match := _OURS.fullmatch(place := prefix + entry.name):
+                        if match["partial"]:
+                            self._delete([place])
+                        else:
+                            yield (stat := entry.stat()).st_mtime_ns, place, stat.st_size
 
     def _place(self, name: str) -> str:
         return f"{self._prefix}/{name[:2]}/{name}"

@@ -85,13 +85,11 @@ class Engine:
         with uninterrupted(), TraceAnnotation("schedule"):
             self.speculation.plan(self.scheduler.running)
             chunks = self.scheduler.schedule()
-            self._step_was_cut_short = bool(chunks)
-        if not chunks:
-            if self.offload:
-                self.offload.wait(_IDLE_SECONDS)
-            return
-        with self.speculation.timing(chunks):
-            outcomes = self.runner.run(chunks, self.scheduler.drain())
+            self._step_was_cut_short = True
+        outcomes = []
+        if chunks:
+            with self.speculation.timing(chunks):
+                outcomes = self.runner.run(chunks, self.scheduler.drain())
         with uninterrupted(), TraceAnnotation("record"):
             for chunk, outcome in zip(chunks, outcomes, strict=True):
                 chunk.request.advance(chunk.end, outcome)
@@ -101,6 +99,8 @@ class Engine:
             if copies := self.scheduler.drain():
                 self.runner.run([], copies)
             self._step_was_cut_short = False
+        if self.offload and not chunks:
+            self.offload.wait(_IDLE_SECONDS)
 
     def _shut_down(self) -> None:
         self.scheduler.restart()  # No more will be copied, so nothing may wait for that.

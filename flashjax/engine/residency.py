@@ -59,13 +59,18 @@ class Residency:
         block, length = self._block_size, len(request.token_ids)
         caches = bool(self._sizes[1]) and not request.is_inspected
         found = [] if request.runs_whole else self.cached_pages(request)
+        if not self.pages.has_room(pages - len(found), found):
+            return False
         state = State() if request.runs_whole else self._from_host(request, len(found))
         if state is None or (taken := self.pages.take(pages - len(found), found)) is None:
             return False
-        if self._offload and not request.incoming:
-            self._offload.claim(request, state)
         request.pages = taken
         hit = self._resume(request, len(found), state)
+        if self._offload and not request.incoming:
+            key = request.page_keys[hit.windows_end // block - 1] if hit.windows_end else None
+            self._offload.claim(request, state, key)
+            if key and state.window:
+                self._snapshot(request, hit.windows_end, hit.decoder_start)
         borders = {hit.pages_end // block * block, (length - 1) // block * block} if caches else ()
         planned = sorted(border for border in borders if border > hit.windows_end)
         exact_from = min(planned, default=length)
@@ -134,10 +139,13 @@ class Residency:
         return Hit(pages_end)
 
     def _save(self, request: Request, border: int) -> None:
-        if (key := request.page_keys[border // self._block_size - 1]) not in self._snapshots:
-            snapshot = self._snapshots.add(key, min(request.route.decoder_start, border))
-            self._pending.append(WindowCopy(request.slot, border, snapshot.entry, saves=True))
+        self._snapshot(request, border, min(request.route.decoder_start, border))
         self._to_host(request, border, with_window=True)
+
+    def _snapshot(self, request: Request, border: int, decoder_start: int) -> None:
+        if (key := request.page_keys[border // self._block_size - 1]) not in self._snapshots:
+            snapshot = self._snapshots.add(key, decoder_start)
+            self._pending.append(WindowCopy(request.slot, border, snapshot.entry, saves=True))
 
     def _to_host(self, request: Request, border: int, with_window: bool) -> None:
         keys = request.page_keys[: border // self._block_size]

@@ -46,7 +46,7 @@ def packed_experts(
         x.shape,
         chosen.shape[1],
     )
-    shape = experts, width, hidden
+    shape = experts, width, hidden, chosen.size
     tile = tile_for(backend, "experts", pl.cdiv(chosen.size, experts), shape, x.dtype)
     tiles = sort_into_tiles(chosen, experts, tile.tokens) if chosen.size > FEW_PAIRS else None
     programs, rows = (len(tiles.expert), len(tiles.token)) if tiles else (chosen.size,) * 2

@@ -4,21 +4,20 @@ import asyncio
 import hashlib
 import math
 import secrets
-import threading
 import time
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from flashjax import device
 from flashjax.api import LLM
-from flashjax.cache.state import Bytes, State, Unreadable, decode, encode, subject_of
+from flashjax.cache.state import State, Unreadable, decode, encode, subject_of
 from flashjax.engine.moving import rehearsal
 from flashjax.engine.request import Handed, Request
 from flashjax.report import logger
 from serving.bodies import Object
 from serving.errors import ApiError
+from serving.handover.budget import Budget
 from serving.handover.handles import Failure, Handle, Signer
 from serving.handover.transport import JaxTransport, Transport
 from serving.metrics import Metrics
@@ -42,10 +41,9 @@ class Role:
         self._layout, self._identity = runner.layout, llm._identity()
         self._window_bytes = self._layout.bytes_per_window
         self._settings, self._signer = settings, Signer(settings.key)
-        self._metrics = metrics.hand_overs(lambda: self._held)
+        self._budget = Budget(device.free_host_memory() * _MEMORY_SHARE)
+        self._metrics = metrics.hand_overs(lambda: self._budget.held)
         self._threads = ThreadPoolExecutor(_THREADS, "kv-transfer")
-        self._room, self._held = device.free_host_memory() * _MEMORY_SHARE, 0
-        self._held_lock = threading.RLock()
         self._warned: dict[str, float] = {}
         self.transport: Transport = JaxTransport(settings.ip)
         runner.run([], list(rehearsal(self._layout)))
@@ -71,7 +69,7 @@ class Role:
             raise ApiError(400, message, FIELD)
         if prefills and streams:
             raise ApiError(400, "a stream cannot carry a hand-over; set stream to false", "stream")
-        prompts = await self._in_thread(_by_prompt, requests)
+        prompts = await asyncio.to_thread(_by_prompt, requests)  # Not behind a stuck pull.
         if prefills:
             return self._prefill(prompts)
         if prompts:
@@ -100,9 +98,10 @@ class Role:
         return epilogue
 
     def _offer(self, prompts: dict[bytes, list[Request]], states: Sequence[State]) -> str:
-        self._check_room(sum(state.size for state in states))
         subjects = (subject_of(self._identity, prompt) for prompt in prompts)
-        buffers = [self._counted(encode(*pair)) for pair in zip(states, subjects, strict=True)]
+        buffers = self._budget.spend(
+            sum(state.size for state in states), lambda: list(map(encode, states, subjects))
+        )
         sizes, seconds = list(map(len, buffers)), self._settings.expiry_seconds
         nonce = secrets.token_hex(16)
         # A pull that starts at the last moment must still find it.
@@ -129,7 +128,6 @@ class Role:
             raise Failure("mismatched", "its handle is for another prompt")
         if time.time() > handle.expires:
             raise Failure("expired", "its handle has expired; check the workers' clocks")
-        self._check_room(sum(handle.sizes))
         seconds = _PULL_SECONDS + sum(handle.sizes) / _SLOWEST_BYTES_A_SECOND
         try:
             async with asyncio.timeout(2 * seconds):  # It may wait for a thread too.
@@ -146,9 +144,12 @@ class Role:
 
     def _pull(self, handle: Handle, prompts: list[bytes], seconds: float) -> list[State]:
         ticket = self._signer.ticket(handle.nonce)
-        buffers = self.transport.pull(handle.address, ticket, handle.sizes, seconds)
+        buffers = self._budget.spend(
+            sum(handle.sizes),
+            lambda: self.transport.pull(handle.address, ticket, handle.sizes, seconds),
+        )
         return [
-            decode(self._counted(buffer), subject_of(self._identity, prompt))
+            decode(buffer, subject_of(self._identity, prompt))
             for buffer, prompt in zip(buffers, prompts, strict=True)
         ]
 
@@ -159,21 +160,6 @@ class Role:
         if len(window.rows) < self._window_bytes:
             return State(pages[: window.end // self._layout.block_size])
         return State(pages, window._replace(rows=window.rows[: self._window_bytes]))
-
-    def _check_room(self, size: int) -> None:
-        if self._held + size > self._room:
-            raise Failure("failed", "there is no memory for more state on its way")
-
-    def _counted(self, buffer: Bytes) -> Bytes:
-        """Nobody says when state has been claimed, so it counts for as long as it lives."""
-
-        def count(size: int) -> None:
-            with self._held_lock:
-                self._held += size
-
-        count(len(buffer))
-        weakref.finalize(buffer, count, -len(buffer))
-        return buffer
 
     def _note(self, failure: Failure) -> None:
         self._metrics.failures(failure.kind).inc()
