@@ -10,7 +10,11 @@ _COMPILED = tempfile.mkdtemp(prefix="flashjax-tests-")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _COMPILED)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0 "
+    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+)
 # A shell's background job ignores Ctrl-C, and so would the commands that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -38,11 +42,11 @@ def pytest_cmdline_main(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """An engine of interpreted kernels takes long to compile, so the quick tests have just one."""
+    """An engine takes long to compile, so the quick tests have just one for each other back end."""
     for item in items:
-        interpreted = "pallas-cpu" in item.name
+        other = "pallas-cpu" in item.name or ("xla-cpu" in item.name and shutil.which("c++"))
         whole = "kernels" in item.fixturenames or "sublayer" in item.name
-        if interpreted and whole and not item.name.startswith(("test_exact_logits", "test_greedy")):
+        if other and whole and not item.name.startswith(("test_exact_logits", "test_greedy")):
             item.add_marker(pytest.mark.slow)
 
 
