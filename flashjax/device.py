@@ -10,7 +10,8 @@ from jax.experimental.compilation_cache import compilation_cache
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.options import Options
 from flashjax.report import logger
-from flashjax.saved_tiles import cache_folder, load_tiles
+from flashjax.saved_tiles import load_tiles
+from flashjax.user_cache import cache_folder
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
 from pallas_kernels.tiles import nearest_gpu

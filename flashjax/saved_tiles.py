@@ -2,13 +2,13 @@
 
 import fcntl
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from flashjax.errors import FlashjaxError, first_line, is_integer
 from flashjax.report import logger
+from flashjax.user_cache import cache_folder
 from pallas_kernels.tiles import Site, Tile
 
 FORMAT = 1
@@ -17,10 +17,6 @@ type _ByDevice = dict[str, dict[Site, Tile]]
 
 class _Damaged(FlashjaxError):
     pass
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "flashjax"
 
 
 def tiles_file() -> Path:

@@ -20,6 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
+import tiers  # noqa: E402
 from conformance import DEMO_ENGINE, FEATURES, SMALL_ENGINE, TINY  # noqa: E402
 from jax.experimental import pallas as pl  # noqa: E402
 
@@ -42,11 +43,10 @@ def pytest_cmdline_main(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """An engine takes long to compile, so the quick tests have just one for each other back end."""
     for item in items:
-        other = "pallas-cpu" in item.name or ("xla-cpu" in item.name and shutil.which("c++"))
-        whole = "kernels" in item.fixturenames or "sublayer" in item.name
-        if other and whole and not item.name.startswith(("test_exact_logits", "test_greedy")):
+        if tiers.is_in(tiers.EXHAUSTIVE, item.name):
+            item.add_marker(pytest.mark.exhaustive)
+        if tiers.is_in(tiers.SLOW + tiers.EXHAUSTIVE, item.name):
             item.add_marker(pytest.mark.slow)
 
 

@@ -46,6 +46,7 @@ from serving.handover.flags import SplitFlags
 from serving.handover.handles import Failure
 from serving.settings import Handover
 
+pytestmark = pytest.mark.slow
 FIELD, REMOTE = "kv_transfer_params", {"kv_transfer_params": {"do_remote_decode": True}}
 TOKENS, FAILURES, HELD = (
     f"flashjax_kv_transfer_{name}" for name in ("tokens_total", "failures_total", "held_bytes")

@@ -14,7 +14,7 @@ from flashjax.checkpoint.shards import shard_names
 from flashjax.checkpoint.source import CONFIG, TOKENIZER
 from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors
 from flashjax.report import logger, progress, size_text
-from flashjax.saved_tiles import cache_folder
+from flashjax.user_cache import cache_folder
 
 _PIECE = 2**24  # Part of the hash's definition.
 _WORTH_REMEMBERING = 2**28

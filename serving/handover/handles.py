@@ -10,7 +10,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 from flashjax.errors import FlashjaxError, first_line
-from flashjax.saved_tiles import cache_folder
+from flashjax.user_cache import cache_folder
 
 _VERSION = 1
 
