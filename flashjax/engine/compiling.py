@@ -11,7 +11,10 @@ import jax
 from pallas_kernels.backend import Backend
 
 _MOST_COMPILES = 8
-_COMMANDS = "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL"
+_COMMAND_LIST = "xla_gpu_enable_command_buffer"
+_COMMANDS = (
+    "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
+)
 
 
 def compiler_options(backend: Backend) -> dict[str, Any] | None:
@@ -22,18 +25,27 @@ def compiler_options(backend: Backend) -> dict[str, Any] | None:
     return {"xla_cpu_prefer_vector_width": 512} if backend.on_cpu else None
 
 
-@functools.cache
-def in_one_command_buffer() -> dict[str, Any] | None:
-    """With XLA's own list, each loop and each large collective would end a command buffer."""
-    name = "xla_gpu_enable_command_buffer"
-    if name in os.environ.get("XLA_FLAGS", ""):
+def options_for_layers(backend: Backend) -> dict[str, Any] | None:
+    """For a run of layers that is one executable. What the user puts in XLA_FLAGS comes first."""
+    if backend.on_cpu:
         return None
-    options = {name: f"{_COMMANDS},WHILE,COLLECTIVES,COLLECTIVES_KERNEL"}
+    # With XLA's own list, each loop and each large collective would end a command buffer.
+    commands = _COMMANDS + (",COLLECTIVES_KERNEL" if _has_collective_kernels() else "")
+    options: dict[str, Any] = {_COMMAND_LIST: commands}
+    if backend.kernels == "pallas":
+        # It compiles each fusion again, and between our kernels the fusions are small.
+        options["xla_gpu_experimental_enable_fusion_autotuner"] = False
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if name not in flags}
+
+
+@functools.cache
+def _has_collective_kernels() -> bool:
     try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # An older XLA lacks the last.
-        options = {name: f"{_COMMANDS},WHILE,COLLECTIVES"}
-    return options
+        jax.jit(lambda: 0, compiler_options={_COMMAND_LIST: "COLLECTIVES_KERNEL"}).lower().compile()
+    except jax.errors.JaxRuntimeError:  # An older XLA.
+        return False
+    return True
 
 
 def compile_at_once(lowered: Iterable[Any]) -> None:

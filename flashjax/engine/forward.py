@@ -17,7 +17,7 @@ from jaxtyping import Array, Int32
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.batch import Batch
-from flashjax.engine.compiling import compiler_options, in_one_command_buffer
+from flashjax.engine.compiling import compiler_options, options_for_layers
 from flashjax.engine.tracing import Watcher
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
@@ -68,7 +68,7 @@ class Program:
             calls.append(_Call(function, stage.layer, takes_lookup, _uses(model.config, stage)))
             self.weights.append(leaves)
         self.calls = tuple(calls)
-        self.run: Any = _fused_calls(mesh, backend.on_cpu) if fused else run_calls
+        self.run: Any = _fused_calls(mesh, backend) if fused else run_calls
 
     def __call__(
         self, cache: Cache, carry: Carry, batch: Batch, watch: Watcher | None = None
@@ -201,11 +201,11 @@ def run_calls(
 
 
 @functools.cache
-def _fused_calls(mesh: Mesh, on_cpu: bool) -> Any:
+def _fused_calls(mesh: Mesh, backend: Backend) -> Any:
     return jax.jit(
         run_calls,
         static_argnums=0,
         donate_argnums=2,
         out_shardings=mesh.by_rank,
-        compiler_options=None if on_cpu else in_one_command_buffer(),
+        compiler_options=options_for_layers(backend),
     )

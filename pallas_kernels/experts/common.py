@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.registers import quotient
+
 
 class ExpertWeights(NamedTuple):
     """Stacks of [experts, out, inner] matrices: all `Packed` as MXFP4, or all float."""
@@ -29,15 +31,15 @@ def sort_into_tiles(chosen: Int32[Array, "tokens active"], experts: int, tile_ro
     wanted = chosen.reshape(-1) >= 0
     expert = jnp.where(wanted, chosen.reshape(-1), experts)
     sizes = jnp.bincount(expert, length=experts + 1)
-    tile_counts = (sizes + tile_rows - 1) // tile_rows
+    tile_counts = quotient(sizes + tile_rows - 1, tile_rows)
     tile_ends = jnp.cumsum(tile_counts)
     padding_before = (tile_ends - tile_counts) * tile_rows - (jnp.cumsum(sizes) - sizes)
 
     pair = jnp.arange(pairs, dtype=jnp.int32)
     rank = jnp.zeros_like(pair).at[jnp.argsort(expert)].set(pair)
     row = jnp.where(wanted, rank + padding_before[expert], -1)
-    token = jnp.zeros(tiles * tile_rows, jnp.int32)
-    token = token.at[row].set(pair // chosen.shape[1], mode="drop", wrap_negative_indices=False)
+    token, owner = jnp.zeros(tiles * tile_rows, jnp.int32), quotient(pair, chosen.shape[1])
+    token = token.at[row].set(owner, mode="drop", wrap_negative_indices=False)
     tile_expert = (tile_ends[: experts - 1] <= jnp.arange(tiles)[:, None]).sum(-1, dtype=jnp.int32)
     return Tiles(tile_ends[experts - 1], tile_expert, token, row.reshape(chosen.shape))
 

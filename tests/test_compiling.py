@@ -1,0 +1,28 @@
+"""What XLA is told about a GPU's layers."""
+
+import jax
+import pytest
+
+from flashjax.engine.compiling import options_for_layers
+from pallas_kernels.backend import Backend
+
+COMMANDS, TUNER = "xla_gpu_enable_command_buffer", "xla_gpu_experimental_enable_fusion_autotuner"
+
+
+@pytest.mark.parametrize(
+    ("kernels", "flags", "given"),
+    [
+        ("pallas", "", {COMMANDS, TUNER}),
+        ("xla", "", {COMMANDS}),
+        ("pallas", f"--{COMMANDS}=", {TUNER}),
+        ("pallas", f"--{TUNER}=true", {COMMANDS}),
+    ],
+)
+def test_this_xla_takes_the_options_and_the_users_flags_come_first(
+    monkeypatch, kernels, flags, given
+):
+    jax.devices()  # XLA has read its real flags.
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    options = options_for_layers(Backend(kernels, "gpu"))
+    assert set(options) == given
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
