@@ -408,9 +408,11 @@ def test_tune_reads_the_weights_once_and_prints_flags(capsys, monkeypatch, known
 
 
 @pytest.mark.slow
-def test_an_engine_with_no_drafts_does_not_run_the_drafter(known_ceilings):
-    options = Options(**SMALL_ENGINE | {"num_speculative_tokens": 5})
+def test_an_engine_with_no_drafts_does_not_run_the_drafter(known_ceilings, tmp_path):
+    offloading = {"enable_prefix_caching": True, "kv_offloading_dir": tmp_path}
+    options = Options(**SMALL_ENGINE | offloading | {"num_speculative_tokens": 5})
     engines = Engines(str(TINY), options)
     for drafts in 0, 5:
         with engines.running(dataclasses.replace(options, num_speculative_tokens=drafts)) as engine:
             assert engine.runner.layout.drafts == bool(drafts)
+            assert engine.offload.folder

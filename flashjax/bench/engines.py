@@ -71,7 +71,9 @@ class Engines:
         """One at a time, since an engine's cache may fill the device."""
         model = self._model
         if hasattr(model, "drafter") and not options.wants_drafter:  # It would still run.
-            model = Adopter(model, dataclasses.replace(options, engram="auto")).read()
+            # The weights are the checkpoint's, so unlike a module's they keep its folder.
+            adopted = dataclasses.replace(options, engram="auto", kv_offloading_dir=None)
+            model = Adopter(model, adopted).read()
         limits = self.limits_for(options)
         identity = self._loader.identity(options, limits.block_size)
         engine = assemble(model, self._loader.hasher, limits, options, identity)
