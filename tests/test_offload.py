@@ -5,6 +5,8 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 import tarfile
 import threading
 from types import SimpleNamespace
@@ -222,6 +224,35 @@ def test_a_disk_that_hangs_holds_up_no_running_request_and_then_is_a_miss(
         released.set()
     assert requests[1].cached == 0
     assert [request.token_ids[len(PROMPT) :] for request in requests[1:]] == [cold.token_ids] * 2
+
+
+WRITER = """
+import sys, threading, time
+from pathlib import Path
+import numpy as np
+from flashjax.cache import offload, state, tiers
+
+path, disk, ending = sys.argv[1:]
+write = tiers.Folder.write
+def slowly(*arguments):
+    threading.Event().wait(None if disk == "hung" else 0.1)
+    write(*arguments)
+tiers.Folder.write, offload._PATIENCE = slowly, 1
+kept = offload.Offload(0, tiers.Folder(Path(path), bytes(32), 2**20), 1)
+wanted = kept.keep([bytes([page] * 32) for page in range(15)], with_window=False)
+wanted.result.set_result(state.State([np.zeros(8, np.uint8)] * 15))
+if ending == "close":
+    kept.close()
+"""
+
+
+@pytest.mark.parametrize("ending", ["close", "exit"])
+@pytest.mark.parametrize(("disk", "files"), [("slow", 15), ("hung", 0)])
+def test_the_end_waits_for_a_slow_disk_but_not_for_a_hung_one(tmp_path, disk, files, ending):
+    command = [sys.executable, "-c", WRITER, tmp_path, disk, ending]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    assert len(files_in(tmp_path)) == files
+    assert done.stderr.count("kv_offloading_dir hangs") == (disk == "hung")
 
 
 def test_a_window_in_use_is_read_once_and_stays_recent(llm, folder, monkeypatch):

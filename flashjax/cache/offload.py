@@ -4,6 +4,7 @@ They are copied out when a window is saved or a request leaves, and not when the
 an eviction waits for nothing, and a crash loses only what is running.
 """
 
+import atexit
 import concurrent.futures
 import functools
 import threading
@@ -11,15 +12,16 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
+from flashjax.cache.disk_thread import DiskThread
 from flashjax.cache.state import State
 from flashjax.cache.tiers import Folder, Recency
 from flashjax.report import logger
 
 _MOST_UNWRITTEN = 2**31  # Bytes. A disk that is further behind than this misses some.
-_PATIENCE = 30  # Seconds that a request waits for the disk.
+_PATIENCE = 30  # Seconds that anyone waits for a disk that gives no sign of life.
 
 
 class Wanted(NamedTuple):
@@ -41,11 +43,14 @@ class Offload:
         self.folder, self._window_suffix = folder, f".window{window_layers}"
         self._unwritten: Recency[State] = Recency(_MOST_UNWRITTEN if folder else 0)
         self._loads: weakref.WeakKeyDictionary[object, _Load] = weakref.WeakKeyDictionary()
-        self._reader, self._writer = (ThreadPoolExecutor(1, f"kv-{job}") for job in ("in", "out"))
+        self._reader, self._writer = DiskThread("kv-in"), DiskThread("kv-out")
+        self._files_visited = 0  # By the writer, to tell a slow disk from one that hangs.
         self._deadlines: deque[tuple[Future[None], float]] = deque()  # Of reads, oldest first.
         self._copying: set[str] = set()
         self._copied = threading.Condition()
         self.on_restore: Callable[[int], None] = lambda size: None
+        self._is_closed = False
+        atexit.register(self._wait_for_the_writer)
 
     def find(
         self, owner: object, keys: Sequence[bytes], held: int, snapshots: Container[bytes]
@@ -73,7 +78,7 @@ class Offload:
                 break
         states = {name: state for name, state in found.items() if state}
         if missing := [name for name in found if name not in states]:
-            job = self._reader.submit(self._read, missing, states)
+            job = self._reader.submit(functools.partial(self._read, missing, states))
             self._loads[owner] = _Load(states, job)
             self._deadlines.append((job, time.monotonic() + _PATIENCE))
             return None
@@ -110,13 +115,25 @@ class Offload:
         """Wait until everything that has been kept is in its place."""
         with self._copied:
             self._copied.wait_for(lambda: not self._copying, _PATIENCE)
-        self._in_turn(lambda: None).result()
+        self._wait_for_the_writer()
 
     def close(self) -> None:
         self.flush()
+        self._is_closed = True
+        atexit.unregister(self._wait_for_the_writer)
         self.host.make_room(self.host.capacity)
-        for threads in self._reader, self._writer:
-            threads.shutdown(wait=False)
+        for thread in self._reader, self._writer:
+            thread.stop()
+
+    def _wait_for_the_writer(self) -> None:
+        if self._is_closed:
+            return
+        last, visited = self._writer.submit(lambda: None), None
+        while visited != self._files_visited:
+            visited = self._files_visited
+            if concurrent.futures.wait([last], _PATIENCE).done:
+                return
+        logger.warning("the disk of kv_offloading_dir hangs, so the latest cache is left out")
 
     def _disk_is_stuck(self) -> bool:
         """Until it comes back, nobody waits for it."""
@@ -161,26 +178,18 @@ class Offload:
             else:
                 self.host.touch(name)
         if self.folder:
-            self._in_turn(functools.partial(self._write, self.folder, names))
+            self._writer.submit(functools.partial(self._write, self.folder, names))
 
     def _write(self, folder: Folder, names: list[str]) -> None:
         for name in names:
-            folder.touch(name)
+            folder.spare(name)
         for name in reversed(names):
+            self._files_visited += 1
             is_there = folder.touch(name)
             if state := self._in_memory(name):
                 if not is_there:
                     folder.write(name, state)
                 self._unwritten.remove(name)
-
-    def _in_turn(self, job: Callable[[], None]) -> Future[None]:
-        try:
-            return self._writer.submit(job)
-        except RuntimeError:  # The interpreter is exiting, and starts no more jobs.
-            done: Future[None] = Future()
-            job()
-            done.set_result(None)
-            return done
 
 
 def _page_name(key: bytes) -> str:

@@ -99,6 +99,10 @@ class Folder:
         self._delete([place])
         return None
 
+    def spare(self, name: str) -> None:
+        """Keep the next writes from pushing this file out. It asks nothing of the disk."""
+        self.files.touch(self._place(name))
+
     def touch(self, name: str) -> bool:
         if found := self.files.touch(place := self._place(name)):
             with contextlib.suppress(OSError):  # The order of use is kept over a restart.
