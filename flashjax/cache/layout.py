@@ -116,3 +116,8 @@ class CacheLayout:
 def size_in_bytes(arrays: Any) -> int:
     """Of a tree of arrays, real or abstract."""
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+
+
+def rows_before(ring: Array, end: Array, count: int) -> Int32[Array, " count"]:
+    """Where [ranks, slots, rows, width] rings keep the last positions before `end`."""
+    return (end + jnp.arange(-count, 0)) % ring.shape[2]

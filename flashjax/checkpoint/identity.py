@@ -7,12 +7,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 from flashjax.checkpoint.orbax_format import WEIGHTS
 from flashjax.checkpoint.shards import shard_names
 from flashjax.checkpoint.source import CONFIG, TOKENIZER
-from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors
+from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors, read_piece
 from flashjax.report import logger, progress, size_text
 from flashjax.user_cache import cache_folder
 
@@ -64,6 +62,4 @@ def _hash_tensors(folder: Path) -> bytes:
 
 
 def _hash_piece(tensor: AnyTensor, offset: int) -> bytes:
-    piece = np.empty(min(_PIECE, tensor.spec.size - offset), np.uint8)
-    tensor.read_into(piece, offset)
-    return hashlib.sha256(piece.data).digest()
+    return hashlib.sha256(read_piece(tensor, offset, _PIECE).data).digest()

@@ -24,8 +24,11 @@ def open_tensors(folder: Path) -> Mapping[str, AnyTensor]:
     return read_headers(folder, shard_names(folder))
 
 
+def read_piece(tensor: AnyTensor, offset: int, most: int) -> UInt8[np.ndarray, " bytes"]:
+    piece = np.empty(min(most, tensor.spec.size - offset), np.uint8)
+    tensor.read_into(piece, offset)
+    return piece
+
+
 def pieces_of(tensor: AnyTensor) -> Iterator[UInt8[np.ndarray, " bytes"]]:
-    for offset in range(0, tensor.spec.size, _PIECE):
-        piece = np.empty(min(_PIECE, tensor.spec.size - offset), np.uint8)
-        tensor.read_into(piece, offset)
-        yield piece
+    return (read_piece(tensor, offset, _PIECE) for offset in range(0, tensor.spec.size, _PIECE))

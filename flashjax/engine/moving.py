@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32, UInt8
 
-from flashjax.cache.layout import Cache, CacheLayout
+from flashjax.cache.layout import Cache, CacheLayout, rows_before
 from flashjax.cache.state import State, Window
 from flashjax.engine.batch import bucket_for, for_one_rank
 from flashjax.engine.copies import StateRead, StateWrite
@@ -55,10 +55,8 @@ class Mover:
             ids = _padded(write.pages[some])
             data = np.zeros((len(ids), self._page_bytes), np.uint8)
             data[: len(pages[some])] = pages[some]
-            targets = np.full((mesh.data, len(ids)), _NOWHERE, np.int32)
-            targets[write.rank] = ids
-            pools = _write_pages(mesh, cache.pages, targets.ravel(), Everywhere(data))
-            cache = cache._replace(pages=pools)
+            targets = for_one_rank(ids, write.rank, mesh.data)
+            cache = cache._replace(pages=_write_pages(mesh, cache.pages, targets, Everywhere(data)))
         if window:
             place = for_one_rank([write.slot, window.end], write.rank, mesh.data)
             rings = cache.open_groups, cache.windows
@@ -131,7 +129,7 @@ def _places(rings: Rings, place: Int32[Array, " 2"], layout: CacheLayout) -> lis
     """For each ring, the index of its rows before a position."""
     slot, end = place
     return [
-        (0, slot, (end + jnp.arange(-kept.shape[0], 0)) % ring.shape[2])
+        (0, slot, rows_before(ring, end, kept.shape[0]))
         for ring, kept in zip(
             jax.tree.leaves(rings), jax.tree.leaves(layout.abstract_window()), strict=True
         )

@@ -62,8 +62,10 @@ class Residency:
         if not self.pages.has_room(pages - len(found), found):
             return False
         state = State() if request.runs_whole else self._from_host(request, len(found))
-        if state is None or (taken := self.pages.take(pages - len(found), found)) is None:
+        if state is None:
             return False
+        taken = self.pages.take(pages - len(found), found)
+        assert taken is not None  # Room was checked first, so that no disk is read in vain.
         request.pages = taken
         hit = self._resume(request, len(found), state)
         if self._offload and not request.incoming:
@@ -148,8 +150,8 @@ class Residency:
             self._pending.append(WindowCopy(request.slot, border, snapshot.entry, saves=True))
 
     def _to_host(self, request: Request, border: int, with_window: bool) -> None:
-        keys = request.page_keys[: border // self._block_size]
-        if self._offload and (wanted := self._offload.keep(keys, with_window)):
+        count = border // self._block_size
+        if self._offload and (wanted := self._offload.keep(request.page_keys[:count], with_window)):
             pages = [request.pages[place] for place in wanted.pages]
             end, start = border if wanted.window else None, min(request.route.decoder_start, border)
             self._pending.append(StateRead(request.slot, pages, end, start, wanted.result))

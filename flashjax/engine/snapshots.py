@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
-from flashjax.cache.layout import Cache, CacheLayout
+from flashjax.cache.layout import Cache, CacheLayout, rows_before
 from flashjax.engine.batch import for_one_rank
 from flashjax.engine.copies import TableRow, WindowCopy
 from sharding.mesh import Everywhere, Mesh, per_rank
@@ -37,25 +36,21 @@ def _set_row(table: Int32[Array, "ranks slots pages"], slot: Array, row: Everywh
     return table.at[0, slot[0]].set(row.value)
 
 
-def _ring_rows(ring: Array, saved: Array, border: Array) -> Int32[Array, " window"]:
-    return (border + jnp.arange(-saved.shape[2], 0)) % ring.shape[2]
-
-
 @per_rank(donate_argnums=0)
 def _save(snapshots: Any, rings: Any, copy: Int32[Array, " 3"]) -> Any:
     slot, border, entry = copy
-    return jax.tree.map(
-        lambda saved, ring: saved.at[0, entry].set(ring[0, slot][_ring_rows(ring, saved, border)]),
-        snapshots,
-        rings,
-    )
+
+    def save(saved: Array, ring: Array) -> Array:
+        return saved.at[0, entry].set(ring[0, slot][rows_before(ring, border, saved.shape[2])])
+
+    return jax.tree.map(save, snapshots, rings)
 
 
 @per_rank(donate_argnums=0)
 def _restore(rings: Any, snapshots: Any, copy: Int32[Array, " 3"]) -> Any:
     slot, border, entry = copy
-    return jax.tree.map(
-        lambda ring, saved: ring.at[0, slot, _ring_rows(ring, saved, border)].set(saved[0, entry]),
-        rings,
-        snapshots,
-    )
+
+    def restore(ring: Array, saved: Array) -> Array:
+        return ring.at[0, slot, rows_before(ring, border, saved.shape[2])].set(saved[0, entry])
+
+    return jax.tree.map(restore, rings, snapshots)
