@@ -13,7 +13,7 @@ from flashjax.notebook import html_bar
 
 class _UntilLoggingIsConfigured(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:
+        if not (logger.propagate and logging.getLogger().handlers):
             print(f"flashjax: {record.getMessage()}", file=sys.stderr)
 
 

@@ -246,3 +246,10 @@ def test_the_last_expert_of_the_sparse_release_is_read_in_place(sparse):
     assert wanted
     assert actual[0, -1] == pytest.approx(wanted, rel=1e-4)
     assert not actual[0, :-1].any()
+
+
+@pytest.mark.slow
+def test_orbax_does_not_restyle_the_commands_notices(tmp_path):
+    command = [sys.executable, "-m", "flashjax", "convert", TINY, tmp_path / "converted"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.splitlines()[-1].startswith("flashjax: wrote ")

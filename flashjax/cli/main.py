@@ -17,6 +17,7 @@ from flashjax.cli.selftest import selftest
 from flashjax.cli.text import chat, generate
 from flashjax.cli.tune import tune
 from flashjax.errors import FlashjaxError
+from flashjax.report import logger
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,6 +60,7 @@ def run() -> int:
     # Importing and tracing make millions of objects that last, and the collector would walk them
     # over and over, the last time at exit.
     gc.set_threshold(50_000, 20, 20)
+    logger.propagate = False  # Orbax configures logging, which would restyle our notices.
     try:
         return main()
     finally:
