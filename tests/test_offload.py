@@ -226,6 +226,18 @@ def test_a_disk_that_hangs_holds_up_no_running_request_and_then_is_a_miss(
     assert [request.token_ids[len(PROMPT) :] for request in requests[1:]] == [cold.token_ids] * 2
 
 
+def test_an_offload_that_is_dropped_frees_its_threads(tmp_path):
+    before = set(threading.enumerate())
+    kept = offloading.Offload(100, Folder(tmp_path, bytes(32), 2**20), 1)
+    kept.keep([bytes(32)], with_window=False).result.set_result(State([np.zeros(8, np.uint8)]))
+    reader, writer = set(threading.enumerate()) - before
+    del kept
+    for thread in reader, writer:
+        thread.join(30)
+        assert not thread.is_alive()
+    assert len(files_in(tmp_path)) == 1
+
+
 WRITER = """
 import sys, threading, time
 from pathlib import Path
@@ -235,9 +247,9 @@ from flashjax.cache import offload, state, tiers
 path, disk, ending = sys.argv[1:]
 write = tiers.Folder.write
 def slowly(*arguments):
-    threading.Event().wait(None if disk == "hung" else 0.1)
+    threading.Event().wait(None if disk == "hung" else 0.2)
     write(*arguments)
-tiers.Folder.write, offload._PATIENCE = slowly, 1
+tiers.Folder.write, offload._PATIENCE = slowly, 2
 kept = offload.Offload(0, tiers.Folder(Path(path), bytes(32), 2**20), 1)
 wanted = kept.keep([bytes([page] * 32) for page in range(15)], with_window=False)
 wanted.result.set_result(state.State([np.zeros(8, np.uint8)] * 15))

@@ -4,7 +4,6 @@ They are copied out when a window is saved or a request leaves, and not when the
 an eviction waits for nothing, and a crash loses only what is running.
 """
 
-import atexit
 import concurrent.futures
 import functools
 import threading
@@ -43,14 +42,13 @@ class Offload:
         self.folder, self._window_suffix = folder, f".window{window_layers}"
         self._unwritten: Recency[State] = Recency(_MOST_UNWRITTEN if folder else 0)
         self._loads: weakref.WeakKeyDictionary[object, _Load] = weakref.WeakKeyDictionary()
-        self._reader, self._writer = DiskThread("kv-in"), DiskThread("kv-out")
-        self._files_visited = 0  # By the writer, to tell a slow disk from one that hangs.
+        if folder:
+            self._reader = DiskThread("kv-in", self, _PATIENCE)
+            self._writer = DiskThread("kv-out", self, _PATIENCE)
         self._deadlines: deque[tuple[Future[None], float]] = deque()  # Of reads, oldest first.
         self._copying: set[str] = set()
         self._copied = threading.Condition()
         self.on_restore: Callable[[int], None] = lambda size: None
-        self._is_closed = False
-        atexit.register(self._wait_for_the_writer)
 
     def find(
         self, owner: object, keys: Sequence[bytes], held: int, snapshots: Container[bytes]
@@ -115,25 +113,16 @@ class Offload:
         """Wait until everything that has been kept is in its place."""
         with self._copied:
             self._copied.wait_for(lambda: not self._copying, _PATIENCE)
-        self._wait_for_the_writer()
+        if self.folder:
+            self._writer.wait()
 
     def close(self) -> None:
         self.flush()
-        self._is_closed = True
-        atexit.unregister(self._wait_for_the_writer)
-        self.host.make_room(self.host.capacity)
-        for thread in self._reader, self._writer:
-            thread.stop()
-
-    def _wait_for_the_writer(self) -> None:
-        if self._is_closed:
-            return
-        last, visited = self._writer.submit(lambda: None), None
-        while visited != self._files_visited:
-            visited = self._files_visited
-            if concurrent.futures.wait([last], _PATIENCE).done:
-                return
-        logger.warning("the disk of kv_offloading_dir hangs, so the latest cache is left out")
+        if self.folder:
+            self._reader.stop()
+            self._writer.stop()
+        for tier in self.host, self._unwritten:
+            tier.make_room(tier.capacity)
 
     def _disk_is_stuck(self) -> bool:
         """Until it comes back, nobody waits for it."""
@@ -184,7 +173,7 @@ class Offload:
         for name in names:
             folder.spare(name)
         for name in reversed(names):
-            self._files_visited += 1
+            self._writer.show_progress()
             is_there = folder.touch(name)
             if state := self._in_memory(name):
                 if not is_there:
