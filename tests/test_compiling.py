@@ -15,6 +15,7 @@ COMMANDS, TUNER = "xla_gpu_enable_command_buffer", "xla_gpu_experimental_enable_
         ("pallas", "", {COMMANDS, TUNER}),
         ("xla", "", {COMMANDS}),
         ("pallas", f"--{COMMANDS}=", {TUNER}),
+        ("pallas", f"--{COMMANDS}_telemetry=true", {COMMANDS, TUNER}),
         ("pallas", f"--{TUNER}=true", {COMMANDS}),
     ],
 )

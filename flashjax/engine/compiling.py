@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -35,7 +36,7 @@ def options_for_layers(backend: Backend) -> dict[str, Any] | None:
     if backend.kernels == "pallas":
         # It compiles each fusion again, and between our kernels the fusions are small.
         options["xla_gpu_experimental_enable_fusion_autotuner"] = False
-    flags = os.environ.get("XLA_FLAGS", "")
+    flags = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))
     return {name: value for name, value in options.items() if name not in flags}
 
 
