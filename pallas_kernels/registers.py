@@ -118,7 +118,7 @@ def turned(
 
 def quotient(x: Array, size: int) -> Array:
     """`//` without its corrections for negative numbers."""
-    return lax.div(x, jnp.int32(size))
+    return lax.div(x, x.dtype.type(size))
 
 
 def _e4m3(codes: UInt8[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:

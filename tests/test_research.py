@@ -139,3 +139,10 @@ def test_printing(llm):
     )
     assert "&lt;b&gt;" in made._repr_html_()
     assert "kernels" in llm._repr_html_()
+
+
+def test_the_module_traces_with_64_bit_types_on():
+    module = flashjax.load(TINY, kernels="xla")
+    with jax.enable_x64():
+        logits = jax.eval_shape(module, np.arange(64))
+    assert (logits.shape, logits.dtype) == ((64, 768), jnp.float32)

@@ -86,9 +86,8 @@ def _many_tokens(
     code = jnp.arange(CODES_PER_WORD, dtype=jnp.uint32)[:, None]
 
     def block_product(start: Array) -> Array:
-        words, scale = (
-            lax.dynamic_slice(a, (expert, start, 0), (1, rows, a.shape[2]))[0] for a in stack
-        )
+        corner = [jnp.int32(index) for index in (expert, start, 0)]
+        words, scale = (lax.dynamic_slice(a, corner, (1, rows, a.shape[2]))[0] for a in stack)
         scale = barrier(decode_e8m0(scale).repeat(_WORDS_PER_SCALE, 1))
         matrix = barrier((e2m1_reduced(words[:, None], code) * scale[:, None]).reshape(rows, inner))
         return contract("oi,ti->ot", matrix, factors)
