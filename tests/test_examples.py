@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
+from flashjax.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
@@ -16,6 +19,17 @@ def test_the_readmes_first_command():
     )
     command = [sys.executable, "-m", "flashjax", "chat", message, "--seed", "0"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "323\n"
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/features.md", "docs/research.md", "docs/checkpoints.md"]
+)
+def test_a_pages_python(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "red.png")
+    assert main(["convert", "demo", str(tmp_path / "converted")]) == 0
+    subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=tmp_path, check=True)
 
 
 def test_the_notebook():

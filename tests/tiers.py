@@ -27,7 +27,7 @@ test_bfloat16_sublayer_by_sublayer[xla-cpu]  test_nan_in_every_unused_*[pallas-c
 test_every_kernel_of_a_step[b200-*]  test_every_kernel_of_a_step[mi355x-*]
 test_a_step_fits_*  test_the_notebook  test_lm_eval  test_schemathesis_*
 test_the_next_turn_of_a_chat_hits[with*tools]  test_an_installed_copy_*[git]
-test_a_heavy_load_*  test_a_killed_command_is_resumed
+test_a_heavy_load_*  test_a_killed_command_is_resumed  test_a_pages_python[*]
 """
 
 
