@@ -3,9 +3,16 @@
 `flashjax bench kernels --offline` covers every mix of these; here each GPU gets a share.
 """
 
+import functools
+
+import jax
 import pytest
 
 from flashjax.config import RELEASE
+from pallas_kernels.backend import Backend
+from pallas_kernels.experts import routed_experts
+from pallas_kernels.experts.common import ExpertWeights
+from pallas_kernels.formats import Packed
 from pallas_kernels.tiles import CORES
 
 pytestmark = pytest.mark.slow
@@ -31,3 +38,24 @@ def test_every_kernel_of_a_step(target, tensor, tokens):
         if row["op"] in PRODUCTS:
             assert row["weight_load_bytes"] == 16, row
             assert row["programs"] >= CORES[target], row
+
+
+def test_the_experts_with_the_most_parts_to_add():
+    """One token at TP 8, on the GPU with the most cores."""
+    from pallas_kernels import offline
+
+    array, backend = jax.ShapeDtypeStruct, Backend("pallas", "gpu", "mi300x")
+    gate, down = (
+        Packed(array((384, out, inner // 8), "uint32"), array((384, out, inner // 32), "uint8"))
+        for out, inner in [(288, 5120), (5120, 288)]
+    )
+    _, call = offline.triton_calls(
+        functools.partial(routed_experts, limit=10.0, backend=backend),
+        *(array((1, 5120), "bfloat16"), array((1, 6), "int32"), array((1, 6), "float32")),
+        ExpertWeights(gate, gate, down),
+        mesh=offline.abstract_mesh("mi300x"),
+    )
+    report = offline.compile_call(call, "mi300x")
+    assert "7x6x288xf32" in call.shape
+    assert (report.spill_bytes, report.weight_load_bytes) == (0, 16)
+    assert call.programs >= CORES["mi300x"]

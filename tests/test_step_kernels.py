@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_kernels import relative_error
+from test_kernels import random_mxfp4, relative_error
 
 from pallas_kernels import access
 from pallas_kernels.attention import sparse_attention
@@ -17,6 +17,8 @@ from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend, launch
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.dense import dense_products
+from pallas_kernels.experts import routed_experts
+from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, quantize_tiles
 from pallas_kernels.hyper import seam
 from pallas_kernels.hyper.reference import HyperSettings, HyperWeights
@@ -103,6 +105,15 @@ def test_fp8_products_in_a_chain(pallas, normal, tokens, dtype):
 
     x = jnp.asarray(normal((tokens, 608)), dtype)
     assert_agree(*both(chain, pallas, x, weights), dtype)
+
+
+def test_experts_whose_sums_come_in_many_parts(pallas, normal):
+    """A step of the loop each, since so few rows leave the GPU empty."""
+    rng, shapes = np.random.default_rng(0), [(3, 32, 608), (3, 32, 608), (3, 608, 32)]
+    weights = ExpertWeights(*(random_mxfp4(rng, shape, -5)[0] for shape in shapes))
+    operands = jnp.asarray(normal((1, 608)), "bfloat16"), np.int32([[2, 0]]), normal((1, 2))
+    experts = functools.partial(routed_experts, limit=2.5)
+    assert_agree(*both(experts, pallas, *operands, weights), "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from pallas_kernels.registers import multiply, quotient, steps_of
 from pallas_kernels.tiles import Tile, split_to_fill, tile_for
 
 FEW_PAIRS = 256
+_FEW_PARTS = 4
 
 
 class _Work(NamedTuple):
@@ -55,7 +56,9 @@ def packed_experts(
     def run(name: str, inputs: Deferred, *stacks: Packed) -> list[Array]:
         out, inner, gated = stacks[0].data.shape[1], inputs.shape[1], len(stacks) == 2
         fitted = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
-        strips, steps = pl.cdiv(out, tile.rows), pl.cdiv(inner, fitted.inner)
+        if len(inputs.parts) > _FEW_PARTS and tile.warps < 8:  # More threads, or they would spill.
+            fitted = fitted._replace(rows=2 * tile.rows, warps=2 * tile.warps)
+        strips, steps = pl.cdiv(out, fitted.rows), pl.cdiv(inner, fitted.inner)
         busy = strips * min(programs, experts)
         parts, each = (
             split_to_fill(backend, tile, busy, steps) if gated and not tiles else (1, steps)
