@@ -50,7 +50,7 @@ _NVIDIA: dict[str, tuple[dict[float, Tile], Tile]] = {
 }
 # A wavefront is two warps wide, and an MI300X has little shared memory.
 _AMD = _NVIDIA | {
-    "fp8": ({8: Tile(16, 16, 256, 1, 2), 32: Tile(32, 64, 128, 4, 2), 128: Tile(64, 64, 128, 4, 2),
+    "fp8": ({8: Tile(16, 16, 256, 1, 2), 32: Tile(32, 32, 128, 2, 2), 128: Tile(64, 64, 128, 4, 2),
              _ANY: Tile(128, 128, 64, 4, 2)}, _FLOAT32),
     "fp8_of_parts": ({_ANY: Tile(16, 16, 64, 1, 2)}, _FLOAT32),
     "experts": ({1: Tile(16, 32, 128, 2, 2), 16: Tile(16, 64, 128, 4, 2),
