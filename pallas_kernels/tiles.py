@@ -48,6 +48,8 @@ _NVIDIA: dict[str, tuple[dict[float, Tile], Tile]] = {
     "indexer": ({_ANY: Tile(16, 128)}, Tile(16, 16)),
     "top_k": ({_ANY: Tile(inner=8192, warps=16)}, Tile(inner=8192, warps=16)),
 }
+# With four warps, a B200's product of 40 tokens spills.
+_B200 = _NVIDIA | {"fp8": (_NVIDIA["fp8"][0] | {128: Tile(64, 64, 128, 8, 3)}, _FLOAT32)}
 # A wavefront is two warps wide, and an MI300X has little shared memory.
 _AMD = _NVIDIA | {
     "fp8": ({8: Tile(16, 16, 256, 1, 2), 32: Tile(32, 32, 128, 2, 2), 128: Tile(64, 64, 128, 4, 2),
@@ -59,7 +61,7 @@ _AMD = _NVIDIA | {
     "top_k": ({_ANY: Tile(inner=8192, warps=8)}, Tile(inner=8192, warps=8)),
 }
 # fmt: on
-_TABLE = {"h100": _NVIDIA, "b200": _NVIDIA, "mi300x": _AMD, "mi355x": _AMD, "interpreter": _NVIDIA}
+_TABLE = {"h100": _NVIDIA, "b200": _B200, "mi300x": _AMD, "mi355x": _AMD, "interpreter": _NVIDIA}
 
 
 class Site(NamedTuple):
