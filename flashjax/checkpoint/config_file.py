@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from flashjax.checkpoint.rope_config import text_rope, vision_rope
 from flashjax.config import ModelConfig, VisionConfig, Yarn
 from flashjax.errors import FlashjaxError, first_line, is_number, require
+from flashjax.report import logger
 
 _MODEL_TYPE = "deepseek_v41"
 _TOP_LEVEL = ("bos_token_id", "eos_token_id", "image_token_id")
@@ -27,6 +30,23 @@ _FIXED: dict[str, Any] = {
     "topk_method": "noaux_tc",
     "norm_topk_prob": True,
 }
+_VISION_FIXED: dict[str, Any] = {"hidden_act": "silu"}
+# The same, for switches that other models have and DeepSeek's file leaves out.
+_NEUTRAL: dict[str, Any] = {"mlp_bias": False, "n_group": 1, "topk_group": 1, "moe_layer_freq": 1}
+_NEUTRAL |= {"first_k_dense_replace": 0, "num_hash_layers": 0, "max_wh_ratio": None}
+_NEUTRAL |= {"activation_scheme": "dynamic", "fmt": "e4m3"}
+# What transformers writes, or only training reads. Any other key that we do not know is named.
+_UNUSED = {
+    *("architectures", "model_type", "dtype", "torch_dtype", "transformers_version", "auto_map"),
+    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "pad_token_id"),
+    *("id2label", "label2id", "problem_type", "is_encoder_decoder", "chunk_size_feed_forward"),
+    *("initializer_range", "attention_dropout", "output_router_logits", "router_aux_loss_coef"),
+    *("router_jitter_noise", "aux_loss_alpha", "seq_aux", "ep_size", "pretraining_tp"),
+    *("modules_to_not_convert", "dequantize"),
+}
+_SECTIONS = ("text_config", "vision_config", "quantization_config")
+_TEXT_KEYS = [field.name for field in dataclasses.fields(ModelConfig) if field.name != "vision"]
+_TEXT_KEYS += [*_FIXED, *_NEUTRAL, "rope_parameters", "partial_rotary_factor"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,9 +64,12 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(path: Path) -> ModelConfig:
     content = read_json(path)
     try:
-        return _parse(content)
+        config = _parse(content)
     except FlashjaxError as error:
         raise FlashjaxError(f"{path}: {error}") from None
+    for doubt in _doubts(content, config):
+        logger.warning("%s %s", path, doubt)
+    return config
 
 
 def config_to_json(config: ModelConfig) -> dict[str, Any]:
@@ -86,20 +109,89 @@ def _parse(content: dict[str, Any]) -> ModelConfig:
                 f"quantization_config.{name} is {quantization.get(name)!r}, but flashjax reads "
                 f"only {wanted!r}; use DeepSeek's own FP8 and MXFP4 checkpoint"
             )
-    values = {name: content[name] for name in _TOP_LEVEL if content.get(name) is not None}
-    values = _section(content, "text_config") | values
-    for name, wanted in _FIXED.items():
-        require(values.get(name, wanted) == wanted, name, values.get(name), repr(wanted))
+    values = text_rope(_text_values(content))
+    for section in values, quantization:
+        _check_switches(section, _FIXED)
     if is_number(values.get("eos_token_id")):
         values["eos_token_id"] = [values["eos_token_id"]]
     if values.get("candidate_source_layer_id") == -1:
         values["candidate_source_layer_id"] = None
-    values.setdefault("rope_scaling", None)
     values["vision"] = content.get("vision_config") or None
     config = _build(ModelConfig, values)
+    _check_complete(values, config)
     if fault := next(config.faults(), None):
         raise FlashjaxError(fault)
     return config
+
+
+def _text_values(content: dict[str, Any]) -> dict[str, Any]:
+    """People and tools also put the language model's keys at the top of the file."""
+    values = _section(content, "text_config")
+    for name in _TEXT_KEYS:
+        if (value := content.get(name)) is None:
+            continue
+        if name not in _TOP_LEVEL and values.get(name) not in (None, value):
+            raise FlashjaxError(
+                f"{name} has one value at the top and another in text_config; remove one"
+            )
+        values[name] = value
+    return values
+
+
+def _check_switches(section: dict[str, Any], fixed: dict[str, Any]) -> None:
+    given = {name: value for name, value in _NEUTRAL.items() if section.get(name) is not None}
+    for name, wanted in (fixed | given).items():
+        require(section.get(name, wanted) == wanted, name, section.get(name), repr(wanted))
+
+
+def _check_complete(values: dict[str, Any], config: ModelConfig) -> None:
+    """A part of the model may be left out, but not some of its keys."""
+    needed = []
+    if config.engram_layer_ids:
+        needed += [name for name in _TEXT_KEYS if name.startswith("engram_")]
+    if config.draft_layers:
+        needed += [name for name in _TEXT_KEYS if name.startswith("dspark_")]
+    missing = [name for name in needed if values.get(name) is None]
+    if config.candidate_topk_blocks and "candidate_source_layer_id" not in values:
+        missing.append("candidate_source_layer_id")
+    if missing:
+        raise FlashjaxError(f"{missing[0]} is missing; add it")
+
+
+def _doubts(content: dict[str, Any], config: ModelConfig) -> Iterator[str]:
+    """What could make the answers wrong, though a right file might have it too."""
+    vision = [field.name for field in dataclasses.fields(VisionConfig)]
+    sections = {
+        "": (content, [*_TEXT_KEYS, *_SECTIONS]),
+        "text_config.": (content["text_config"], _TEXT_KEYS),
+        "quantization_config.": (content["quantization_config"], [*_QUANTIZATION, *_NEUTRAL]),
+        "vision_config.": (
+            content.get("vision_config") or {},
+            [*vision, *_VISION_FIXED, *_NEUTRAL, "rope_parameters"],
+        ),
+    }
+    unknown = [
+        ascii(prefix + name[:80])
+        for prefix, (section, known) in sections.items()
+        for name, value in section.items()
+        if not (name in known or name in _UNUSED or name.startswith("_") or value is None)
+    ]
+    if unknown:
+        yield (
+            f"has keys that flashjax does not know, and ignores: {', '.join(unknown[:20])}; "
+            "if they change the model, its answers are wrong"
+        )
+    given = content.keys() | content["text_config"].keys()
+    if not given & {"rope_scaling", "rope_parameters"}:
+        yield "has no rope_scaling, so YaRN is off; add it, or set it to null if that is right"
+    if "candidate_source_layer_id" not in given and len(config.index_source_layer_ids) > 1:
+        yield (
+            "has no candidate_source_layer_id, so every indexer scans all the keys; add it, or "
+            "set it to null if that is right"
+        )
+    drafter_keys = {"num_nextn_predict_layers", "dspark_block_size"}
+    if len(missing := drafter_keys - given) == 1:
+        yield f"has no {missing.pop()}, so the drafter is not used"
 
 
 def _section(content: dict[str, Any], name: str) -> dict[str, Any]:
@@ -121,17 +213,13 @@ def _build[T](kind: type[T], values: dict[str, Any]) -> T:
 
 def _convert(name: str, kind: Any, value: Any) -> Any:
     if kind == Yarn | None:
-        if value is None:
-            return None
-        is_yarn = isinstance(value, dict) and value.get("rope_type", value.get("type")) == "yarn"
-        require(is_yarn, name, value, "null, or an object whose rope_type is 'yarn'")
-        return _build(Yarn, value)
+        return None if value is None else _build(Yarn, value)
     if kind == VisionConfig | None:
         require(isinstance(value, dict), "vision_config", value, "an object")
-        require(
-            value.get("max_wh_ratio") is None, "max_wh_ratio", value.get("max_wh_ratio"), "null"
-        )
-        return _build(VisionConfig, value) if value.get("num_hidden_layers") != 0 else None
+        if value.get("num_hidden_layers") == 0:
+            return None
+        _check_switches(value, _VISION_FIXED)
+        return _build(VisionConfig, vision_rope(value))
     if typing.get_origin(kind) is tuple:
         require(isinstance(value, list), name, value, "a list of whole numbers")
         return tuple(_convert(f"an entry of {name}", int, entry) for entry in value)

@@ -19,10 +19,11 @@ _WORTH_REMEMBERING = 2**28
 
 
 def checkpoint_identity(folder: Path) -> bytes:
-    texts = (json.loads((folder / name).read_bytes()) for name in (CONFIG, TOKENIZER))
-    return hashlib.sha256(
-        json.dumps(list(texts), sort_keys=True).encode() + _weights(folder)
-    ).digest()
+    config, tokenizer = (json.loads((folder / name).read_bytes()) for name in (CONFIG, TOKENIZER))
+    text = json.dumps([config, tokenizer], sort_keys=True)
+    if not config["text_config"].get("rope_scaling") and "yarn" in json.dumps(config):
+        text += "yarn"  # An older flashjax ran such a file without it, and saved wrong state.
+    return hashlib.sha256(text.encode() + _weights(folder)).digest()
 
 
 def _weights(folder: Path) -> bytes:
