@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
 from flashjax.inputs.grammars import MARKUP_TOKEN, Grammar
-
-MAX_GRAMMAR_LENGTH = 500_000
+from flashjax.inputs.sandbox import guarded
+from flashjax.inputs.sandbox_worker import GRAMMAR
 
 type Mask = UInt32[np.ndarray, " words"]
 """A bit for each token, the first in the lowest place; set if the token is allowed."""
@@ -46,12 +46,10 @@ class GuideMaker:
     def _compile(self, lark: str) -> Any:
         import llguidance
 
-        if len(lark) > MAX_GRAMMAR_LENGTH:
-            raise FlashjaxError(
-                f"the schema or grammar has {len(lark):,} characters, over the limit of "
-                f"{MAX_GRAMMAR_LENGTH:,}; simplify it"
-            )
-        matcher = llguidance.LLMatcher(self._vocabulary, lark, log_level=0)
+        vocabulary = self._vocabulary
+        matcher = guarded(
+            GRAMMAR, lark, lambda: llguidance.LLMatcher(vocabulary, lark, log_level=0)
+        )
         trial = matcher.deep_copy()  # Some faults show only once the forced text has been written.
         trial.consume_tokens(trial.compute_ff_tokens())
         if not trial.is_stopped() or not trial.is_accepting():

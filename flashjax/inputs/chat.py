@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from flashjax.errors import FlashjaxError, first_line, is_integer, require
 from flashjax.inputs.grammars import Tool, ToolUse
 from flashjax.inputs.images import ImageSource
+from flashjax.inputs.sandbox import guarded
 from flashjax.inputs.tokenizer import IMAGE_TOKEN, check_unicode, encode
 
 MODEL_NAME = "DeepSeek-V4.1-Flash"
@@ -102,7 +103,10 @@ class ChatTemplate:
         """The messages and tools of a request to one of the library's protocols."""
         try:
             check_unicode(text := json.dumps({**body, "model": MODEL_NAME}, ensure_ascii=False))
-            return protocol(text).convert(self.options)
+            if '"parameters"' not in text and '"input_schema"' not in text:
+                return protocol(text).convert(self.options)
+            # The library compiles each tool's schema, to validate it.
+            return guarded(protocol.__name__, text, lambda: protocol(text).convert(self.options))
         except FlashjaxError:
             raise
         except (recipe.ConversionError, TypeError, ValueError, RecursionError) as error:

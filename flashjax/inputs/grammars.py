@@ -1,15 +1,19 @@
 """What a reply must look like, written in llguidance's Lark."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flashjax.errors import FlashjaxError, require
-from flashjax.inputs.schemas import resolve, standalone
+from flashjax.inputs.schemas import patterns_in, resolve, standalone
 from flashjax.inputs.tokenizer import check_unicode
 from flashjax.sampling_params import SamplingParams
 
 MARKUP_TOKEN = "｜DSML｜"
+MAX_GRAMMAR_LENGTH = 500_000
+# One step through a run of optional parts takes memory by the square of their number, and that
+# step may come in the middle of a reply.
+MAX_REGEX_PARTS = 8192
 _OPEN, _CLOSE = f"<{MARKUP_TOKEN} ", f"</{MARKUP_TOKEN} "
 _END_PARAMETER = f"{_CLOSE}parameter>"
 # Free whitespace would let a model pad its JSON for ever.
@@ -43,6 +47,15 @@ class Grammar(NamedTuple):
 
 
 def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
+    try:
+        grammar = _grammar(params, use)
+    except RecursionError:
+        raise FlashjaxError("the schema's $refs nest too deeply; simplify it") from None
+    _check_length(len(grammar.lark) if grammar else 0)
+    return grammar
+
+
+def _grammar(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
     answer = _answer(params)
     if use is None:
         return Grammar(f"start: {answer}") if answer else None
@@ -62,7 +75,7 @@ def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
         [
             f"start: {start}",
             f"calls: invoke{'' if use.single else '+'} {_text(f'{_CLOSE}calls>')}",
-            f"invoke: {' | '.join(invokes)}",
+            f"invoke: {_joined(' | ', invokes)}",
             f"text[lazy]: /(?s:.*)/ {_text(_END_PARAMETER)}",
         ]
     )
@@ -76,6 +89,7 @@ def _answer(params: SamplingParams) -> str | None:
         import llguidance
 
         check_unicode(params.regex)
+        _check_regex(params.regex)
         dangling = (len(params.regex) - len(params.regex.rstrip("\\"))) % 2
         require(not dangling, "regex", params.regex, "complete; it ends in a lone backslash")
         return f"/{llguidance.regex_to_lark(params.regex, 'd')}/"
@@ -107,11 +121,12 @@ def _exact_parameters(tool: Tool) -> str:
     properties = {**declared, **{name: others or {} for name in required if name not in declared}}
     if not properties:
         return "" if others is False else _any_parameters(others, root)
-    return " ".join(
+    parameters = (
         f"({_parameter(_text(name), _value(part, root))})" + ("" if name in required else "?")
         for name, part in properties.items()
         if part is not False
     )
+    return _joined(" ", parameters)
 
 
 def _any_parameters(schema: Any, root: Any) -> str:
@@ -138,7 +153,34 @@ def _value(schema: Any, root: Any) -> str:
     return f"{quoted} {_json(standalone(schema, root))} {end}"
 
 
+def _joined(separator: str, parts: Iterable[str]) -> str:
+    """Stops at the limit, as each part may hold its own copy of a large schema's definitions."""
+    kept, length = [], 0
+    for part in parts:
+        kept.append(part)
+        _check_length(length := length + len(part))
+    return separator.join(kept)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_GRAMMAR_LENGTH:
+        raise FlashjaxError(
+            f"the schema or grammar is over the limit of {MAX_GRAMMAR_LENGTH:,} characters; "
+            "simplify it"
+        )
+
+
+def _check_regex(regex: str) -> None:
+    _check_length(len(regex))
+    if sum(map(regex.count, "(?*{")) > MAX_REGEX_PARTS:
+        raise FlashjaxError(
+            f"a regex is over the limit of {MAX_REGEX_PARTS:,} groups and quantifiers; simplify it"
+        )
+
+
 def _json(schema: Any) -> str:
+    for pattern in patterns_in(schema):
+        _check_regex(pattern)
     return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
 
 

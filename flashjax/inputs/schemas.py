@@ -1,7 +1,7 @@
 """Taking a tool's JSON Schema apart, since each parameter is written on its own."""
 
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flashjax.errors import FlashjaxError
@@ -48,6 +48,18 @@ def standalone(part: Mapping[str, Any], root: Any) -> dict[str, Any]:
 
     copied = copy(part)
     return copied | {"$defs": definitions} if definitions else copied
+
+
+def patterns_in(node: Any) -> Iterator[str]:
+    """Every regex of a schema."""
+    if isinstance(node, Mapping):
+        if isinstance(pattern := node.get("pattern"), str):
+            yield pattern
+        if isinstance(by_pattern := node.get("patternProperties"), Mapping):
+            yield from by_pattern
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        yield from patterns_in(child)
 
 
 def _is_local(reference: Any) -> bool:

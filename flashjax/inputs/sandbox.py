@@ -1,0 +1,104 @@
+"""Calls that hand a client's schema to a native library, which could take the process down.
+
+llguidance and deepseek-recipe both follow `$ref` by recursion, and a small regex can cost them
+gigabytes. Python cannot catch either. So each such call is tried in a worker process first, under
+limits, and is made here only if the worker survives it.
+"""
+
+import atexit
+import os
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from flashjax.errors import FlashjaxError
+from flashjax.inputs import sandbox_worker
+from flashjax.inputs.sandbox_worker import CPU_SECONDS, DONE, MEMORY_BYTES, STACK_BYTES
+
+type _Worker = subprocess.Popen[bytes]
+
+_idle: deque[_Worker] = deque()  # There are as many workers as threads have needed at once.
+_stack_size_lock = threading.Lock()
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def guarded[T](job: str, text: str, call: Callable[[], T]) -> T:
+    """`call()`, which must do with `text` what the worker's `job` does."""
+    worker, data = _take_worker(), text.encode()
+    assert worker.stdin is not None
+    assert worker.stdout is not None
+    survived = False
+    try:
+        worker.stdin.writelines([f"{job} {len(data)}\n".encode(), data])
+        worker.stdin.flush()
+        survived = worker.stdout.read(1) == DONE
+    except BrokenPipeError:
+        pass
+    finally:
+        (_idle.append if survived else _stop)(worker)
+    if not survived:
+        raise FlashjaxError(
+            "the schema or grammar is too complex: its $refs nest hundreds deep, or compiling it "
+            f"takes over {MEMORY_BYTES >> 30} GiB or {CPU_SECONDS} seconds; simplify it"
+        )
+    return _on_a_large_stack(call)
+
+
+def _take_worker() -> _Worker:
+    while True:
+        try:
+            worker = _idle.pop()
+        except IndexError:
+            return _start_worker()
+        if worker.poll() is None:
+            return worker
+        _stop(worker)
+
+
+def _start_worker() -> _Worker:
+    worker = subprocess.Popen(
+        [sys.executable, "-P", sandbox_worker.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        start_new_session=True,  # Ctrl-C is not for it. It ends when its input does.
+    )
+    assert worker.stdout is not None
+    if worker.stdout.read(1) != DONE:
+        _stop(worker)
+        raise RuntimeError(f"the worker that checks schemas did not start: {worker.args!r}")
+    return worker
+
+
+def _stop(worker: _Worker) -> None:
+    worker.kill()
+    worker.communicate()
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    while _idle:
+        _stop(_idle.pop())
+
+
+def _on_a_large_stack[T](call: Callable[[], T]) -> T:
+    """The caller's may be smaller than the worker's: under `ulimit -s unlimited` it has 2 MiB."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except BaseException as error:
+            result.set_exception(error)
+
+    with _stack_size_lock:
+        usual = threading.stack_size(4 * STACK_BYTES)
+        try:
+            threading.Thread(target=run, name="schema", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return result.result()
