@@ -1,18 +1,14 @@
 """Which implementation of each operation runs, and on what."""
 
 import dataclasses
-import math
-import warnings
-from collections.abc import Callable, Sequence
+import importlib
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
+from pallas_kernels.table import OPERATIONS, REFERENCE, Operation, module_name
 from pallas_kernels.tiles import Site, Tile
 
 
@@ -22,18 +18,42 @@ class Backend:
 
     kernels: Literal["xla", "pallas", "cpp"]
     platform: Literal["cpu", "gpu"]
-    # For cpp, the instructions to use. For pallas, the GPU whose tiles to take.
+    # For cpp, the instructions to use. Otherwise the GPU, whose tiles pallas takes.
     target: str = ""
     tuned: tuple[tuple[Site, Tile], ...] = ()
+    replaced: tuple[Operation, ...] = ()  # These run on their references.
 
     @property
     def on_cpu(self) -> bool:
         return self.platform == "cpu"
 
+    @property
+    def on_amd(self) -> bool:
+        return self.target.startswith("mi")
+
+    @property
+    def xla(self) -> "Backend":
+        """XLA's kernels, on the same device."""
+        return Backend("xla", self.platform, "" if self.on_cpu else self.target)
+
+    @property
+    def reference(self) -> "Backend":
+        return dataclasses.replace(self.xla, replaced=OPERATIONS)
+
+    def is_reference(self, operation: Operation) -> bool:
+        return self._module_name(operation) == module_name(operation, REFERENCE)
+
+    def implementation(self, operation: Operation) -> Any:
+        return importlib.import_module(self._module_name(operation))
+
+    def _module_name(self, operation: Operation) -> str:
+        return module_name(operation, REFERENCE if operation in self.replaced else self.kernels)
+
     def __str__(self) -> str:
-        if self.kernels == "cpp":
-            return f"cpp ({self.target})"
-        return "pallas (interpreted)" if self.kernels == "pallas" and self.on_cpu else self.kernels
+        notes = [self.target] if self.kernels == "cpp" else []
+        notes += ["interpreted"] if self.kernels == "pallas" and self.on_cpu else []
+        notes += [f"the reference for {' and '.join(self.replaced)}"] if self.replaced else []
+        return f"{self.kernels} ({'; '.join(notes)})" if notes else self.kernels
 
 
 def contract(
@@ -50,40 +70,6 @@ def largest_divisor(size: int, limit: int, multiple_of: int = 1) -> int:
     return max((n for n in blocks if n <= limit), default=blocks[0])
 
 
-def check_addressable(shape: Sequence[int], itemsize: int) -> None:
-    """Refuse an operand that a GPU would silently misread.
-
-    Pallas keeps 32-bit element offsets for arrays of up to 4 GiB, and the GPU takes them as signed.
-    """
-    elements = math.prod(shape)
-    if elements > 2**31 and elements * itemsize <= 2**32:
-        raise ValueError(
-            f"an operand of shape {shape} overflows 32-bit offsets; store it as uint32"
-        )
-
-
-def launch(
-    kernel: Callable[..., None],
-    *operands: Any,
-    out: Any,
-    grid: tuple[int, ...],
-    tile: Tile,
-    name: str,
-    backend: Backend,
-    in_place: int = 0,
-) -> Any:
-    """Run `kernel(*operands, out)` on whole arrays. The first `in_place` are updated."""
-    for array in jax.tree.leaves((operands, out)):
-        check_addressable(array.shape, array.dtype.itemsize)
-    # No other Pallas back end covers both NVIDIA and AMD, and there is nothing a user can do.
-    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-    (result,) = pl.pallas_call(
-        kernel,
-        out_shape=(out,),
-        grid=grid,
-        input_output_aliases={index: index for index in range(in_place)},
-        compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
-        name=name,
-        interpret=backend.on_cpu,
-    )(*operands)
-    return result
+def quotient(x: Array, size: int) -> Array:
+    """`//` without its corrections for negative numbers."""
+    return lax.div(x, x.dtype.type(size))

@@ -8,8 +8,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.access import Axis, read
-
 # Each of a product's programs reads all the parts, which pays only if they are small.
 _MOST_PARTS, _MOST_TOKENS = 5, 8
 
@@ -36,17 +34,15 @@ class Deferred:
         return jax.tree.map(lambda parts: parts.reshape(parts.shape[0], *shape), self)
 
     def value(self) -> Float[Array, "tokens *width"]:
-        return self._finish(lambda parts, part: parts[part])
-
-    def read(self, *axes: Axis) -> Float[Array, "..."]:
-        """Some of the value, inside a kernel."""
-        return self._finish(lambda parts, part: read(parts, part, *axes))
+        return self.finish(lambda parts, part: parts[part])
 
     def if_small(self) -> "Deferred":
         small = len(self.parts) <= _MOST_PARTS and self.shape[0] <= _MOST_TOKENS
         return self if small else Deferred.of(self.value())
 
-    def _finish(self, take: Any) -> Array:
+    def finish(self, take: Any) -> Array:
+        """The value, from what `take(parts, index)` gives of each part."""
+
         def total(parts: Any) -> Array:
             # Written out, since XLA would give a reduction a launch of its own.
             first, *others = (take(parts, part) for part in range(parts.shape[0]))

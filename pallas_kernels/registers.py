@@ -8,7 +8,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, UInt8
 
-from pallas_kernels.access import Lanes, read, stretch
+from pallas_kernels.access import Axis, Lanes, read, stretch
+from pallas_kernels.backend import quotient
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import (
     BLOCK,
     CODES_PER_WORD,
@@ -116,9 +118,9 @@ def turned(
     return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
 
 
-def quotient(x: Array, size: int) -> Array:
-    """`//` without its corrections for negative numbers."""
-    return lax.div(x, x.dtype.type(size))
+def read_deferred(x: Deferred, *axes: Axis) -> Float[Array, "..."]:
+    """Some of its value."""
+    return x.finish(lambda parts, part: read(parts, part, *axes))
 
 
 def _e4m3(codes: UInt8[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:

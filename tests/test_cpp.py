@@ -28,8 +28,7 @@ from pallas_kernels.deferred import Deferred
 from pallas_kernels.dense import cpp as dense
 from pallas_kernels.dense import dense_product
 from pallas_kernels.experts import routed_experts
-from pallas_kernels.experts.common import ExpertWeights
-from pallas_kernels.experts.cpp import MappedExperts
+from pallas_kernels.experts.common import ExpertWeights, MappedExperts
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, Packed
 from pallas_kernels.hyper import cpp as hyper
 from pallas_kernels.hyper import reference as plain_hyper

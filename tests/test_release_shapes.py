@@ -32,12 +32,13 @@ from flashjax.model.engram import traced_row_ids
 from flashjax.model.paged import LayerCache, PagedContext, Tokens
 from flashjax.model.rope import Rope
 from flashjax.model.transformer import Numerics, Transformer
-from pallas_kernels.backend import Backend, check_addressable
+from pallas_kernels.backend import Backend
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.formats import FP4_16, Packed
 from pallas_kernels.indexer.select import Selector
+from pallas_kernels.launch import check_addressable
 from pallas_kernels.rope import Turn
 from pallas_kernels.rows.reference import Rows
 from sharding.mesh import ONE_DEVICE, Everywhere
@@ -184,7 +185,7 @@ def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
     pages = addressable_pages(CacheLayout(RELEASE, True, 64, 1, 1, 64), wanted)
     assert pages == (2**20 if 2**20 < wanted <= 2**22 else wanted)
     monkeypatch.setattr(
-        "pallas_kernels.backend.check_addressable",
+        "pallas_kernels.launch.check_addressable",
         lambda shape, itemsize: seen.append(shape) or check_addressable(shape, itemsize),
     )
     forward, cache, carry, batch = abstract_step(Backend("pallas", "gpu"), 4096, pages, fused=True)

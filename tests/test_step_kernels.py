@@ -14,7 +14,7 @@ from test_kernels import random_mxfp4, relative_error
 from pallas_kernels import access
 from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.common import Groups, Window
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.dense import dense_products
 from pallas_kernels.experts import routed_experts
@@ -23,6 +23,7 @@ from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, quantize_tiles
 from pallas_kernels.hyper import seam
 from pallas_kernels.hyper.reference import HyperSettings, HyperWeights
 from pallas_kernels.indexer.top_k import top_k
+from pallas_kernels.launch import launch
 from pallas_kernels.rope import Turn
 from pallas_kernels.router import route
 from pallas_kernels.router.reference import Routing

@@ -11,7 +11,6 @@ from flashjax.bench.operations import OPERATIONS
 from flashjax.bench.timing import jit_case, seconds_of
 from flashjax.model.transformer import Numerics
 from flashjax.report import logger
-from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
 
 _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
@@ -39,7 +38,7 @@ def measure_operation(operands: Operands, ceilings: Ceilings, name: str, tokens:
     if (case := OPERATIONS[name](operands, tokens)) is None:
         return []
     chosen, work = operands.numerics.backend, case.work
-    backends = list(dict.fromkeys([chosen, Backend("xla", chosen.platform)]))
+    backends = list(dict.fromkeys([chosen, chosen.xla]))
     functions = [jit_case(case, backend) for backend in backends]
     checks: list[Row] = [{"relative_error": None, "correct": None}]  # XLA is the standard.
     if len(backends) > 1:

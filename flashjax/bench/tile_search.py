@@ -100,7 +100,7 @@ def _search_site(
 ) -> tuple[Tile, dict[Tile, float]]:
     """The best tile, and the seconds of each that was tried: infinite if it did not work."""
     backend, seconds = numerics.backend, {}
-    wanted = [jit_case(case, Backend("xla", backend.platform))(*case.turns[0]) for case in cases]
+    wanted = [jit_case(case, backend.xla)(*case.turns[0]) for case in cases]
 
     def time_case(case: Case, result: Any, tile: Tile) -> float:
         function = jit_case(case, _with(backend, site, tile))

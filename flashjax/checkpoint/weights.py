@@ -19,7 +19,7 @@ from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.model.moe import ExpertsInFiles, MoE, RoutedExperts
 from flashjax.model.transformer import Transformer
 from flashjax.report import progress
-from pallas_kernels.experts.cpp import MappedExperts
+from pallas_kernels.experts.common import MappedExperts
 from pallas_kernels.formats import Packed
 from sharding.mesh import Mesh
 

@@ -13,8 +13,7 @@ from flashjax.model.parameters import Linear, Matrix, apply_each, declare
 from pallas_kernels.backend import Backend
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.experts import routed_experts
-from pallas_kernels.experts.common import ExpertWeights
-from pallas_kernels.experts.cpp import MappedExperts
+from pallas_kernels.experts.common import ExpertWeights, MappedExperts
 from pallas_kernels.router import route
 from pallas_kernels.router.reference import Routing
 from sharding.collectives import dispatch, sum_shards

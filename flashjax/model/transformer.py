@@ -97,8 +97,7 @@ class Transformer(nnx.Module):
 
     def dequantize(self) -> None:
         """Hold every weight as a float32 parameter, which `grad` can reach through XLA."""
-        backend = Backend("xla", self.numerics.backend.platform)
-        self.numerics = dataclasses.replace(self.numerics, backend=backend)
+        self.numerics = dataclasses.replace(self.numerics, backend=self.numerics.backend.xla)
         for _, node in list(nnx.iter_graph(self)):
             if isinstance(node, Matrix):
                 node.dequantize()

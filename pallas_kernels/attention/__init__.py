@@ -2,7 +2,6 @@
 
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention import cpp, gpu, reference
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.deferred import Deferred
@@ -21,7 +20,4 @@ def sparse_attention(
 
     Each row is both key and value. Rows that no id names may hold anything, NaN included.
     """
-    if backend.kernels == "pallas":
-        return gpu.attend(queries, turn, window, groups, sink, backend)
-    attend = cpp.attend if backend.kernels == "cpp" else reference.attend
-    return attend(queries.value(), turn, window, groups, sink, backend)
+    return backend.implementation("attention").attend(queries, turn, window, groups, sink, backend)

@@ -6,11 +6,12 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.rope import Turn
 
 
 def attend(
-    queries: Float[Array, "tokens heads width"],
+    queries: Deferred,
     turn: Turn,
     window: Window,
     groups: Groups | None,
@@ -22,7 +23,8 @@ def attend(
     pool, selected = groups or Groups(no_rows, jnp.zeros((tokens, 0), jnp.int32))
     tables = window.rings, no_rows if window.own is None else window.own, pool
     rows = (array for table in tables for array in data_and_scale(table))
-    flat = queries.astype(jnp.float32).reshape(tokens, -1)  # As it was made, or XLA would copy it.
+    # In the shape in which it was made, or XLA would copy it.
+    flat = queries.value().astype(jnp.float32).reshape(tokens, -1)
     operands = flat, *turn, sink, window.ids, selected, *rows
     out = call("attention", backend, flat.shape, *operands, in_place=True)
     return out.reshape(queries.shape).astype(queries.dtype)

@@ -16,10 +16,11 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.access import Lanes, every, picked, read, stretch, write
 from pallas_kernels.attention.common import Groups, Window
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import FP4_16, FP8_ROWS, RowFormat
-from pallas_kernels.registers import dot_rows, expand, quotient, read_stored, turned
+from pallas_kernels.launch import launch
+from pallas_kernels.registers import dot_rows, expand, read_deferred, read_stored, turned
 from pallas_kernels.rope import Turn
 from pallas_kernels.tiles import Tile, split_to_fill, tile_for
 
@@ -111,7 +112,9 @@ def _kernel(
     heads, width = stretch(pl.program_id(0), tile.inner, queries.shape[1]), queries.shape[2]
     columns = every(width)
     size = len(columns.ids)
-    query = turned(queries.read(token, heads, columns).astype(jnp.float32), turn, token, width)
+    query = turned(
+        read_deferred(queries, token, heads, columns).astype(jnp.float32), turn, token, width
+    )
     query = query.astype(dtype)
 
     def fold(source: _Source, step: Array, so_far: _Softmax) -> _Softmax:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend, contract, largest_divisor
+from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import FP4_16, FP8_ROWS
 from pallas_kernels.rope import Turn
 
@@ -26,7 +27,7 @@ def softmax_with_sink(
 
 
 def attend(
-    queries: Float[Array, "tokens heads width"],
+    queries: Deferred,
     turn: Turn,
     window: Window,
     groups: Groups | None,
@@ -54,8 +55,8 @@ def attend(
         weights = softmax_with_sink(scores, seen, sink).astype(rows.dtype)
         return contract("hr,rd->hd", weights, rows).astype(query.dtype)
 
-    tile = largest_divisor(len(queries), _CPU_TILE if backend.on_cpu else _GPU_TILE)
-    tokens = turn(queries), window.ids, groups and groups.ids
+    tile = largest_divisor(queries.shape[0], _CPU_TILE if backend.on_cpu else _GPU_TILE)
+    tokens = turn(queries.value()), window.ids, groups and groups.ids
     return turn.back(lax.map(attend_token, tokens, batch_size=tile))
 
 

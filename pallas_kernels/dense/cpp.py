@@ -1,12 +1,26 @@
 """The dense product in C++."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale, with_derivative_of
-from pallas_kernels.dense import reference
+from pallas_kernels.deferred import Deferred
+from pallas_kernels.dense import reference, xla
 from pallas_kernels.formats import BLOCK, Stored
+
+
+def products(
+    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    def multiply(x: Array, weight: Stored) -> Array:
+        fits = takes(x, data_and_scale(weight)[0])
+        return (product if fits else xla.product)(x, weight, backend)
+
+    return reference.in_turn(multiply, x, weights, dtype)
 
 
 def takes(x: Float[Array, "tokens groups inner"], data: Array) -> bool:

@@ -15,14 +15,25 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.access import stretch, write
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.deferred import Deferred
-from pallas_kernels.formats import BLOCK, Packed
-from pallas_kernels.registers import multiply, quotient, steps_of
+from pallas_kernels.dense import xla
+from pallas_kernels.formats import BLOCK, Packed, Stored
+from pallas_kernels.launch import launch
+from pallas_kernels.registers import multiply, read_deferred, steps_of
 from pallas_kernels.tiles import Tile, gpu_of, split_to_fill, tile_for
 
 
 def products(
+    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    packed = [weight for weight in weights if isinstance(weight, Packed)]
+    if len(packed) < len(weights):  # XLA's own is as good for a weight that needs no unpacking.
+        return xla.products(x, weights, backend, dtype)
+    return _fp8_products(x.reshape(x.shape[0], -1), packed, backend, dtype)
+
+
+def _fp8_products(
     x: Deferred, weights: Sequence[Packed], backend: Backend, dtype: DTypeLike
 ) -> list[Deferred]:
     (tokens, width), inner = x.shape, weights[0].data.shape[1]
@@ -78,7 +89,7 @@ def _kernel(
         (product,) = multiply(
             [weight],
             rows,
-            lambda columns: x.read(tokens, columns.plus(group * inner)),
+            lambda columns: read_deferred(x, tokens, columns.plus(group * inner)),
             steps_of(part, each, pl.cdiv(inner, tile.inner)),
             tile.tokens,
             tile.inner,

@@ -3,8 +3,8 @@
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.experts import cpp, gpu, reference
-from pallas_kernels.experts.common import ExpertWeights
+from pallas_kernels.experts import reference
+from pallas_kernels.experts.common import ExpertWeights, MappedExperts
 from pallas_kernels.formats import Packed
 
 
@@ -12,15 +12,13 @@ def routed_experts(
     x: Float[Array, "tokens hidden"],
     chosen: Int32[Array, "tokens active"],
     gates: Float32[Array, "tokens active"],
-    weights: ExpertWeights | cpp.MappedExperts,
+    weights: ExpertWeights | MappedExperts,
     limit: float,
     backend: Backend,
 ) -> Float32[Array, "tokens hidden"]:
     """The sum of each token's chosen experts, weighted by `gates`. A choice of -1 is skipped."""
     if isinstance(weights, ExpertWeights) and not isinstance(weights.gate, Packed):
         return reference.float_experts(x, chosen, gates, weights, limit)
-    if backend.kernels == "cpp" or isinstance(weights, cpp.MappedExperts):
-        return cpp.packed_experts(x, chosen, gates, weights, limit, backend)
-    if backend.kernels == "pallas":
-        return gpu.packed_experts(x, chosen, gates, weights, limit, backend)
-    return reference.packed_experts(x, chosen, gates, weights, limit)
+    return backend.implementation("experts").packed_experts(
+        x, chosen, gates, weights, limit, backend
+    )

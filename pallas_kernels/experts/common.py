@@ -1,11 +1,13 @@
 """What every form of the expert product shares: sorting tokens into tiles, and back."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, UInt8
 
-from pallas_kernels.registers import quotient
+from pallas_kernels.backend import quotient
 
 
 class ExpertWeights(NamedTuple):
@@ -14,6 +16,19 @@ class ExpertWeights(NamedTuple):
     gate: Any
     up: Any
     down: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MappedExperts:
+    """Experts that lie where the files have them, each matrix apart."""
+
+    files: UInt8[Array, "rows columns"]
+    # For gate, up and down, the row and column at which its data starts, and its scales.
+    places: Int32[Array, "experts 3 2 2"]
+    width: int = dataclasses.field(metadata={"static": True})
+    # Ask the disk for each chosen expert before its turn. It only costs time if they are cached.
+    read_ahead: bool = dataclasses.field(metadata={"static": True})
 
 
 class Tiles(NamedTuple):

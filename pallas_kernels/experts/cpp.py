@@ -1,31 +1,17 @@
 """The expert product in C++, from stacks or straight from the checkpoint's files."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32, UInt8
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, with_derivative_of
 from pallas_kernels.experts import reference
-from pallas_kernels.experts.common import ExpertWeights
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class MappedExperts:
-    """Experts that lie where the files have them, each matrix apart."""
-
-    files: UInt8[Array, "rows columns"]
-    # For gate, up and down, the row and column at which its data starts, and its scales.
-    places: Int32[Array, "experts 3 2 2"]
-    width: int = dataclasses.field(metadata={"static": True})
-    # Ask the disk for each chosen expert before its turn. It only costs time if they are cached.
-    read_ahead: bool = dataclasses.field(metadata={"static": True})
+from pallas_kernels.experts.common import ExpertWeights, MappedExperts
 
 
 def packed_experts(

@@ -14,11 +14,12 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.access import Lanes, every, picked, read, stretch, write
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.deferred import Deferred, clamped_swiglu
 from pallas_kernels.experts.common import ExpertWeights, Tiles, combine, sort_into_tiles
 from pallas_kernels.formats import BLOCK, Packed
-from pallas_kernels.registers import multiply, quotient, steps_of
+from pallas_kernels.launch import launch
+from pallas_kernels.registers import multiply, read_deferred, steps_of
 from pallas_kernels.tiles import Tile, split_to_fill, tile_for
 
 FEW_PAIRS = 256
@@ -128,7 +129,7 @@ def _kernel(
         sums = multiply(
             stacks,
             rows.plus(work.expert * height),
-            functools.partial(x.read, sources),
+            functools.partial(read_deferred, x, sources),
             steps_of(part, each, pl.cdiv(x.shape[1], tile.inner)),
             tile.tokens,
             tile.inner,

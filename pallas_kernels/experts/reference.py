@@ -2,11 +2,10 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.backend import contract, largest_divisor
+from pallas_kernels.backend import Backend, contract, largest_divisor
 from pallas_kernels.deferred import clamped_swiglu
 from pallas_kernels.dense.cpu import BLOCK_ELEMENTS
 from pallas_kernels.experts.common import ExpertWeights, combine, sort_into_tiles
@@ -43,11 +42,12 @@ def packed_experts(
     gates: Float32[Array, "tokens active"],
     weights: ExpertWeights,
     limit: float,
+    backend: Backend | None = None,
 ) -> Float32[Array, "tokens hidden"]:
     """One tile of tokens at a time, reading only the experts that were chosen."""
     experts = len(weights.gate.data)
     per_expert = chosen.size // experts
-    tile_rows = 1 if per_expert < _FEW_TOKENS else min(pl.next_power_of_2(per_expert + 1), 128)
+    tile_rows = 1 if per_expert < _FEW_TOKENS else min(1 << per_expert.bit_length(), 128)
     tiles = sort_into_tiles(chosen, experts, tile_rows)
     product = _one_token if tile_rows == 1 else _many_tokens
 

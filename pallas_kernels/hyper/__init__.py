@@ -3,8 +3,6 @@
 from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import BLOCK
-from pallas_kernels.hyper import cpp, gpu, reference
 from pallas_kernels.hyper.reference import HyperSettings, HyperWeights, Seam
 from pallas_kernels.rows.reference import Norm
 
@@ -19,10 +17,5 @@ def seam(
     backend: Backend,
 ) -> Seam:
     """`norm` is the next sublayer's."""
-    if backend.kernels == "pallas":
-        return gpu.seam(stream, output, weights, settings, norm, valid, backend)
-    if backend.kernels == "cpp" and stream.shape[2] % BLOCK == 0:
-        stream, pre = cpp.connect(stream, output, weights, settings, backend)
-    else:
-        stream, pre = reference.connect(stream, output, weights, settings)
-    return Seam(stream, pre, reference.sublayer_input(stream, pre, norm, valid))
+    kernels = backend.implementation("hyper_connection")
+    return kernels.seam(stream, output, weights, settings, norm, valid, backend)

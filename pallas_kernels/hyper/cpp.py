@@ -4,12 +4,29 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, with_derivative_of
+from pallas_kernels.formats import BLOCK
 from pallas_kernels.hyper import reference
-from pallas_kernels.hyper.reference import HyperSettings, HyperWeights
+from pallas_kernels.hyper.reference import HyperSettings, HyperWeights, Seam
+from pallas_kernels.rows.reference import Norm
+
+
+def seam(
+    stream: Float[Array, "tokens copies hidden"],
+    output: Float32[Array, "tokens hidden"],
+    weights: HyperWeights,
+    settings: HyperSettings,
+    norm: Norm,
+    valid: Bool[Array, " tokens"],
+    backend: Backend,
+) -> Seam:
+    if stream.shape[2] % BLOCK:
+        return reference.seam(stream, output, weights, settings, norm, valid, backend)
+    stream, pre = connect(stream, output, weights, settings, backend)
+    return Seam(stream, pre, reference.sublayer_input(stream, pre, norm, valid))
 
 
 def connect(

@@ -14,8 +14,9 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.access import Lanes, every, read, stretch, write
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend
 from pallas_kernels.hyper.reference import HyperSettings, HyperWeights, Seam
+from pallas_kernels.launch import launch
 from pallas_kernels.registers import MIN_DOT_SIZE, dot_rows, steps_of
 from pallas_kernels.rows.reference import Norm
 from pallas_kernels.tiles import Tile, split_to_fill, tile_for

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32
 
-from pallas_kernels.backend import contract
+from pallas_kernels.backend import Backend, contract
 from pallas_kernels.rows.reference import Norm, inverse_rms
 
 
@@ -33,6 +33,19 @@ class Seam(NamedTuple):
     stream: Float[Array, "tokens copies hidden"]
     pre: Float32[Array, "tokens copies"]
     input: Float[Array, "tokens hidden"]  # The next sublayer's.
+
+
+def seam(
+    stream: Float[Array, "tokens copies hidden"],
+    output: Float32[Array, "tokens hidden"],
+    weights: HyperWeights,
+    settings: HyperSettings,
+    norm: Norm,
+    valid: Bool[Array, " tokens"],
+    backend: Backend,
+) -> Seam:
+    stream, pre = connect(stream, output, weights, settings)
+    return Seam(stream, pre, sublayer_input(stream, pre, norm, valid))
 
 
 def mixes(

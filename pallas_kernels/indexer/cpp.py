@@ -7,6 +7,9 @@ from jaxtyping import Array, Float32, Int32
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
 from pallas_kernels.indexer.common import PagedKeys, Queries
+from pallas_kernels.indexer.reference import TOP_K_SORTS, top_k
+
+__all__ = ["TOP_K_SORTS", "score", "top_k"]
 
 
 def score(

@@ -15,11 +15,17 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.access import Lanes, every, picked, read, stretch, write
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.common import PagedKeys, Queries
-from pallas_kernels.registers import MIN_DOT_SIZE, dot_rows, expand, quotient, read_stored
+from pallas_kernels.indexer.top_k import top_k
+from pallas_kernels.launch import launch
+from pallas_kernels.registers import MIN_DOT_SIZE, dot_rows, expand, read_stored
 from pallas_kernels.tiles import Tile, tile_for
+
+__all__ = ["TOP_K_SORTS", "score", "top_k"]
+
+TOP_K_SORTS = False  # Its winners come in the order of their columns.
 
 
 def score(

@@ -5,16 +5,28 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.backend import contract, largest_divisor
+from pallas_kernels.backend import Backend, contract, largest_divisor
 from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.common import PagedKeys, Queries, groups_at
 
 _KEYS_AT_A_TIME = 2**14  # When each row gathers and expands its own.
 _ROWS_TO_SHARE = 64  # From here on, a scan of one sequence expands its keys once for all rows.
+TOP_K_SORTS = True
+
+
+def top_k(
+    scores: Float32[Array, "rows n"], k: int, backend: Backend
+) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+    return lax.top_k(scores, k)
 
 
 def score(
-    queries: Queries, keys: PagedKeys, start: Int32[Array, ""], span: int, block_size: int
+    queries: Queries,
+    keys: PagedKeys,
+    start: Int32[Array, ""],
+    span: int,
+    block_size: int,
+    backend: Backend | None = None,
 ) -> Float32[Array, "rows span"]:
     """Scores of the columns from `start` on; -inf where the row cannot see the group."""
     page_rows = jax.tree.leaves(keys.pool)[0].shape[1]

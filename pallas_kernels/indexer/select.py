@@ -6,7 +6,6 @@ so far. Earlier columns come first in every merge, so ties go to the lowest inde
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,9 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend, largest_divisor
-from pallas_kernels.indexer import cpp, gpu, reference
 from pallas_kernels.indexer.common import NEVER_VISIBLE, PagedKeys, Queries, groups_at
-from pallas_kernels.indexer.top_k import top_k
 
 TILE_ROWS = 256
 FIRST_SPAN, FIRST_GPU_SPAN = 1024, 16_384  # A GPU takes that many as quickly.
@@ -50,9 +47,7 @@ class _Best(NamedTuple):
         self, scores: Float32[Array, "rows new"], first_id: Array, backend: Backend
     ) -> "_Best":
         k, both = self.ids.shape[1], jnp.concatenate([self.scores, scores], 1)
-        scores, index = (
-            top_k(both, k, backend) if backend.kernels == "pallas" else lax.top_k(both, k)
-        )
+        scores, index = backend.implementation("indexer").top_k(both, k, backend)
         kept = jnp.take_along_axis(self.ids, index, 1, mode="clip")
         return _Best(scores, jnp.where(index < k, kept, first_id + index - k))
 
@@ -70,11 +65,7 @@ def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backe
 def _select_tile(
     keys: PagedKeys, selector: Selector, backend: Backend, queries: Queries
 ) -> Selection:
-    score: Callable[..., Array] = reference.score
-    if backend.kernels != "xla":
-        score = functools.partial(
-            gpu.score if backend.kernels == "pallas" else cpp.score, backend=backend
-        )
+    kernels = backend.implementation("indexer")
     rows, block_size = len(queries.slot), selector.block_size
     most_columns = keys.page_table.shape[1] * jax.tree.leaves(keys.pool)[0].shape[1]
     if queries.candidates is not None:
@@ -87,7 +78,7 @@ def _select_tile(
 
         def visit(step: Array, best: tuple[_Best, _Best | None]) -> tuple[_Best, _Best | None]:
             groups, blocks = best
-            scores = score(queries, keys, step * span, span, block_size)
+            scores = kernels.score(queries, keys, step * span, span, block_size, backend)
             scores = jnp.where(scores == 0, 0.0, scores)  # top_k ranks +0 above -0.
             if blocks is not None:
                 first = step * (span // block_size)
@@ -102,7 +93,7 @@ def _select_tile(
             groups, blocks = visit(jnp.int32(0), best)
         else:
             groups, blocks = lax.fori_loop(0, (columns + span - 1) // span, visit, best)
-        if backend.kernels == "pallas":  # Its winners come in the order of their columns.
+        if not kernels.TOP_K_SORTS:
             scores, order = lax.top_k(groups.scores, selector.groups)
             groups = _Best(scores, jnp.take_along_axis(groups.ids, order, 1))
         chosen = groups_at(groups.ids, queries.candidates, block_size)
@@ -114,7 +105,7 @@ def _select_tile(
             candidates = jnp.tile(jnp.arange(selector.blocks, dtype=jnp.int32), (rows, 1))
         return Selection(jnp.where(groups.scores > -jnp.inf, chosen, -1), candidates)
 
-    first = FIRST_SPAN if backend.on_cpu or backend.kernels == "xla" else FIRST_GPU_SPAN
+    first = FIRST_SPAN if backend.on_cpu or backend.is_reference("indexer") else FIRST_GPU_SPAN
     spans = [math.lcm(first, block_size)]
     while (longer := spans[-1] * SPAN_GROWTH) < most_columns and rows * longer <= MAX_SCORES:
         spans.append(longer)

@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.access import picked, read, stretch, write
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend
+from pallas_kernels.launch import launch
 from pallas_kernels.tiles import tile_for
 
 

@@ -3,7 +3,6 @@
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.router import gpu, reference
 from pallas_kernels.router.reference import Routing
 
 
@@ -11,6 +10,4 @@ def route(
     routing: Routing, active: int, factor: float, backend: Backend
 ) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
     """Best first, and ties go to the lowest index. Padding gets -1, and so reads no expert."""
-    if backend.kernels == "pallas":
-        return gpu.route(routing, active, factor, backend)
-    return reference.route(routing, active, factor)
+    return backend.implementation("router").route(routing, active, factor, backend)

@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.access import every, read, write
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend
+from pallas_kernels.launch import launch
 from pallas_kernels.router.reference import Routing
 from pallas_kernels.tiles import tile_for
 

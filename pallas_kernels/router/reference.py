@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
+from pallas_kernels.backend import Backend
+
 
 class Routing(NamedTuple):
     logits: Float32[Array, "tokens experts"]
@@ -17,7 +19,7 @@ class Routing(NamedTuple):
 
 
 def route(
-    routing: Routing, active: int, factor: float
+    routing: Routing, active: int, factor: float, backend: Backend
 ) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
     scores = jnp.sqrt(jax.nn.softplus(routing.logits))
     bias = jnp.where(routing.in_image[:, None], routing.image_bias, routing.bias)

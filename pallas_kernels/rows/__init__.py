@@ -4,12 +4,11 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import RowFormat, Stored
-from pallas_kernels.rows import gpu, reference
 from pallas_kernels.rows.reference import Rows
 
 
 def finish_rows(rows: Rows, backend: Backend) -> Float[Array, "tokens width"]:
-    return gpu.finish(rows, backend) if backend.kernels == "pallas" else rows.value()
+    return backend.implementation("norm_rope_store").finish(rows, backend)
 
 
 def store_rows(
@@ -20,7 +19,4 @@ def store_rows(
     backend: Backend,
 ) -> tuple[Stored, Stored]:
     """The rows as the table holds them, packed or float32; and the table with them at `ids`."""
-    if backend.kernels == "pallas":
-        return gpu.store(rows, row_format, table, ids, backend)
-    own = reference.encode(rows, row_format, table)
-    return own, table if ids is None else reference.scatter(table, ids, own)
+    return backend.implementation("norm_rope_store").store(rows, row_format, table, ids, backend)

@@ -10,9 +10,10 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.access import every, read, stretch, write
-from pallas_kernels.backend import Backend, launch
+from pallas_kernels.backend import Backend
 from pallas_kernels.formats import Packed, RowFormat, Stored
-from pallas_kernels.registers import turned
+from pallas_kernels.launch import launch
+from pallas_kernels.registers import read_deferred, turned
 from pallas_kernels.rows.reference import Rows
 from pallas_kernels.tiles import tile_for
 
@@ -65,7 +66,7 @@ def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowForma
     def rounded(x: Array) -> Array:
         return x.astype(rows.raw.dtype).astype(jnp.float32)
 
-    x = rows.raw.read(token, columns).astype(jnp.float32)
+    x = read_deferred(rows.raw, token, columns).astype(jnp.float32)
     if rows.norm:
         x *= lax.rsqrt((x * x).sum(1, keepdims=True) / width + rows.norm.eps)
         x = rounded(x * read(rows.norm.weight, columns).astype(jnp.float32)[None])

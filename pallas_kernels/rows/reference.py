@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import Packed, RowFormat, Stored
 from pallas_kernels.rope import Turn
@@ -38,6 +39,21 @@ class Rows(NamedTuple):
     def value(self) -> Float[Array, "tokens width"]:
         x = self.norm(self.raw.value()) if self.norm else self.raw.value()
         return self.turn(x) if self.turn else x
+
+
+def finish(rows: Rows, backend: Backend) -> Float[Array, "tokens width"]:
+    return rows.value()
+
+
+def store(
+    rows: Rows,
+    row_format: RowFormat,
+    table: Stored,
+    ids: Int32[Array, " tokens"] | None,
+    backend: Backend,
+) -> tuple[Stored, Stored]:
+    own = encode(rows, row_format, table)
+    return own, table if ids is None else scatter(table, ids, own)
 
 
 def encode(rows: Rows, row_format: RowFormat, like: Stored) -> Stored:
