@@ -43,8 +43,8 @@ class Jobs:
 
     def describe(self) -> Row:
         from flashjax.bench.ceilings import measure_ceilings
-        from flashjax.bench.operations import OPERATIONS
         from flashjax.bench.roofline import machine_facts
+        from flashjax.kernel_check.operations import OPERATIONS
 
         numerics = _operands(self).numerics
         # The head is XLA's product whatever the kernels.
@@ -55,7 +55,7 @@ class Jobs:
     def kernel(self, name: str, tokens: int, ceilings: Row) -> Row:
         from flashjax.bench.ceilings import Ceilings
         from flashjax.bench.kernels import measure_operation
-        from flashjax.bench.operations import PRODUCTS
+        from flashjax.kernel_check.operations import PRODUCTS
 
         own, xla = measure_operation(_operands(self), Ceilings(**ceilings), name, tokens)
         row = own | {
@@ -81,13 +81,13 @@ class Jobs:
 
 @functools.cache
 def _operands(jobs: Jobs) -> Any:
-    from flashjax.bench.operands import Operands
+    from flashjax.bench.kernels import operands_for_timing
     from flashjax.bench.roofline import abstract_model
 
     model = abstract_model(DEMO if jobs.demo else None, Options(kernels="pallas"))
     if model.numerics.backend.on_cpu and not jobs.demo:
         raise FlashjaxError("JAX finds no GPU; install its CUDA or ROCm plugin, or add --demo")
-    return Operands.for_timing(model.config, model.numerics, jobs.context)
+    return operands_for_timing(model.config, model.numerics, jobs.context)
 
 
 @functools.cache

@@ -13,11 +13,11 @@ from PIL import Image
 
 from flashjax.api import LLM
 from flashjax.bench.kernels import tolerance
-from flashjax.bench.operands import Case, Operands
-from flashjax.bench.operations import OPERATIONS
 from flashjax.bench.timing import jit_case
 from flashjax.config import ModelConfig
 from flashjax.errors import first_line
+from flashjax.kernel_check.operands import Case, Operands
+from flashjax.kernel_check.operations import OPERATIONS
 from flashjax.model.transformer import Numerics
 from flashjax.sampling_params import SamplingParams
 from pallas_kernels.backend import Backend

@@ -21,13 +21,12 @@ from conformance import TINY
 
 from flashjax import FlashjaxError, device, selftest
 from flashjax.bench import ceilings, tile_search, timing
-from flashjax.bench.checks import relative_error
-from flashjax.bench.operands import Case, Operands
-from flashjax.bench.operations import OPERATIONS
 from flashjax.bench.roofline import config_of
 from flashjax.bench.tables import as_text
-from flashjax.bench.work import Work
 from flashjax.config import RELEASE
+from flashjax.kernel_check.distances import relative_error
+from flashjax.kernel_check.operands import Case, Operands, Work
+from flashjax.kernel_check.operations import OPERATIONS
 from flashjax.model.transformer import Numerics
 from flashjax.options import Options
 from flashjax.saved_tiles import load_tiles, save_tiles, tiles_file

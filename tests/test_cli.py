@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from conformance import CASES, PICTURES, SMALL_ENGINE, TINY, greedy
 
-from flashjax.bench.operations import OPERATIONS
+from flashjax.kernel_check.operations import OPERATIONS
 
 main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
 
@@ -152,6 +152,8 @@ def test_selftest(capsys, monkeypatch):
     assert len(re.findall("^ok ", capsys.readouterr().out, re.MULTILINE)) == 4
 
     monkeypatch.setattr("flashjax.selftest.answer_checks", lambda *_: ())
-    monkeypatch.setattr("flashjax.bench.operations.routed_experts", lambda x, *_, **__: 0 * x)
+    monkeypatch.setattr(
+        "flashjax.kernel_check.operations.routed_experts", lambda x, *_, **__: 0 * x
+    )
     assert main(["selftest", *sizes]) == 2
     assert capsys.readouterr().out.count("FAIL experts") == 1

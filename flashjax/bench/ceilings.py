@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flashjax.bench.work import Work
 from flashjax.device import free_device_memory
 from flashjax.engine.compiling import compiler_options
+from flashjax.kernel_check.operands import Work
 from flashjax.model.transformer import Numerics
 from pallas_kernels.backend import contract
 from pallas_kernels.dense import dense_product

@@ -6,14 +6,20 @@ from collections.abc import Iterator, Sequence
 
 from flashjax.bench.ceilings import Ceilings, cache_bytes
 from flashjax.bench.metrics import Row
-from flashjax.bench.operands import Case, Operands
-from flashjax.bench.operations import OPERATIONS
 from flashjax.bench.timing import jit_case, seconds_of
+from flashjax.config import ModelConfig
+from flashjax.device import free_device_memory
+from flashjax.kernel_check.operands import Case, Operands
+from flashjax.kernel_check.operations import OPERATIONS
 from flashjax.model.transformer import Numerics
 from flashjax.report import logger
 from pallas_kernels.cpp import library
+from sharding.layout import Layout
+from sharding.mesh import ONE_DEVICE
 
 _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
+_CACHES_ROTATED = 4
+_CPU_STACK_BYTES = 2**30
 
 
 def tolerance(case: Case, numerics: Numerics) -> float:
@@ -23,6 +29,15 @@ def tolerance(case: Case, numerics: Numerics) -> float:
         backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
     )
     return _BFLOAT16_TOLERANCE if rounds and not case.in_float32 else _FLOAT32_TOLERANCE
+
+
+def operands_for_timing(
+    config: ModelConfig, numerics: Numerics, context: int, layout: Layout = ONE_DEVICE
+) -> Operands:
+    on_cpu, room = numerics.backend.on_cpu, free_device_memory() // 4
+    rotation = min(_CACHES_ROTATED * cache_bytes(on_cpu), room)
+    room = min(room, max(rotation, _CPU_STACK_BYTES)) if on_cpu else room
+    return Operands(config, numerics, context, rotation, room, layout)
 
 
 def measure_kernels(

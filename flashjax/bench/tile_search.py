@@ -12,11 +12,11 @@ import jax
 
 from flashjax.bench.kernels import tolerance
 from flashjax.bench.metrics import Row
-from flashjax.bench.operands import Case, Operands
-from flashjax.bench.operations import OPERATIONS
 from flashjax.bench.search import Score, Settings, climb, ladder
 from flashjax.bench.timing import jit_case, seconds_of
 from flashjax.errors import first_line
+from flashjax.kernel_check.operands import Case, Operands
+from flashjax.kernel_check.operations import OPERATIONS
 from flashjax.model.transformer import Numerics
 from flashjax.report import logger
 from pallas_kernels import tiles

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flashjax.bench.operands import Case
 from flashjax.engine.compiling import compiler_options
+from flashjax.kernel_check.operands import LEAST_CALLS, Case
 from pallas_kernels.backend import Backend
 
 type Timer = Callable[[], float]
 """Runs for a moment, and gives the seconds that a call took."""
 
-LEAST_CALLS, LAPS = 16, 16  # In one executable: end to end, and then over again.
+LAPS = 16  # Times that one executable goes through its calls.
 _ROUNDS, _ROUND_SECONDS = 5, 0.03
 _HIDES_DISPATCH = 2e-4  # Calls that take this long keep a GPU's queue full.
 

@@ -11,12 +11,8 @@ from typing import Literal, NamedTuple
 
 from flashjax.checkpoint.manifest import Weight, weights_of
 from flashjax.engine.replay import Hit, Replay
+from flashjax.kernel_check.operands import Work
 from flashjax.model.transformer import Transformer
-
-
-class Work(NamedTuple):
-    bytes: float
-    flops: float
 
 
 class Active(NamedTuple):

@@ -17,7 +17,7 @@ from sharding.layout import Layout
 
 if TYPE_CHECKING:
     from flashjax.bench.metrics import Row
-    from flashjax.bench.operands import Operands
+    from flashjax.kernel_check.operands import Operands
 
 Target = Literal["h100", "b200", "mi300x", "mi355x"]
 Switch = Annotated[bool, Parameter(negative=())]
@@ -71,7 +71,7 @@ def kernels(
         _compile(model, list(dict.fromkeys(target or get_args(Target))), tensor, sizes, output)
         return
 
-    from flashjax.bench.operations import OPERATIONS
+    from flashjax.kernel_check.operations import OPERATIONS
 
     require_known("operation", operations, OPERATIONS)
     name = None if preset else DEMO if model is None else model
@@ -87,7 +87,7 @@ def kernels(
 
 def _operands(name: str | None, options: Options, context: int) -> "Operands":
     """A layout only sets the widths; its shard runs on one device."""
-    from flashjax.bench.operands import Operands
+    from flashjax.bench.kernels import operands_for_timing
     from flashjax.bench.roofline import abstract_model
     from flashjax.placement import check_layout
 
@@ -95,7 +95,7 @@ def _operands(name: str | None, options: Options, context: int) -> "Operands":
     alone = dataclasses.replace(options, tensor_parallel_size=1, data_parallel_size=1)
     model = abstract_model(name, alone)
     check_layout(model, options.layout)
-    return Operands.for_timing(model.config, model.numerics, context, options.layout)
+    return operands_for_timing(model.config, model.numerics, context, options.layout)
 
 
 def _time(

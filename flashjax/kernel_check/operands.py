@@ -3,18 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from flashjax.bench.ceilings import cache_bytes
-from flashjax.bench.checks import relative_error
-from flashjax.bench.work import Work
 from flashjax.config import ModelConfig
-from flashjax.device import free_device_memory
+from flashjax.kernel_check.distances import relative_error
 from flashjax.model.transformer import Numerics
 from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.formats import BLOCK, FP4_16, FP8_ROWS, MXFP4, Packed, RowFormat, Stored
@@ -23,10 +20,14 @@ from pallas_kernels.rows.reference import Norm
 from sharding.layout import Layout
 
 _CPU_TURNS, _GPU_TURNS = 256, 64  # For a GPU they are compiled end to end, which takes time.
-_CACHES_ROTATED = 4
-_CPU_STACK_BYTES = 2**30
+LEAST_CALLS = 16  # In one timed executable, end to end.
 _NOISE_BYTES = 2**22 + 1  # Repeated to fill larger arrays; odd, so that their rows differ.
 _WHOLE = Layout()
+
+
+class Work(NamedTuple):
+    bytes: float
+    flops: float
 
 
 class Case(NamedTuple):
@@ -57,15 +58,6 @@ class Operands:
         self.config, self.numerics, self.context, self.layout = config, numerics, context, layout
         self.rotation, self.room, self.rng = rotation, room, np.random.default_rng(0)
         self._noise = self.rng.integers(0, 256, _NOISE_BYTES, np.uint8)
-
-    @classmethod
-    def for_timing(
-        cls, config: ModelConfig, numerics: Numerics, context: int, layout: Layout = _WHOLE
-    ) -> Self:
-        on_cpu, room = numerics.backend.on_cpu, free_device_memory() // 4
-        rotation = min(_CACHES_ROTATED * cache_bytes(on_cpu), room)
-        room = min(room, max(rotation, _CPU_STACK_BYTES)) if on_cpu else room
-        return cls(config, numerics, context, rotation, room, layout)
 
     def share(self, axis: str, size: int) -> int:
         return size // self.layout.parts(axis)

@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
-from flashjax.bench.checks import selection_error, stored_rows_error
-from flashjax.bench.operands import Case, Operands, size_of
-from flashjax.bench.timing import LEAST_CALLS
-from flashjax.bench.work import Work
 from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
+from flashjax.kernel_check.distances import selection_error, stored_rows_error
+from flashjax.kernel_check.operands import LEAST_CALLS, Case, Operands, Work, size_of
 from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend

@@ -1,0 +1,1 @@
+"""Each operation as a case with random operands, and the check of its kernel on this device."""
