@@ -10,6 +10,8 @@ import jax
 from flashjax.errors import FlashjaxError, first_line, require
 from flashjax.report import logger
 
+_KEEP_BUFFERS = "xla_enable_command_buffers_during_profiling"
+
 
 @contextlib.contextmanager
 def profile(folder: str | os.PathLike[str]) -> Iterator[None]:
@@ -25,6 +27,12 @@ def profile(folder: str | os.PathLike[str]) -> Iterator[None]:
             f"cannot start a profile in {path} ({first_line(error)}); "
             "end any that is running, and name a folder that can be written"
         ) from error
+    if jax.default_backend() == "gpu" and _KEEP_BUFFERS not in os.environ.get("XLA_FLAGS", ""):
+        logger.info(
+            "XLA turns command buffers off in a profile, so it shows gaps that serving lacks; "
+            "XLA_FLAGS=--%s=true keeps them",
+            _KEEP_BUFFERS,
+        )
     try:
         yield
     finally:

@@ -27,3 +27,9 @@ def test_this_xla_takes_the_options_and_the_users_flags_come_first(
     options = options_for_layers(Backend(kernels, "gpu"))
     assert set(options) == given
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
+
+
+def test_nccl_stays_outside_command_buffers_and_amd_keeps_xlas_own_list():
+    assert "COLLECTIVES" not in options_for_layers(Backend("pallas", "gpu"))[COMMANDS].split(",")
+    for kernels in "pallas", "xla":
+        assert COMMANDS not in options_for_layers(Backend(kernels, "gpu", "mi300x"))

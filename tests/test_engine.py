@@ -122,12 +122,12 @@ def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, n
 
 
 @pytest.mark.slow
-def test_nothing_compiles_after_warm_up():
+def test_nothing_compiles_after_warm_up(monkeypatch):
     jax.clear_caches()  # Or another test might have compiled what warm-up misses.
-    llm, compiles = (
-        LLM(TINY, warmup=True, **SMALL_ENGINE | FEATURES | {"adaptive_verification": True}),
-        [],
-    )
+    with monkeypatch.context() as patch:
+        patch.setattr("flashjax.engine.vision.span_vectors", lambda *_: pytest.fail("it ran"))
+        llm = LLM(TINY, warmup=True, **SMALL_ENGINE | FEATURES | {"adaptive_verification": True})
+    compiles = []
 
     def listen(event, _, **details):
         if event.startswith("/jax/core/compile/"):

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,9 +13,8 @@ from pallas_kernels.backend import Backend
 
 _MOST_COMPILES = 8
 _COMMAND_LIST = "xla_gpu_enable_command_buffer"
-_COMMANDS = (
-    "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,COLLECTIVES"
-)
+# XLA records a buffer with NCCL's collectives again for each run, so they stay outside.
+_COMMANDS = "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"
 
 
 def compiler_options(backend: Backend) -> dict[str, Any] | None:
@@ -30,9 +29,11 @@ def options_for_layers(backend: Backend) -> dict[str, Any] | None:
     """For a run of layers that is one executable. What the user puts in XLA_FLAGS comes first."""
     if backend.on_cpu:
         return None
-    # With XLA's own list, each loop and each large collective would end a command buffer.
-    commands = _COMMANDS + (",COLLECTIVES_KERNEL" if _has_collective_kernels() else "")
-    options: dict[str, Any] = {_COMMAND_LIST: commands}
+    options: dict[str, Any] = {}
+    # With XLA's own list, each loop would end a command buffer. On ROCm it does in any case.
+    if not backend.on_amd:
+        own_collectives = ",COLLECTIVES_KERNEL" if _has_collective_kernels() else ""
+        options[_COMMAND_LIST] = _COMMANDS + own_collectives
     if backend.kernels == "pallas":
         # It compiles each fusion again, and between our kernels the fusions are small.
         options["xla_gpu_experimental_enable_fusion_autotuner"] = False
@@ -49,8 +50,18 @@ def _has_collective_kernels() -> bool:
     return True
 
 
-def compile_at_once(lowered: Iterable[Any]) -> None:
+def compile_at_once(
+    lowered: Iterable[Any], advance: Callable[[int], None] = lambda _: None
+) -> None:
     """XLA keeps to one core for most of a compile, and lets go of the interpreter."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILES)) as pool:
-        for compiling in [pool.submit(each.compile) for each in lowered]:
+
+    def compile_one(each: Any) -> None:
+        each.compile()
+        advance(1)
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILES))
+    try:
+        for compiling in [pool.submit(compile_one, each) for each in lowered]:
             compiling.result()
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C waits only for those that have begun.

@@ -45,7 +45,7 @@ _PARTS: dict[Callable[..., Carry], str] = {
 class _Call(NamedTuple):
     """A stage without its weights."""
 
-    function: Callable[..., tuple[Carry, LayerCache]]
+    function: Any  # Jitted. It returns the carry, and the parts of the cache that it uses.
     layer: int
     takes_lookup: bool
     uses: tuple[tuple[str, str, int], ...]  # A field of LayerCache, and its field and key in Cache.
@@ -82,6 +82,20 @@ class Program:
             watch(stage, carry, after, batch)
             carry = after
         return cache, carry
+
+    def executables(self, cache: Cache, carry: Carry, batch: Batch) -> list[Callable[[], Any]]:
+        """For each one that such a call runs, a function that lowers it."""
+        if self.fused:
+            return [
+                functools.partial(self.run.lower, self.calls, self.weights, cache, carry, batch)
+            ]
+        distinct = {}
+        for call, weights in zip(self.calls, self.weights, strict=True):
+            operands = _operands(call, weights, cache, carry, batch)
+            leaves, structure = jax.tree.flatten(operands)
+            key = call.function, structure, *(leaf.shape for leaf in leaves)
+            distinct[key] = functools.partial(call.function.lower, *operands)
+        return list(distinct.values())
 
 
 class Forward:
@@ -190,14 +204,20 @@ def run_calls(
     calls: tuple[_Call, ...], weights: list[list[Array]], cache: Cache, carry: Carry, batch: Batch
 ) -> tuple[Cache, Carry]:
     for call, leaves in zip(calls, weights, strict=True):
-        owned = LayerCache(**{name: getattr(cache, field)[key] for name, field, key in call.uses})
-        table = None if owned.pages is None else cache.page_table
-        lookup = batch.lookups[call.layer] if call.takes_lookup else None
         with jax.named_scope(f"layer_{call.layer}"):
-            carry, owned = call.function(leaves, owned, table, carry, (batch.tokens, lookup))
+            carry, owned = call.function(*_operands(call, leaves, cache, carry, batch))
         for name, field, key in call.uses:
             cache = cache._replace(**{field: getattr(cache, field) | {key: getattr(owned, name)}})
     return cache, carry
+
+
+def _operands(
+    call: _Call, weights: list[Array], cache: Cache, carry: Carry, batch: Batch
+) -> tuple[Any, ...]:
+    owned = LayerCache(**{name: getattr(cache, field)[key] for name, field, key in call.uses})
+    table = None if owned.pages is None else cache.page_table
+    lookup = batch.lookups[call.layer] if call.takes_lookup else None
+    return weights, owned, table, carry, (batch.tokens, lookup)
 
 
 @functools.cache

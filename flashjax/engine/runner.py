@@ -3,8 +3,8 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
 
@@ -93,13 +93,12 @@ class Runner:
         return [outcomes.get(chunk.request, Outcome()) for chunk in chunks]
 
     def warm_up(self) -> None:
-        """Compile everything that a step can call, by running it on padding."""
+        """Compile everything that a step can call. Only what is cheap on padding is run."""
         drafting, images, mesh = self._drafting, self._images, self._mesh
         draft_sizes = drafting.sizes if drafting else []
         steps = len(self.sizes) + len(self._head.sizes) + len(draft_sizes) + 1
-        with progress("Compiling", steps) as advance:
-            if self.forward.encoder.fused:
-                compile_at_once(self._lowered_halves())
+        self._compile_layers()
+        with progress("Warming up", steps) as advance:
             carries = []
             for size in self.sizes:
                 rows = np.zeros(mesh.data * size, np.int32)
@@ -121,6 +120,7 @@ class Runner:
                 advance(1)
             if images:
                 images.warm_up(carries)
+            advance(1)
         self._sampler.warm_up()
         if self.layout.num_snapshots:
             copies = [WindowCopy(0, 0, 0, saves) for saves in (True, False)]
@@ -135,12 +135,16 @@ class Runner:
             else:
                 self.cache = self._snapshots.apply(self.cache, copy)
 
-    def _lowered_halves(self) -> Iterator[Any]:
-        forward = self.forward
+    def _compile_layers(self) -> None:
+        """The embedding has a collective, and one that runs while XLA autotunes can hang."""
+        forward, inputs = self.forward, []
         for size, half in itertools.product(self.sizes, (forward.encoder, forward.decoder)):
             batch = self._mesh.put(self._builder.build([], size, half is forward.decoder))
             self.cache, carry = forward.embed(self.cache, batch)
-            yield half.run.lower(half.calls, half.weights, self.cache, carry, batch)
+            inputs.append((half, jax.block_until_ready(carry), batch))
+        lowerings = [each for half, *rest in inputs for each in half.executables(self.cache, *rest)]
+        with progress("Compiling the layers", len(lowerings)) as advance:
+            compile_at_once((lower() for lower in lowerings), advance)
 
     def _size_of(self, chunks: Sequence[Chunk]) -> int:
         return bucket_for(busiest(runs_of(chunks)), self.sizes)

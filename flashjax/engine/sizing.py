@@ -100,6 +100,12 @@ def choose_limits(model: Transformer, options: Options, free: int, warn: bool = 
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
 
 
+def engine_bytes(model: Transformer, limits: Limits) -> int:
+    """What a device needs beside its weights."""
+    pages = cache_layout(model, limits._replace(ranks=1)).bytes_per_page * limits.num_pages
+    return pages + slot_bytes(model, limits) + scratch_estimate(model, limits, model.numerics.mesh)
+
+
 def addressable_pages(layout: CacheLayout, pages: int) -> int:
     """No more than this many. A kernel cannot address a pool of 2 to 4 GiB of single bytes."""
     arrays = jax.tree.leaves(dataclasses.replace(layout, num_pages=1).abstract().pages)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int32
 
 from flashjax.engine.batch import bucket_for, buckets, first_rows
+from flashjax.engine.compiling import compile_at_once
 from flashjax.engine.scheduler import Chunk
 from flashjax.inputs.images import Grid, Span
 from flashjax.model.context import Carry
@@ -76,21 +77,35 @@ class ImageEncoder:
         return self._run([(self.patches(span, size), self.layout(span.grid)) for span in spans])
 
     def warm_up(self, carries: Sequence[Carry]) -> None:
-        for size in self.sizes:
-            vectors = self._run([(self.blank(size), self.layout(Grid(1, 1, 1, 1)))])
+        """The tower is only compiled. On a CPU, one large image takes minutes."""
+        mesh, numerics = self._mesh, self._model.numerics
+        compile_at_once([each for size in self.sizes for each in self._lowered(size)])
+        shape = mesh.size * self._config.max_image_tokens, self._model.config.hidden_size
+        vectors = jnp.zeros(shape, numerics.dtype, device=mesh.sharding(jax.P()))
         for carry in carries:
-            _paste(
-                self._mesh, carry.stream, Everywhere(vectors), np.zeros(len(carry.stream), np.int32)
-            )
+            _paste(mesh, carry.stream, Everywhere(vectors), np.zeros(len(carry.stream), np.int32))
+
+    def _lowered(self, size: int) -> list[Any]:
+        mesh, backend, tower = self._mesh, self._model.numerics.backend, Tower.of(self._model)
+        patches, layout = self._operands([(self.blank(size), self.layout(Grid(1, 1, 1, 1)))])
+        if mesh.devices:
+            return [_on_every_device(mesh, backend).lower(tower, patches, layout)]
+        features = jnp.zeros((size, self._config.hidden_size), patches.pixels.dtype)
+        span = _span.lower(tower.aligner, tower.marks, features, patches.cells, layout, backend)
+        return [*tower.vision.lowered(patches, features, backend), span]
 
     def _run(self, images: list[tuple[Patches, np.ndarray]]) -> Array:
-        model, mesh, tower = self._model, self._mesh, Tower.of(self._model)
-        if mesh.devices is None:
-            patches, layout = jax.device_put(images[0])
-            return span_vectors(tower, patches, layout, model.numerics.backend)
-        images = images + images[:1] * (mesh.size - len(images))
-        stacked = jax.tree.map(lambda *arrays: np.stack(arrays), *images)
-        return _on_every_device(mesh, model.numerics.backend)(tower, *stacked)
+        mesh, backend, tower = self._mesh, self._model.numerics.backend, Tower.of(self._model)
+        patches, layout = self._operands(images)
+        if mesh.devices:
+            return _on_every_device(mesh, backend)(tower, patches, layout)
+        return span_vectors(tower, patches, layout, backend)
+
+    def _operands(self, images: list[tuple[Patches, np.ndarray]]) -> Any:
+        if self._mesh.devices is None:
+            return jax.device_put(images[0])
+        images = images + images[:1] * (self._mesh.size - len(images))
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *images)
 
     def patches(self, span: Span, size: int | None = None) -> Patches:
         grid, ratio = span.grid, self._config.downsample_ratio

@@ -1,7 +1,7 @@
 """The vision tower and the aligner, which turn one image into the vectors of its span."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +92,17 @@ class VisionTower(nnx.Module):
         for block in self.blocks:
             x = block(x, patches.place, backend)
         return _normalize(self.norm, x)
+
+    def lowered(
+        self, patches: Patches, x: Float[Array, "patches hidden"], backend: Backend
+    ) -> list[Any]:
+        """The executables of a call, to compile without running them."""
+        block: Any = VisionBlock.__call__
+        return [
+            _project.lower(self.patch_embed["proj"], patches.pixels, backend),
+            block.lower(self.blocks[0], x, patches.place, backend),
+            _normalize.lower(self.norm, x),
+        ]
 
 
 _project = jax.jit(Affine.__call__, static_argnums=2)
