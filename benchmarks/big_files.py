@@ -1,4 +1,4 @@
-"""Peak memory while converting and while loading shards.
+"""Peak memory while converting and while loading shards, and the bytes that loading reads.
 
     flashjax synthesize --preset slice SLICE
     python benchmarks/big_files.py SLICE SCRATCH
@@ -13,19 +13,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 from checkpoints_convert.convert import convert
 from checkpoints_convert.opening import Checkpoint
 from checkpoints_convert.synthesize import SLICE, write_random_checkpoint
 from checkpoints_convert.verify import verify
 from flashjax.checkpoint.manifest import Weight, weights_of
-from flashjax.checkpoint.weights import read_weight
+from flashjax.checkpoint.reading import read_arrays
 from flashjax.config import RELEASE
 from sharding.layout import Layout
 from sharding.mesh import Mesh
@@ -49,12 +49,16 @@ def loading(folder: Path, layout: Layout, prefix: str) -> str:
     jax.config.update("jax_num_cpu_devices", layout.size)
     checkpoint, mesh = Checkpoint(folder), Mesh.of(layout, jax.devices())
     weights = [w for w in weights_of(checkpoint.model) if w.names[0].startswith(prefix)]
-    with ThreadPoolExecutor(8) as pool:
-        arrays = [read_weight(w, checkpoint.tensors, mesh, pool, lambda _: None) for w in weights]
+    before = psutil.Process().io_counters().read_chars
+    arrays = read_arrays(weights, checkpoint.tensors, mesh, lambda _: None)
+    read = (psutil.Process().io_counters().read_chars - before) / 1e9
     most, size = peak(), sum(weight.size for weight in weights) / 1e9
     for weight, array in zip(weights, arrays, strict=True):
         _check_shards(checkpoint, weight, array)
-    return f"{size:.2f} GB of weights plus {most - size:.2f} GB; every shard equals NumPy's bytes"
+    return (
+        f"{size:.2f} GB of weights plus {most - size:.2f} GB, with {read / size:.3f} times their "
+        "bytes read; every shard equals NumPy's bytes"
+    )
 
 
 def _check_shards(checkpoint: Checkpoint, weight: Weight, array: jax.Array) -> None:
@@ -88,7 +92,7 @@ def main(slice_folder: Path, scratch: Path) -> None:
         measure(
             f"converting a layer of {experts} experts", converting, folder, scratch / "converted"
         )
-    measure("loading the slice at -tp 4", loading, slice_folder, Layout(tensor=4), "")
+    measure("loading the slice at -tp 8", loading, slice_folder, Layout(tensor=8), "")
     write_random_checkpoint(RELEASE, sparse := scratch / "release", sparse=True)
     measure(
         "loading the release's last layer at -tp 8", loading, sparse, Layout(tensor=8), "layers.39."

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tarfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -22,7 +21,8 @@ from checkpoints_convert.synthesize import write_random_checkpoint
 from checkpoints_convert.verify import verify
 from flashjax import LLM, FlashjaxError
 from flashjax.checkpoint.manifest import weights_of
-from flashjax.checkpoint.weights import EngramTable, map_experts, read_weight
+from flashjax.checkpoint.reading import read_arrays
+from flashjax.checkpoint.weights import EngramTable, map_experts
 from flashjax.config import RELEASE
 from flashjax.model.transformer import Transformer
 from pallas_kernels.cpp import library
@@ -215,8 +215,7 @@ def test_the_far_ends_of_the_sparse_release(sparse):
     (stack,) = (
         w for w in weights_of(sparse.model) if w.names[0] == "layers.39.ffn.experts.0.w1.weight"
     )
-    with ThreadPoolExecutor() as pool:
-        array = np.asarray(read_weight(stack, sparse.tensors, ONE_DEVICE, pool, lambda _: None))
+    (array,) = map(np.asarray, read_arrays([stack], sparse.tensors, ONE_DEVICE, lambda _: None))
     np.testing.assert_array_equal(array[383, -1].view(np.uint8), last_bytes(stack.names[383], 2560))
     assert not array[382].any()
 

@@ -27,9 +27,12 @@ from conformance import (
 
 import flashjax
 from flashjax import LLM, FlashjaxError, SamplingParams
-from flashjax.checkpoint.manifest import weights_of
+from flashjax.checkpoint.manifest import tensor_specs, weights_of
+from flashjax.checkpoint.shards import Tensor
+from flashjax.checkpoint.tensors import open_tensors
 from flashjax.engine.drafting import Drafting
 from flashjax.loading import Loader
+from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from sharding.layout import Layout
 from sharding.mesh import Mesh
@@ -172,6 +175,26 @@ def test_each_shard_holds_its_own_bytes(name):
             np.testing.assert_array_equal(shard.data, wanted[shard.index])
     experts = split.layers[0].ffn.experts.w2.weight.get_value()
     assert experts.addressable_shards[0].data.size * options.layout.size == experts.size
+
+
+def test_each_byte_is_read_once(name, monkeypatch):
+    counts, read_into = [], Tensor.read_into
+
+    def counting(tensor, buffer, offset=0):
+        counts.append(len(buffer))
+        read_into(tensor, buffer, offset)
+
+    monkeypatch.setattr(Tensor, "read_into", counting)
+    monkeypatch.setattr("flashjax.checkpoint.reading._READ_SIZE", 1000)
+    monkeypatch.setattr("flashjax.checkpoint.reading._MOST_IN_FLIGHT", 50_000)
+    model = Loader(TINY, Options(engram="device", **layout(name))).read()
+    assert sum(counts) == sum(
+        spec.size for spec in tensor_specs(Transformer(model.config)).values()
+    )
+    tensors = open_tensors(TINY)
+    for weight in weights_of(model):
+        wanted = b"".join(tensors[name].mapped().tobytes() for name in weight.names)
+        assert np.asarray(weight.variable.get_value()).tobytes()[: len(wanted)] == wanted
 
 
 def test_pallas_kernels_host_tables_and_warm_up(caplog, checked_accesses):

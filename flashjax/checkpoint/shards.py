@@ -39,10 +39,12 @@ class Tensor(NamedTuple):
 
     def read_into(self, buffer: UInt8[np.ndarray, " bytes"], offset: int = 0) -> None:
         """Plain reads: mapped pages would count a second time in the process's memory."""
-        with self.path.open("rb") as file:
+        with self.path.open("rb", buffering=0) as file:
             file.seek(self.start + offset)
-            if file.readinto(buffer.data) != len(buffer):
-                raise damaged(self.path, "was cut off while it was being read")
+            while len(buffer):
+                if not (count := file.readinto(buffer.data)):
+                    raise damaged(self.path, "was cut off while it was being read")
+                buffer = buffer[count:]
 
     def mapped_rows(self) -> Any:
         """Something that gives rows of bytes for an array of row numbers."""

@@ -1,19 +1,17 @@
 """Filling an abstract model with a checkpoint's bytes."""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple, cast
+from collections.abc import Mapping
+from typing import Any, Literal, cast
 
 import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Integer, UInt8
 
-from flashjax.checkpoint.manifest import Weight, weights_of
+from flashjax.checkpoint.manifest import weights_of
 from flashjax.checkpoint.mapping import MappedFiles
+from flashjax.checkpoint.reading import bytes_to_read, read_arrays, read_table
 from flashjax.checkpoint.shards import Tensor
 from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.model.moe import ExpertsInFiles, MoE, RoutedExperts
@@ -21,13 +19,8 @@ from flashjax.model.transformer import Transformer
 from flashjax.report import progress
 from pallas_kernels.experts.common import MappedExperts
 from pallas_kernels.formats import Packed
-from sharding.mesh import Mesh
 
 type EngramPlace = Literal["device", "host", "disk"]
-
-_ALIGNMENT = 64  # A CPU device adopts a buffer that is aligned so, instead of copying it.
-_READ_SIZE = 2**24
-_READERS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,21 +43,21 @@ def read_weights(
     for layer in model.config.engram_layer_ids if engram != "device" else ():
         del model.layers[layer].engram.embed
         name = f"layers.{layer}.engram.embed"
-        off_device[layer] = [tensors[f"{name}.weight"], tensors[f"{name}.scale"]]
+        off_device[layer] = f"{name}.weight", f"{name}.scale"
     weights, mesh = list(weights_of(model)), model.numerics.mesh
-    total = sum(_size(shard) for weight in weights for shard in _own_shards(weight, mesh))
+    total = bytes_to_read(weights, mesh)
     if engram == "host":
-        total += sum(tensor.spec.size for pair in off_device.values() for tensor in pair)
+        total += sum(tensors[name].spec.size for pair in off_device.values() for name in pair)
 
-    with progress("Loading", total, in_bytes=True) as advance, ThreadPoolExecutor(_READERS) as pool:
-        for weight in weights:
-            weight.variable.set_value(read_weight(weight, tensors, mesh, pool, advance))
+    with progress("Loading", total, in_bytes=True) as advance:
+        for weight, array in zip(
+            weights, read_arrays(weights, tensors, mesh, advance), strict=True
+        ):
+            weight.variable.set_value(array)
 
-        def host_array(tensor: AnyTensor) -> Any:
-            if engram == "disk":
-                return tensor.mapped_rows()
-            rows, width = tensor.spec.shape
-            return _read([tensor], range(rows), range(width), pool, advance).reshape(rows, width)
+        def host_array(name: str) -> Any:
+            tensor = tensors[name]
+            return tensor.mapped_rows() if engram == "disk" else read_table(name, tensor, advance)
 
         return {layer: EngramTable(*map(host_array, pair)) for layer, pair in off_device.items()}
 
@@ -97,26 +90,6 @@ def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], cached: bo
                 advance(tensor.spec.size)
 
 
-def read_weight(
-    weight: Weight,
-    tensors: Mapping[str, AnyTensor],
-    mesh: Mesh,
-    pool: Executor,
-    advance: Callable[[int], None],
-) -> jax.Array:
-    """This host's shards, of which one is in host memory at a time."""
-    abstract, axes = weight.variable.get_value(), weight.variable.declaration.axes
-    shape, arrays = mesh.shard_shape(abstract.shape, axes), []
-    for (names, rows, columns), devices in _own_shards(weight, mesh).items():
-        raw = _read([tensors[name] for name in names], rows, columns, pool, advance)
-        shard = raw.view(abstract.dtype).reshape(shape)
-        arrays += jax.block_until_ready([jax.device_put(shard, device) for device in devices])
-    if mesh.devices is None:
-        return arrays[0]
-    whole = mesh.padded_shape(abstract.shape, axes)
-    return jax.make_array_from_single_device_arrays(whole, mesh.sharding(mesh.spec(axes)), arrays)
-
-
 def spread_weights(model: Transformer) -> None:
     """Move a loaded module onto its mesh."""
     mesh = model.numerics.mesh
@@ -135,59 +108,3 @@ def spread_abstract_weights(model: Transformer) -> None:
         array, axes = variable.get_value(), variable.declaration.axes
         shape, sharding = mesh.padded_shape(array.shape, axes), mesh.sharding(mesh.spec(axes))
         variable.set_value(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding))
-
-
-class _Shard(NamedTuple):
-    names: tuple[str, ...]
-    rows: range  # May run past a table's end, into its padding.
-    columns: range  # In bytes.
-
-
-def _size(shard: _Shard) -> int:
-    return math.prod(map(len, shard))
-
-
-def _own_shards(weight: Weight, mesh: Mesh) -> dict[_Shard, list[Any]]:
-    """Each with the devices that hold it. A vector is taken as a matrix of one column."""
-    abstract, axes = weight.variable.get_value(), weight.variable.declaration.axes
-    shape, itemsize = mesh.padded_shape(abstract.shape, axes), abstract.dtype.itemsize
-    indices = {None: [slice(None)] * len(shape)}
-    if mesh.devices:
-        indices = mesh.sharding(mesh.spec(axes)).addressable_devices_indices_map(shape)
-    shards: dict[_Shard, list[Any]] = {}
-    for device, index in indices.items():
-        ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
-        names = [weight.names[i] for i in ranges.pop(0)] if axes[0] == "experts" else weight.names
-        rows, columns = ranges if len(ranges) == 2 else (*ranges, range(1))
-        in_bytes = range(columns.start * itemsize, columns.stop * itemsize)
-        shards.setdefault(_Shard(tuple(names), rows, in_bytes), []).append(device)
-    return shards
-
-
-def _read(
-    tensors: list[AnyTensor],
-    rows: range,
-    columns: range,
-    pool: Executor,
-    advance: Callable[[int], None],
-) -> UInt8[np.ndarray, "tensors rows columns"]:
-    """The same part of each of these tensors, which have one shape."""
-    height, size = tensors[0].spec.shape[0], len(tensors) * len(rows) * len(columns)
-    width = tensors[0].spec.size // height
-    flat = np.zeros(size + _ALIGNMENT, np.uint8)
-    buffer = flat[-flat.ctypes.data % _ALIGNMENT :][:size].reshape(len(tensors), len(rows), -1)
-    step = max(_READ_SIZE // width, 1)
-
-    def read_piece(piece: tuple[int, int]) -> int:
-        index, row = piece
-        target = buffer[index, row - rows.start :][: min(step, height - row)]
-        whole = target if len(columns) == width else np.empty((len(target), width), np.uint8)
-        tensors[index].read_into(whole.reshape(-1), row * width)
-        if whole is not target:
-            target[:] = whole[:, columns.start : columns.stop]
-        return target.size
-
-    pieces = itertools.product(range(len(tensors)), range(rows.start, min(rows.stop, height), step))
-    for amount in (pool.map if size > _READ_SIZE else map)(read_piece, pieces):
-        advance(amount)
-    return buffer

@@ -1,0 +1,180 @@
+"""From the files to the devices: each byte is read once for the host, while earlier ones upload."""
+
+import contextlib
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import UInt8
+
+from flashjax import device
+from flashjax.checkpoint.manifest import Weight
+from flashjax.checkpoint.tensors import AnyTensor
+from sharding.mesh import Mesh
+
+type Advance = Callable[[int], None]
+
+_ALIGNMENT = 64  # A CPU device adopts a buffer that is aligned so, instead of copying it.
+_READ_SIZE = 2**24
+_READERS = 16
+_MOST_IN_FLIGHT = 2**35  # Bytes of host memory. Two of a table's shards fit.
+_BATCHES_AHEAD = 16
+
+
+class _Shard(NamedTuple):
+    """The same part of each of some tensors. A vector is taken as a matrix of one column."""
+
+    names: tuple[str, ...]
+    rows: range  # May run past a table's end, into its padding.
+    columns: range  # In bytes.
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self))
+
+
+type _Batch = dict[_Shard, list[Any]]
+"""Shards that are cut from the same reads, each with the devices that hold it."""
+
+
+class _Reading(NamedTuple):
+    buffers: list[UInt8[np.ndarray, "tensors rows columns"]]  # One for each shard.
+    pieces: list[Future[None]]
+
+    def result(self) -> list[UInt8[np.ndarray, "tensors rows columns"]]:
+        for piece in self.pieces:
+            piece.result()
+        return self.buffers
+
+
+def bytes_to_read(weights: Sequence[Weight], mesh: Mesh) -> int:
+    return sum(shard.size for w in weights for batch in _batches(w, mesh) for shard in batch)
+
+
+def read_arrays(
+    weights: Sequence[Weight], tensors: Mapping[str, AnyTensor], mesh: Mesh, advance: Advance
+) -> list[jax.Array]:
+    """This host's shards of each weight."""
+    waiting = deque((i, batch) for i, w in enumerate(weights) for batch in _batches(w, mesh))
+    reading: deque[tuple[int, _Batch, _Reading]] = deque()
+    uploading: deque[tuple[int, list[jax.Array]]] = deque()
+    shards: list[list[jax.Array]] = [[] for _ in weights]
+    room = whole_room = min(_MOST_IN_FLIGHT, device.free_host_memory() // 4)
+    with _readers() as pool:
+        while waiting or reading:
+            size = _size(waiting[0][1]) if waiting else 0
+            can_read = waiting and len(reading) < _BATCHES_AHEAD
+            if can_read and (size <= room or room == whole_room):
+                index, batch = waiting.popleft()
+                reading.append((index, batch, _read(list(batch), tensors, pool, advance)))
+                room -= size
+            elif can_read and uploading:  # An upload is waited for only to get its memory back.
+                size, arrays = uploading.popleft()
+                jax.block_until_ready(arrays)
+                room += size
+            else:
+                index, batch, read = reading.popleft()
+                shards[index] += (arrays := _upload(weights[index], batch, read.result(), mesh))
+                uploading.append((_size(batch), arrays))
+                del read
+    return jax.block_until_ready(
+        [_whole(*pair, mesh) for pair in zip(weights, shards, strict=True)]
+    )
+
+
+def read_table(name: str, tensor: AnyTensor, advance: Advance) -> UInt8[np.ndarray, "rows width"]:
+    """Into host memory."""
+    shard = _Shard((name,), *map(range, tensor.spec.shape))
+    with _readers() as pool:
+        return _read([shard], {name: tensor}, pool, advance).result()[0][0]
+
+
+@contextlib.contextmanager
+def _readers() -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(_READERS, "reader")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _size(batch: _Batch) -> int:
+    return sum(shard.size for shard in batch)
+
+
+def _batches(weight: Weight, mesh: Mesh) -> list[_Batch]:
+    """An expert is read whole. Any other tensor is read by rows, as a table would fill the host."""
+    abstract, axes = weight.variable.get_value(), weight.variable.declaration.axes
+    shape, itemsize = mesh.padded_shape(abstract.shape, axes), abstract.dtype.itemsize
+    indices = {None: [slice(None)] * len(shape)}
+    if mesh.devices:
+        indices = mesh.sharding(mesh.spec(axes)).addressable_devices_indices_map(shape)
+    batches: dict[Any, _Batch] = {}
+    for holder, index in indices.items():
+        ranges = [range(size)[part] for size, part in zip(shape, index, strict=True)]
+        names = [weight.names[i] for i in ranges.pop(0)] if weight.is_stack else weight.names
+        rows, columns = ranges if len(ranges) == 2 else (*ranges, range(1))
+        shard = _Shard(tuple(names), rows, range(columns.start * itemsize, columns.stop * itemsize))
+        batch = batches.setdefault(shard.names if weight.is_stack else rows, {})
+        batch.setdefault(shard, []).append(holder)
+    return list(batches.values())
+
+
+def _read(
+    shards: list[_Shard], tensors: Mapping[str, AnyTensor], pool: Executor, advance: Advance
+) -> _Reading:
+    stored = [tensors[name] for name in shards[0].names]
+    height = stored[0].spec.shape[0]
+    width = stored[0].spec.size // height
+    first, last = min(s.rows.start for s in shards), min(max(s.rows.stop for s in shards), height)
+    buffers, step = [_aligned_zeros(shard) for shard in shards], max(_READ_SIZE // width, 1)
+
+    def read_piece(index: int, start: int) -> None:
+        end, whole, done = min(start + step, last), None, 0
+        for shard, buffer in zip(shards, buffers, strict=True):
+            low, high = max(start, shard.rows.start), min(end, shard.rows.stop)
+            if low >= high:
+                continue
+            target = buffer[index, low - shard.rows.start : high - shard.rows.start]
+            if len(shard.columns) == width:
+                stored[index].read_into(target.reshape(-1), low * width)
+            else:
+                if whole is None:
+                    whole = np.empty((end - start, width), np.uint8)
+                    stored[index].read_into(whole.reshape(-1), start * width)
+                target[:] = whole[
+                    low - start : high - start, shard.columns.start : shard.columns.stop
+                ]
+            done += target.size
+        advance(done)
+
+    pieces = itertools.product(range(len(stored)), range(first, last, step))
+    return _Reading(buffers, [pool.submit(read_piece, *piece) for piece in pieces])
+
+
+def _aligned_zeros(shard: _Shard) -> UInt8[np.ndarray, "tensors rows columns"]:
+    flat = np.zeros(shard.size + _ALIGNMENT, np.uint8)
+    return flat[-flat.ctypes.data % _ALIGNMENT :][: shard.size].reshape(tuple(map(len, shard)))
+
+
+def _upload(weight: Weight, batch: _Batch, buffers: list[np.ndarray], mesh: Mesh) -> list[Any]:
+    abstract = weight.variable.get_value()
+    shape = mesh.shard_shape(abstract.shape, weight.variable.declaration.axes)
+    return [
+        jax.device_put(buffer.view(abstract.dtype).reshape(shape), holder)
+        for buffer, holders in zip(buffers, batch.values(), strict=True)
+        for holder in holders
+    ]
+
+
+def _whole(weight: Weight, shards: list[jax.Array], mesh: Mesh) -> jax.Array:
+    if mesh.devices is None:
+        return shards[0]
+    axes = weight.variable.declaration.axes
+    shape = mesh.padded_shape(weight.variable.get_value().shape, axes)
+    return jax.make_array_from_single_device_arrays(shape, mesh.sharding(mesh.spec(axes)), shards)
