@@ -7,32 +7,48 @@ from flashjax.errors import require
 from flashjax.options import RELEASE_ID
 
 
-def convert(source: str, folder: Path, /, *, to: Literal["orbax", "hf"] = "orbax") -> None:
+def convert(
+    source: str,
+    folder: Path,
+    /,
+    *,
+    to: Literal["orbax", "hf"] = "orbax",
+    revision: str | None = None,
+) -> None:
     """Convert a checkpoint. After an interruption, the same command goes on.
 
     Args:
         source: A checkpoint's folder, or a Hub id.
         folder: Where to write it. It must be new or empty.
         to: orbax, or hf for the release's own format.
+        revision: For a Hub id: a branch, a tag or a commit.
     """
     from checkpoints_convert import convert
 
-    convert.convert(source, folder, to)
+    convert.convert(source, folder, to, revision)
 
 
-def verify(source: str, copy: str, /) -> None:
-    """Check that two checkpoints, in either format, hold the same bytes."""
+def verify(source: str, copy: str, /, *, revision: str | None = None) -> None:
+    """Check that two checkpoints, in either format, hold the same bytes.
+
+    Args:
+        revision: If the first is a Hub id: a branch, a tag or a commit.
+    """
     from checkpoints_convert import verify
 
-    print(verify.verify(source, copy))
+    print(verify.verify(source, copy, revision))
 
 
-def inspect(model: str, /) -> None:
-    """Check a checkpoint's files against its config, and print its size by component."""
+def inspect(model: str, /, *, revision: str | None = None) -> None:
+    """Check a checkpoint's files against its config, and print its size by component.
+
+    Args:
+        revision: For a Hub id: a branch, a tag or a commit.
+    """
     from checkpoints_convert.ledger import ledger
     from checkpoints_convert.opening import Checkpoint
 
-    print(ledger(Checkpoint(model).model))
+    print(ledger(Checkpoint(model, revision).model))
 
 
 def plan(
@@ -40,6 +56,7 @@ def plan(
     gpu: Literal["h100", "h200", "b200", "gb200", "mi300x", "mi325x", "mi355x"],
     count: int = 8,
     model: str | None = None,
+    revision: str | None = None,
 ) -> None:
     """Work out which layouts fit some GPUs. It needs no weights and no GPU.
 
@@ -47,6 +64,7 @@ def plan(
         gpu: The kind.
         count: How many, on all the hosts together.
         model: A folder with a config.json, or a Hub id. By default, the release.
+        revision: For a Hub id: a branch, a tag or a commit.
     """
     from checkpoints_convert.plan import report
     from flashjax.checkpoint.config_file import read_config
@@ -54,8 +72,8 @@ def plan(
     from flashjax.config import RELEASE
 
     require(1 <= count <= 1024, "--count", count, "from 1 to 1024")
-    config = read_config(Source(model).folder / CONFIG) if model else RELEASE
-    print(report(config, model or RELEASE_ID, gpu, count))
+    config = read_config(Source(model, revision).folder / CONFIG) if model else RELEASE
+    print(report(config, model or RELEASE_ID, gpu, count, revision))
 
 
 def synthesize(

@@ -29,8 +29,8 @@ TABLE_CHUNK_BYTES = 2**28  # Larger, since a table on disk keeps all its chunks 
 type Advance = Callable[[int], None]
 
 
-def convert(source: str, folder: Path, to: str) -> None:
-    checkpoint = Checkpoint(source)
+def convert(source: str, folder: Path, to: str, revision: str | None = None) -> None:
+    checkpoint = Checkpoint(source, revision)
     if checkpoint.converted == (to == "orbax"):
         other = "hf" if checkpoint.converted else "orbax"
         raise FlashjaxError(f"{source} is in that format already; did you mean --to {other}?")

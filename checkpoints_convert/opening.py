@@ -15,8 +15,8 @@ _LARGEST_SIDE_FILE = 2**26
 
 
 class Checkpoint:
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        source = Source(name)
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        source = Source(name, revision)
         self.folder, self.model = source.folder, Transformer(read_config(source.folder / CONFIG))
         expected = tensor_specs(self.model)
         self.tensors = source.tensors(expected)

@@ -89,7 +89,9 @@ def plan_for(model: Transformer, gpu: Gpu, layout: Layout) -> Plan | None:
     )
 
 
-def report(config: ModelConfig, name: str, gpu_name: str, count: int) -> str:
+def report(
+    config: ModelConfig, name: str, gpu_name: str, count: int, revision: str | None = None
+) -> str:
     model, gpu = gpu_model(config), GPUS[gpu_name]
     plans = {layout: plan_for(model, gpu, layout) for layout in workable_layouts(model, count)}
     title = f"{count} x {gpu_name.upper()}"
@@ -124,6 +126,8 @@ def report(config: ModelConfig, name: str, gpu_name: str, count: int) -> str:
     best = max(fitting, key=lambda plan: (plan.layout.tensor, plan.layout.expert_parallel))
     hosts = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= gpu.in_a_host)
     command = f"flashjax serve {shlex.quote(name)} {best.layout.flags}"
+    if revision:
+        command += f" --revision {shlex.quote(revision)}"
     if hosts > 1:
         command += f" --nnodes {hosts} --node-rank RANK --master-addr FIRST_HOST"
     lines += [

@@ -13,13 +13,13 @@ from flashjax.errors import FlashjaxError
 from flashjax.report import progress, size_text
 
 
-def verify(first: str, second: str) -> str:
+def verify(first: str, second: str, revision: str | None = None) -> str:
     """Raises at the first difference."""
 
     def differ(what: str) -> FlashjaxError:
         return FlashjaxError(f"{second} differs from {first} in {what}; convert or copy it again")
 
-    one, other = Checkpoint(first), Checkpoint(second)
+    one, other = Checkpoint(first, revision), Checkpoint(second)
     for folder in (each.folder for each in (one, other) if each.converted):
         recorded, found = read_json(folder / MANIFEST).get("digests", {}), digests(folder)
         if changed := recorded.items() ^ found.items():

@@ -18,7 +18,7 @@ from flashjax.checkpoint.saving import save_module
 from flashjax.completion import Completion
 from flashjax.engine.assembly import assemble
 from flashjax.engine.request import Request
-from flashjax.engine.sizing import choose_limits
+from flashjax.engine.sizing import choose_limits, engine_bytes
 from flashjax.engine.tracing import Recording
 from flashjax.errors import FlashjaxError, is_integer, require, require_known
 from flashjax.inputs.images import ImageSource
@@ -72,7 +72,7 @@ class LLM:
         loader = (
             Adopter(model, settings) if isinstance(model, Transformer) else Loader(model, settings)
         )
-        config, numerics = loader.config, loader.model.numerics
+        config = loader.config
         limits = choose_limits(loader.model, settings, loader.free_after_loading)
         takes_images = not settings.language_model_only
         hashed = limits.block_size if settings.enable_prefix_caching else None
@@ -80,7 +80,8 @@ class LLM:
             config, loader.tokenizer, limits.max_model_len, takes_images, hashed
         )
         check(self)
-        module = loader.read()
+        module = loader.read(engine_bytes(loader.model, limits))
+        numerics = module.numerics
         self._title = f"{loader.name} on {numerics.backend.platform}"
         self._facts = {
             **({"layout": settings.layout.flags} if settings.layout.size > 1 else {}),
@@ -348,11 +349,12 @@ def generate(
 def load(model: Model = DEMO, dequantize: bool = False, **options: Any) -> Transformer:
     """The model as a plain Flax module: `module(token_ids)` gives logits, with no engine.
 
-    `dequantize` makes every weight a float32 parameter, for gradients. The options are `dtype`,
-    `kernels`, `engram` and `kv_cache_dtype`. The module keeps no cache, so it rounds keys and
-    values only if that is "packed".
+    `dequantize` makes every weight a float32 parameter, for gradients. The options are `device`,
+    `revision`, `dtype`, `kernels`, `engram` and `kv_cache_dtype`. The module keeps no cache, so it
+    rounds keys and values only if that is "packed".
     """
-    require_known("option of load", options, ("dtype", "kv_cache_dtype", "kernels", "engram"))
+    known = "device", "revision", "dtype", "kv_cache_dtype", "kernels", "engram"
+    require_known("option of load", options, known)
     settings = Options.from_keywords({"kv_cache_dtype": "float32", **options})
     return Loader(model, settings, dequantize, for_engine=False).read()
 

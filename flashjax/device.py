@@ -1,17 +1,22 @@
 """Starting JAX, and asking how much memory there is."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src.xla_bridge import backends_are_initialized  # It has no public counterpart.
-from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import SingleDeviceSharding
 
+from flashjax import compile_cache, platforms
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.options import Options
-from flashjax.report import logger
+from flashjax.report import logger, size_text
 from flashjax.saved_tiles import load_tiles
-from flashjax.user_cache import cache_folder
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
 from pallas_kernels.tiles import nearest_gpu
@@ -19,35 +24,39 @@ from sharding import hosts
 from sharding.mesh import ONE_DEVICE, Mesh
 
 DEFAULT_SHARE = 0.9
+MOST_SHARE = 0.93  # The CUDA context, NCCL and the kernels' code live outside JAX's pool.
+_SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
+_CLAIM_BYTES = 2**30
 _FP8_FROM = 8.9
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUP_NAMES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 def start_jax(options: Options) -> Backend:
     _claim_gpu_share(options.gpu_memory_utilization)
-    if options.nnodes == 1:
-        _keep_compiled_code()
-    elif not jax.config.jax_compilation_cache_dir:  # Only the first host writes to it.
-        logger.info(
-            "to keep compiled code, set JAX_COMPILATION_CACHE_DIR to a folder that the hosts share"
-        )
-    if not backends_are_initialized() and (local := options.layout.size // options.nnodes) > 1:
-        chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get(
-            "XLA_FLAGS", ""
-        )
-        if not chosen:  # It matters only where there is no GPU.
-            jax.config.update("jax_num_cpu_devices", local)
+    if not backends_are_initialized():
+        _configure_devices(options)
+    if options.nnodes > 1:
+        _join(options)
+    platforms.start(options.device)
     if (joined := hosts_of(options)) and joined.met:
         raise FlashjaxError("several hosts can run only one LLM; start them all again for another")
-    platform = jax.default_backend()
-    if platform == "cpu":
-        return _cpu_backend(options)
-    if platform == "gpu":
-        if options.kernels == "cpp":
-            raise FlashjaxError("the cpp kernels are for a CPU; set JAX_PLATFORMS=cpu to use them")
-        return _gpu_backend(options)
-    raise FlashjaxError(f"flashjax runs on CPUs and GPUs, not on {platform}; set JAX_PLATFORMS=cpu")
+    on_gpu = platforms.platform_for(options.device) == "gpu"
+    compile_cache.set_up(options, on_gpu)
+    if on_gpu and options.kernels == "cpp":
+        raise FlashjaxError("the cpp kernels are for a CPU; set device to cpu to use them")
+    return _gpu_backend(options) if on_gpu else _cpu_backend(options)
+
+
+def _configure_devices(options: Options) -> None:
+    flags, local = os.environ.get("XLA_FLAGS", ""), options.layout.size // options.nnodes
+    if local > 1 and jax.config.jax_num_cpu_devices <= 0 and "device_count" not in flags:
+        jax.config.update("jax_num_cpu_devices", local)  # It matters only where there is no GPU.
+    # Hosts that autotune together wait a day for one that found its code in the cache. But the
+    # devices of one rank must round alike, or their top-k choices could differ.
+    if options.nnodes > 1 and not options.a_rank_spans_hosts and _SHARD_AUTOTUNING not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{_SHARD_AUTOTUNING}=false".strip()
 
 
 def leave_gpus_alone() -> None:
@@ -57,19 +66,20 @@ def leave_gpus_alone() -> None:
 
 
 def _gpu_backend(options: Options) -> Backend:
-    if options.kernels == "xla":
-        return Backend("xla", "gpu")
     gpu = jax.local_devices()[0]
     is_amd = "rocm" in gpu.client.platform_version.lower()
+    target = nearest_gpu(gpu.device_kind, is_amd)
+    if options.kernels == "xla":
+        return Backend("xla", "gpu", target)
     if not is_amd and float(getattr(gpu, "compute_capability", _FP8_FROM)) < _FP8_FROM:
         reason = f"{gpu.device_kind} has no FP8, which came with compute capability {_FP8_FROM}"
         if options.kernels == "pallas":
             raise FlashjaxError(f"kernels is pallas, but {reason}; set it to xla")
         logger.warning("XLA is in use and not the faster Pallas kernels, as %s", reason)
-        return Backend("xla", "gpu")
+        return Backend("xla", "gpu", target)
     # Hosts must all compile the same program, and each has a file of its own.
     tuned = load_tiles(gpu.device_kind) if options.nnodes == 1 else {}
-    return Backend("pallas", "gpu", nearest_gpu(gpu.device_kind, is_amd), tuple(tuned.items()))
+    return Backend("pallas", "gpu", target, tuple(tuned.items()))
 
 
 def _cpu_backend(options: Options) -> Backend:
@@ -87,17 +97,30 @@ def _cpu_backend(options: Options) -> Backend:
 
 
 def hosts_of(options: Options) -> hosts.Hosts | None:
-    """The first call joins them."""
+    """Once JAX has started."""
     if options.nnodes == 1:
         return None
+    with _joining(options):
+        return hosts.connect(options.master_addr, options.nnodes, options.node_rank)
+
+
+def _join(options: Options) -> None:
+    place = options.master_addr, options.master_port, options.nnodes, options.node_rank
+    with _joining(options):
+        hosts.join(*place, options.distributed_timeout_seconds)
+
+
+@contextlib.contextmanager
+def _joining(options: Options) -> Iterator[None]:
     try:
-        return hosts.join(
-            options.master_addr, options.master_port, options.nnodes, options.node_rank
-        )
+        yield
     except (RuntimeError, ValueError, OSError) as error:
+        cure = "check the address and each host's flags, and start before anything else uses JAX"
+        if isinstance(error, TimeoutError):
+            cure = "start every host with that address, or raise distributed_timeout_seconds"
         raise FlashjaxError(
             f"cannot join the hosts at {options.master_addr}:{options.master_port} "
-            f"({first_line(error)}); check the address, and start before anything else uses JAX"
+            f"({first_line(error)}); {cure}"
         ) from error
 
 
@@ -120,6 +143,13 @@ def make_mesh(options: Options) -> Mesh:
 
 def _claim_gpu_share(share: float | None) -> None:
     """JAX reads its share of each GPU from the environment, once, as it starts."""
+    if share is not None and share > MOST_SHARE:
+        logger.info(
+            "gpu_memory_utilization=%s is taken as %s, to leave NCCL and the kernels room; "
+            "%s sets JAX's share exactly",
+            *(share, MOST_SHARE, _SHARE_VARIABLES[1]),
+        )
+        share = MOST_SHARE
     variable = next((name for name in _SHARE_VARIABLES if os.environ.get(name)), None)
     if not backends_are_initialized():
         if share is not None or variable is None:
@@ -133,46 +163,78 @@ def _claim_gpu_share(share: float | None) -> None:
         )
 
 
-def _keep_compiled_code() -> None:
-    """Turn on JAX's cache on disk, unless the user has set it up or turned it off."""
-    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
-        return
-    folder = cache_folder() / "xla"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        logger.warning("compiled code will not be kept (%s); set JAX_COMPILATION_CACHE_DIR", error)
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        # A step is many executables, most of them quicker to compile than JAX's threshold.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()  # An earlier compile has settled that there is no cache.
-
-
 def free_host_memory() -> int:
-    """What this process can still take, inside its container's limit if it has one."""
+    """What this process can still take, inside any limit of its container, job or service."""
     import psutil  # Timing a GPU needs only the model's own imports.
 
     free = int(psutil.virtual_memory().available)
-    for limit_file, stat_file, resident in (
-        ("memory.max", "memory.stat", "anon"),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-    ):
-        try:
-            stats = dict(line.split() for line in (_CGROUP / stat_file).read_text().splitlines())
-            free = min(free, int((_CGROUP / limit_file).read_text()) - int(stats[resident]))
-        except (OSError, ValueError, KeyError):  # The other version of cgroups, or no limit.
-            continue
+    for folder, limit_file, resident in _own_cgroups():
+        with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            free = min(free, int((folder / limit_file).read_text()) - int(stats[resident]))
     return free
+
+
+def _own_cgroups() -> Iterator[tuple[Path, str, str]]:
+    """Each that holds this process, with its names for the limit and for what is in use."""
+    paths = {"": "/", "memory": "/"}  # By controller, which version 2 leaves empty.
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths |= dict.fromkeys(controllers.split(","), path)
+    for controller, (limit_file, resident) in _CGROUP_NAMES.items():
+        own = Path(paths[controller].lstrip("/"))
+        for folder in own, *own.parents:
+            yield _CGROUP / controller / folder, limit_file, resident
 
 
 def free_device_memory(mesh: Mesh = ONE_DEVICE) -> int:
     """On the fullest device. A host's CPU devices share its memory."""
-    devices = mesh.devices.local_devices if mesh.devices else jax.local_devices()[:1]
+    devices = _own_devices(mesh)
     stats = [device.memory_stats() or {} for device in devices]
     if all("bytes_limit" in each for each in stats):
         free = min(int(each["bytes_limit"] - each["bytes_in_use"]) for each in stats)
     else:
         free = free_host_memory() // len(devices)
     return hosts.least(free) if mesh.devices else free
+
+
+def require_memory_limit(mesh: Mesh) -> None:
+    """Without one, a GPU's cache would be sized from the host's memory."""
+    if not all("bytes_limit" in (gpu.memory_stats() or {}) for gpu in _own_devices(mesh)):
+        raise FlashjaxError(
+            "JAX does not report how much GPU memory it has; unset XLA_PYTHON_CLIENT_ALLOCATOR, "
+            "or set num_pages"
+        )
+
+
+def require_gpu_memory(mesh: Mesh, size: int) -> None:
+    """JAX reports its share of a GPU whatever else is on it. Only taking it shows what is there."""
+    if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0"):
+        return  # The pool would grow in pieces too small for the cache.
+    for gpu in _own_devices(mesh):
+        taken = []
+        try:
+            for _ in range(size // _CLAIM_BYTES - 1):
+                taken.append(jax.block_until_ready(_filler(gpu)()))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise FlashjaxError(
+                f"GPU {gpu.id} has about {size_text(len(taken) * _CLAIM_BYTES)} free, but "
+                f"{size_text(size)} is needed, so another process is using it; end that, choose "
+                "other GPUs with CUDA_VISIBLE_DEVICES, or lower gpu_memory_utilization"
+            ) from None
+        finally:
+            taken.clear()  # A notebook keeps the traceback.
+
+
+@functools.cache
+def _filler(gpu: Any) -> Any:
+    return jax.jit(
+        lambda: jnp.zeros(_CLAIM_BYTES // 4, jnp.uint32), out_shardings=SingleDeviceSharding(gpu)
+    )
+
+
+def _own_devices(mesh: Mesh) -> list[Any]:
+    return mesh.devices.local_devices if mesh.devices else jax.local_devices()[:1]

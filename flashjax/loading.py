@@ -13,17 +13,20 @@ from flashjax.cache.tiers import writable_folder
 from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.identity import checkpoint_identity
 from flashjax.checkpoint.manifest import check_tensors, tensor_specs, weights_of
-from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
+from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source, local_folder
 from flashjax.checkpoint.tensors import is_converted
 from flashjax.checkpoint.weights import EngramPlace, map_experts, read_weights, spread_weights
+from flashjax.config import ModelConfig
 from flashjax.engine.sizing import TABLE_SHARE, tables_fit_on_device
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
+from flashjax.kernel_check.startup import with_checked_kernels
 from flashjax.model.transformer import EngramHost, Numerics, Origin, Transformer
 from flashjax.options import Options
 from flashjax.placement import check_layout, footprint
 from flashjax.report import size_text
+from pallas_kernels.backend import Backend
 from sharding import hosts
 
 _NO_IDENTITY = (
@@ -32,9 +35,8 @@ _NO_IDENTITY = (
 )
 
 
-def _adapt(model: Transformer, options: Options) -> None:
+def _adapt(model: Transformer, options: Options, backend: Backend) -> None:
     """Set how the model computes, and drop the parts that will not be used."""
-    backend = device.start_jax(options)
     dtype: str = options.dtype
     if dtype == "auto":
         dtype = "float32" if backend.on_cpu else "bfloat16"
@@ -48,6 +50,30 @@ def _adapt(model: Transformer, options: Options) -> None:
         _check_offloading(options)
     mesh = device.make_mesh(options)
     model.numerics = Numerics(dtype, options.kv_cache_dtype == "packed", backend, mesh)
+
+
+def _require_sizable_cache(model: Transformer, options: Options) -> None:
+    if not (model.numerics.backend.on_cpu or options.num_pages):
+        device.require_memory_limit(model.numerics.mesh)
+
+
+def _check_device(model: Transformer, options: Options, size: int) -> None:
+    """The checks that take some time, so they come after the others."""
+    if not model.numerics.backend.on_cpu:
+        device.require_gpu_memory(model.numerics.mesh, size)
+    model.numerics = with_checked_kernels(model.config, model.numerics, options)
+
+
+def _compare_with_other_hosts(commit: str | None, config: ModelConfig, options: Options) -> None:
+    if joined := device.hosts_of(options):
+        commits, configs = zip(*joined.gather((commit, config)), strict=True)
+        if len(named := sorted(set(filter(None, commits)))) > 1:
+            raise FlashjaxError(
+                f"the hosts have different commits of the model ({', '.join(named)}); "
+                "give them all the same revision"
+            )
+        if len(set(configs)) > 1:
+            raise FlashjaxError(f"the hosts' {CONFIG} differ; give them all the same checkpoint")
 
 
 def _check_offloading(options: Options) -> None:
@@ -79,13 +105,16 @@ class Adopter:
             raise FlashjaxError(_NO_IDENTITY)
         self.config, self.tokenizer = module.config, origin.tokenizer
         self.name, self.model = f"a module from {origin.name}", nnx.clone(module)
-        _adapt(self.model, options)
+        self._options = options
+        _adapt(self.model, options, device.start_jax(options))
+        _require_sizable_cache(self.model, options)
         self.hasher = cast(NgramHasher, host.hasher) if host else None
         self.engram = "as loaded"
         spread_weights(self.model)
         self.free_after_loading = device.free_device_memory(self.model.numerics.mesh)
 
-    def read(self) -> Transformer:
+    def read(self, engine_bytes: int = 0) -> Transformer:
+        _check_device(self.model, self._options, engine_bytes)
         return self.model
 
     def identity(self, options: Options, block_size: int) -> Callable[[], bytes]:
@@ -106,15 +135,22 @@ class Loader:
         for_engine: bool = True,
     ) -> None:
         """A module for a user holds its experts as arrays, which can be changed and saved."""
-        self.source = Source(model)
+        local_folder(model)  # A mistyped name need not wait for JAX, or for the other hosts.
+        backend = device.start_jax(options)
+        self.source, self._options = Source(model, options.revision), options
         self.config = config = read_config(self.source.folder / CONFIG)
         self.name, self.model = self.source.name, Transformer(config)
-        _adapt(self.model, options)
+        _compare_with_other_hosts(self.source.commit, config, options)
+        _adapt(self.model, options, backend)
+        if for_engine:
+            _require_sizable_cache(self.model, options)
         self._dequantize, numerics = dequantize, self.model.numerics
         in_place = for_engine and numerics.backend.kernels == "cpp" and numerics.mesh.size == 1
         self._in_place = in_place and not is_converted(self.source.folder)
         self._expert_bytes = sum(w.size for w in weights_of(self.model) if w.is_stack)
-        self.engram, self.free_after_loading = self._place_weights(options)
+        free = device.free_device_memory(numerics.mesh)
+        self.engram, self.free_after_loading = self._place_weights(options, free)
+        self._resident = free - self.free_after_loading
 
         self.tokenizer = read_tokenizer(self.source.folder / TOKENIZER)
         if (size := self.tokenizer.get_vocab_size()) > config.vocab_size:
@@ -124,7 +160,10 @@ class Loader:
             )
         self.hasher = NgramHasher.of(config, self.tokenizer) if config.engram_layer_ids else None
 
-    def read(self) -> Transformer:
+    def read(self, engine_bytes: int = 0) -> Transformer:
+        """`engine_bytes` is what each device will need beside the weights."""
+        if not self._dequantize:  # Float weights use no kernels.
+            _check_device(self.model, self._options, self._resident + engine_bytes)
         tensors = self.source.tensors(expected := tensor_specs(self.model))
         check_tensors(expected, tensors)
         if self._in_place:
@@ -147,12 +186,11 @@ class Loader:
             lambda: hashlib.sha256(checkpoint_identity(folder) + settings.encode()).digest()
         )
 
-    def _place_weights(self, options: Options) -> tuple[EngramPlace, int]:
+    def _place_weights(self, options: Options, free: int) -> tuple[EngramPlace, int]:
         """Where the Engram tables go, and how much device memory that leaves."""
         mesh, on_cpu = self.model.numerics.mesh, self.model.numerics.backend.on_cpu
         others, shards, tables = footprint(self.model, mesh, self._dequantize)
         others -= self._expert_bytes if self._in_place else 0
-        free = device.free_device_memory(mesh)
         if others > free:
             cure = (
                 "use a machine with more memory" if on_cpu else "use more GPUs: see `flashjax plan`"

@@ -15,6 +15,12 @@ DEMO = "demo"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    """auto takes a GPU if one works, and warns if it does not. With gpu, that is an error."""
+
+    revision: str | None = None
+    """For a Hub id: a branch, a tag or a commit. By default, main."""
+
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of activations. auto is bfloat16 on a GPU. On a CPU it is float32, but the inputs
     of large products may be rounded to bfloat16; float32 rounds nothing."""
@@ -23,7 +29,8 @@ class Options:
     """packed is the FP8 and FP4 cache that the model was trained with; float32 rounds nothing."""
 
     kernels: Literal["auto", "pallas", "xla", "cpp"] = "auto"
-    """auto is pallas on a GPU. On a CPU it is cpp if that is built, and pallas is interpreted."""
+    """auto is pallas on a GPU, with the reference for any kernel that fails its check. On a CPU it
+    is cpp if that is built, and pallas is interpreted."""
 
     engram: Literal["auto", "device", "host", "disk"] = "auto"
     """Where the Engram tables are kept. auto is the first of the others that fits, or disk if the
@@ -48,7 +55,8 @@ class Options:
     """Pages in the cache. By default they fill a GPU's share; a CPU gets 256 MB or one context."""
 
     gpu_memory_utilization: float | None = None
-    """The share of a GPU's memory to use. By default 0.9, unless JAX's own variable sets it."""
+    """The share of a GPU's memory to use. By default 0.9, and at most 0.93, unless JAX's own
+    variable sets it."""
 
     decoder_replay: Literal["exact", "bounded", "off"] = "exact"
     """exact runs the decoder on only as much of a prompt as can matter. bounded runs it on one
@@ -99,6 +107,9 @@ class Options:
     master_port: int = 29501
     """A free port there."""
 
+    distributed_timeout_seconds: int = 3600
+    """How long a host waits for the others to start."""
+
     language_model_only: bool = False
     """Leave the vision tower unloaded, and refuse images."""
 
@@ -123,6 +134,9 @@ class Options:
             require_integer(name, getattr(self, name), 0)
         for name in "tensor_parallel_size", "data_parallel_size", "nnodes", "master_port":
             require_integer(name, getattr(self, name), 1)
+        require_integer("distributed_timeout_seconds", self.distributed_timeout_seconds, 1)
+        holds = self.revision is None or (isinstance(self.revision, str) and self.revision != "")
+        require(holds, "revision", self.revision, "a branch, a tag or a commit")
         require(self.node_rank < self.nnodes, "node_rank", self.node_rank, "below nnodes")
         require(self.master_port < 2**16, "master_port", self.master_port, "below 65536")
         require(isinstance(self.master_addr, str), "master_addr", self.master_addr, "an address")
@@ -153,6 +167,10 @@ class Options:
         return Layout(
             self.data_parallel_size, self.tensor_parallel_size, self.enable_expert_parallel
         )
+
+    @property
+    def a_rank_spans_hosts(self) -> bool:
+        return self.layout.size // self.nnodes % self.tensor_parallel_size != 0
 
     @property
     def wants_drafter(self) -> bool:

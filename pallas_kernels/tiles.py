@@ -1,6 +1,7 @@
 """The tile sizes of every GPU kernel, by GPU and shape.
 
-These are chosen so that each kernel fits, spills nothing and fills the GPU. None has been timed.
+These are chosen so that each kernel fits and fills the GPU, and spills nothing under the Triton
+wheel. Under XLA's own compiler, attention does spill. None has been timed.
 A backend may carry others, which `flashjax bench kernels --tune` has found on real hardware.
 """
 

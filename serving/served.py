@@ -8,22 +8,15 @@ from typing import Any
 
 import deepseek_recipe as recipe
 from PIL import Image
-from tokenizers import decoders
 
 from flashjax.api import LLM
 from flashjax.errors import FlashjaxError
-from flashjax.inputs.tokenizer import encode
+from flashjax.inputs.tokenizer import encode, token_bytes
 from flashjax.sampling_params import SamplingParams
 from serving.bodies import TemplateKeywords
 from serving.errors import ApiError
 from serving.settings import Settings
 
-# Byte-level BPE spells a printable byte as itself, and the others with letters from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): b for i, b in enumerate(_OTHERS)
-}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -61,9 +54,7 @@ class ServedModel:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _token_bytes(self, token: int) -> bytes:
-        if token in self._added or not isinstance(self.tokenizer.decoder, decoders.ByteLevel):
-            return self.tokenizer.decode([token], skip_special_tokens=False).encode()
-        return bytes(_BYTE_OF.get(letter, 63) for letter in self.tokenizer.id_to_token(token) or "")
+        return token_bytes(self.tokenizer, token, token in self._added)
 
 
 def warm_up_inputs(llm: LLM) -> None:

@@ -15,13 +15,16 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from sharding.roll_call import roll_call
+
 _logger = logging.getLogger("flashjax")
-_HERE, _GOODBYE = "here", "goodbye"
+_GOODBYE = "goodbye"
 
 
 @functools.cache
-def join(address: str, port: int, count: int, rank: int) -> "Hosts":
-    """Waits for all the hosts. It must come before anything else uses JAX."""
+def join(address: str, port: int, count: int, rank: int, seconds: float) -> None:
+    """Waits so long for all the hosts. It must come before anything else uses JAX."""
+    roll_call(address, port, count, rank, seconds)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         f"{address}:{port}",
@@ -30,6 +33,11 @@ def join(address: str, port: int, count: int, rank: int) -> "Hosts":
         coordinator_bind_address=f"{address}:{port}",
         cluster_detection_method="deactivate",  # Under Slurm, it would keep one GPU of each host.
     )
+
+
+@functools.cache
+def connect(address: str, count: int, rank: int) -> "Hosts":
+    """After `join`."""
     return Hosts(address, count, rank)
 
 
@@ -48,7 +56,7 @@ class Hosts:
     """
 
     def __init__(self, address: str, count: int, rank: int) -> None:
-        self.leads, self._leaving = rank == 0, False
+        self._rank, self.leads, self._leaving = rank, rank == 0, False
         self.met = self.serving = False
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._lines: dict[int, Connection[Any, Any]] = {}
@@ -77,14 +85,18 @@ class Hosts:
             except OSError:
                 _lost(other)
 
-    def meet(self) -> None:
-        """Wait for the others, however long they take to load. A collective would time out."""
+    def gather[T](self, own: T) -> list[T]:
+        """Every host's, by rank, however long they take to ask. A collective would time out."""
         if not self.leads:
-            self.send(_HERE)
-        for _ in self._lines:
-            self.receive()
-        if self.leads:
-            self.send(_HERE)
+            self.send((self._rank, own))
+            return self.receive()
+        others = dict(self.receive() for _ in self._lines)
+        self.send(every := [own, *(others[rank] for rank in sorted(others))])
+        return every
+
+    def meet(self) -> None:
+        """Wait for the others to load."""
+        self.gather(None)
         self.met = True
 
     def receive(self) -> Any:

@@ -64,6 +64,14 @@ def fewer_sizes():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def unchecked_kernels():
+    """The check at start-up compiles every kernel once more. `test_kernel_check.py` runs it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("flashjax.loading.with_checked_kernels", lambda _, numerics, __: numerics)
+        yield
+
+
 def pytest_unconfigure():
     shutil.rmtree(_COMPILED, ignore_errors=True)
 

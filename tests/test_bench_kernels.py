@@ -19,11 +19,12 @@ import numpy as np
 import pytest
 from conformance import TINY
 
-from flashjax import FlashjaxError, device, selftest
+from flashjax import FlashjaxError, device
 from flashjax.bench import ceilings, tile_search, timing
 from flashjax.bench.roofline import config_of
 from flashjax.bench.tables import as_text
 from flashjax.config import RELEASE
+from flashjax.kernel_check.compare import jit_case
 from flashjax.kernel_check.distances import relative_error
 from flashjax.kernel_check.operands import Case, Operands, Work
 from flashjax.kernel_check.operations import OPERATIONS
@@ -52,7 +53,7 @@ def operands(backend=XLA, dtype="float32", **more):
 
 
 def result_of(case, backend=XLA):
-    return jax.tree.map(np.array, timing.jit_case(case, backend)(*case.turns[0]))
+    return jax.tree.map(np.array, jit_case(case, backend)(*case.turns[0]))
 
 
 @pytest.fixture
@@ -153,17 +154,6 @@ def test_the_cases_reach_every_kernel():
         site for name in names for site in tile_search.sites_of(OPERATIONS[name](make, 1), backend)
     ]
     assert {site.kernel for site in sites} == set(tiles._TABLE["h100"]) == set(tile_search.BOUNDS)
-
-
-@pytest.mark.slow
-def test_selftest_checks_every_pallas_kernel(monkeypatch):
-    monkeypatch.setattr(selftest, "_TOKEN_COUNTS", (2,))
-    monkeypatch.setattr(selftest, "_KEYS", 64)
-    checks = dict(selftest.kernel_checks(config_of("demo"), Numerics("bfloat16", True, PALLAS)))
-    assert list(checks) == [f"{name}, batch 2" for name in OPERATIONS if name != "bf16-head"]
-    for name in "fp8-output-b", "rows-index":
-        passed, detail = checks[f"{name}, batch 2"]()
-        assert passed, f"{name}: {detail}"
 
 
 @pytest.mark.slow

@@ -146,12 +146,12 @@ def test_selftest(capsys, monkeypatch):
     sizes = ["--max-num-batched-tokens=8", "--max-num-seqs=1", "--kernels=xla"]
     sizes += ["--num-speculative-tokens=0"]
     two = {name: OPERATIONS[name] for name in ("fp8-shared-down", "experts")}
-    monkeypatch.setattr("flashjax.selftest.OPERATIONS", two)
-    monkeypatch.setattr("flashjax.selftest._TOKEN_COUNTS", (1,))
+    monkeypatch.setattr("flashjax.kernel_check.compare.OPERATIONS", two)
+    monkeypatch.setattr("flashjax.kernel_check.compare._CPU_TOKENS", (1,))
     assert main(["selftest", *sizes]) == 0
     assert len(re.findall("^ok ", capsys.readouterr().out, re.MULTILINE)) == 4
 
-    monkeypatch.setattr("flashjax.selftest.answer_checks", lambda *_: ())
+    monkeypatch.setattr("flashjax.selftest.checks.answer_checks", lambda *_: ())
     monkeypatch.setattr(
         "flashjax.kernel_check.operations.routed_experts", lambda x, *_, **__: 0 * x
     )

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -136,28 +135,6 @@ def test_no_such_model(tmp_path):
         LLM(tmp_path)
     with refused("is a file"):
         LLM(TINY / "config.json")
-
-
-def test_a_hub_model_is_checked_before_its_shards_are_fetched(tmp_path, monkeypatch):
-    snapshot, calls = tmp_path / "0123abc", []
-    snapshot.mkdir()
-
-    def download(name, revision, allow_patterns):
-        if name != "someone/tiny":
-            raise OSError("404 Client Error.\nRepository Not Found")
-        calls.append((revision, allow_patterns))
-        for file in (path for pattern in allow_patterns for path in TINY.glob(pattern)):
-            shutil.copy(file, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with refused("Hub failed.*404"):
-        LLM("someone/else")
-    with refused("max_model_len"):
-        LLM("someone/tiny", max_model_len=10**6)
-    assert not list(snapshot.glob("*.safetensors"))
-    assert flashjax.load("someone/tiny").config == read_config(TINY / "config.json")
-    assert calls[-1] == ("0123abc", shard_names(TINY))
 
 
 @pytest.mark.parametrize(

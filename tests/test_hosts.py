@@ -74,6 +74,14 @@ def test_a_lost_host_ends_the_other(tmp_path, lost):
         assert f"the host with --node-rank {lost} was lost" in logs[1 - lost].read_text()
 
 
+def test_hosts_with_different_models_are_refused(tmp_path, checkpoint):
+    config = checkpoint / "config.json"
+    config.write_text(config.read_text().replace('"swiglu_limit": 2.5', '"swiglu_limit": 7'))
+    with two_hosts(tmp_path, (checkpoint, TINY)) as (_, hosts, logs):
+        assert all(host.wait(120) for host in hosts)
+        assert any("the hosts' config.json differ" in log.read_text() for log in logs)
+
+
 def test_a_host_that_cannot_start_ends_the_other(tmp_path, checkpoint):
     next(checkpoint.glob("*.safetensors")).unlink()
     with two_hosts(tmp_path, (checkpoint, TINY)) as (_, hosts, logs):

@@ -23,11 +23,11 @@ _SAID = "content", "reasoning_content", "reasoning", "tool_calls"
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=3600)
 
 
-class _Failure(Exception):
-    """The server answered, but not with a reply."""
+class Refused(Exception):
+    """The server gave no reply, or something other than one."""
 
 
-_FAILURES = (_Failure, aiohttp.ClientError, TimeoutError)
+_FAILURES = (Refused, aiohttp.ClientError, TimeoutError)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -37,19 +37,31 @@ class Client:
     endpoint: str
     api_key: str | None = dataclasses.field(default=None, repr=False)
 
-    def first_model(self) -> str:
-        async def ask() -> str:
-            async with self._session() as session, session.get(self._url("/v1/models")) as reply:
-                await _check_status(reply)
-                return str(json.loads(await reply.read())["data"][0]["id"])
-
+    def models(self) -> list[str]:
         try:
-            return asyncio.run(ask())
+            first, *others = (str(model["id"]) for model in self._fetch("/v1/models")["data"])
         except _FAILURES + _MALFORMED as error:
             raise FlashjaxError(
                 f"cannot list the models at {self.base_url} ({first_line(error)}); "
-                "check --base-url and --api-key, or give --served-model-name"
+                "check the URL and --api-key, or give --served-model-name"
             ) from error
+        return [first, *others]
+
+    def post(self, body: dict[str, Any]) -> Any:
+        """One whole reply."""
+        try:
+            return self._fetch(self.endpoint, body)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise Refused(first_line(error)[:200]) from error
+
+    def _fetch(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        async def ask() -> Any:
+            method, url = "GET" if body is None else "POST", self._url(path)
+            async with self._session() as session, session.request(method, url, json=body) as reply:
+                await _check_status(reply)
+                return json.loads(await reply.read())
+
+        return asyncio.run(ask())
 
     def run(self, model: str, workload: Workload) -> list[Timeline]:
         """Prompts are new in each run whatever the seed, as the server's cache outlives a run."""
@@ -119,7 +131,7 @@ async def _check_status(reply: aiohttp.ClientResponse) -> None:
             text = _complaint(json.loads(text)["error"])
         except _MALFORMED:
             text = " ".join(text.split())
-        raise _Failure(f"HTTP {reply.status}: {text[:200]}")
+        raise Refused(f"HTTP {reply.status}: {text[:200]}")
 
 
 def _complaint(error: Any) -> str:
@@ -135,19 +147,19 @@ async def _follow(reply: aiohttp.ClientResponse, timeline: Timeline) -> None:
             continue
         event = json.loads(data)
         if event.get("error"):
-            raise _Failure(_complaint(event["error"]))
+            raise Refused(_complaint(event["error"]))
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             if choice.get("text") or any(map(delta.get, _SAID)):
                 timeline.deliveries.append(now)
             if choice.get("finish_reason") in ("abort", "error"):
-                raise _Failure("the server aborted the reply")
+                raise Refused("the server aborted the reply")
             finished = now if choice.get("finish_reason") else finished
     if finished is None:
-        raise _Failure("the stream ended before the reply did")
+        raise Refused("the stream ended before the reply did")
     if not usage or not usage["completion_tokens"]:
-        raise _Failure("the stream's usage counts no tokens; the server must honour include_usage")
+        raise Refused("the stream's usage counts no tokens; the server must honour include_usage")
     # Some tokens have no text, so a reply may go on after its last delivery, or have none.
     timeline.ended, timeline.deliveries = finished, timeline.deliveries or [finished]
     timeline.prompt_tokens = int(usage["prompt_tokens"])

@@ -6,29 +6,19 @@ from collections.abc import Iterator, Sequence
 
 from flashjax.bench.ceilings import Ceilings, cache_bytes
 from flashjax.bench.metrics import Row
-from flashjax.bench.timing import jit_case, seconds_of
+from flashjax.bench.timing import seconds_of
 from flashjax.config import ModelConfig
 from flashjax.device import free_device_memory
-from flashjax.kernel_check.operands import Case, Operands
+from flashjax.kernel_check.compare import jit_case, tolerance
+from flashjax.kernel_check.operands import Operands
 from flashjax.kernel_check.operations import OPERATIONS
 from flashjax.model.transformer import Numerics
 from flashjax.report import logger
-from pallas_kernels.cpp import library
 from sharding.layout import Layout
 from sharding.mesh import ONE_DEVICE
 
-_FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
 _CACHES_ROTATED = 4
 _CPU_STACK_BYTES = 2**30
-
-
-def tolerance(case: Case, numerics: Numerics) -> float:
-    """The largest error that a right kernel has."""
-    backend = numerics.backend
-    rounds = numerics.dtype == "bfloat16" or (
-        backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
-    )
-    return _BFLOAT16_TOLERANCE if rounds and not case.in_float32 else _FLOAT32_TOLERANCE
 
 
 def operands_for_timing(

@@ -17,15 +17,15 @@ from flashjax.model.transformer import Numerics, Transformer
 from flashjax.options import Options
 
 
-def config_of(name: str | None) -> ModelConfig:
+def config_of(name: str | None, revision: str | None = None) -> ModelConfig:
     """A checkpoint's, or with no name the release's."""
-    return RELEASE if name is None else read_config(Source(name).folder / CONFIG)
+    return RELEASE if name is None else read_config(Source(name, revision).folder / CONFIG)
 
 
 def abstract_model(name: str | None, options: Options) -> Transformer:
     """It needs no weights."""
-    config = config_of(name)
     backend, dtype = start_jax(options), str(options.dtype)
+    config = config_of(name, options.revision)
     if dtype == "auto":
         dtype = "float32" if backend.on_cpu else "bfloat16"
     packed = options.kv_cache_dtype == "packed"

@@ -10,11 +10,11 @@ from unittest import mock
 
 import jax
 
-from flashjax.bench.kernels import tolerance
 from flashjax.bench.metrics import Row
 from flashjax.bench.search import Score, Settings, climb, ladder
-from flashjax.bench.timing import jit_case, seconds_of
+from flashjax.bench.timing import seconds_of
 from flashjax.errors import first_line
+from flashjax.kernel_check.compare import jit_case, tolerance
 from flashjax.kernel_check.operands import Case, Operands
 from flashjax.kernel_check.operations import OPERATIONS
 from flashjax.model.transformer import Numerics

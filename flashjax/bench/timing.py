@@ -11,9 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flashjax.engine.compiling import compiler_options
 from flashjax.kernel_check.operands import LEAST_CALLS, Case
-from pallas_kernels.backend import Backend
 
 type Timer = Callable[[], float]
 """Runs for a moment, and gives the seconds that a call took."""
@@ -21,11 +19,6 @@ type Timer = Callable[[], float]
 LAPS = 16  # Times that one executable goes through its calls.
 _ROUNDS, _ROUND_SECONDS = 5, 0.03
 _HIDES_DISPATCH = 2e-4  # Calls that take this long keep a GPU's queue full.
-
-
-def jit_case(case: Case, backend: Backend) -> Callable[..., Any]:
-    function = functools.partial(case.function, backend=backend)
-    return jax.jit(function, compiler_options=compiler_options(backend))
 
 
 def seconds_of(case: Case, functions: Sequence[Callable[..., Any]], on_cpu: bool) -> list[float]:

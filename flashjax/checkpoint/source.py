@@ -9,7 +9,7 @@ from flashjax.checkpoint.manifest import check_names
 from flashjax.checkpoint.orbax_format import HEADERS, MANIFEST, WEIGHTS
 from flashjax.checkpoint.shards import INDEX, read_index, shard_names
 from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors
-from flashjax.errors import FlashjaxError, first_line, require
+from flashjax.errors import FlashjaxError, require
 from flashjax.options import DEMO, RELEASE_ID
 from flashjax.report import logger
 
@@ -23,24 +23,16 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class Source:
     """The small files come first, so a model that cannot run is refused before its download."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        require(
-            isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id"
-        )
-        self.name = os.fspath(model)
-        self.folder = _DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(self.name))
-        self.on_hub = isinstance(model, str) and bool(_HUB_ID.fullmatch(model))
-        if os.path.isdir(self.folder):
-            self.on_hub = False
-        elif os.path.exists(self.folder):
-            raise FlashjaxError(f"{self.name} is a file; name the checkpoint's folder")
-        elif self.on_hub:
-            self.folder = self._download([*SMALL_FILES, INDEX, MANIFEST], revision=None)
-        else:
-            raise FlashjaxError(
-                f"there is no folder {self.name[:200]!r}; name a checkpoint's folder, "
-                f"or a Hub id such as {RELEASE_ID}"
-            )
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        folder, self.name, self._hub = local_folder(model), os.fspath(model), None
+        if folder is None:
+            from flashjax.checkpoint.hub import Repository  # Slow to import.
+
+            self._hub = Repository(self.name, revision)
+            folder = self._hub.fetch_small_files([*SMALL_FILES, INDEX, MANIFEST])
+        elif revision is not None:
+            logger.warning("revision has no effect, as %s is a folder and not a Hub id", self.name)
+        self.folder, self.commit = folder, folder.name if self._hub else None
         if (self.folder / INCOMPLETE).exists():
             raise FlashjaxError(
                 f"{self.name} is only partly converted; run the same `flashjax convert` again"
@@ -61,25 +53,27 @@ class Source:
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
     def tensors(self, expected: Collection[str]) -> Mapping[str, AnyTensor]:
-        if self.on_hub:
+        if self._hub:
             if (self.folder / INDEX).exists():
                 check_names(expected, read_index(self.folder))
             converted = is_converted(self.folder)
             files = [f"{WEIGHTS}/*", f"{HEADERS}/*"] if converted else shard_names(self.folder)
-            # A snapshot's folder is named after its commit, so both downloads are of one revision.
-            self._download(files, revision=self.folder.name)
+            self._hub.fetch_weights(self.folder, files)
         return open_tensors(self.folder)
 
-    def _download(self, files: list[str], revision: str | None) -> Path:
-        import huggingface_hub  # Slow to import, and a folder does not need it.
 
-        try:
-            folder = huggingface_hub.snapshot_download(
-                self.name, revision=revision, allow_patterns=files
-            )
-        except Exception as error:  # HTTP, connection and disk errors have no common base.
-            raise FlashjaxError(
-                f"{self.name} is not a folder, and fetching it from the Hub failed "
-                f"({first_line(error)}); check the name, the connection and `hf auth login`"
-            ) from error
-        return Path(str(folder))
+def local_folder(model: str | os.PathLike[str]) -> Path | None:
+    """None for a Hub id."""
+    require(isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id")
+    name = os.fspath(model)
+    folder = _DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(name))
+    if os.path.isdir(folder):
+        return folder
+    if os.path.exists(folder):
+        raise FlashjaxError(f"{name} is a file; name the checkpoint's folder")
+    if isinstance(model, str) and _HUB_ID.fullmatch(model):
+        return None
+    raise FlashjaxError(
+        f"there is no folder {name[:200]!r}; name a checkpoint's folder, "
+        f"or a Hub id such as {RELEASE_ID}"
+    )

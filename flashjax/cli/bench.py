@@ -113,7 +113,7 @@ def serve(
             "to name the model that the server serves, use --served-model-name"
         )
     client = Client(base_url, endpoint, api_key)
-    name = served_model_name or client.first_model()
+    name = served_model_name or client.models()[0]
     setup, roofline = {"model": name, "base_url": base_url, "endpoint": endpoint}, None
     if model is None:
         logger.info("there is no roofline; for a server on this machine, add --model CHECKPOINT")

@@ -1,37 +1,110 @@
 """`flashjax selftest`."""
 
-from typing import Any
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from flashjax.cli.text import DEFAULT_OPTIONS, EngineFlags
-from flashjax.errors import FlashjaxError
-from flashjax.options import DEMO
+from flashjax.errors import FlashjaxError, require
+from flashjax.options import DEMO, Options
+from flashjax.report import logger
+
+if TYPE_CHECKING:
+    from flashjax.selftest.recording import Recording
 
 
-def selftest(model: str = DEMO, *, options: EngineFlags = DEFAULT_OPTIONS) -> None:
-    """Check the kernels and two answers on this machine, and print a report for a bug.
+def selftest(
+    model: str = DEMO,
+    *,
+    against: Path | None = None,
+    record: str | None = None,
+    served_model_name: str | None = None,
+    api_key: Annotated[str | None, Parameter(env_var="FLASHJAX_API_KEY")] = None,
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Check the kernels and the answers on this machine, and print a report for a bug.
 
     Args:
         model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
+        against: A recording. Compare the model's logprobs with it, in place of the other checks.
+        record: The URL of an OpenAI-compatible server that is trusted to run this model. Its
+            replies are printed as a recording, which needs no weights. With --against, they
+            are saved there and then compared.
+        served_model_name: What that server calls the model, if it has several.
+        api_key: That server's key.
     """
-    from flashjax import selftest as checks
+    if record is None:
+        require(
+            served_model_name is None, "--served-model-name", served_model_name, "with --record"
+        )
+    elif against is None:
+        print(_record(model, options, record, served_model_name, api_key).to_json())
+        return
+    else:
+        if against.exists() or not os.access(against.parent, os.W_OK):
+            raise FlashjaxError(f"--record needs a new file that can be written, and not {against}")
+        against.write_text(_record(model, options, record, served_model_name, api_key).to_json())
+        logger.info("the recording is in %s", against)
+    _check(model, options, against)
+
+
+def _record(
+    model: str, options: Options, url: str, name: str | None, key: str | None
+) -> "Recording":
+    from flashjax.bench.client import Client
+    from flashjax.checkpoint.config_file import read_config
+    from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
+    from flashjax.inputs.tokenizer import read_tokenizer
+    from flashjax.selftest.prompts import prompts_for
+    from flashjax.selftest.recording import record
+
+    require(url.startswith(("http://", "https://")), "--record", url, "an http or https URL")
+    require((key or "").isprintable(), "--api-key", "hidden", "printable text")
+    client, folder = (
+        Client(url, "/v1/chat/completions", key),
+        Source(model, options.revision).folder,
+    )
+    if name is None:
+        served = client.models()
+        name = model if model in served else served[0]
+        if name != model and len(served) > 1:
+            raise FlashjaxError(
+                f"{url} has several models, {served[:10]!a}; choose one with --served-model-name"
+            )
+    prompts = prompts_for(read_config(folder / CONFIG), read_tokenizer(folder / TOKENIZER))
+    return record(client, name, prompts)
+
+
+def _check(model: str, options: Options, against: Path | None) -> None:
     from flashjax.api import LLM
     from flashjax.loading import Loader
+    from flashjax.selftest import checks
+    from flashjax.selftest.recording import read_recording
+    from flashjax.selftest.teacher_forcing import recorded_checks
 
-    results: list[bool] = []
-
-    def show(name: str, check: Any) -> None:
-        passed, line = checks.run(name, check)
-        results.append(passed)
-        print(line, flush=True)
-
-    # The kernels come first, while the device's memory is still free.
-    abstract = Loader(model, options).model
-    print(*checks.environment(), sep="\n")
-    for name, check in checks.kernel_checks(abstract.config, abstract.numerics):
-        show(name, check)
+    recording = read_recording(against) if against else None
+    abstract, report = Loader(model, options).model, checks.Report()
+    checks.check_machine(report, options.device)
+    if report.failed:  # The CPU would pass, after a download that was meant for the GPU.
+        raise FlashjaxError("the GPU is not in use; mend that, or add --device cpu")
+    if recording is None:  # The kernels come first, while the device's memory is still free.
+        checks.check_kernels(report, abstract.config, abstract.numerics)
     with LLM._after(lambda _: None, model, options) as llm:
         print(llm)
-        for name, check in checks.answer_checks(llm, hasattr(abstract, "vision")):
-            show(name, check)
-    if failed := results.count(False):
-        raise FlashjaxError(f"{failed} of {len(results)} checks failed; put the report in a bug")
+        sees = hasattr(abstract, "vision")
+        listed = (
+            recorded_checks(llm, recording, sees) if recording else checks.answer_checks(llm, sees)
+        )
+        for name, check in listed:
+            report.run(name, check)
+    for name, reason in recording.refused.items() if recording else ():
+        report.add(name, None, f"it was not recorded ({reason})")
+    made = report.passed + report.failed
+    if not made:
+        raise FlashjaxError("no check could be made; see the reasons above")
+    if report.failed:
+        raise FlashjaxError(f"{report.failed} of {made} checks failed; put the report in a bug")
+    skipped = f", and {report.skipped} could not be made" if report.skipped else ""
+    print(f"all {made} checks passed{skipped}")

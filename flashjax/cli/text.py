@@ -6,7 +6,7 @@ import io
 import json
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TextIO
 
 from cyclopts import ArgumentCollection, Group, Parameter
 
@@ -41,6 +41,9 @@ class _SamplingFlags(SamplingParams):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptionFlags(Options):
+    device: Annotated[Literal["auto", "gpu", "cpu"], Parameter(env_var="FLASHJAX_DEVICE")] = "auto"
+    """auto takes a GPU if one works, and warns if it does not. With gpu, that is an error."""
+
     tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
     """Devices that share each request: heads, expert width and the vocabulary are split."""
 

@@ -13,6 +13,12 @@ from flashjax.errors import FlashjaxError, PromptTooLong, first_line
 
 IMAGE_TOKEN = "<｜deepseek_image｜>"
 _LONG_TEXT, _PIECE = 2000, 2**16
+# Byte-level BPE spells a printable byte as itself, and the others with letters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): b for i, b in enumerate(_OTHERS)
+}
 
 
 def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
@@ -51,6 +57,13 @@ def _counts_over(tokenizer: tokenizers.Tokenizer, text: str, limit: float) -> bo
         return False
     sizes = (len(encode(tokenizer, text[at : at + _PIECE])) for at in range(0, len(text), _PIECE))
     return any(count > limit for count in itertools.accumulate(sizes))
+
+
+def token_bytes(tokenizer: tokenizers.Tokenizer, token: int, is_added: bool) -> bytes:
+    """What a token spells, which may be part of a character."""
+    if is_added or not isinstance(tokenizer.decoder, tokenizers.decoders.ByteLevel):
+        return tokenizer.decode([token], skip_special_tokens=False).encode()
+    return bytes(_BYTE_OF.get(letter, 63) for letter in tokenizer.id_to_token(token) or "")
 
 
 def check_unicode(text: str) -> None:

@@ -1,0 +1,194 @@
+"""Fetching a checkpoint from the Hugging Face Hub.
+
+The library never resumes a partial file, and removes one only if its download unwinds. A shard
+can be 98 GB, so this removes them too: on the way out, and those of a process that was killed.
+"""
+
+import contextlib
+import queue
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import huggingface_hub
+import psutil
+from huggingface_hub import constants, errors
+from tqdm import tqdm
+
+from flashjax.errors import FlashjaxError, first_line
+from flashjax.report import logger, progress, size_text
+
+_DOWNLOADS = 8  # At a time.
+_PARTIAL = ".incomplete"
+_SPARE_BYTES = 2**24
+_POLL_SECONDS = 0.2
+_running: set[threading.Event] = set()  # Each download's signal to stop.
+
+
+class Repository:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self._revision = name, revision
+
+    def fetch_small_files(self, names: Sequence[str]) -> Path:
+        """The snapshot's folder, which is named after its commit."""
+        with self._explaining():
+            return Path(self._snapshot(self._revision, names))
+
+    def fetch_weights(self, folder: Path, patterns: Sequence[str]) -> None:
+        """Of the same commit as the small files, however the branch has moved since."""
+        if all((folder / pattern).is_file() for pattern in patterns):
+            return
+        blobs = folder.parents[1] / "blobs"
+        with self._explaining():
+            try:
+                no_bar = _bar_class(lambda _: None, threading.Event())
+                files = self._snapshot(folder.name, patterns, dry_run=True, tqdm_class=no_bar)
+            except errors.DryRunError as error:  # The Hub is out of reach.
+                with contextlib.suppress(errors.LocalEntryNotFoundError):
+                    self._snapshot(folder.name, patterns, local_files_only=True)
+                    return
+                raise (error.__cause__ or error) from None
+            _remove_orphans(blobs)
+            size = sum(file.file_size for file in files if file.will_download)
+            if size and size + _SPARE_BYTES > (free := shutil.disk_usage(blobs).free):
+                raise FlashjaxError(
+                    f"{self.name} needs {size_text(size)} more on disk, but {size_text(free)} is "
+                    f"free in {constants.HF_HUB_CACHE}; make room, or set HF_HOME to a larger disk"
+                )
+            if size:
+                logger.info("downloading %s of %s at %s", size_text(size), self.name, folder.name)
+            # The largest first, or the end would wait for it alone.
+            names = [file.filename for file in sorted(files, key=lambda file: -file.file_size)]
+            with progress("Downloading", size, in_bytes=True) as advance:
+                self._download(folder.name, names, advance)
+
+    def _snapshot(self, revision: str | None, patterns: Sequence[str], **more: Any) -> Any:
+        return huggingface_hub.snapshot_download(
+            self.name, revision=revision, allow_patterns=list(patterns), **more
+        )
+
+    def _download(self, commit: str, names: list[str], advance: Callable[[int], None]) -> None:
+        """On threads of our own, which Ctrl-C and an exit need not wait for."""
+        stop, waiting = threading.Event(), iter(names)
+        ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        bar = _bar_class(advance, stop)
+
+        def work() -> None:
+            try:
+                while not stop.is_set() and (name := next(waiting, None)):
+                    huggingface_hub.hf_hub_download(
+                        self.name, name, revision=commit, tqdm_class=bar
+                    )
+                ended.put(_Stopped() if stop.is_set() else None)
+            except BaseException as error:
+                ended.put(error)
+
+        _running.add(stop)
+        try:
+            with _exiting_on_sigterm():
+                for _ in range(_DOWNLOADS):
+                    threading.Thread(target=work, name="download", daemon=True).start()
+                for _ in range(_DOWNLOADS):
+                    if error := ended.get():
+                        raise error
+        except BaseException:
+            _abandon([stop])
+            raise
+        finally:
+            _running.discard(stop)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except FlashjaxError:
+            raise
+        except Exception as error:  # HTTP, connection and disk errors have no common base.
+            cure = "check the name, the connection and `hf auth login`"
+            if isinstance(error, errors.RevisionNotFoundError):
+                cure = f"check the revision, {self._revision!r}"
+            elif constants.HF_HUB_OFFLINE:
+                cure = "check the name and the revision, or unset HF_HUB_OFFLINE"
+            elif any(sign in str(error) for sign in ("No space left", "quota exceeded")):
+                cure = f"make room in {constants.HF_HUB_CACHE}, or set HF_HOME to a larger disk"
+            raise FlashjaxError(
+                f"{self.name} is not a folder, and fetching it from the Hub failed "
+                f"({first_line(error)}); {cure}"
+            ) from error
+
+
+def abandon_downloads() -> None:
+    """For a process that is about to exit without unwinding."""
+    if _running:
+        _abandon(list(_running))
+
+
+class _Stopped(Exception):
+    """Unwinds a download."""
+
+
+def _abandon(stops: list[threading.Event]) -> None:
+    for stop in stops:
+        stop.set()
+    time.sleep(_POLL_SECONDS)  # For a file that is just being opened.
+    for file in psutil.Process().open_files():  # A download that has stalled never unwinds.
+        if file.path.endswith(_PARTIAL) and Path(file.path).parent.name == "blobs":
+            Path(file.path).unlink(missing_ok=True)
+
+
+def _remove_orphans(blobs: Path) -> None:
+    """A download holds its file's lock. Some file systems ignore locks, so it must be still too."""
+
+    def sizes() -> dict[Path, int]:
+        with contextlib.suppress(FileNotFoundError):
+            return {path: path.stat().st_size for path in blobs.glob(f"*{_PARTIAL}")}
+        return {}
+
+    if before := sizes():
+        time.sleep(1)
+        locks = blobs.parents[1] / ".locks" / blobs.parent.name
+        for path, _ in before.items() & sizes().items():
+            lock = filelock.FileLock(locks / f"{path.name.partition('.')[0]}.lock", timeout=0)
+            with contextlib.suppress(OSError), lock:
+                path.unlink()
+
+
+def _bar_class(advance: Callable[[int], None], stop: threading.Event) -> Any:
+    """The library reports to a tqdm bar, which is also where a download can be stopped."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            if stop.is_set():
+                raise _Stopped
+            advance(int(n or 0))
+
+        def update_transfer(self, n: int) -> None:
+            """Having this, it is not also given the bytes on the wire as progress."""
+
+        def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
+            pass
+
+    return Bar
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """By default it would end the process at once."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,97 @@
+"""Comparing the kernels in use with their references, at one device's share of a model."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from flashjax.config import ModelConfig
+from flashjax.device import free_device_memory
+from flashjax.engine.compiling import compiler_options
+from flashjax.errors import first_line
+from flashjax.kernel_check.operands import Case, Operands
+from flashjax.kernel_check.operations import OPERATIONS
+from flashjax.model.transformer import Numerics
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp import library
+from pallas_kernels.table import Operation
+
+_FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
+# One token, and enough to reach a GPU's largest tiles.
+_CPU_TOKENS, _GPU_TOKENS = (1, 256), (1, 2048)
+_FEW_EXPERTS_BYTES = 2**27
+# How the names of each operation's cases start.
+_CASES: dict[Operation, tuple[str, ...]] = {
+    "matmul": ("fp8", "bf16"),
+    "experts": ("experts",),
+    "attention": ("attention",),
+    "hyper_connection": ("seam",),
+    "norm_rope_store": ("rows",),
+    "router": ("router",),
+    "indexer": ("indexer",),
+}
+
+
+class Comparison(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+def jit_case(case: Case, backend: Backend) -> Callable[..., Any]:
+    function = functools.partial(case.function, backend=backend)
+    return jax.jit(function, compiler_options=compiler_options(backend))
+
+
+def tolerance(case: Case, numerics: Numerics) -> float:
+    """The largest error that a right kernel has."""
+    backend = numerics.backend
+    rounds = numerics.dtype == "bfloat16" or (
+        backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
+    )
+    return _BFLOAT16_TOLERANCE if rounds and not case.in_float32 else _FLOAT32_TOLERANCE
+
+
+def compare(operation: Operation, config: ModelConfig, numerics: Numerics) -> Iterator[Comparison]:
+    """A kernel that cannot compile or run fails. If the reference cannot, that is raised.
+
+    An operation that runs on its reference is compared with a plainer form, if it has one.
+    """
+    backend = numerics.backend
+    is_reference = backend.is_reference(operation)
+    # A GPU gets the whole stack of experts, whose offsets are the largest.
+    room = _FEW_EXPERTS_BYTES if backend.on_cpu or is_reference else free_device_memory() // 4
+    make = Operands(config, numerics, _keys(config), 1, room, numerics.mesh)
+    for name in (name for name in OPERATIONS if name.startswith(_CASES[operation])):
+        if name.startswith("bf16") and not backend.on_cpu:  # That is XLA's own.
+            continue
+        for tokens in _CPU_TOKENS if backend.on_cpu else _GPU_TOKENS:
+            if (case := OPERATIONS[name](make, tokens)) is None:
+                continue
+            if not is_reference:
+                standard = jit_case(case, backend.reference)
+            elif case.plain and operation == "experts":
+                standard = jax.jit(case.plain)
+            else:
+                return
+            yield Comparison(f"{name}, batch {tokens}", *_judge(case, standard, numerics))
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)[:300]}"
+
+
+def _keys(config: ModelConfig) -> int:
+    """Enough that both the top-k and the candidate blocks have to leave some out."""
+    return 2 * max(config.index_topk, config.candidate_topk_blocks * config.candidate_block_size)
+
+
+def _judge(case: Case, standard: Callable[..., Any], numerics: Numerics) -> tuple[bool, str]:
+    wanted = jax.block_until_ready(standard(*case.turns[0]))
+    try:
+        actual = jax.block_until_ready(jit_case(case, numerics.backend)(*case.turns[0]))
+    except Exception as error:  # Importing, tracing, compiling and running have no common one.
+        return False, describe(error)
+    distance = case.error(actual, wanted)
+    return distance <= tolerance(case, numerics), f"relative error {distance:.1e}"

@@ -1,0 +1,107 @@
+"""The check that a GPU's kernels pass before they are trusted, and the file that remembers it."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import jax
+
+import pallas_kernels
+from flashjax import compile_cache
+from flashjax.config import ModelConfig
+from flashjax.device import hosts_of
+from flashjax.errors import FlashjaxError, first_line
+from flashjax.kernel_check.compare import compare, describe
+from flashjax.model.transformer import Numerics
+from flashjax.options import Options
+from flashjax.platforms import driver_version, package_versions
+from flashjax.report import logger, progress
+from pallas_kernels.table import OPERATIONS, Operation
+
+FORMAT = 1
+_REPORT = "put the output of `flashjax selftest`, with the same model and flags, in a bug report"
+
+type Faults = dict[Operation, str | None]
+"""For each operation that has been checked, what is wrong with its kernel."""
+
+
+def with_checked_kernels(config: ModelConfig, numerics: Numerics, options: Options) -> Numerics:
+    """With the reference in place of each kernel that fails on any host."""
+    backend, hosts = numerics.backend, hosts_of(options)
+    if backend.on_cpu and backend.kernels != "pallas":  # The tests run these very kernels.
+        return numerics
+
+    def of_every_host(own: Faults) -> list[Faults]:
+        return hosts.gather(own) if hosts else [own]
+
+    path = _file_for(config, numerics)
+    faults = _read(path)
+    # Hosts may wait for one another inside a compile, so they all check the same operations.
+    known = of_every_host(faults)
+    in_use = [operation for operation in OPERATIONS if not backend.is_reference(operation)]
+    if unchecked := [name for name in in_use if not all(name in each for each in known)]:
+        logger.info("checking each kernel against its reference, once for this device and model")
+        with progress("Checking kernels", len(unchecked)) as advance:
+            for operation in unchecked:
+                faults |= _check(operation, config, numerics)
+                _write(path, faults)  # Now, as a faulty kernel may leave the GPU unusable.
+                advance(1)
+
+    found = {name: fault for each in of_every_host(faults) for name, fault in each.items() if fault}
+    again = f" (to check it again, delete {path})" if path else ""
+    for operation, fault in found.items():
+        failure = f"the {backend.kernels} kernel for {operation} failed its check ({fault})"
+        if options.kernels == "pallas":
+            raise FlashjaxError(
+                f"{failure}; set kernels to auto to use its reference{again}, and {_REPORT}"
+            )
+        logger.warning("%s, so its slower reference is in use%s; %s", failure, again, _REPORT)
+    replaced = tuple(operation for operation in OPERATIONS if operation in found)
+    return dataclasses.replace(numerics, backend=dataclasses.replace(backend, replaced=replaced))
+
+
+def _check(operation: Operation, config: ModelConfig, numerics: Numerics) -> Faults:
+    try:
+        failed = next((c for c in compare(operation, config, numerics) if not c.passed), None)
+    except Exception as error:  # It says nothing of the kernel, and must not cost the start.
+        logger.warning(
+            "the kernel for %s is in use unchecked, as the check itself failed (%s); %s",
+            *(operation, describe(error), _REPORT),
+        )
+        return {}
+    return {operation: f"{failed.name}: {failed.detail}" if failed else None}
+
+
+def _file_for(config: ModelConfig, numerics: Numerics) -> Path | None:
+    """Named after everything that could change a result."""
+    if (folder := compile_cache.local_folder()) is None:
+        return None
+    device, mesh = jax.local_devices()[0], numerics.mesh
+    facts = [device.device_kind, driver_version(), package_versions(), os.environ.get("XLA_FLAGS")]
+    facts += [repr((config, numerics.dtype, numerics.packed_cache, numerics.backend, mesh.flags))]
+    digest = hashlib.sha256(ascii(facts).encode())
+    for package in Path(pallas_kernels.__file__).parent, Path(__file__).parent:
+        for source in sorted(package.rglob("*.py")):
+            digest.update(source.read_bytes())
+    return folder / "kernel-checks" / f"{digest.hexdigest()[:32]}.json"
+
+
+def _read(path: Path | None) -> Faults:
+    """Whatever cannot be read is checked again."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if path and (content := json.loads(path.read_bytes()))["format"] == FORMAT:
+            faults = content["faults"]
+            return {operation: faults[operation] for operation in OPERATIONS if operation in faults}
+    return {}
+
+
+def _write(path: Path | None, faults: Faults) -> None:
+    if path:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"format": FORMAT, "faults": faults}, indent=1))
+        except OSError as error:
+            logger.warning("the kernels will be checked again next time (%s)", first_line(error))

@@ -1,0 +1,1 @@
+"""Checks for someone who has the hardware and the weights."""
