@@ -17,6 +17,7 @@ from flashjax.report import logger
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
+_FINISH_REASONS = "stop", "length", "abort"
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
@@ -39,54 +40,63 @@ class HandOvers(NamedTuple):
     failures: Callable[[str], Any]
 
 
-class Metrics:
-    def __init__(self, model_name: str) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        self._labels = {"model_name": model_name, "engine": "0"}
+class _RankMetrics:
+    """Those of one data-parallel rank, which vLLM calls an engine."""
 
+    def __init__(self, family: Callable[..., Any]) -> None:
         def gauge(name: str, about: str) -> Any:
-            return self._family(Gauge, f"vllm:{name}", about)()
+            return family(Gauge, f"vllm:{name}", about)()
 
         def counter(name: str, about: str) -> Any:
-            return self._family(Counter, f"vllm:{name}", about)()
+            return family(Counter, f"vllm:{name}", about)()
 
         def histogram(name: str, about: str) -> Any:
             buckets = _SECONDS if name.endswith("seconds") else _TOKENS
-            return self._family(Histogram, f"vllm:{name}", about, buckets=buckets)()
+            return family(Histogram, f"vllm:{name}", about, buckets=buckets)()
 
-        self._running = gauge("num_requests_running", "Sequences that hold a slot.")
-        self._waiting = gauge("num_requests_waiting", "Sequences that wait for one.")
-        self._usage = gauge("kv_cache_usage_perc", "The share of pages in use, from 0 to 1.")
-        self._preemptions = counter("num_preemptions", "Sequences sent back to the queue.")
-        self._prompt = counter("prompt_tokens", "Prompt tokens taken in.")
-        self._generated = counter("generation_tokens", "Tokens generated.")
-        self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
-        self._hits = counter("prefix_cache_hits", "Prompt tokens that were not run again.")
-        self._drafts = counter("spec_decode_num_drafts", "Blocks of drafts verified.")
-        self._drafted = counter("spec_decode_num_draft_tokens", "Drafts verified.")
-        self._accepted = counter("spec_decode_num_accepted_tokens", "Drafts accepted.")
-        self._accepted_at = self._family(
+        self.running = gauge("num_requests_running", "Sequences that hold a slot.")
+        self.waiting = gauge("num_requests_waiting", "Sequences that wait for one.")
+        self.usage = gauge("kv_cache_usage_perc", "The share of pages in use, from 0 to 1.")
+        self.preemptions = counter("num_preemptions", "Sequences sent back to the queue.")
+        self.prompt = counter("prompt_tokens", "Prompt tokens taken in.")
+        self.generated = counter("generation_tokens", "Tokens generated.")
+        self.queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
+        self.hits = counter("prefix_cache_hits", "Prompt tokens that were not run again.")
+        self.drafts = counter("spec_decode_num_drafts", "Blocks of drafts verified.")
+        self.drafted = counter("spec_decode_num_draft_tokens", "Drafts verified.")
+        self.accepted = counter("spec_decode_num_accepted_tokens", "Drafts accepted.")
+        self.accepted_at = family(
             Counter,
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Drafts accepted, by their place in the block.",
             "position",
         )
-        self._finished = self._family(
+        self.finished = family(
             Counter, "vllm:request_success", "Sequences that have ended.", "finished_reason"
         )
-        self._ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self._itl = histogram("inter_token_latency_seconds", "Between a sequence's steps.")
-        self._tpot = histogram("request_time_per_output_token_seconds", "For each later token.")
-        self._e2e = histogram("e2e_request_latency_seconds", "From arrival to the end.")
-        self._queue = histogram("request_queue_time_seconds", "From arrival to admission.")
-        self._prefill = histogram("request_prefill_time_seconds", "From admission to a token.")
-        self._decode = histogram("request_decode_time_seconds", "From the first token to the end.")
-        self._prompt_length = histogram("request_prompt_tokens", "Each prompt's length.")
-        self._reply_length = histogram("request_generation_tokens", "Each reply's length.")
-        self._pages = self._family(Gauge, "flashjax_kv_cache_pages", "Pages in the cache.")()
+        self.ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.itl = histogram("inter_token_latency_seconds", "Between a sequence's steps.")
+        self.tpot = histogram("request_time_per_output_token_seconds", "For each later token.")
+        self.e2e = histogram("e2e_request_latency_seconds", "From arrival to the end.")
+        self.queue = histogram("request_queue_time_seconds", "From arrival to admission.")
+        self.prefill = histogram("request_prefill_time_seconds", "From admission to a token.")
+        self.decode = histogram("request_decode_time_seconds", "From the first token to the end.")
+        self.prompt_length = histogram("request_prompt_tokens", "Each prompt's length.")
+        self.reply_length = histogram("request_generation_tokens", "Each reply's length.")
+        self.pages = family(Gauge, "flashjax_kv_cache_pages", "Pages in the cache.")()
+        self.preempted = 0
+        for reason in _FINISH_REASONS:  # An alert on a rate misses a series that starts at 1.
+            self.finished(reason)
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self.registry, self._model_name = CollectorRegistry(), model_name
+        ProcessCollector(registry=self.registry)
+        self._families: dict[str, Any] = {}
+        self._ranks = [_RankMetrics(self._family)]
         self._compiles = self._family(Counter, "flashjax_compiles", "Executables built or read.")()
-        self._preempted, self._logged = 0, (time.monotonic(), 0.0, 0.0)
+        self._logged = time.monotonic(), 0.0, 0.0
         jax.monitoring.register_event_duration_secs_listener(self._on_jax_event)
 
     def close(self) -> None:
@@ -111,67 +121,84 @@ class Metrics:
 
     def observe(self, line: Timeline, step_began: float, now: float) -> bool:
         """Count what a step did for a sequence, and say whether it gained anything."""
-        request = line.request
+        request, own = line.request, self._ranks[line.request.rank]
         if line.admitted is None and request.cached is not None:
             line.admitted = step_began
-            self._queue.observe(max(step_began - line.arrived, 0))
-            self._queries.inc(request.prompt_length)
-            self._hits.inc(request.cached)
+            own.queue.observe(max(step_began - line.arrived, 0))
+            own.queries.inc(request.prompt_length)
+            own.hits.inc(request.cached)
         if gained := request.generated - line.tokens:
-            self._generated.inc(gained)
+            own.generated.inc(gained)
             if line.first_token is None:
                 line.first_token = now
-                self._ttft.observe(now - line.arrived)
-                self._prefill.observe(now - (line.admitted or now))
-                self._prompt.inc(request.prompt_length)
+                own.ttft.observe(now - line.arrived)
+                own.prefill.observe(now - (line.admitted or now))
+                own.prompt.inc(request.prompt_length)
             else:
-                self._itl.observe(now - line.last_token)
+                own.itl.observe(now - line.last_token)
             line.tokens, line.last_token = request.generated, now
         if request.drafted > line.drafted:
-            self._drafts.inc()
-            self._drafted.inc(request.drafted - line.drafted)
-            self._accepted.inc(request.accepted - line.accepted)
+            own.drafts.inc()
+            own.drafted.inc(request.drafted - line.drafted)
+            own.accepted.inc(request.accepted - line.accepted)
             for position in range(request.accepted - line.accepted):
-                self._accepted_at(str(position)).inc()
+                own.accepted_at(str(position)).inc()
             line.drafted, line.accepted = request.drafted, request.accepted
         return gained > 0
 
     def observe_end(self, line: Timeline, now: float) -> None:
-        self._finished(line.request.finish_reason).inc()
-        self._e2e.observe(now - line.arrived)
-        self._prompt_length.observe(line.request.prompt_length)
-        self._reply_length.observe(line.tokens)
+        own = self._ranks[line.request.rank]
+        own.finished(line.request.finish_reason).inc()
+        own.e2e.observe(now - line.arrived)
+        own.prompt_length.observe(line.request.prompt_length)
+        own.reply_length.observe(line.tokens)
         if line.first_token is not None:
-            self._decode.observe(now - line.first_token)
+            own.decode.observe(now - line.first_token)
             if line.tokens > 1:
-                self._tpot.observe((now - line.first_token) / (line.tokens - 1))
+                own.tpot.observe((now - line.first_token) / (line.tokens - 1))
 
-    def observe_engine(self, scheduler: Scheduler | Ranks, waiting: int) -> None:
-        self._running.set(len(scheduler.running))
-        self._waiting.set(waiting)
-        self._pages.set(scheduler.pages.capacity)
-        self._usage.set(1 - scheduler.pages.available / scheduler.pages.capacity)
-        self._preemptions.inc(scheduler.preemptions - self._preempted)
-        self._preempted = scheduler.preemptions
+    def observe_engine(self, scheduler: Scheduler | Ranks) -> None:
+        for rank, each in enumerate(
+            scheduler.schedulers if isinstance(scheduler, Ranks) else [scheduler]
+        ):
+            if rank == len(self._ranks):
+                self._ranks.append(_RankMetrics(functools.partial(self._family, rank=rank)))
+            own = self._ranks[rank]
+            own.running.set(len(each.running))
+            own.waiting.set(len(each.waiting))
+            own.pages.set(each.pages.capacity)
+            own.usage.set(1 - each.pages.available / each.pages.capacity)
+            own.preemptions.inc(each.preemptions - own.preempted)
+            own.preempted = each.preemptions
 
     def log(self) -> None:
         """One line, unless the engine has been idle since the last."""
-        now = time.monotonic(), _value(self._prompt), _value(self._generated)
+
+        def total(name: str) -> float:
+            return sum(_value(getattr(rank, name)) for rank in self._ranks)
+
+        now = time.monotonic(), total("prompt"), total("generated")
         seconds, prompt, generated = (a - b for a, b in zip(now, self._logged, strict=True))
         self._logged = now
-        if prompt or generated or _value(self._running):
+        if prompt or generated or total("running"):
             logger.info(
                 f"prompt {prompt / seconds:.0f} tokens/s, generation {generated / seconds:.0f} "
-                f"tokens/s, {_value(self._running):.0f} running, {_value(self._waiting):.0f} "
-                f"waiting, cache {_value(self._usage):.1%} in use, prefix hits "
-                f"{_value(self._hits) / max(_value(self._queries), 1):.0%}, drafts accepted "
-                f"{_value(self._accepted) / max(_value(self._drafted), 1):.0%}"
+                f"tokens/s, {total('running'):.0f} running, {total('waiting'):.0f} "
+                f"waiting, cache {total('usage') / len(self._ranks):.1%} in use, prefix hits "
+                f"{total('hits') / max(total('queries'), 1):.0%}, drafts accepted "
+                f"{total('accepted') / max(total('drafted'), 1):.0%}"
             )
 
-    def _family(self, kind: Any, name: str, about: str, *labels: str, **options: Any) -> Any:
+    def _family(
+        self, kind: Any, name: str, about: str, *labels: str, rank: int = 0, **options: Any
+    ) -> Any:
         """A function from the values of `labels` to a metric."""
-        family = kind(name, about, [*self._labels, *labels], registry=self.registry, **options)
-        return functools.cache(functools.partial(family.labels, *self._labels.values()))
+        if name not in self._families:
+            names = ["model_name", "engine", *labels]
+            self._families[name] = kind(name, about, names, registry=self.registry, **options)
+        return functools.cache(
+            functools.partial(self._families[name].labels, self._model_name, str(rank))
+        )
 
     def _on_jax_event(self, event: str, duration_secs: float, **_: Any) -> None:
         if event == _COMPILE_EVENT:

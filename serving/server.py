@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator
 import uvicorn
 
 from flashjax.api import LLM
+from flashjax.checkpoint.hub import abandon_downloads
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.report import logger
 from serving.app import create_app
@@ -24,12 +25,16 @@ from serving.settings import Settings
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, so that none is closed as a request is being sent.
 _IDLE_SECONDS = 120
+_LAST_WORDS_SECONDS = 5
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        both = host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
+        )
     except (OSError, OverflowError, UnicodeError) as error:
         raise FlashjaxError(
             f"cannot listen on {host}:{port} ({first_line(error)}); choose another --host or --port"
@@ -44,7 +49,7 @@ class Server(uvicorn.Server):
     def __init__(
         self, settings: Settings, load: Callable[[], LLM], drain_seconds: int | None = None
     ) -> None:
-        self.service, self._load = Service(settings), load
+        self.service, self._load, self.died = Service(settings), load, False
         self.loaded: concurrent.futures.Future[LLM] = concurrent.futures.Future()
         config = uvicorn.Config(
             create_app(self.service),
@@ -89,6 +94,8 @@ class Server(uvicorn.Server):
             for host, port, *_ in (listener.getsockname() for listener in sockets):
                 logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
             await self.service.run(llm)
+            # The engine has died, so a client that does not read its error is not waited for.
+            self.died, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
         finally:
             self.should_exit = True
 
@@ -108,7 +115,11 @@ def serve(
     sys.setswitchinterval(0.001)
     server = Server(settings, load_and_settle, drain_seconds)
     server.run([listener])
+    if server.died:
+        logger.error("error: exiting, as the engine has died")
+        os._exit(1)  # An orderly exit would wait for the device, and tell other hosts all is well.
     if any(thread.name in ("loading", "engine") for thread in threading.enumerate()):
         if server.loaded.done() and (error := server.loaded.exception()):
             raise error
+        abandon_downloads()
         os._exit(0)  # Neither a compile nor a stuck step can be interrupted.

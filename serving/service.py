@@ -23,6 +23,7 @@ from serving.worker import Worker
 
 _INPUT_THREADS = 8
 _WATCH_SECONDS = 0.5
+_LINGER_SECONDS = 3  # So that probes and routers see a dead engine's 503.
 
 
 class Service:
@@ -41,12 +42,12 @@ class Service:
             self._role = Role(llm, self.settings.handover, self.metrics)
 
     async def run(self, llm: LLM) -> None:
-        """Serve with this model until cancelled."""
+        """Serve with this model until cancelled, or until its engine has died."""
         served, settings = ServedModel(llm, self.settings), self.settings
         worker = Worker(served.engine, self.metrics, settings.step_timeout)
         self._running, logged = (served, worker), time.monotonic()
         try:
-            while True:
+            while time.monotonic() < worker.died_at + _LINGER_SECONDS:
                 await asyncio.sleep(_WATCH_SECONDS)
                 worker.alarm()
                 if self._role:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections import deque
@@ -34,8 +35,9 @@ class Worker:
         self._wake, self._stopping = threading.Event(), False
         self._step_began: float | None = None
         self._death: str | None = None
+        self.died_at = math.inf
         self._waiting = 0
-        metrics.observe_engine(engine.scheduler, 0)
+        metrics.observe_engine(engine.scheduler)
         if engine.offload:
             metrics.watch_offload(engine.offload)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -49,7 +51,7 @@ class Worker:
     def check(self) -> None:
         """Raises if the engine cannot serve. One that was only slow recovers."""
         if self._death:
-            raise ApiError(503, f"the engine has died ({self._death}); restart the server")
+            raise ApiError(503, f"the engine has died ({self._death}); the server is exiting")
         began = self._step_began
         if began is not None and time.monotonic() - began > self._step_timeout:
             raise ApiError(503, f"a step has been running for over {self._step_timeout:g} seconds")
@@ -92,7 +94,7 @@ class Worker:
                 elif not self._stopping:
                     self._wake.wait()
         except BaseException as error:
-            self._death = first_line(error)[:200]
+            self._death, self.died_at = first_line(error)[:200], time.monotonic()
             logger.error("the engine has died: %s: %s", self._death, where_raised(error))
             self._loop.call_soon_threadsafe(self.alarm)
 
@@ -115,7 +117,7 @@ class Worker:
             self._metrics.observe_end(line, now)
         scheduler = self._engine.scheduler
         self._waiting = sum(len(t.unfinished) for t in self._tickets) - len(scheduler.running)
-        self._metrics.observe_engine(scheduler, self._waiting)
+        self._metrics.observe_engine(scheduler)
         if changed and not self._stopping:
             self._loop.call_soon_threadsafe(_notify, changed)
 

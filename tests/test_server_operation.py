@@ -7,6 +7,7 @@ import io
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -14,13 +15,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import pytest
-from conformance import assert_idle
+from conformance import assert_idle, greedy
 from PIL import Image
 
 openai = pytest.importorskip("openai")
 from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, Client, serving, wait_until  # noqa: E402
 
+from flashjax.config import RELEASE  # noqa: E402
+from flashjax.engine.ranks import Ranks  # noqa: E402
+from flashjax.engine.replay import Replay  # noqa: E402
+from flashjax.engine.request import Request  # noqa: E402
+from flashjax.engine.residency import Residency  # noqa: E402
+from flashjax.engine.scheduler import Limits, Scheduler  # noqa: E402
 from serving.flags import ServeOptions, VllmFlags  # noqa: E402
+from serving.metrics import Metrics, Timeline  # noqa: E402
+from serving.server import listen  # noqa: E402
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
 
@@ -52,6 +61,50 @@ def test_a_dead_engine_fails_every_request(demo, monkeypatch):
         with pytest.raises(openai.APIError, match="the device is gone"):
             list(server.openai.chat.completions.create(model="demo", messages=PRODUCT, stream=True))
         assert server.get("/health").status_code == server.ask(MESSAGES).status_code == 503
+
+
+def test_a_server_whose_engine_dies_exits_with_a_failure():
+    script = """
+from flashjax.cli.main import run
+from flashjax.engine.runner import Runner
+Runner.run = lambda *_: 1 / 0
+run()
+"""
+    command = [sys.executable, "-c", script, "serve", "--port=0", "--no-warmup"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line.split()[-1] for line in process.stderr if "ready at" in line)
+            reply = Client(url).ask(CHAT)
+            assert (reply.status_code, process.wait(60)) == (503, 1)
+            assert "division by zero" in reply.text
+        finally:
+            process.kill()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_every_ipv6_address_includes_ipv4():
+    with listen("::", 0) as listener:
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1])).close()
+
+
+def test_each_rank_has_its_own_metrics_from_the_start():
+    limits = Limits(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=2)
+    ranks = Ranks([Scheduler(limits, Residency(Replay(RELEASE, "off"), 4, 16, 4)) for _ in "01"])
+    with contextlib.closing(Metrics("m")) as metrics:
+
+        def values(name, **labels):
+            get = metrics.registry.get_sample_value
+            return [get(name, {"model_name": "m", "engine": rank, **labels}) for rank in "01"]
+
+        for _ in range(3):
+            ranks.add(Request([5], greedy(1), 2))
+        metrics.observe_engine(ranks)
+        assert values("vllm:num_requests_waiting") == [2, 1]
+        (request,) = ranks.schedulers[1].waiting
+        request.finish("length")
+        metrics.observe_end(Timeline(request, 0), 1)
+        for reason, counts in ("stop", [0, 0]), ("abort", [0, 0]), ("length", [0, 1]):
+            assert values("vllm:request_success_total", finished_reason=reason) == counts
 
 
 def test_a_hung_step_fails_those_who_wait_and_streams_are_kept_alive(demo, gate):

@@ -43,6 +43,8 @@ class SplitFlags:
             if self != SplitFlags():
                 raise FlashjaxError("--kv-ip and the --kv-transfer flags need --kv-role; add it")
             return None
+        listed = os.environ.get("JAX_PLATFORMS") or "cpu"
+        require("cpu" in listed, "JAX_PLATFORMS", listed, "unset or include cpu, for --kv-role")
         seconds = self.kv_transfer_expiry
         holds = is_number(seconds) and 0 < seconds <= _DAY
         require(holds, "--kv-transfer-expiry", seconds, f"above 0 and at most {_DAY}")
