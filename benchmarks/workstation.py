@@ -15,10 +15,10 @@ from pathlib import Path
 PROMPT, REPLY = 512, 16
 
 
-def kept_bytes() -> int:
+def kept_bytes(process: int | str = "self") -> int:
     """All but the file cache, which the system takes back when it needs to."""
     sizes = re.findall(
-        r"(?:RssAnon|RssShmem|VmPTE):\s+(\d+) kB", Path("/proc/self/status").read_text()
+        r"(?:RssAnon|RssShmem|VmPTE):\s+(\d+) kB", Path(f"/proc/{process}/status").read_text()
     )
     return 1024 * sum(map(int, sizes))
 
