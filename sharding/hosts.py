@@ -7,6 +7,7 @@ import os
 import queue
 import secrets
 import threading
+from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, NoReturn
@@ -19,6 +20,9 @@ from sharding.roll_call import roll_call
 
 _logger = logging.getLogger("flashjax")
 _GOODBYE = "goodbye"
+
+before_abrupt_exit: list[Callable[[], None]] = []
+"""Called if this host has to exit without unwinding."""
 
 
 @functools.cache
@@ -108,7 +112,7 @@ class Hosts:
             self._leaving = True
             self.send(_GOODBYE)
         elif not self._leaving:  # JAX would wait for the others, and they for this one.
-            os._exit(1)
+            _exit_with_failure()
 
     def _listen(self, other: int) -> None:
         try:
@@ -129,4 +133,12 @@ def _lost(rank: int) -> NoReturn:
     _logger.error(
         "error: the host with --node-rank %d was lost; see its log, and restart all", rank
     )
-    os._exit(1)
+    _exit_with_failure()
+
+
+def _exit_with_failure() -> NoReturn:
+    try:
+        for clean_up in before_abrupt_exit:
+            clean_up()
+    finally:
+        os._exit(1)

@@ -19,13 +19,15 @@ import filelock
 import huggingface_hub
 import psutil
 from huggingface_hub import constants, errors
+from huggingface_hub.utils._xet import abort_xet_session  # It has no public counterpart.
 from tqdm import tqdm
 
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.report import logger, progress, size_text
+from sharding import hosts
 
 _DOWNLOADS = 8  # At a time.
-_PARTIAL = ".incomplete"
+_PARTIAL, _THREAD = ".incomplete", "download"
 _SPARE_BYTES = 2**24
 _POLL_SECONDS = 0.2
 _running: set[threading.Event] = set()  # Each download's signal to stop.
@@ -93,7 +95,7 @@ class Repository:
         try:
             with _exiting_on_sigterm():
                 for _ in range(_DOWNLOADS):
-                    threading.Thread(target=work, name="download", daemon=True).start()
+                    threading.Thread(target=work, name=_THREAD, daemon=True).start()
                 for _ in range(_DOWNLOADS):
                     if error := ended.get():
                         raise error
@@ -129,6 +131,9 @@ def abandon_downloads() -> None:
         _abandon(list(_running))
 
 
+hosts.before_abrupt_exit.append(abandon_downloads)
+
+
 class _Stopped(Exception):
     """Unwinds a download."""
 
@@ -136,6 +141,7 @@ class _Stopped(Exception):
 def _abandon(stops: list[threading.Event]) -> None:
     for stop in stops:
         stop.set()
+    abort_xet_session()  # Xet's downloads ignore what a bar raises.
     time.sleep(_POLL_SECONDS)  # For a file that is just being opened.
     for file in psutil.Process().open_files():  # A download that has stalled never unwinds.
         if file.path.endswith(_PARTIAL) and Path(file.path).parent.name == "blobs":
@@ -167,7 +173,7 @@ def _bar_class(advance: Callable[[int], None], stop: threading.Event) -> Any:
             super().__init__(*arguments, **options | {"disable": True})
 
         def update(self, n: float | None = 1) -> None:
-            if stop.is_set():
+            if stop.is_set() and threading.current_thread().name == _THREAD:
                 raise _Stopped
             advance(int(n or 0))
 
