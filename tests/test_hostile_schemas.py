@@ -58,6 +58,7 @@ def test_a_long_chain_of_references_is_refused_wherever_a_schema_goes(server, ki
         ({"json_schema": chain(1000, nested)}, "nest hundreds deep"),
         ({"regex": "[xy]{5}" + "a?" * 60_000}, "8,192 groups"),  # Gigabytes, at the sixth letter.
         ({"json_schema": nested({"pattern": "(a|)" * 10_000})}, "8,192 groups"),
+        ({"json_schema": {"x-guidance": {"item_separator": "a?" * 25_000}}}, "8,192 groups"),
         ({"regex": r"\w" * 240_000}, "over 1 GiB"),
     ],
 )

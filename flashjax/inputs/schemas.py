@@ -57,6 +57,8 @@ def patterns_in(node: Any) -> Iterator[str]:
             yield pattern
         if isinstance(by_pattern := node.get("patternProperties"), Mapping):
             yield from by_pattern
+        if isinstance(options := node.get("x-guidance"), Mapping):  # Separators and whitespace.
+            yield from (value for value in options.values() if isinstance(value, str))
         node = list(node.values())
     for child in node if isinstance(node, list) else ():
         yield from patterns_in(child)
