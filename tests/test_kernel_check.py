@@ -110,8 +110,23 @@ def test_format_1_is_read(monkeypatch, folder, caplog):
 def test_a_check_that_cannot_be_made_is_said_and_not_remembered(monkeypatch, folder, caplog):
     monkeypatch.setattr("pallas_kernels.router.reference.route", lambda *_: 1 / 0)
     assert not checked().replaced
-    assert "router is in use unchecked" in caplog.text
+    assert "router could not be checked (ZeroDivisionError" in caplog.text
+    with pytest.raises(FlashjaxError, match="could not be checked"):
+        checked(kernels="pallas")
     assert "router" not in json.loads(next(folder.iterdir()).read_text())["faults"]
+
+
+@pytest.mark.usefixtures("only_the_router")
+def test_a_kernel_that_breaks_the_device_ends_this_start_but_not_the_next(monkeypatch):
+    def fail(*_, **__):
+        patch.setattr(jax, "device_put", fail)
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(router, "launch", fail)
+        with pytest.raises(FlashjaxError, match=r"router left the device unusable.*start again"):
+            checked()
+    assert checked().replaced == ("router",)
 
 
 @pytest.mark.usefixtures("only_the_router")

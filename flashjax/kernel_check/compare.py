@@ -54,7 +54,7 @@ def tolerance(case: Case, numerics: Numerics) -> float:
 
 
 def compare(operation: Operation, config: ModelConfig, numerics: Numerics) -> Iterator[Comparison]:
-    """A kernel that cannot compile or run fails. If the reference cannot, that is raised.
+    """A kernel that cannot compile or run fails. Any other trouble is raised.
 
     An operation that runs on its reference is compared with a plainer form, if it has one.
     """
@@ -92,6 +92,8 @@ def _judge(case: Case, standard: Callable[..., Any], numerics: Numerics) -> tupl
     try:
         actual = jax.block_until_ready(jit_case(case, numerics.backend)(*case.turns[0]))
     except Exception as error:  # Importing, tracing, compiling and running have no common one.
+        if "out of memory" in str(error).lower():  # That says nothing of the kernel.
+            raise
         return False, describe(error)
     distance = case.error(actual, wanted)
     return distance <= tolerance(case, numerics), f"relative error {distance:.1e}"

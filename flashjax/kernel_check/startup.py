@@ -46,8 +46,10 @@ def with_checked_kernels(config: ModelConfig, numerics: Numerics, options: Optio
         logger.info("checking each kernel against its reference, once for this device and model")
         with progress("Checking kernels", len(unchecked)) as advance:
             for operation in unchecked:
-                faults |= _check(operation, config, numerics)
+                faults |= _check(operation, config, numerics, options.kernels == "pallas")
                 _write(path, faults)  # Now, as a faulty kernel may leave the GPU unusable.
+                if operation not in faults or faults[operation]:
+                    _require_a_working_device(operation, faults.get(operation), path)
                 advance(1)
 
     found = {name: fault for each in of_every_host(faults) for name, fault in each.items() if fault}
@@ -63,16 +65,32 @@ def with_checked_kernels(config: ModelConfig, numerics: Numerics, options: Optio
     return dataclasses.replace(numerics, backend=dataclasses.replace(backend, replaced=replaced))
 
 
-def _check(operation: Operation, config: ModelConfig, numerics: Numerics) -> Faults:
+def _check(operation: Operation, config: ModelConfig, numerics: Numerics, strict: bool) -> Faults:
     try:
         failed = next((c for c in compare(operation, config, numerics) if not c.passed), None)
-    except Exception as error:  # It says nothing of the kernel, and must not cost the start.
-        logger.warning(
-            "the kernel for %s is in use unchecked, as the check itself failed (%s); %s",
-            *(operation, describe(error), _REPORT),
-        )
+    except Exception as error:  # It says nothing of the kernel, so it need not cost the start.
+        trouble = f"the kernel for {operation} could not be checked ({describe(error)})"
+        if strict:
+            raise FlashjaxError(
+                f"{trouble}; set kernels to auto to go on, and {_REPORT}"
+            ) from error
+        logger.warning("%s, and is in use unchecked; %s", trouble, _REPORT)
         return {}
     return {operation: f"{failed.name}: {failed.detail}" if failed else None}
+
+
+def _require_a_working_device(operation: Operation, fault: str | None, path: Path | None) -> None:
+    """After an illegal address, every later call to a GPU fails."""
+    try:
+        jax.device_get(jax.device_put(1) + 1)
+    except Exception as error:
+        cure = (
+            "start again, and auto will use its reference" if fault and path else "use xla kernels"
+        )
+        raise FlashjaxError(
+            f"checking the kernel for {operation} left the device unusable "
+            f"({fault or describe(error)}); {cure}, and {_REPORT}"
+        ) from error
 
 
 def _file_for(config: ModelConfig, numerics: Numerics) -> Path | None:
