@@ -78,6 +78,15 @@ def test_another_template_or_another_reply_is_located(demo):
     assert "at token 3 of the reply" in in_reply
 
 
+def test_a_reply_that_can_hardly_be_followed_does_not_pass(demo):
+    recording = read_recording(FORMAT_1)
+    (short,) = recording.replies = recording.replies[:1]
+    short.positions[1].token, short.positions[1].bytes_ = "\ufffd", None
+    passed, detail = results(demo, recording)["short"]
+    assert passed is None
+    assert "the last 33 tokens are left out" in detail
+
+
 def test_the_releases_prompts_pass_its_limits(demo):
     tokenizer = demo._requests.tokenizer
     prompts = list(prompts_for(RELEASE, tokenizer))

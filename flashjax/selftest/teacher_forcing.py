@@ -86,7 +86,11 @@ def _check(llm: LLM, reply: Reply, ids: dict[bytes, int], sees: bool) -> tuple[b
     if request.fault:
         raise FlashjaxError(str(request.fault))
     gaps = [_gap(*pair, ids) for pair in zip(positions, request.logprobs, strict=False)]
-    return _verdict(reply, request.prompt_length, gaps)
+    passed, detail = _verdict(reply, request.prompt_length, gaps)
+    if left_out := len(reply.positions) - len(gaps):
+        unknown = reply.positions[len(gaps)].token
+        detail += f"; the last {left_out} tokens are left out, as {unknown!a} names none of ours"
+    return None if passed and left_out > len(gaps) else passed, detail
 
 
 def _gap(theirs: Position, ours: Logprobs, ids: dict[bytes, int]) -> Gap:
