@@ -38,6 +38,7 @@ def start_jax(options: Options) -> Backend:
     if not backends_are_initialized():
         _configure_devices(options)
     if options.nnodes > 1:
+        platforms.refuse_without_plugin(options.device)  # Before a wait that may take an hour.
         _join(options)
     platforms.start(options.device)
     if (joined := hosts_of(options)) and joined.met:

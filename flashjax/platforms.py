@@ -46,6 +46,12 @@ def start(device: str) -> None:
             jax.config.update("jax_platforms", "cpu")
 
 
+def refuse_without_plugin(device: str) -> None:
+    """As much as can be told without starting JAX."""
+    if device == "gpu" and not _plugins():
+        raise FlashjaxError(f"device is gpu, but {_missing_extra() or _no_gpu()}")
+
+
 def platform_for(device: str) -> str:
     """The one that JAX has started on, if `device` allows it."""
     platform = jax.default_backend()
@@ -67,13 +73,9 @@ def unused_gpu() -> str | None:
     """The cause and the fix, if there are signs of a GPU and JAX is on the CPU unasked."""
     if jax.default_backend() != "cpu" or (jax.config.jax_platforms == "cpu" and not _failures):
         return None
-    plugins, present = _plugins(), [extra for extra in _GPUS if _has_gpu(extra)]
-    for extra in present:
-        if not any(extra in plugin for plugin in plugins) and not _failures:
-            return (
-                f"this machine has an {_GPUS[extra][0]} GPU and JAX has no plugin for it; install "
-                f"flashjax with its {extra} extra (`uv run --extra {extra}` in a clone)"
-            )
+    plugins, present = _plugins(), any(map(_has_gpu, _GPUS))
+    if not _failures and (reason := _missing_extra()):
+        return reason
     if not (plugins or _failures):
         return None
     cause = f" ({'; '.join(_failures)})" if _failures else ""
@@ -101,6 +103,16 @@ def package_versions() -> str:
         d.name: d.version for d in metadata.distributions() if (d.name or "").startswith(prefixes)
     }
     return ", ".join(f"{name} {version}" for name, version in sorted(found.items()))
+
+
+def _missing_extra() -> str | None:
+    for extra, (vendor, _) in _GPUS.items():
+        if _has_gpu(extra) and not any(extra in plugin for plugin in _plugins()):
+            return (
+                f"this machine has an {vendor} GPU and JAX has no plugin for it; install "
+                f"flashjax with its {extra} extra (`uv run --extra {extra}` in a clone)"
+            )
+    return None
 
 
 def _no_gpu() -> str:

@@ -90,6 +90,8 @@ def test_a_gpu_without_its_extra_is_pointed_out(monkeypatch, caplog, extra):
     assert "not in use" not in caplog.text
     with pytest.raises(FlashjaxError, match="device is gpu, but JAX finds none"):
         device.start_jax(Options(device="gpu"))
+    with pytest.raises(FlashjaxError, match="device is gpu, but JAX finds none"):
+        device.start_jax(Options(device="gpu", nnodes=2, data_parallel_size=2))
     monkeypatch.setattr(platforms, "_has_gpu", lambda name: name == extra)
     device.start_jax(Options())
     assert f"--extra {extra}" in caplog.text

@@ -181,6 +181,10 @@ def _doubts(content: dict[str, Any], config: ModelConfig) -> Iterator[str]:
             f"has keys that flashjax does not know, and ignores: {', '.join(unknown[:20])}; "
             "if they change the model, its answers are wrong"
         )
+    for name in _TOP_LEVEL:
+        top, inner = content.get(name), content["text_config"].get(name)
+        if None not in (top, inner) and top != inner:
+            yield f"has another {name} in text_config; the one at the top is used"
     given = content.keys() | content["text_config"].keys()
     if not given & {"rope_scaling", "rope_parameters"}:
         yield "has no rope_scaling, so YaRN is off; add it, or set it to null if that is right"

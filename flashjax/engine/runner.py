@@ -96,7 +96,7 @@ class Runner:
         """Compile everything that a step can call. Only what is cheap on padding is run."""
         drafting, images, mesh = self._drafting, self._images, self._mesh
         draft_sizes = drafting.sizes if drafting else []
-        steps = len(self.sizes) + len(self._head.sizes) + len(draft_sizes) + 1
+        steps = len(self.sizes) + len(self._head.sizes) + len(draft_sizes)
         self._compile_layers()
         with progress("Warming up", steps) as advance:
             carries = []
@@ -118,9 +118,8 @@ class Runner:
                 self.cache, draft = drafting(self.cache, [], verdict, size)
                 mesh.fetch((draft.tokens, draft.confidence))
                 advance(1)
-            if images:
-                images.warm_up(carries)
-            advance(1)
+        if images:
+            images.warm_up(carries)
         self._sampler.warm_up()
         if self.layout.num_snapshots:
             copies = [WindowCopy(0, 0, 0, saves) for saves in (True, False)]

@@ -17,6 +17,7 @@ from flashjax.inputs.images import Grid, Span
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.model.vision import Aligner, Patches, VisionTower
+from flashjax.report import progress
 from pallas_kernels.backend import Backend
 from sharding.layout import EVERY
 from sharding.mesh import Everywhere, Mesh, per_rank
@@ -79,7 +80,9 @@ class ImageEncoder:
     def warm_up(self, carries: Sequence[Carry]) -> None:
         """The tower is only compiled. On a CPU, one large image takes minutes."""
         mesh, numerics = self._mesh, self._model.numerics
-        compile_at_once([each for size in self.sizes for each in self._lowered(size)])
+        lowered = [each for size in self.sizes for each in self._lowered(size)]
+        with progress("Compiling the vision tower", len(lowered)) as advance:
+            compile_at_once(lowered, advance)
         shape = mesh.size * self._config.max_image_tokens, self._model.config.hidden_size
         vectors = jnp.zeros(shape, numerics.dtype, device=mesh.sharding(jax.P()))
         for carry in carries:
