@@ -8,11 +8,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import numpy as np
 import pytest
 from conformance import SMALL_ENGINE, TINY
 
 from flashjax import LLM, FlashjaxError, compile_cache, device, platforms, report
 from flashjax.options import Options
+from pallas_kernels.router import route
+from pallas_kernels.router.reference import Routing
 from sharding.mesh import ONE_DEVICE
 
 # As JAX's CUDA plugin does with no driver, and as its client does with no usable GPU.
@@ -179,6 +182,17 @@ def test_hosts_autotune_apart_or_else_keep_no_compiled_code(monkeypatch, tensor,
     compile_cache.set_up(options, on_gpu=True)
     assert ("shard_autotuning=false" in os.environ["XLA_FLAGS"]) == apart
     assert updates.get("jax_enable_compilation_cache", True) == apart
+
+
+def test_a_kernels_compiled_form_does_not_name_the_install():
+    compile_cache.set_up(Options(), on_gpu=False)
+    gpu = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
+    routing = Routing(np.ones((1, 8), "f4"), *np.ones((2, 8), "f4"), *np.ones((2, 1), bool))
+    choose = jax.jit(lambda routing: route(routing, 2, 1.0, device.Backend("pallas", "gpu")))
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=gpu)):
+        text = choose.trace(routing).lower(lowering_platforms=("cuda",)).as_text()
+    assert "pallas_kernels/router/gpu.py" in text
+    assert "/pallas_kernels/" not in text
 
 
 def test_the_compile_cache_drops_what_was_used_least_recently(tmp_path):
