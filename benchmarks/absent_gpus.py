@@ -78,4 +78,5 @@ class AbstractRelease:
         with self.on_its_gpus():
             embedding = forward._embedding, cache.page_table, batch.tokens
             carry = self.by_rank(jax.eval_shape(forward._embed, *embedding)[1])
-            return half.run.lower(half.calls, half.weights, cache, carry, batch)
+            (lower,) = half.executables(cache, carry, batch)
+            return lower()

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import gc
-import os
 import signal
 import socket
 import sys
@@ -14,13 +13,13 @@ from collections.abc import Callable, Generator
 import uvicorn
 
 from flashjax.api import LLM
-from flashjax.checkpoint.hub import abandon_downloads
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.report import logger
 from serving.app import create_app
 from serving.served import warm_up_inputs
 from serving.service import Service
 from serving.settings import Settings
+from sharding.hosts import exit_abruptly
 
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, so that none is closed as a request is being sent.
@@ -117,9 +116,8 @@ def serve(
     server.run([listener])
     if server.died:
         logger.error("error: exiting, as the engine has died")
-        os._exit(1)  # An orderly exit would wait for the device, and tell other hosts all is well.
+        exit_abruptly(1)  # An orderly exit would tell the other hosts that all is well.
     if any(thread.name in ("loading", "engine") for thread in threading.enumerate()):
         if server.loaded.done() and (error := server.loaded.exception()):
             raise error
-        abandon_downloads()
-        os._exit(0)  # Neither a compile nor a stuck step can be interrupted.
+        exit_abruptly(0)  # Neither a compile nor a stuck step can be interrupted.

@@ -22,7 +22,7 @@ _logger = logging.getLogger("flashjax")
 _GOODBYE = "goodbye"
 
 before_abrupt_exit: list[Callable[[], None]] = []
-"""Called if this host has to exit without unwinding."""
+"""What `exit_abruptly` calls first."""
 
 
 @functools.cache
@@ -112,7 +112,7 @@ class Hosts:
             self._leaving = True
             self.send(_GOODBYE)
         elif not self._leaving:  # JAX would wait for the others, and they for this one.
-            _exit_with_failure()
+            exit_abruptly(1)
 
     def _listen(self, other: int) -> None:
         try:
@@ -133,12 +133,13 @@ def _lost(rank: int) -> NoReturn:
     _logger.error(
         "error: the host with --node-rank %d was lost; see its log, and restart all", rank
     )
-    _exit_with_failure()
+    exit_abruptly(1)
 
 
-def _exit_with_failure() -> NoReturn:
+def exit_abruptly(status: int) -> NoReturn:
+    """Without unwinding, and without waiting for the device or the other hosts."""
     try:
         for clean_up in before_abrupt_exit:
             clean_up()
     finally:
-        os._exit(1)
+        os._exit(status)

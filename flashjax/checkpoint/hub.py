@@ -29,7 +29,7 @@ from sharding import hosts
 _DOWNLOADS = 8  # At a time.
 _PARTIAL, _THREAD = ".incomplete", "download"
 _SPARE_BYTES = 2**24
-_POLL_SECONDS = 0.2
+_OPENING_SECONDS = 0.2
 _running: set[threading.Event] = set()  # Each download's signal to stop.
 
 
@@ -125,13 +125,12 @@ class Repository:
             ) from error
 
 
-def abandon_downloads() -> None:
-    """For a process that is about to exit without unwinding."""
+def _abandon_all() -> None:
     if _running:
         _abandon(list(_running))
 
 
-hosts.before_abrupt_exit.append(abandon_downloads)
+hosts.before_abrupt_exit.append(_abandon_all)
 
 
 class _Stopped(Exception):
@@ -142,7 +141,7 @@ def _abandon(stops: list[threading.Event]) -> None:
     for stop in stops:
         stop.set()
     abort_xet_session()  # Xet's downloads ignore what a bar raises.
-    time.sleep(_POLL_SECONDS)  # For a file that is just being opened.
+    time.sleep(_OPENING_SECONDS)  # For a file that is just being opened.
     for file in psutil.Process().open_files():  # A download that has stalled never unwinds.
         if file.path.endswith(_PARTIAL) and Path(file.path).parent.name == "blobs":
             Path(file.path).unlink(missing_ok=True)

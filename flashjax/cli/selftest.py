@@ -62,10 +62,8 @@ def _record(
 
     require(url.startswith(("http://", "https://")), "--record", url, "an http or https URL")
     require((key or "").isprintable(), "--api-key", "hidden", "printable text")
-    client, folder = (
-        Client(url, "/v1/chat/completions", key),
-        Source(model, options.revision).folder,
-    )
+    client = Client(url, "/v1/chat/completions", key)
+    folder = Source(model, options.revision).folder
     if name is None:
         served = client.models()
         name = model if model in served else served[0]

@@ -71,7 +71,7 @@ def compare(operation: Operation, config: ModelConfig, numerics: Numerics) -> It
                 continue
             if not is_reference:
                 standard = jit_case(case, backend.reference)
-            elif case.plain and operation == "experts":
+            elif case.plain:
                 standard = jax.jit(case.plain)
             else:
                 return

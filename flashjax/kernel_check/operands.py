@@ -39,7 +39,7 @@ class Case(NamedTuple):
     error: Callable[[Any, Any], float] = relative_error  # Of the first turn's result and XLA's.
     in_float32: bool = False  # Nothing is rounded to the activations' type.
     in_place: bool = False  # The last result is the first operand, updated.
-    plain: Callable[..., Any] | None = None  # A simpler form, against which to check XLA's.
+    plain: Callable[..., Any] | None = None  # A simpler form, against which to check the reference.
 
 
 class Operands:

@@ -18,7 +18,6 @@ from pallas_kernels.attention.common import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.deferred import Deferred
 from pallas_kernels.dense import dense_product, dense_products
-from pallas_kernels.dense.reference import product
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.experts.common import ExpertWeights
 from pallas_kernels.experts.reference import float_experts
@@ -76,10 +75,6 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
     def run(x: Deferred, weights: Sequence[Packed], backend: Backend) -> list[Array]:
         return [each.value() for each in dense_products(x, weights, backend, result_type)]
 
-    def plain(x: Deferred, weights: Sequence[Packed]) -> list[Array]:
-        grouped = x.value().reshape(tokens, groups, inner)
-        return [product(grouped, weight).astype(result_type) for weight in weights]
-
     x = Deferred.of(make.normal(tokens, groups * inner))
     if after:
         earlier = functools.partial(dense_products, backend=make.numerics.backend, dtype=dtype)
@@ -91,7 +86,7 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
     copies = make.copies(lambda: [make.fp8(height, inner) for height in heights])
     shape = f"{'+'.join(map(str, heights))} x {inner}" + f" in {groups} groups" * (groups > 1)
     work = Work(size_of(copies[0]), 2 * tokens * sum(heights) * inner)
-    return Case(shape, run, [(x, each) for each in copies], work, size_of(copies), plain=plain)
+    return Case(shape, run, [(x, each) for each in copies], work, size_of(copies))
 
 
 def _head(make: Operands, tokens: int) -> Case:
