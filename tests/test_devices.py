@@ -109,6 +109,10 @@ def test_the_image_asks_for_a_gpu_and_for_the_jax_that_is_tested(monkeypatch, ca
     monkeypatch.setenv(*re.search(r"(FLASHJAX_DEVICE)=(\w+)", dockerfile).groups())
     assert main(["generate", "a"]) == 2
     assert "device is gpu, but" in capsys.readouterr().err
+    # A command that runs no engine does not take the variable for an engine's flag.
+    monkeypatch.setattr("flashjax.bench.client.Client._fetch", lambda *_: {"data": []})
+    assert main(["bench", "serve"]) == 2
+    assert "cannot list the models" in capsys.readouterr().err
 
 
 def test_a_cpu_needs_no_triton_back_end():

@@ -60,9 +60,7 @@ def kernels(
         raise FlashjaxError("--plot draws only timings; leave it out with --tune or --offline")
     sizes = sorted(set(batch_size or (1, 4096 if offline else 256)))
     if offline:
-        others = dataclasses.replace(
-            options, device="auto", tensor_parallel_size=1, nnodes=1, node_rank=0
-        )
+        others = dataclasses.replace(options, tensor_parallel_size=1, nnodes=1, node_rank=0)
         if tune or operations or input_len != _KEYS or others != DEFAULT_OPTIONS:
             raise FlashjaxError(
                 "--offline compiles a whole step, and takes only --model, --preset, --target, "

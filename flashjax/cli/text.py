@@ -41,7 +41,10 @@ class _SamplingFlags(SamplingParams):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptionFlags(Options):
-    device: Annotated[Literal["auto", "gpu", "cpu"], Parameter(env_var="FLASHJAX_DEVICE")] = "auto"
+    # Not compared: commands ask whether a flag was given, and this may come from the environment.
+    device: Annotated[Literal["auto", "gpu", "cpu"], Parameter(env_var="FLASHJAX_DEVICE")] = (
+        dataclasses.field(default="auto", compare=False)
+    )
     """auto takes a GPU if one works, and warns if it does not. With gpu, that is an error."""
 
     tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
