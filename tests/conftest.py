@@ -20,7 +20,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
-import tiers  # noqa: E402
 from conformance import DEMO_ENGINE, FEATURES, SMALL_ENGINE, TINY  # noqa: E402
 from jax.experimental import pallas as pl  # noqa: E402
 
@@ -44,10 +43,19 @@ def pytest_cmdline_main(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if tiers.is_in(tiers.EXHAUSTIVE, item.name):
-            item.add_marker(pytest.mark.exhaustive)
-        if tiers.is_in(tiers.SLOW + tiers.EXHAUSTIVE, item.name):
-            item.add_marker(pytest.mark.slow)
+        for tier in "slow", "exhaustive":
+            if any(_applies(mark, item) for mark in item.iter_markers(f"{tier}_if")):
+                item.add_marker(tier)
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker("slow")
+
+
+def _applies(mark, item):
+    """Each keyword names a parameter or a fixture's, and gives its value or a list of them."""
+    return all(
+        item.callspec.params[name] in (wanted if isinstance(wanted, list) else [wanted])
+        for name, wanted in mark.kwargs.items()
+    )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,11 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
+# `pytest -m gpu` runs without these.
+pytest.importorskip("anthropic")
+pytest.importorskip("openai")
 import anthropic
 import openai
 import requests

@@ -6,12 +6,11 @@ import subprocess
 import sys
 
 import pytest
+import servers
 
 from flashjax import FlashjaxError
-
-servers = pytest.importorskip("servers")
-from serving.batch import run_batch  # noqa: E402
-from serving.settings import Settings  # noqa: E402
+from serving.batch import run_batch
+from serving.settings import Settings
 
 
 def line(number, **changes):
@@ -119,7 +118,7 @@ def test_other_files_are_left_alone(run, tmp_path):
             run(CLEAN)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_command_is_resumed(tmp_path):
     (source := tmp_path / "in").write_text("\n".join(map(line, range(400))), encoding="utf-8")
     sizes = "--max-num-batched-tokens=32 --max-num-seqs=8 --max-model-len=4096 --num-pages=128"

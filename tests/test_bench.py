@@ -34,7 +34,8 @@ from flashjax.engine.scheduler import Limits
 from flashjax.loading import Loader
 from flashjax.options import Options
 
-main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
+pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
+from flashjax.cli.main import main
 
 ENGINE = ["--model", str(TINY)] + [f"--{k.replace('_', '-')}={v}" for k, v in SMALL_ENGINE.items()]
 SHORT = ["--input-len", "16", "--output-len", "3"]
@@ -174,6 +175,7 @@ def test_the_wait_for_a_step_counts_but_not_the_wait_for_a_place(fake, llm, monk
     assert times == [(0, 1, 3), (0.25, 2, 4), (3, 4, 6), (20, 21, 23)]
 
 
+@pytest.mark.slow
 def test_a_prefix_is_shared_within_a_run_and_never_between_runs(featured):
     llm, workload = featured(), load(3, input_len=16, prefix_len=16, max_concurrency=1)
     for _ in range(2):
@@ -326,6 +328,7 @@ def url(llm):
         yield client.url
 
 
+@pytest.mark.slow
 def test_against_the_real_server(url, capsys, known_ceilings, tmp_path):
     command = ["bench", "serve", "--base-url", url, *SHORT, "--num-prompts", "2"]
     assert main(command) == 2

@@ -37,7 +37,8 @@ from pallas_kernels.router import gpu as gpu_router
 from pallas_kernels.tiles import Site, Tile
 from sharding.layout import Layout
 
-main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
+pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
+from flashjax.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 FORMAT_1, H100 = ROOT / "tests/data/tiles-format-1.json", "NVIDIA H100 80GB HBM3"

@@ -1,4 +1,3 @@
-import importlib
 import json
 
 import pytest
@@ -8,10 +7,13 @@ import flashjax
 from flashjax.engine.request import Outcome
 from flashjax.inputs.tokenizer import read_tokenizer
 
-recipe = pytest.importorskip("deepseek_recipe")  # `pytest -m gpu` runs without it.
+pytest.importorskip("deepseek_recipe")
+import deepseek_recipe as recipe  # `pytest -m gpu` runs without it.
+
+from flashjax.inputs.chat import ChatTemplate
 
 TOKENIZER = read_tokenizer(TINY / "tokenizer.json")
-TEMPLATE = importlib.import_module("flashjax.inputs.chat").ChatTemplate(TOKENIZER, 759)
+TEMPLATE = ChatTemplate(TOKENIZER, 759)
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
 

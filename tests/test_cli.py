@@ -13,7 +13,8 @@ from conformance import CASES, PICTURES, SMALL_ENGINE, TINY, greedy
 
 from flashjax.kernel_check.operations import OPERATIONS
 
-main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
+pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
+from flashjax.cli.main import main
 
 ROOT, SHORT = Path(__file__).parents[1], CASES["short"]
 ENGINE = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_ENGINE.items()]
@@ -122,6 +123,7 @@ def test_help_does_not_import_jax():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.exhaustive_if(source="git")
 def test_an_installed_copy_runs_from_another_folder(tmp_path, source):
     if not (uv := shutil.which("uv") or os.environ.get("UV")) or not (ROOT / ".git").exists():
         pytest.skip("needs uv and a git checkout")

@@ -42,6 +42,8 @@ def together(module):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
+@pytest.mark.slow_if(backend="pallas")
+@pytest.mark.slow_if(backend="xla", case=["odd", "long"])
 def test_exact_logits(engine, kernels, case):
     logits = engine(**FEW_SIZES, kernels=kernels).logits(CASES[case]["input_ids"])
     assert logits.dtype == np.float32
@@ -49,6 +51,7 @@ def test_exact_logits(engine, kernels, case):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
+@pytest.mark.slow_if(backend=["pallas", "xla"])
 def test_greedy_text(engine, kernels, case):
     wanted = CASES[case]
     llm = engine(**FEW_SIZES, kernels=kernels)
@@ -59,6 +62,9 @@ def test_greedy_text(engine, kernels, case):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
+@pytest.mark.slow_if(backend=["pallas", "xla"])
+@pytest.mark.slow_if(case="odd")
+@pytest.mark.exhaustive_if(backend=["pallas", "xla"], case=["odd", "long"])
 def test_packed_cache(engine, kernels, case):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
@@ -71,6 +77,7 @@ def test_plain_module_exact(platform):
         assert_close(logits, expected(f"exact/{case}")["logits"])
 
 
+@pytest.mark.slow
 def test_plain_module_rounds_like_the_packed_cache():
     module = flashjax.load(TINY, dtype="float32", kv_cache_dtype="packed")
     for case, logits in zip(TEXT_CASES, together(module), strict=True):
@@ -110,6 +117,8 @@ def test_float_weights_give_the_same_logits_and_a_true_gradient():
     assert (moved[0] - moved[1]) / (2 * step) == pytest.approx(length, rel=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
 def test_bfloat16_sublayer_by_sublayer(backend):
     """Each is fed the reference's own input, through the cache format and kernels of the engine."""
     trace = expected("native/odd")
@@ -149,6 +158,7 @@ def test_bfloat16_sublayer_by_sublayer(backend):
         assert error(output, f"layers.{layer}.ffn_out") < 0.07
 
 
+@pytest.mark.slow
 def test_bfloat16_logits(engine, platform):
     llm = engine(dtype="bfloat16", kv_cache_dtype="packed", kernels="auto")
     wanted = expected("native/odd")

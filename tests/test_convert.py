@@ -69,6 +69,7 @@ def test_a_converted_checkpoint_is_saved_with_its_tables_on_disk(converted, tmp_
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(8, marks=pytest.mark.mesh)])
+@pytest.mark.slow_if(devices=1)
 def test_orbax_itself_restores_it_onto_a_mesh(converted, devices):
     import orbax.checkpoint as ocp
 
@@ -123,6 +124,7 @@ def test_damage_is_found(converted, tmp_path):
 
 
 @pytest.mark.parametrize("to", ["orbax", "hf"])
+@pytest.mark.slow_if(to="orbax")
 def test_a_full_disk_is_recovered_from(converted, tmp_path, monkeypatch, to):
     source, before = (SOURCE if to == "orbax" else str(converted)), files(TINY)
     for room in 0, 1_000_000, 4_000_000, None:

@@ -302,6 +302,7 @@ def test_the_array_of_files_is_the_files_themselves(checkpoint):
 
 
 @pytest.mark.parametrize("read_ahead", [False, True])
+@pytest.mark.slow
 def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, monkeypatch, read_ahead):
     if read_ahead:
         monkeypatch.setattr("flashjax.loading.TABLE_SHARE", 0)

@@ -27,6 +27,7 @@ def test_it_is_small_and_has_every_part(demo):
 @pytest.mark.parametrize(
     "task", ["product", "colour", "recall", "weather", "in_json", "anything_else"]
 )
+@pytest.mark.slow_if(task=["recall", "weather", "anything_else", "in_json"])
 def test_each_task(demo, task):
     chats = graded_tasks(demo._requests.config)[task]
     direct, _ = grade(demo, chats, False, SEEDS)

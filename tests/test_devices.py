@@ -101,7 +101,9 @@ def test_a_gpu_without_its_extra_is_pointed_out(monkeypatch, caplog, extra):
 
 
 def test_the_image_asks_for_a_gpu_and_for_the_jax_that_is_tested(monkeypatch, capsys):
-    main = pytest.importorskip("flashjax.cli.main").main
+    pytest.importorskip("cyclopts")
+    from flashjax.cli.main import main
+
     root = Path(__file__).parents[1]
     dockerfile = (root / "Dockerfile").read_text()
     version = re.search("ARG JAX=(.*)", dockerfile)[1]

@@ -24,6 +24,7 @@ def test_the_readmes_first_command():
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/features.md", "docs/research.md", "docs/checkpoints.md"]
 )
+@pytest.mark.exhaustive
 def test_a_pages_python(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
@@ -32,6 +33,7 @@ def test_a_pages_python(page, tmp_path):
     subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=tmp_path, check=True)
 
 
+@pytest.mark.exhaustive
 def test_the_notebook():
     import nbclient
     import nbformat

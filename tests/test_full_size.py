@@ -39,9 +39,9 @@ def test_the_launches_of_a_decoded_token():
     assert not step["outside_command_buffers"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
 @pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp"])
+@pytest.mark.exhaustive
 def test_a_step_fits_and_gathers_only_activations(machine, kind):
     step = run_benchmark("benchmarks/full_size.py", f"{machine}-{kind}")
     assert step["max_model_len"] == 1_048_576

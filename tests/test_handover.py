@@ -24,8 +24,6 @@ from conformance import (
     prompt_of,
     random_tokens,
 )
-
-pytest.importorskip("openai")
 from servers import (
     ASK,
     CHAT,

@@ -1,13 +1,12 @@
 """No schema or regex that a client can send ends the process."""
 
 import pytest
+import servers
 from conformance import greedy
 
 from flashjax import FlashjaxError
 from flashjax.inputs import sandbox
 from flashjax.inputs.grammars import Tool, ToolUse, grammar_for
-
-servers = pytest.importorskip("servers")
 
 
 def chain(length, link):

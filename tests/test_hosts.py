@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
+import servers
 from conformance import CASES, FEATURES, SMALL_ENGINE, TINY, random_tokens
 
-servers = pytest.importorskip("servers")
 pytestmark = pytest.mark.slow
 
 

@@ -19,9 +19,12 @@ import flashjax
 from flashjax import LLM, FlashjaxError
 from flashjax.checkpoint.source import Source
 
-constants = pytest.importorskip("huggingface_hub.constants")
-filelock = pytest.importorskip("filelock")
-wait_until = pytest.importorskip("servers").wait_until
+pytest.importorskip("huggingface_hub")
+from huggingface_hub import constants
+
+pytest.importorskip("filelock")
+import filelock
+from servers import wait_until
 
 NAME, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
 SHARD = "model-00002-of-00003.safetensors"

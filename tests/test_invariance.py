@@ -32,6 +32,7 @@ from flashjax.model.paged import Tokens
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 15, 16, 17, 31])
+@pytest.mark.slow_if(chunk=[2, 15, 16])
 def test_any_chunk_size(engine, chunk):
     logits = engine(max_num_batched_tokens=chunk).logits(CASES["long"]["input_ids"])
     assert_close(logits, expected("exact/long")["logits"])
@@ -131,6 +132,8 @@ def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
 
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])
+@pytest.mark.slow_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend="pallas", cache="float32")
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]

@@ -65,6 +65,7 @@ def test_dense_product(tokens, kind, groups, backend):
         (150, 256, 384, "bfloat16", 1e-2),  # The prefill tiles.
     ],
 )
+@pytest.mark.slow_if(backend="pallas", dtype="bfloat16")
 def test_routed_experts(backend, tokens, hidden, width, dtype, tolerance):
     rng, experts, limit = np.random.default_rng(tokens), 6, 2.5
     shapes = [(experts, width, hidden)] * 2 + [(experts, hidden, width)]
@@ -114,6 +115,7 @@ def best(scores, k):
     ("keys_as", "heads", "width", "dtype"),
     [("mxfp4", 32, 128, "bfloat16"), ("mxfp4", 3, 96, "float32"), ("floats", 6, 32, "float32")],
 )
+@pytest.mark.slow_if(backend="pallas")
 def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkeypatch):
     """Small whole numbers make every score exact, and give plenty of ties."""
     for name, value in {"FIRST_SPAN": 32, "SPAN_GROWTH": 4, "TILE_ROWS": 8}.items():

@@ -145,6 +145,7 @@ def test_after_a_restart_the_logits_and_the_drafts_are_a_cold_runs(
     assert_close(np.array([draft.logits for *_, draft in drafts_seen]), np.array(drafts))
 
 
+@pytest.mark.slow
 def test_a_preempted_request_resumes_from_the_host(llm, monkeypatch):
     server, starts = start(kv_offloading_size=1), []
     prompts, params = (

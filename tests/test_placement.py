@@ -78,6 +78,7 @@ def test_the_releases_shards():
 
 
 @pytest.mark.parametrize("gpu", ["h100", "gb200", "mi355x"])
+@pytest.mark.slow
 def test_a_plan_for_each_gpu(gpu):
     text = report(RELEASE, "org/model", gpu, 8)
     assert "estimate, not measured" in text
@@ -86,6 +87,7 @@ def test_a_plan_for_each_gpu(gpu):
     assert ("--nnodes 2" in text) == (gpu == "gb200")
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_says_what_would():
     with pytest.raises(FlashjaxError, match="does not fit in 2 x H200; use --count 4"):
         report(RELEASE, "m", "h200", 2)

@@ -143,7 +143,7 @@ def test_no_page_is_shared_from_a_different_image_on(llm, featured):
 
 @pytest.mark.parametrize(
     "options",
-    [{"thinking": False}, {}, pytest.param({"tools": TOOLS}, marks=pytest.mark.slow)],
+    [{"thinking": False}, {}, pytest.param({"tools": TOOLS}, marks=pytest.mark.exhaustive)],
     ids=["thinking off", "thinking on", "with tools"],
 )
 def test_the_next_turn_of_a_chat_hits(engine, featured, options):

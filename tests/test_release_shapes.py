@@ -179,6 +179,7 @@ def abstract_step(backend, tokens, pages, fused):
 
 
 @pytest.mark.parametrize("pages", [2**18 + 1, 2**19 + 1, 2**22, 2**22 + 1])
+@pytest.mark.slow
 def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
     """As bytes, the keys of these pools would be 2 to 4 GiB. The largest would fill an MI355X."""
     seen, wanted = [], pages
@@ -194,6 +195,7 @@ def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
     assert (pages * 64, 16) in seen
 
 
+@pytest.mark.slow
 def test_moving_state_copies_neither_a_pool_nor_a_ring():
     layout = CacheLayout(RELEASE, True, 64, 2**20, 256, MILLION, drafts=True)
     assert layout.bytes_per_window == 43 * 128 * 528 + 3 * 2 * 512 * 4
@@ -222,6 +224,7 @@ def test_a_kernel_refuses_an_operand_that_would_overflow():
         )
 
 
+@pytest.mark.slow
 def test_a_long_chunk_at_a_million_tokens_has_bounded_scratch_and_copies_no_pool():
     """Layer 20 scans every key and ranks the blocks; layer 24 scores candidates."""
     backend = Backend("xla", jax.default_backend())

@@ -32,6 +32,7 @@ def test_saving_a_packed_module_writes_the_same_bytes(tmp_path, engram):
         assert (tmp_path / name).read_bytes() == (TINY / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_float_weights_are_packed_again(tmp_path):
     module = flashjax.load(TINY, dequantize=True)
     module.layers[0].ffn.experts.w1.weight[3] *= 2

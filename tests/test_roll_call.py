@@ -4,10 +4,9 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import servers
 
 from sharding.roll_call import roll_call
-
-servers = pytest.importorskip("servers")
 
 
 def test_all_go_on_once_the_last_has_come_whatever_else_connects(caplog):

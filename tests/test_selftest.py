@@ -13,12 +13,13 @@ from flashjax.checkpoint.source import local_folder
 from flashjax.config import RELEASE
 from flashjax.selftest.prompts import prompts_for
 
-main = pytest.importorskip("flashjax.cli.main").main  # `pytest -m gpu` runs without its parser.
-from servers import flags_for, serving  # noqa: E402
+pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
+from servers import flags_for, serving
 
-from flashjax.bench.client import Refused  # noqa: E402
-from flashjax.selftest.recording import read_recording, record  # noqa: E402
-from flashjax.selftest.teacher_forcing import recorded_checks  # noqa: E402
+from flashjax.bench.client import Refused
+from flashjax.cli.main import main
+from flashjax.selftest.recording import read_recording, record
+from flashjax.selftest.teacher_forcing import recorded_checks
 
 FORMAT_1 = DATA / "recording-format-1.json"
 NAMES = ["short", "past the window", "past the top-k", "past the candidate pool"]

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import servers
 
-servers = pytest.importorskip("servers")
 pytestmark = pytest.mark.slow
 
 
@@ -19,6 +19,7 @@ def run(*command, **options):
     return done.stdout
 
 
+@pytest.mark.exhaustive
 def test_schemathesis_finds_no_server_error(demo, tmp_path):
     with servers.serving(demo) as server:
         run(
@@ -31,6 +32,7 @@ def test_schemathesis_finds_no_server_error(demo, tmp_path):
         assert server.get("/health").status_code == 200
 
 
+@pytest.mark.exhaustive
 def test_lm_eval(demo, tmp_path):
     if not (uv := shutil.which("uv") or os.environ.get("UV")):
         pytest.skip("needs uv")
@@ -71,6 +73,7 @@ def test_lm_eval(demo, tmp_path):
     assert results["written"]["exact_match,none"] == results["chosen"]["acc,none"] == 1
 
 
+@pytest.mark.exhaustive
 def test_a_heavy_load_loses_nothing_and_compiles_nothing():
     from benchmarks.server_load import demo_server, run_load
 

@@ -18,18 +18,19 @@ import pytest
 from conformance import assert_idle, greedy
 from PIL import Image
 
-openai = pytest.importorskip("openai")
-from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, Client, serving, wait_until  # noqa: E402
+pytest.importorskip("openai")
+import openai
+from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, Client, serving, wait_until
 
-from flashjax.config import RELEASE  # noqa: E402
-from flashjax.engine.ranks import Ranks  # noqa: E402
-from flashjax.engine.replay import Replay  # noqa: E402
-from flashjax.engine.request import Request  # noqa: E402
-from flashjax.engine.residency import Residency  # noqa: E402
-from flashjax.engine.scheduler import Limits, Scheduler  # noqa: E402
-from serving.flags import ServeOptions, VllmFlags  # noqa: E402
-from serving.metrics import Metrics, Timeline  # noqa: E402
-from serving.server import listen  # noqa: E402
+from flashjax.config import RELEASE
+from flashjax.engine.ranks import Ranks
+from flashjax.engine.replay import Replay
+from flashjax.engine.request import Request
+from flashjax.engine.residency import Residency
+from flashjax.engine.scheduler import Limits, Scheduler
+from serving.flags import ServeOptions, VllmFlags
+from serving.metrics import Metrics, Timeline
+from serving.server import listen
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
 

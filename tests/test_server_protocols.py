@@ -8,8 +8,10 @@ import pytest
 from conformance import CASES, assert_close, expected, log_softmax, messages_of
 from PIL import Image
 
-anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
-from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, RESPONSES, script, serving  # noqa: E402
+pytest.importorskip("anthropic")
+pytest.importorskip("openai")
+import anthropic
+from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, RESPONSES, script, serving
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_weather", "description": "Get the weather.", "parameters": SCHEMA}

@@ -136,6 +136,7 @@ def test_the_state_after_any_number_of_accepted_drafts(
     )
 
 
+@pytest.mark.slow
 def test_drafts_after_a_hit_and_after_a_preemption_equal_a_cold_runs(featured, drafts_seen):
     prompt, params = prompt_of("long"), greedy(16)
 
@@ -160,6 +161,7 @@ def test_drafts_after_a_hit_and_after_a_preemption_equal_a_cold_runs(featured, d
     assert_close(after_preemption, cold)
 
 
+@pytest.mark.slow
 def test_requests_that_come_and_go_equal_their_solo_runs(llm, featured, monkeypatch):
     """The middle one of three ends, and a fourth takes its slot and prefills beside drafts."""
     prompts = [random_tokens(n, n) for n in (9, 10, 11, 70)]

@@ -9,9 +9,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import servers
 from conformance import CASES, FEATURES, FEW_SIZES, SMALL_ENGINE, TINY, messages_of
 
-servers = pytest.importorskip("servers")
 pytestmark = pytest.mark.slow
 
 

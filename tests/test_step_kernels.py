@@ -91,6 +91,7 @@ def test_an_access_out_of_range_is_caught_unless_it_is_masked(checked_accesses):
 @pytest.mark.parametrize(
     ("tokens", "dtype"), [(3, "bfloat16"), (40, "bfloat16"), (130, "bfloat16"), (5, "float32")]
 )
+@pytest.mark.slow_if(dtype="bfloat16")
 def test_fp8_products_in_a_chain(pallas, normal, tokens, dtype):
     """Two weights in a launch, their SwiGLU read from its parts, and then a grouped product."""
     shapes = (96, 608), (96, 608), (3 * 40, 96), (3 * 50, 40)
@@ -108,6 +109,7 @@ def test_fp8_products_in_a_chain(pallas, normal, tokens, dtype):
     assert_agree(*both(chain, pallas, x, weights), dtype)
 
 
+@pytest.mark.slow
 def test_experts_whose_sums_come_in_many_parts(pallas, normal):
     """A step of the loop each, since so few rows leave the GPU empty."""
     rng, shapes = np.random.default_rng(0), [(3, 32, 608), (3, 32, 608), (3, 608, 32)]
@@ -121,6 +123,7 @@ def test_experts_whose_sums_come_in_many_parts(pallas, normal):
     ("tokens", "heads", "width", "dtype", "packed"),
     [(2, 8, 512, "bfloat16", True), (7, 19, 96, "float32", True), (3, 3, 32, "float32", False)],
 )
+@pytest.mark.slow_if(backend="pallas", dtype="bfloat16")
 def test_attention(backend, normal, tokens, heads, width, dtype, packed):
     """Interpreted, the first and the last are split over the rows, and the second is not."""
     rng = np.random.default_rng(1)
@@ -142,6 +145,7 @@ def test_attention(backend, normal, tokens, heads, width, dtype, packed):
 @pytest.mark.parametrize(
     ("tokens", "copies", "hidden", "dtype"), [(2, 4, 1056, "bfloat16"), (19, 3, 96, "float32")]
 )
+@pytest.mark.slow_if(backend="pallas", dtype="bfloat16")
 def test_seam(backend, normal, tokens, copies, hidden, dtype):
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, 5)
     weights = HyperWeights(normal((mixes, copies * hidden)) / hidden**0.5, normal(mixes), normal(3))
