@@ -42,9 +42,9 @@ class Jobs:
     context: int  # Keys that the indexer scans.
 
     def describe(self) -> Row:
-        from flashjax.bench.ceilings import measure_ceilings
+        from flashjax.bench.peak_rates import measure_ceilings
         from flashjax.bench.roofline import machine_facts
-        from flashjax.kernel_check.operations import OPERATIONS
+        from flashjax.kernel_check.cases import OPERATIONS
 
         numerics = _operands(self).numerics
         # The head is XLA's product whatever the kernels.
@@ -53,9 +53,9 @@ class Jobs:
         return facts | {"kernels": str(numerics.backend), "operations": names}
 
     def kernel(self, name: str, tokens: int, ceilings: Row) -> Row:
-        from flashjax.bench.ceilings import Ceilings
-        from flashjax.bench.kernels import measure_operation
-        from flashjax.kernel_check.operations import PRODUCTS
+        from flashjax.bench.kernels.run import measure_operation
+        from flashjax.bench.peak_rates import Ceilings
+        from flashjax.kernel_check.cases import PRODUCTS
 
         own, xla = measure_operation(_operands(self), Ceilings(**ceilings), name, tokens)
         row = own | {
@@ -66,11 +66,11 @@ class Jobs:
         return row | {"targets": targets_of(row, is_product=name in PRODUCTS)}
 
     def phase(self, name: str, ceilings: Row) -> Row:
-        from flashjax.bench.ceilings import Ceilings
-        from flashjax.bench.driver import run_batch
-        from flashjax.bench.engines import without_compiling
-        from flashjax.bench.latency import latency_row
-        from flashjax.bench.workload import Workload
+        from flashjax.bench.load.driver import run_batch
+        from flashjax.bench.load.engines import without_compiling
+        from flashjax.bench.load.latency import latency_row
+        from flashjax.bench.load.workload import Workload
+        from flashjax.bench.peak_rates import Ceilings
 
         engine, requests, roofline = _slice(self, Ceilings(**ceilings))
         reply = self.reply if name == "decode" else 1
@@ -81,7 +81,7 @@ class Jobs:
 
 @functools.cache
 def _operands(jobs: Jobs) -> Any:
-    from flashjax.bench.kernels import operands_for_timing
+    from flashjax.bench.kernels.run import operands_for_timing
     from flashjax.bench.roofline import abstract_model
 
     model = abstract_model(DEMO if jobs.demo else None, Options(kernels="pallas"))
@@ -92,16 +92,17 @@ def _operands(jobs: Jobs) -> Any:
 
 @functools.cache
 def _slice(jobs: Jobs, ceilings: Any) -> tuple[Any, Any, Any]:
+    from random_weights import fill_randomly
+
     from checkpoints_convert.synthesize import SLICE, fit_to_tokenizer
-    from checkpoints_convert.vocabulary import generate_tokenizer
-    from flashjax.bench.random_weights import fill_randomly
+    from checkpoints_convert.synthetic_tokenizer import generate_tokenizer
     from flashjax.bench.roofline import Roofline
-    from flashjax.device import free_device_memory
-    from flashjax.engine.assembly import assemble
-    from flashjax.engine.sizing import choose_limits
+    from flashjax.engine.build import assemble
+    from flashjax.engine.input_processor import RequestMaker
     from flashjax.inputs.engram import NgramHasher
     from flashjax.model.transformer import Transformer
-    from flashjax.prompts import RequestMaker
+    from flashjax.planning.memory import choose_limits
+    from flashjax.runtime.device import free_device_memory
     from pallas_kernels.backend import Backend
 
     operands = _operands(jobs)

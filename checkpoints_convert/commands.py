@@ -45,8 +45,8 @@ def inspect(model: str, /, *, revision: str | None = None) -> None:
     Args:
         revision: For a Hub id: a branch, a tag or a commit.
     """
-    from checkpoints_convert.ledger import ledger
-    from checkpoints_convert.opening import Checkpoint
+    from checkpoints_convert.inspect import ledger
+    from checkpoints_convert.reader import Checkpoint
 
     print(ledger(Checkpoint(model, revision).model))
 

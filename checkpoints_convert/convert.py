@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from checkpoints_convert.destination import destination, write_whole
-from checkpoints_convert.opening import Checkpoint, digests
+from checkpoints_convert.reader import Checkpoint, digests
+from checkpoints_convert.resumable import destination, write_whole
 from flashjax.checkpoint.manifest import Weight, tensor_specs, weights_of
 from flashjax.checkpoint.orbax_format import FORMAT_VERSION, HEADERS, MANIFEST, WEIGHTS, ArrayEntry
-from flashjax.checkpoint.shards import INDEX, damaged, shard_names
+from flashjax.checkpoint.safetensors_format import INDEX, damaged, shard_names
 from flashjax.checkpoint.tensors import pieces_of
 from flashjax.errors import FlashjaxError, first_line
-from flashjax.report import logger, progress, size_text
+from flashjax.utils.log import logger, progress, size_text
 
 CHUNK_BYTES = 2**25
 TABLE_CHUNK_BYTES = 2**28  # Larger, since a table on disk keeps all its chunks open.

@@ -4,26 +4,26 @@ import dataclasses
 import shlex
 from typing import NamedTuple
 
-from flashjax.bench.work import active
 from flashjax.cache.layout import size_in_bytes
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.config import ModelConfig
-from flashjax.device import DEFAULT_SHARE
-from flashjax.engine.scheduler import Limits
-from flashjax.engine.sizing import (
+from flashjax.errors import FlashjaxError
+from flashjax.model.transformer import Numerics, Transformer
+from flashjax.options import Options
+from flashjax.planning.flops import active
+from flashjax.planning.limits import Limits
+from flashjax.planning.memory import (
     cache_layout,
     choose_limits,
     scratch_estimate,
     slot_bytes,
     tables_fit_on_device,
 )
-from flashjax.errors import FlashjaxError
-from flashjax.model.transformer import Numerics, Transformer
-from flashjax.options import Options
-from flashjax.placement import footprint, workable_layouts
-from flashjax.report import size_text
+from flashjax.planning.placement import footprint, workable_layouts
+from flashjax.runtime.device import DEFAULT_SHARE
+from flashjax.utils.log import size_text
 from pallas_kernels.backend import Backend
-from sharding.layout import Layout
+from sharding.parallel_config import Layout
 
 
 class Gpu(NamedTuple):

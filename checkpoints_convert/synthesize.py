@@ -11,10 +11,10 @@ import ml_dtypes
 import numpy as np
 from tokenizers import Tokenizer
 
-from checkpoints_convert.vocabulary import BOS, EOS, generate_tokenizer
+from checkpoints_convert.synthetic_tokenizer import BOS, EOS, generate_tokenizer
 from flashjax.checkpoint.config_file import config_to_json
 from flashjax.checkpoint.manifest import tensor_specs
-from flashjax.checkpoint.shards import ITEM_SIZES, TensorSpec
+from flashjax.checkpoint.safetensors_format import ITEM_SIZES, TensorSpec
 from flashjax.checkpoint.source import CONFIG, TOKENIZER
 from flashjax.checkpoint.writer import require_empty, write_checkpoint
 from flashjax.config import RELEASE, ModelConfig
@@ -22,7 +22,7 @@ from flashjax.errors import FlashjaxError, require_integer
 from flashjax.inputs.engram import bucket_primes, token_classes
 from flashjax.inputs.tokenizer import IMAGE_TOKEN, read_tokenizer
 from flashjax.model.transformer import Transformer
-from flashjax.report import logger, size_text
+from flashjax.utils.log import logger, size_text
 
 SLICE = dataclasses.replace(
     RELEASE,

@@ -4,13 +4,13 @@ import filecmp
 
 import numpy as np
 
-from checkpoints_convert.opening import Checkpoint, digests
+from checkpoints_convert.reader import Checkpoint, digests
 from flashjax.checkpoint.config_file import read_json
 from flashjax.checkpoint.orbax_format import MANIFEST
-from flashjax.checkpoint.shards import damaged
+from flashjax.checkpoint.safetensors_format import damaged
 from flashjax.checkpoint.tensors import pieces_of
 from flashjax.errors import FlashjaxError
-from flashjax.report import progress, size_text
+from flashjax.utils.log import progress, size_text
 
 
 def verify(first: str, second: str, revision: str | None = None) -> str:

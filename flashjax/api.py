@@ -14,27 +14,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 import numpy as np
 from jaxtyping import Float32
 
-from flashjax.checkpoint.saving import save_module
+from flashjax.checkpoint.save import save_module
 from flashjax.completion import Completion
-from flashjax.engine.assembly import assemble
+from flashjax.engine.build import assemble
+from flashjax.engine.input_processor import Prompt, RequestMaker, as_list, is_list
+from flashjax.engine.loader import Adopter, Loader, origin_of
 from flashjax.engine.request import Request
-from flashjax.engine.sizing import choose_limits, engine_bytes
-from flashjax.engine.tracing import Recording
+from flashjax.engine.runner.trace_capture import Recording
 from flashjax.errors import FlashjaxError, is_integer, require, require_known
 from flashjax.inputs.images import ImageSource
-from flashjax.loading import Adopter, Loader, origin_of
 from flashjax.model.transformer import Transformer
-from flashjax.notebook import html_table
 from flashjax.options import DEMO, Options
-from flashjax.profiling import profile
-from flashjax.prompts import Prompt, RequestMaker, as_list, is_list
-from flashjax.report import logger, progress
+from flashjax.planning.memory import choose_limits, engine_bytes
+from flashjax.runtime.profiling import profile
 from flashjax.sampling_params import SamplingParams
 from flashjax.trace import Trace
+from flashjax.utils.log import logger, progress
+from flashjax.utils.notebook import html_table
 
 if TYPE_CHECKING:
     from flashjax.inputs.chat import ChatTemplate
-    from flashjax.inputs.replies import ReplyParser
+    from flashjax.inputs.reply_parser import ReplyParser
 
 type Messages = Sequence[Mapping[str, Any]]
 type Model = str | os.PathLike[str]
@@ -248,7 +248,7 @@ class LLM:
     def _chat_pieces(
         self, messages: Messages, params: SamplingParams | None, *options: Any, **named: Any
     ) -> Generator[Piece]:
-        from flashjax.inputs.replies import ReplyParser
+        from flashjax.inputs.reply_parser import ReplyParser
 
         prompt = self._template.render(messages, *options, **named)
         pieces = self._pieces(prompt.token_ids, params, prompt.images, prompt.tool_use)

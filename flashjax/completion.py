@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from flashjax.notebook import html_table
+from flashjax.utils.notebook import html_table
 
 type FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 type Logprobs = dict[int, float]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from flashjax.errors import is_integer, is_number, require, require_integer, require_known
-from sharding.layout import Layout
+from sharding.parallel_config import Layout
 
 RELEASE_ID = "deepseek-ai/DeepSeek-V4.1-Flash"
 DEMO = "demo"

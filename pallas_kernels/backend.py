@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from pallas_kernels.pallas_triton.configs import Site, Tile
 from pallas_kernels.table import OPERATIONS, REFERENCE, Operation, module_name
-from pallas_kernels.tiles import Site, Tile
 
 
 @dataclasses.dataclass(frozen=True)

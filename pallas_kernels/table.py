@@ -10,18 +10,18 @@ type Operation = Literal[
     "matmul", "experts", "attention", "hyper_connection", "norm_rope_store", "router", "indexer"
 ]
 
-REFERENCE = "reference"
+REFERENCE, _GPU = "reference", "pallas_triton"
 
 # The operation's folder, and the module there for xla, pallas and cpp.
 # fmt: off
 _TABLE: dict[Operation, tuple[str, dict[str, str]]] = {
-    "matmul":           ("dense",     {"xla": "xla",     "pallas": "gpu", "cpp": "cpp"}),
-    "experts":          ("experts",   {"xla": REFERENCE, "pallas": "gpu", "cpp": "cpp"}),
-    "attention":        ("attention", {"xla": REFERENCE, "pallas": "gpu", "cpp": "cpp"}),
-    "hyper_connection": ("hyper",     {"xla": REFERENCE, "pallas": "gpu", "cpp": "cpp"}),
-    "norm_rope_store":  ("rows",      {"xla": REFERENCE, "pallas": "gpu", "cpp": REFERENCE}),
-    "router":           ("router",    {"xla": REFERENCE, "pallas": "gpu", "cpp": REFERENCE}),
-    "indexer":          ("indexer",   {"xla": REFERENCE, "pallas": "gpu", "cpp": "cpp"}),
+    "matmul":           ("matmul",           {"xla": "xla",     "pallas": _GPU, "cpp": "cpp"}),
+    "experts":          ("moe",              {"xla": REFERENCE, "pallas": _GPU, "cpp": "cpp"}),
+    "attention":        ("attention",        {"xla": REFERENCE, "pallas": _GPU, "cpp": "cpp"}),
+    "hyper_connection": ("hyper_connection", {"xla": REFERENCE, "pallas": _GPU, "cpp": "cpp"}),
+    "norm_rope_store":  ("norm_rope_store",  {"xla": REFERENCE, "pallas": _GPU, "cpp": REFERENCE}),
+    "router":           ("router",           {"xla": REFERENCE, "pallas": _GPU, "cpp": REFERENCE}),
+    "indexer":          ("indexer",          {"xla": REFERENCE, "pallas": _GPU, "cpp": "cpp"}),
 }
 # fmt: on
 OPERATIONS = tuple(_TABLE)

@@ -8,11 +8,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import flashjax
-from flashjax.cli.text import DEFAULT_OPTIONS, EngineFlags, flag_group
+from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags, flag_group
 from flashjax.options import DEMO
-from flashjax.report import logger
+from flashjax.utils.log import logger
 from serving.flags import ServeOptions, ServerFlags, Several, UnusedFlags, VllmFlags
-from serving.handover.flags import SplitFlags, is_loopback
+from serving.kv_transfer.flags import SplitFlags, is_loopback
 from serving.settings import Settings
 
 _SERVER, _OPTIONS, _VLLM, _UNUSED = ServerFlags(), ServeOptions(), VllmFlags(), UnusedFlags()
@@ -40,7 +40,7 @@ def serve(
     if options.node_rank:
         flashjax.LLM(model, **keywords)  # Follows the first host, and exits with it.
 
-    from serving import server as http
+    from serving.http import server as http
 
     with http.listen(server.host, server.port) as listener:
         address = listener.getsockname()[0]
@@ -69,7 +69,7 @@ def batch(
         model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         allowed_media_domains: The hosts that image URLs are fetched from.
     """
-    from serving.batch import run_batch
+    from serving.batch.run import run_batch
 
     keywords = dataclasses.asdict(options)
     load = functools.cache(lambda: flashjax.LLM(model, **keywords))

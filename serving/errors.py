@@ -4,7 +4,7 @@ import traceback
 from typing import Any
 
 from flashjax.errors import FlashjaxError, PromptTooLong
-from flashjax.report import logger
+from flashjax.utils.log import logger
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

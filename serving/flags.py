@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from flashjax.cli.text import OptionFlags
+from flashjax.cli.flags import OptionFlags
 from flashjax.errors import FlashjaxError, first_line, require, require_integer, require_known
 from flashjax.options import Options
-from flashjax.report import logger
+from flashjax.utils.log import logger
 from serving.settings import Settings
 
 Several = Annotated[tuple[str, ...], Parameter(consume_multiple=True)]

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from flashjax.cache.offload import Offload
-from flashjax.engine.ranks import Ranks
+from flashjax.cache.offload.manager import Offload
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler import Scheduler
-from flashjax.report import logger
+from flashjax.engine.scheduler.data_parallel import Ranks
+from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.utils.log import logger
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from sharding.layout import DATA, TENSOR, Layout
+from sharding.parallel_config import DATA, TENSOR, Layout
 
 
 def sum_shards(layout: Layout, partial: Array) -> Array:

@@ -17,7 +17,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding.layout import DATA, EVERY, Axes, Layout
+from sharding.parallel_config import DATA, EVERY, Axes, Layout
 
 _MOST_GATHERED = 2**28  # Bytes.
 

@@ -18,18 +18,18 @@ os.environ.setdefault(
 # A shell's background job ignores Ctrl-C, and so would the commands that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-import jax  # noqa: E402
-import pytest  # noqa: E402
-from conformance import DEMO_ENGINE, FEATURES, SMALL_ENGINE, TINY  # noqa: E402
-from jax.experimental import pallas as pl  # noqa: E402
+import jax
+import pytest
+from conformance import DEMO_ENGINE, FEATURES, SMALL_ENGINE, TINY
+from jax.experimental import pallas as pl
 
-from flashjax import LLM  # noqa: E402
-from flashjax.engine.batch import buckets  # noqa: E402
-from flashjax.engine.drafting import Drafting  # noqa: E402
-from flashjax.engine.sampling import rows_of  # noqa: E402
-from pallas_kernels import access  # noqa: E402
-from pallas_kernels.backend import Backend  # noqa: E402
-from pallas_kernels.cpp import library  # noqa: E402
+from flashjax import LLM
+from flashjax.engine.runner.drafter import Drafting
+from flashjax.engine.runner.padding import buckets
+from flashjax.engine.runner.sampler import rows_of
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp import library
+from pallas_kernels.pallas_triton import indexing
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -67,8 +67,8 @@ def fewer_sizes():
         return [*smaller[::3], last]
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in "runner", "head", "drafting":
-            patch.setattr(f"flashjax.engine.{module}.buckets", sizes)
+        for module in "model_runner", "logits", "drafter":
+            patch.setattr(f"flashjax.engine.runner.{module}.buckets", sizes)
         yield
 
 
@@ -76,7 +76,9 @@ def fewer_sizes():
 def unchecked_kernels():
     """The check at start-up compiles every kernel once more. `test_kernel_check.py` runs it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flashjax.loading.with_checked_kernels", lambda _, numerics, __: numerics)
+        patch.setattr(
+            "flashjax.engine.loader.with_checked_kernels", lambda _, numerics, __: numerics
+        )
         yield
 
 
@@ -120,7 +122,7 @@ def checked_accesses(monkeypatch):
 
     The interpreter would clamp such an index, and a GPU would follow it.
     """
-    faults, locate = [], access.locate
+    faults, locate = [], indexing.locate
 
     def checked(ref, axes):
         index, mask = locate(ref, axes)
@@ -133,7 +135,7 @@ def checked_accesses(monkeypatch):
         return index, mask
 
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr(access, "locate", checked)
+        monkeypatch.setattr(indexing, "locate", checked)
     yield faults
     jax.effects_barrier()
     assert not faults, "these are the shapes of the operands"

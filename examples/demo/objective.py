@@ -10,17 +10,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.cache.layout import WINDOW_FORMAT
-from flashjax.engine.vision import Tower, span_vectors
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
+from flashjax.model.dense_context import WholeContext
 from flashjax.model.transformer import Transformer
-from flashjax.model.whole import WholeContext
+from flashjax.model.vision import Tower, span_vectors
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend
-from pallas_kernels.deferred import Deferred
+from pallas_kernels.norm_rope_store.types import Rows
 from pallas_kernels.rope import Turn
-from pallas_kernels.rows.reference import Rows
-from sharding.layout import Layout
+from pallas_kernels.split_k import Deferred
+from sharding.parallel_config import Layout
 
 
 class Losses(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int32
 
 from examples.demo.tasks import Chat, lesson
-from flashjax.engine.vision import ImageEncoder
+from flashjax.engine.runner.vision import ImageEncoder
 from flashjax.inputs.chat import ChatTemplate
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.images import Span, place_images

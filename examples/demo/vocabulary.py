@@ -8,7 +8,7 @@ from random import Random
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from checkpoints_convert.vocabulary import BOS, CHAT_TOKENS, EOS, PAD, generate_tokenizer
+from checkpoints_convert.synthetic_tokenizer import BOS, CHAT_TOKENS, EOS, PAD, generate_tokenizer
 from examples.demo.tasks import LARGEST_FACTOR, Chat, Message, lesson
 from flashjax.inputs.chat import ChatTemplate
 

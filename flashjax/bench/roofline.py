@@ -5,16 +5,15 @@ from collections.abc import Sequence
 
 import jax
 
-from flashjax.bench.ceilings import Ceilings, measure_ceilings
-from flashjax.bench.metrics import Row, Timeline, peak_concurrency
-from flashjax.bench.work import ModelWork
+from flashjax.bench.load.metrics import Row, Timeline, peak_concurrency
+from flashjax.bench.peak_rates import Ceilings, measure_ceilings
 from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.source import CONFIG, Source
 from flashjax.config import RELEASE, ModelConfig
-from flashjax.device import make_mesh, start_jax
-from flashjax.kernel_check.operands import Work
 from flashjax.model.transformer import Numerics, Transformer
 from flashjax.options import Options
+from flashjax.planning.flops import ModelWork, Work
+from flashjax.runtime.device import make_mesh, start_jax
 
 
 def config_of(name: str | None, revision: str | None = None) -> ModelConfig:

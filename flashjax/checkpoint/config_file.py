@@ -10,7 +10,7 @@ from typing import Any
 from flashjax.checkpoint.rope_config import text_rope, vision_rope
 from flashjax.config import ModelConfig, VisionConfig, Yarn
 from flashjax.errors import FlashjaxError, first_line, is_number, require
-from flashjax.report import logger
+from flashjax.utils.log import logger
 
 _MODEL_TYPE = "deepseek_v41"
 _TOP_LEVEL = ("bos_token_id", "eos_token_id", "image_token_id")

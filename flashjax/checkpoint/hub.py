@@ -23,8 +23,8 @@ from huggingface_hub.utils._xet import abort_xet_session  # It has no public cou
 from tqdm import tqdm
 
 from flashjax.errors import FlashjaxError, first_line
-from flashjax.report import logger, progress, size_text
-from sharding import hosts
+from flashjax.utils.log import logger, progress, size_text
+from sharding import multihost
 
 _DOWNLOADS = 8  # At a time.
 _PARTIAL, _THREAD = ".incomplete", "download"
@@ -130,7 +130,7 @@ def _abandon_all() -> None:
         _abandon(list(_running))
 
 
-hosts.before_abrupt_exit.append(_abandon_all)
+multihost.before_abrupt_exit.append(_abandon_all)
 
 
 class _Stopped(Exception):

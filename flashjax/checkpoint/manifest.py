@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from flashjax.checkpoint.shards import ITEM_SIZES, TensorSpec
+from flashjax.checkpoint.safetensors_format import ITEM_SIZES, TensorSpec
 from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.errors import FlashjaxError
 from flashjax.model.transformer import Transformer

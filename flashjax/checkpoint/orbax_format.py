@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Integer, UInt8
 
 from flashjax.checkpoint.config_file import read_json
-from flashjax.checkpoint.shards import Tensor, TensorSpec, damaged
+from flashjax.checkpoint.safetensors_format import Tensor, TensorSpec, damaged
 from flashjax.errors import FlashjaxError
 
 FORMAT_VERSION = 1

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import UInt8
 
-from flashjax import device
 from flashjax.checkpoint.manifest import Weight
 from flashjax.checkpoint.tensors import AnyTensor
+from flashjax.runtime import device
 from sharding.mesh import Mesh
 
 type Advance = Callable[[int], None]

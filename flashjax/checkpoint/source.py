@@ -7,11 +7,11 @@ from pathlib import Path
 
 from flashjax.checkpoint.manifest import check_names
 from flashjax.checkpoint.orbax_format import HEADERS, MANIFEST, WEIGHTS
-from flashjax.checkpoint.shards import INDEX, read_index, shard_names
+from flashjax.checkpoint.safetensors_format import INDEX, read_index, shard_names
 from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors
 from flashjax.errors import FlashjaxError, require
 from flashjax.options import DEMO, RELEASE_ID
-from flashjax.report import logger
+from flashjax.utils.log import logger
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 INCOMPLETE = "INCOMPLETE"  # A folder has this file while it is being converted into.

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from flashjax.checkpoint import orbax_format
-from flashjax.checkpoint.shards import Tensor, read_headers, shard_names
+from flashjax.checkpoint.safetensors_format import Tensor, read_headers, shard_names
 
 type AnyTensor = Tensor | orbax_format.ChunkedTensor
 

@@ -10,15 +10,15 @@ from flax import nnx
 from jaxtyping import Integer, UInt8
 
 from flashjax.checkpoint.manifest import weights_of
-from flashjax.checkpoint.mapping import MappedFiles
+from flashjax.checkpoint.mapped_files import MappedFiles
 from flashjax.checkpoint.reading import bytes_to_read, read_arrays, read_table
-from flashjax.checkpoint.shards import Tensor
+from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.model.moe import ExpertsInFiles, MoE, RoutedExperts
 from flashjax.model.transformer import Transformer
-from flashjax.report import progress
-from pallas_kernels.experts.common import MappedExperts
+from flashjax.utils.log import progress
 from pallas_kernels.formats import Packed
+from pallas_kernels.moe.types import MappedExperts
 
 type EngramPlace = Literal["device", "host", "disk"]
 

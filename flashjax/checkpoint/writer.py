@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from flashjax.checkpoint.shards import INDEX, ITEM_SIZES, TensorSpec
+from flashjax.checkpoint.safetensors_format import INDEX, ITEM_SIZES, TensorSpec
 from flashjax.checkpoint.source import CONFIG
 from flashjax.errors import FlashjaxError, first_line
-from flashjax.report import progress, size_text
+from flashjax.utils.log import progress, size_text
 
 _SHARD_SIZE = 2**31
 

@@ -11,13 +11,13 @@ from importlib import metadata
 
 import cyclopts
 
-from flashjax.cli import bench
-from flashjax.cli.bench_kernels import kernels
+from flashjax.cli.bench import load as bench
+from flashjax.cli.bench.kernels import kernels
+from flashjax.cli.bench.tune import tune
+from flashjax.cli.generate import chat, generate
 from flashjax.cli.selftest import selftest
-from flashjax.cli.text import chat, generate
-from flashjax.cli.tune import tune
 from flashjax.errors import FlashjaxError
-from flashjax.report import logger
+from flashjax.utils.log import logger
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

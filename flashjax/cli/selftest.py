@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from flashjax.cli.text import DEFAULT_OPTIONS, EngineFlags
+from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
 from flashjax.errors import FlashjaxError, require
 from flashjax.options import DEMO, Options
-from flashjax.report import logger
+from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
     from flashjax.selftest.recording import Recording
@@ -53,7 +53,7 @@ def selftest(
 def _record(
     model: str, options: Options, url: str, name: str | None, key: str | None
 ) -> "Recording":
-    from flashjax.bench.client import Client
+    from flashjax.bench.load.client import Client
     from flashjax.checkpoint.config_file import read_config
     from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
     from flashjax.inputs.tokenizer import read_tokenizer
@@ -77,7 +77,7 @@ def _record(
 
 def _check(model: str, options: Options, against: Path | None) -> None:
     from flashjax.api import LLM
-    from flashjax.loading import Loader
+    from flashjax.engine.loader import Loader
     from flashjax.selftest import checks
     from flashjax.selftest.recording import read_recording
     from flashjax.selftest.teacher_forcing import recorded_checks

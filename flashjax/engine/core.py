@@ -1,7 +1,6 @@
 """The loop: schedule, run, record."""
 
 import contextlib
-import signal
 import threading
 import traceback
 from collections import deque
@@ -9,12 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from jax.profiler import TraceAnnotation
 
-from flashjax.cache.offload import Offload
-from flashjax.engine.ranks import Ranks
+from flashjax.cache.offload.manager import Offload
+from flashjax.engine.interrupts import uninterrupted
 from flashjax.engine.request import Request
-from flashjax.engine.runner import Runner
-from flashjax.engine.scheduler import Scheduler
-from flashjax.engine.speculation import Speculation
+from flashjax.engine.runner.model_runner import Runner
+from flashjax.engine.scheduler.data_parallel import Ranks
+from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.engine.scheduler.spec_decode import Speculation
 
 _IDLE_SECONDS = 0.01
 
@@ -129,20 +129,3 @@ class Engine:
                 self._lock.release()
                 with self._released:
                     self._released.notify_all()
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the books balance again."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from flashjax.cache.state import State
+from flashjax.cache.replay import Route
+from flashjax.cache.serialization import State
 from flashjax.completion import FinishReason, Logprobs
-from flashjax.engine.guide import Guide
-from flashjax.engine.replay import Route
 from flashjax.errors import FlashjaxError
+from flashjax.inputs.detokenizer import TextStream
 from flashjax.inputs.images import Span
-from flashjax.inputs.tokenizer import TextStream
-from flashjax.report import logger
+from flashjax.inputs.structured_output import Guide
 from flashjax.sampling_params import SamplingParams
+from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
-    from flashjax.engine.tracing import Recording
+    from flashjax.engine.runner.trace_capture import Recording
 
 NO_TOKEN = -1
 """What the sampler gives for logits that are not finite."""

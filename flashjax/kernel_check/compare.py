@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 
 from flashjax.config import ModelConfig
-from flashjax.device import free_device_memory
-from flashjax.engine.compiling import compiler_options
 from flashjax.errors import first_line
+from flashjax.kernel_check.cases import OPERATIONS
 from flashjax.kernel_check.operands import Case, Operands
-from flashjax.kernel_check.operations import OPERATIONS
 from flashjax.model.transformer import Numerics
+from flashjax.runtime.device import free_device_memory
+from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
 from pallas_kernels.table import Operation

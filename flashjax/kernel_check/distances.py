@@ -14,9 +14,8 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.formats import Packed, RowFormat, Stored
 from pallas_kernels.indexer import reference
-from pallas_kernels.indexer.common import PagedKeys, Queries
-from pallas_kernels.indexer.select import Selection, Selector
-from pallas_kernels.rows.reference import Rows
+from pallas_kernels.indexer.types import PagedKeys, Queries, Selection, Selector
+from pallas_kernels.norm_rope_store.types import Rows
 
 _NUDGE = 0.01  # More than a step of bfloat16, and less than one of any scale.
 

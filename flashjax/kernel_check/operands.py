@@ -13,21 +13,17 @@ from jaxtyping import Array, Float, UInt8
 from flashjax.config import ModelConfig
 from flashjax.kernel_check.distances import relative_error
 from flashjax.model.transformer import Numerics
-from pallas_kernels.experts.common import ExpertWeights
+from flashjax.planning.flops import Work
 from pallas_kernels.formats import BLOCK, FP4_16, FP8_ROWS, MXFP4, Packed, RowFormat, Stored
+from pallas_kernels.moe.types import ExpertWeights
+from pallas_kernels.norm_rope_store.types import Norm
 from pallas_kernels.rope import Turn
-from pallas_kernels.rows.reference import Norm
-from sharding.layout import Layout
+from sharding.parallel_config import Layout
 
 _CPU_TURNS, _GPU_TURNS = 256, 64  # For a GPU they are compiled end to end, which takes time.
 LEAST_CALLS = 16  # In one timed executable, end to end.
 _NOISE_BYTES = 2**22 + 1  # Repeated to fill larger arrays; odd, so that their rows differ.
 _WHOLE = Layout()
-
-
-class Work(NamedTuple):
-    bytes: float
-    flops: float
 
 
 class Case(NamedTuple):

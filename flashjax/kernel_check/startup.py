@@ -10,15 +10,15 @@ from pathlib import Path
 import jax
 
 import pallas_kernels
-from flashjax import compile_cache
 from flashjax.config import ModelConfig
-from flashjax.device import hosts_of
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.kernel_check.compare import compare, describe
 from flashjax.model.transformer import Numerics
 from flashjax.options import Options
-from flashjax.platforms import driver_version, package_versions
-from flashjax.report import logger, progress
+from flashjax.runtime import compile_cache
+from flashjax.runtime.device import hosts_of
+from flashjax.runtime.platforms import driver_version, package_versions
+from flashjax.utils.log import logger, progress
 from pallas_kernels.table import OPERATIONS, Operation
 
 FORMAT = 1

@@ -6,11 +6,11 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.parameters import Linear, RMSNorm, apply_each, declare
+from flashjax.model.layers import Linear, RMSNorm, apply_each, declare
 from flashjax.model.rope import Rope
-from pallas_kernels.deferred import Deferred
-from pallas_kernels.rows import finish_rows
-from pallas_kernels.rows.reference import Rows
+from pallas_kernels.norm_rope_store import finish_rows
+from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.split_k import Deferred
 from sharding.collectives import sum_shards
 
 

@@ -9,10 +9,10 @@ from flashjax.model import stages
 from flashjax.model.attention import Attention
 from flashjax.model.compressor import Compressor
 from flashjax.model.engram import Engram
-from flashjax.model.hyper import HyperConnection
+from flashjax.model.hyper_connection import HyperConnection
 from flashjax.model.indexer import Indexer
+from flashjax.model.layers import RMSNorm
 from flashjax.model.moe import MoE
-from flashjax.model.parameters import RMSNorm
 from flashjax.model.stages import Stage
 
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.parameters import Linear, RMSNorm
+from flashjax.model.layers import Linear, RMSNorm
 
 
 class Compressor(nnx.Module):

@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.deferred import Deferred
-from pallas_kernels.indexer.select import Selection, Selector
+from pallas_kernels.indexer.types import Selection, Selector
+from pallas_kernels.norm_rope_store.types import Rows
 from pallas_kernels.rope import Turn
-from pallas_kernels.rows.reference import Rows
-from sharding.layout import Layout
+from pallas_kernels.split_k import Deferred
+from sharding.parallel_config import Layout
 
 
 class Carry(NamedTuple):

@@ -14,14 +14,14 @@ from flashjax.config import ModelConfig
 from flashjax.model.attention import Attention
 from flashjax.model.block import Block, stages_of
 from flashjax.model.context import Carry
-from flashjax.model.hyper import collapse
-from flashjax.model.paged import PagedContext
-from flashjax.model.parameters import Linear, Matrix, RMSNorm
+from flashjax.model.hyper_connection import collapse
+from flashjax.model.layers import Linear, Matrix, RMSNorm
+from flashjax.model.paged_context import PagedContext
 from flashjax.model.stages import Stage
 from pallas_kernels.backend import Backend
 from sharding.collectives import whole_vocabulary
-from sharding.layout import Layout
 from sharding.mesh import ONE_DEVICE
+from sharding.parallel_config import Layout
 
 
 class Draft(NamedTuple):

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Float32, Int32, Int64, Integer
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.parameters import Linear, Matrix, declare
+from flashjax.model.layers import Linear, Matrix, declare
 from pallas_kernels.formats import FP8_ROWS, Packed, Stored
-from pallas_kernels.rows.reference import inverse_rms
+from pallas_kernels.norm_rope_store.types import inverse_rms
 from sharding.collectives import look_up
 
 type EngramInput = Int32[Array, "tokens rows"] | Packed

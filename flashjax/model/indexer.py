@@ -6,11 +6,11 @@ from jaxtyping import Array, Float
 
 from flashjax.config import ModelConfig, Role
 from flashjax.model.context import Carry, Context
-from flashjax.model.parameters import Linear, RMSNorm
+from flashjax.model.layers import Linear, RMSNorm
 from flashjax.model.rope import Rope
-from pallas_kernels.deferred import Deferred
-from pallas_kernels.indexer.select import Selector
-from pallas_kernels.rows.reference import Rows
+from pallas_kernels.indexer.types import Selector
+from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.split_k import Deferred
 
 
 class Indexer(nnx.Module):

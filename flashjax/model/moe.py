@@ -9,13 +9,13 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.parameters import Linear, Matrix, apply_each, declare
+from flashjax.model.layers import Linear, Matrix, apply_each, declare
 from pallas_kernels.backend import Backend
-from pallas_kernels.deferred import Deferred
-from pallas_kernels.experts import routed_experts
-from pallas_kernels.experts.common import ExpertWeights, MappedExperts
+from pallas_kernels.moe import routed_experts
+from pallas_kernels.moe.types import ExpertWeights, MappedExperts
 from pallas_kernels.router import route
-from pallas_kernels.router.reference import Routing
+from pallas_kernels.router.types import Routing
+from pallas_kernels.split_k import Deferred
 from sharding.collectives import dispatch, sum_shards
 
 

@@ -17,14 +17,14 @@ from flashjax.model.attention import Attention
 from flashjax.model.compressor import Compressor
 from flashjax.model.context import Carry, Context
 from flashjax.model.engram import Engram, EngramInput
-from flashjax.model.hyper import HyperConnection
+from flashjax.model.hyper_connection import HyperConnection
 from flashjax.model.indexer import Indexer
+from flashjax.model.layers import RMSNorm
 from flashjax.model.moe import MoE
-from flashjax.model.parameters import RMSNorm
-from pallas_kernels.hyper.reference import sublayer_input
+from pallas_kernels.hyper_connection.reference import sublayer_input
 from sharding.collectives import look_up
-from sharding.layout import Layout
 from sharding.mesh import ONE_DEVICE
+from sharding.parallel_config import Layout
 
 
 class Stage(NamedTuple):

@@ -17,12 +17,12 @@ from flashjax.errors import FlashjaxError
 from flashjax.model import stages
 from flashjax.model.block import Block, stages_of
 from flashjax.model.context import Carry
+from flashjax.model.dense_context import WholeContext
 from flashjax.model.dspark import Drafter
 from flashjax.model.engram import EngramInput, HashConstants, HostTable, traced_row_ids
-from flashjax.model.parameters import Linear, Matrix, RMSNorm, declare
+from flashjax.model.layers import Linear, Matrix, RMSNorm, declare
 from flashjax.model.stages import Stage
 from flashjax.model.vision import Aligner, VisionTower
-from flashjax.model.whole import WholeContext
 from pallas_kernels.backend import Backend
 from sharding.mesh import ONE_DEVICE, Mesh
 

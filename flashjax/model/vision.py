@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.config import VisionConfig
-from flashjax.model.parameters import Input, Linear, RMSNorm, declare
+from flashjax.model.layers import Input, Linear, RMSNorm, declare
 from pallas_kernels.backend import Backend, contract, largest_divisor
 
 _EPS = 1e-6
@@ -121,3 +121,34 @@ class Aligner(nnx.Module):
         by_channel = jnp.where(cells[..., None] >= 0, x[cells], 0).swapaxes(1, 2)
         inner = self.w1(by_channel.reshape(len(cells), -1), backend)
         return self.w2(jax.nn.gelu(inner, approximate=False), backend)
+
+
+class Tower(NamedTuple):
+    vision: VisionTower
+    aligner: Aligner
+    marks: list[Array]
+
+    @classmethod
+    def of(cls, model: Any) -> "Tower":
+        marks = model.image_start, model.image_newline, model.image_end
+        return cls(model.vision, model.aligner, [mark.get_value() for mark in marks])
+
+
+def span_vectors(
+    tower: Tower, patches: Patches, layout: Int32[Array, " max_image_tokens"], backend: Backend
+) -> Float[Array, "max_image_tokens hidden"]:
+    features = tower.vision(patches, backend)
+    return aligned_span(tower.aligner, tower.marks, features, patches.cells, layout, backend)
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def aligned_span(
+    aligner: Aligner,
+    marks: list[Array],
+    features: Array,
+    cells: Array,
+    layout: Array,
+    backend: Backend,
+) -> Float[Array, "max_image_tokens hidden"]:
+    vectors = aligner(features, cells, backend)
+    return jnp.concatenate([jnp.stack(marks).astype(vectors.dtype), vectors])[layout]

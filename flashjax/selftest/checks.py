@@ -13,7 +13,7 @@ from flashjax.api import LLM
 from flashjax.config import ModelConfig
 from flashjax.kernel_check.compare import compare, describe
 from flashjax.model.transformer import Numerics
-from flashjax.platforms import driver_version, package_versions, unused_gpu
+from flashjax.runtime.platforms import driver_version, package_versions, unused_gpu
 from flashjax.sampling_params import SamplingParams
 from pallas_kernels.table import OPERATIONS
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from flashjax.bench.client import Client, Refused
+from flashjax.bench.load.client import Client, Refused
 from flashjax.checkpoint.config_file import read_json
 from flashjax.errors import FlashjaxError
-from flashjax.report import logger
 from flashjax.selftest.prompts import Prompt
+from flashjax.utils.log import logger
 
 FORMAT = 1
 IMPOSSIBLE = -9999  # What OpenAI's protocol writes for a logprob of minus infinity.

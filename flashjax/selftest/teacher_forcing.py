@@ -15,8 +15,8 @@ import numpy as np
 
 from flashjax.api import LLM
 from flashjax.completion import Logprobs
-from flashjax.engine.guide import Mask
 from flashjax.errors import FlashjaxError, PromptTooLong
+from flashjax.inputs.structured_output import Mask
 from flashjax.inputs.tokenizer import token_bytes
 from flashjax.sampling_params import SamplingParams
 from flashjax.selftest.checks import Check

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.common import Groups, Window
+from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
-from pallas_kernels.deferred import Deferred
 from pallas_kernels.rope import Turn
+from pallas_kernels.split_k import Deferred
 
 
 def attend(

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from pallas_kernels.attention.common import Groups, Window
+from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend, contract, largest_divisor
-from pallas_kernels.deferred import Deferred
 from pallas_kernels.formats import FP4_16, FP8_ROWS
 from pallas_kernels.rope import Turn
+from pallas_kernels.split_k import Deferred
 
 _CPU_TILE, _GPU_TILE = 8, 256  # For the release, each token's rows take 1.3 MB.
 

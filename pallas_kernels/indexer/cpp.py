@@ -6,8 +6,8 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
-from pallas_kernels.indexer.common import PagedKeys, Queries
 from pallas_kernels.indexer.reference import TOP_K_SORTS, top_k
+from pallas_kernels.indexer.types import PagedKeys, Queries
 
 __all__ = ["TOP_K_SORTS", "score", "top_k"]
 

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend, contract, largest_divisor
 from pallas_kernels.formats import MXFP4
-from pallas_kernels.indexer.common import PagedKeys, Queries, groups_at
+from pallas_kernels.indexer.types import PagedKeys, Queries, groups_at
 
 _KEYS_AT_A_TIME = 2**14  # When each row gathers and expands its own.
 _ROWS_TO_SHARE = 64  # From here on, a scan of one sequence expands its keys once for all rows.

@@ -13,10 +13,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.access import picked, read, stretch, write
 from pallas_kernels.backend import Backend
-from pallas_kernels.launch import launch
-from pallas_kernels.tiles import tile_for
+from pallas_kernels.pallas_triton.configs import tile_for
+from pallas_kernels.pallas_triton.indexing import picked, read, stretch, write
+from pallas_kernels.pallas_triton.launch import launch
 
 
 def top_k(

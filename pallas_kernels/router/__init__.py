@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.router.reference import Routing
+from pallas_kernels.router.types import Routing
 
 
 def route(

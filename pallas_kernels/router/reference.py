@@ -1,21 +1,12 @@
 """The router's choice in XLA."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend
-
-
-class Routing(NamedTuple):
-    logits: Float32[Array, "tokens experts"]
-    bias: Float32[Array, " experts"]  # It steers the choice only.
-    image_bias: Float32[Array, " experts"]
-    in_image: Bool[Array, " tokens"]
-    valid: Bool[Array, " tokens"]
+from pallas_kernels.router.types import Routing
 
 
 def route(

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from flashjax.completion import FinishReason
 from flashjax.engine.request import Request
-from serving.bodies import Generation, Object
 from serving.errors import ApiError
-from serving.served import ServedModel
+from serving.protocols.schemas import Generation, Object
+from serving.protocols.served_model import ServedModel
 
 DONE = "data: [DONE]\n\n"
 

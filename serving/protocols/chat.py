@@ -9,12 +9,12 @@ import deepseek_recipe as recipe
 
 from flashjax.inputs.chat import Wishes, in_recipe_form, read_tool_choice, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
-from serving.bodies import ChatBody, Object
 from serving.errors import ApiError
 from serving.protocols.base import DONE, event, finite
 from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
-from serving.sampling import sampling_params, schema_of
-from serving.served import ServedModel
+from serving.protocols.sampling import sampling_params, schema_of
+from serving.protocols.schemas import ChatBody, Object
+from serving.protocols.served_model import ServedModel
 
 
 class ChatExchange(ConversationExchange):

@@ -6,10 +6,10 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 from flashjax.engine.request import Request
-from serving.bodies import CompletionBody, Object
 from serving.errors import ApiError
 from serving.protocols.base import DONE, Exchange, News, event, finite
-from serving.sampling import sampling_params, schema_of
+from serving.protocols.sampling import sampling_params, schema_of
+from serving.protocols.schemas import CompletionBody, Object
 from serving.settings import MAX_SEQUENCES
 
 

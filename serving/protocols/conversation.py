@@ -10,14 +10,14 @@ import deepseek_recipe as recipe
 
 from flashjax.engine.request import Request
 from flashjax.inputs.chat import ChatPrompt, Wishes
-from flashjax.inputs.replies import ReplyParser
-from flashjax.report import logger
+from flashjax.inputs.reply_parser import ReplyParser
 from flashjax.sampling_params import SamplingParams
-from serving.bodies import Conversational, Object, TemplateKeywords, Thinking
+from flashjax.utils.log import logger
 from serving.errors import ApiError
-from serving.media import Media
 from serving.protocols.base import Exchange, News
-from serving.served import ServedModel
+from serving.protocols.media import Media
+from serving.protocols.schemas import Conversational, Object, TemplateKeywords, Thinking
+from serving.protocols.served_model import ServedModel
 
 # The parser takes everything from here on for calls. The other branch is how that might begin.
 _MARKUP = re.compile(r"\n*<｜DSML｜|\n*(<(｜(D(S(ML?)?)?)?)?)?\Z")

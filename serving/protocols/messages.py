@@ -8,12 +8,12 @@ import deepseek_recipe as recipe
 
 from flashjax.inputs.chat import Wishes, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
-from serving.bodies import MessagesBody, Object
 from serving.errors import ApiError
 from serving.protocols.base import event
 from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
-from serving.sampling import sampling_params, schema_of
-from serving.served import ServedModel
+from serving.protocols.sampling import sampling_params, schema_of
+from serving.protocols.schemas import MessagesBody, Object
+from serving.protocols.served_model import ServedModel
 
 
 class MessagesExchange(ConversationExchange):

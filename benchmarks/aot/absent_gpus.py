@@ -1,0 +1,82 @@
+"""The release on NVIDIA GPUs that are not there. Run what imports this with
+
+uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt python ...
+"""
+
+import contextlib
+import mmap
+from importlib import resources
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from checkpoints_convert.plan import GPUS, plan_for
+from flashjax.checkpoint.weights import spread_abstract_weights
+from flashjax.config import RELEASE
+from flashjax.engine.runner.executables import Forward, Program
+from flashjax.engine.runner.input_batch import BatchBuilder
+from flashjax.model.transformer import Numerics, Transformer
+from flashjax.planning.memory import cache_layout
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import Packed
+from sharding.mesh import Mesh
+from sharding.parallel_config import Layout
+
+jax.config.update("jax_platforms", "cpu")
+
+NAMES = {"h100": "NVIDIA H100 80GB HBM3", "b200": "NVIDIA B200"}
+
+
+def absent_gpus(gpu: str, count: int) -> list[Any]:
+    """XLA needs a description of the GPU. The plugin has one inside it, but no way to ask."""
+    library = resources.files("jax_plugins.xla_cuda13") / "xla_cuda_plugin.so"
+    last_line = f'device_description_str: "{NAMES[gpu]}"'.encode()
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if (end := data.find(last_line)) < 0:
+            raise ValueError(f"the CUDA plugin has no description of {gpu}")
+        text = data[data.rfind(b"gpu_device_info {", 0, end) : end + len(last_line)].decode()
+    options: Any = {"target_config": text, "topology": f"1x1x{count}"}
+    return list(topologies.get_topology_desc("offline", "cuda", **options).devices)
+
+
+class AbstractRelease:
+    """With the cache that `flashjax plan` chooses."""
+
+    def __init__(self, gpu: str, layout: Layout) -> None:
+        self.mesh = mesh = Mesh.of(layout, absent_gpus(gpu, layout.size))
+        numerics = Numerics("bfloat16", True, Backend("pallas", "gpu", gpu), mesh)
+        self.model = model = Transformer(RELEASE, numerics)
+        plan = plan_for(model, GPUS[gpu], layout)
+        assert plan is not None
+        tables: Any = {}
+        for layer in RELEASE.engram_layer_ids if plan.host_tables else ():
+            del model.layers[layer].engram.embed
+            tables[layer] = lambda ids: Packed(
+                *(np.empty((*ids.shape, n), np.uint8) for n in (256, 8))  # type: ignore[arg-type]
+            )
+        spread_abstract_weights(model)
+        self.plan, self.pools = plan, cache_layout(model, plan.limits)
+        self.cache = self.by_rank(self.pools.abstract())
+        self.forward = Forward(model, plan.limits.block_size, fused=True)
+        self._builder = BatchBuilder(RELEASE, plan.limits.block_size, None, tables, layout.data)
+
+    def by_rank(self, arrays: Any) -> Any:
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.mesh.by_rank), arrays
+        )
+
+    def on_its_gpus(self) -> contextlib.AbstractContextManager[Any]:
+        """Pallas reads the GPU's kind from here."""
+        assert self.mesh.devices is not None
+        return jax.sharding.use_abstract_mesh(self.mesh.devices.abstract_mesh)
+
+    def lower(self, half: Program, rows: int) -> Any:
+        forward, cache = self.forward, self.cache
+        batch = self.by_rank(self._builder.build([], rows, half is forward.decoder))
+        with self.on_its_gpus():
+            embedding = forward._embedding, cache.page_table, batch.tokens
+            carry = self.by_rank(jax.eval_shape(forward._embed, *embedding)[1])
+            (lower,) = half.executables(cache, carry, batch)
+            return lower()

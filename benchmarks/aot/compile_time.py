@@ -1,0 +1,30 @@
+"""How long the release's default sizes of step take to compile for 8 H100 at `-tp 8`.
+
+    uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt \\
+        python benchmarks/aot/compile_time.py [SIZE ...]
+
+No GPU is needed. As in a warm-up, sizes compile on every core at once, and here none is cached.
+"""
+
+import sys
+import time
+
+import jax
+from absent_gpus import AbstractRelease
+
+from flashjax.engine.runner.padding import buckets
+from flashjax.runtime.xla_options import compile_at_once
+from sharding.parallel_config import Layout
+
+
+def main(sizes: list[int]) -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    start, release = time.perf_counter(), AbstractRelease("h100", Layout(tensor=8))
+    sizes = sizes or buckets(release.plan.limits.max_num_batched_tokens)
+    halves = release.forward.encoder, release.forward.decoder
+    compile_at_once(release.lower(half, size) for size in sizes for half in halves)
+    print(f"{len(sizes)} sizes up to {max(sizes):,} tokens: {time.perf_counter() - start:.0f} s")
+
+
+if __name__ == "__main__":
+    main(list(map(int, sys.argv[1:])))

@@ -1,0 +1,1 @@
+"""Timing, autotuning and ahead-of-time compilation of the kernels."""

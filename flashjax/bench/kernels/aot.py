@@ -1,0 +1,90 @@
+"""Compiling every kernel of a model's step for GPUs that are not there.
+
+The kernels are found by lowering the engine's own stages, so the list cannot fall behind the model.
+"""
+
+import functools
+import itertools
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+
+from flashjax.bench.load.metrics import Row
+from flashjax.cache.layout import CacheLayout
+from flashjax.checkpoint.weights import spread_abstract_weights
+from flashjax.config import ModelConfig
+from flashjax.engine.runner.executables import Forward, Program, run_calls
+from flashjax.engine.runner.input_batch import BatchBuilder
+from flashjax.model.transformer import Numerics, Transformer
+from flashjax.planning.placement import check_layout
+from flashjax.utils.log import progress
+from pallas_kernels.backend import Backend
+from pallas_kernels.pallas_triton import aot
+from sharding.mesh import Mesh
+from sharding.parallel_config import EVERY, Layout
+
+_SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's cache, whose rows are past 4 GiB.
+
+
+def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list[aot.Call]:
+    """The distinct kernels of a step, and of the drafts of as many sequences as it can have."""
+    devices: Any = aot.abstract_mesh(target, (1, tensor), EVERY)
+    mesh = Mesh(tensor=tensor, devices=devices if tensor > 1 else None)
+    model = Transformer(config, Numerics("bfloat16", True, Backend("pallas", "gpu", target), mesh))
+    check_layout(model, Layout(tensor=tensor))
+    spread_abstract_weights(model)
+    block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
+    length, drafts = config.max_position_embeddings, bool(config.draft_layers)
+    cache = CacheLayout(config, True, block_size, _PAGES, _SLOTS, length, drafts=drafts).abstract()
+    forward, builder = (
+        Forward(model, block_size, fused=True),
+        BatchBuilder(config, block_size, None, {}),
+    )
+    found, shown = [], devices if tensor > 1 else aot.abstract_mesh(target)
+    programs = {forward.encoder: tokens, forward.decoder: tokens}
+    if drafts:
+        block = config.dspark_block_size
+        programs[Program(model.drafter.stages(), model, True, block)] = min(tokens, _SLOTS) * block
+    for half, rows in programs.items():
+        batch = builder.build([], rows, decoder=half is not forward.encoder)
+        # Stages of one kind differ only in their weights' values.
+        kinds = {
+            call.function: (call, own) for call, own in zip(half.calls, half.weights, strict=True)
+        }
+        carry = jax.eval_shape(forward._embed, model.embed.weight, cache.page_table, batch.tokens)[
+            1
+        ]
+        for call, own in kinds.values():
+            stage = functools.partial(run_calls, (call,))
+            found += aot.triton_calls(stage, [own], cache, carry, batch, mesh=shown)
+    return list(dict.fromkeys(found))
+
+
+def compile_kernels(
+    config: ModelConfig, targets: Sequence[str], tensors: Sequence[int], token_counts: Sequence[int]
+) -> Iterator[Row]:
+    cases = [
+        (target, tensor, tokens, call)
+        for target, tensor, tokens in itertools.product(targets, tensors, token_counts)
+        for call in calls_of(config, target, tensor, tokens)
+    ]
+    # Processes, because Triton holds the interpreter's lock.
+    pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
+    with pool, progress("Compiling", len(cases)) as advance:
+        distinct = dict.fromkeys((call, target) for target, _, _, call in cases)
+        reports = {key: pool.submit(aot.compile_call, *key) for key in distinct}
+        for target, tensor, tokens, call in cases:
+            report = reports[call, target].result()
+            advance(1)
+            yield {
+                "op": call.name,
+                "target": target,
+                "shape": call.shape,
+                "tokens": tokens,
+                "tensor_parallel_size": tensor,
+                "programs": call.programs,
+                **report._asdict(),
+            }

@@ -1,0 +1,136 @@
+"""Finding the fastest tile for each use of a Pallas kernel."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+
+from flashjax.bench.kernels.timing import seconds_of
+from flashjax.bench.load.metrics import Row
+from flashjax.bench.search import Score, Settings, climb, ladder
+from flashjax.errors import first_line
+from flashjax.kernel_check.cases import OPERATIONS
+from flashjax.kernel_check.compare import jit_case, tolerance
+from flashjax.kernel_check.operands import Case, Operands
+from flashjax.model.transformer import Numerics
+from flashjax.utils.log import logger
+from pallas_kernels.backend import Backend
+from pallas_kernels.pallas_triton import configs
+from pallas_kernels.pallas_triton.configs import Site, Tile
+
+_WARPS, _STAGES = {"warps": (1, 16)}, {"stages": (1, 6)}
+_PRODUCT = {"tokens": (8, 256), "rows": (16, 256), "inner": (32, 1024)} | _WARPS | _STAGES
+BOUNDS: dict[str, dict[str, tuple[int, int]]] = {
+    "fp8": _PRODUCT,
+    "fp8_of_parts": _PRODUCT,
+    "experts": _PRODUCT,
+    "attention": {"rows": (16, 128), "inner": (16, 64)} | _WARPS | _STAGES,
+    "attention_merge": _WARPS,
+    "hyper_products": {"tokens": (16, 128), "inner": (32, 512)} | _WARPS | _STAGES,
+    "seam": {"inner": (256, 8192)} | _WARPS,
+    "rows": _WARPS,
+    "router": _WARPS,
+    "indexer": {"tokens": (1, 64), "rows": (16, 512)} | _WARPS | _STAGES,
+    "top_k": {"inner": (1024, 32768)} | _WARPS,
+}
+"""The sizes that each kernel uses, with the least and the most to try."""
+
+
+def sites_of(case: Case, backend: Backend) -> list[Site]:
+    """Found by tracing, so that the list cannot fall behind the kernels."""
+    with mock.patch.object(configs, "Site", wraps=Site) as made:
+        jax.eval_shape(functools.partial(case.function, backend=backend), *case.turns[0])
+    return list(dict.fromkeys(Site(*call.args, **call.kwargs) for call in made.call_args_list))
+
+
+def search_tiles(
+    operands: Operands,
+    names: Sequence[str],
+    token_counts: Sequence[int],
+    keep: Callable[[Site, Tile], None],
+) -> Iterator[Row]:
+    """A row for each site of the named operations. `keep` gets each better tile once it is known.
+
+    A tile is judged on every case that shares its site, whether or not that was named.
+    """
+    numerics = operands.numerics
+    reached = {
+        (name, tokens): sites_of(case, numerics.backend)
+        for name, tokens in itertools.product(OPERATIONS, token_counts)
+        if (case := OPERATIONS[name](operands, tokens))
+    }
+    searched: set[Site] = set()
+    while left := [
+        site
+        for (name, _), sites in reached.items()
+        if name in names
+        for site in sites
+        if site not in searched
+    ]:
+        searched.add(site := left[0])
+        cases = {
+            (name, tokens): case
+            for (name, tokens), sites in reached.items()
+            if site in sites and (case := OPERATIONS[name](operands, tokens))
+        }
+        start = configs.tile_for(numerics.backend, *site)
+        best, seconds = _search_site(site, start, list(cases.values()), numerics)
+        if best != start:
+            keep(site, best)
+            numerics = dataclasses.replace(numerics, backend=_with(numerics.backend, site, best))
+            # One kernel's tile may set the shape of the next.
+            reached |= {key: sites_of(case, numerics.backend) for key, case in cases.items()}
+        yield {
+            **site._asdict(),
+            "tile": {name: getattr(best, name) for name in BOUNDS[site.kernel]},
+            "ms_before": _milliseconds(seconds[start]),
+            "ms": _milliseconds(seconds[best]),
+            "tried": len(seconds),
+            "skipped": sum(map(math.isinf, seconds.values())),
+        }
+
+
+def _search_site(
+    site: Site, start: Tile, cases: Sequence[Case], numerics: Numerics
+) -> tuple[Tile, dict[Tile, float]]:
+    """The best tile, and the seconds of each that was tried: infinite if it did not work."""
+    backend, seconds = numerics.backend, {}
+    wanted = [jit_case(case, backend.xla)(*case.turns[0]) for case in cases]
+
+    def time_case(case: Case, result: Any, tile: Tile) -> float:
+        function = jit_case(case, _with(backend, site, tile))
+        if (error := case.error(function(*case.turns[0]), result)) > tolerance(case, numerics):
+            raise ValueError(f"its relative error is {error:.1e}")
+        return seconds_of(case, [function], backend.on_cpu)[0]
+
+    def trial(settings: Settings) -> Score:
+        tile = start._replace(**settings)
+        try:
+            seconds[tile] = sum(map(time_case, cases, wanted, itertools.repeat(tile)))
+        except Exception as error:  # Pallas, Triton and XLA each refuse a tile in their own way.
+            logger.info("%s is skipped: %s", tile, first_line(error)[:200])
+            seconds[tile] = math.inf
+        return Score(1 / seconds[tile], math.inf)
+
+    logger.info("searching %s", site)
+    first = {name: getattr(start, name) for name in BOUNDS[site.kernel]}
+    axes = {
+        name: sorted({first[name], *range(least, most + 1)})
+        if name == "stages"
+        else ladder(first[name], least, most)
+        for name, (least, most) in BOUNDS[site.kernel].items()
+    }
+    return start._replace(**climb(axes, first, trial)), seconds
+
+
+def _milliseconds(seconds: float) -> float | None:
+    return 1000 * seconds if math.isfinite(seconds) else None
+
+
+def _with(backend: Backend, site: Site, tile: Tile) -> Backend:
+    return dataclasses.replace(backend, tuned=tuple((dict(backend.tuned) | {site: tile}).items()))

@@ -1,0 +1,1 @@
+"""Benchmarks that send requests to an engine or a server."""

@@ -1,0 +1,169 @@
+"""A stream of requests to an OpenAI-compatible server."""
+
+import asyncio
+import dataclasses
+import json
+import time
+from collections import deque
+from typing import Any
+
+import aiohttp
+
+from flashjax.bench.load.metrics import Timeline
+from flashjax.bench.load.workload import Workload
+from flashjax.errors import FlashjaxError, first_line
+
+# The server's vocabulary is unknown. Every one has these ids, and most have each word as a token.
+_IDS = range(32, 256)
+_WORDS = (  # noqa: SIM905
+    "the of and to in is that it for on with as at by from or an be this not but all one two "
+    "you we they he she was are has had can will what when who how up out so if no more new"
+).split()
+_SAID = "content", "reasoning_content", "reasoning", "tool_calls"
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=3600)
+
+
+class Refused(Exception):
+    """The server gave no reply, or something other than one."""
+
+
+_FAILURES = (Refused, aiohttp.ClientError, TimeoutError)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+
+
+@dataclasses.dataclass(frozen=True)
+class Client:
+    base_url: str
+    endpoint: str
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+
+    def models(self) -> list[str]:
+        try:
+            first, *others = (str(model["id"]) for model in self._fetch("/v1/models")["data"])
+        except _FAILURES + _MALFORMED as error:
+            raise FlashjaxError(
+                f"cannot list the models at {self.base_url} ({first_line(error)}); "
+                "check the URL and --api-key, or give --served-model-name"
+            ) from error
+        return [first, *others]
+
+    def post(self, body: dict[str, Any]) -> Any:
+        """One whole reply."""
+        try:
+            return self._fetch(self.endpoint, body)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise Refused(first_line(error)[:200]) from error
+
+    def _fetch(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        async def ask() -> Any:
+            method, url = "GET" if body is None else "POST", self._url(path)
+            async with self._session() as session, session.request(method, url, json=body) as reply:
+                await _check_status(reply)
+                return json.loads(await reply.read())
+
+        return asyncio.run(ask())
+
+    def run(self, model: str, workload: Workload) -> list[Timeline]:
+        """Prompts are new in each run whatever the seed, as the server's cache outlives a run."""
+        chats = self.endpoint.endswith("chat/completions")
+        common = {
+            "model": model,
+            "max_tokens": workload.output_len,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        bodies = [
+            json.dumps(common | (_message(ids) if chats else {"prompt": ids})).encode()
+            for ids in workload.prompts(range(len(_WORDS)) if chats else _IDS, seed=None)
+        ]
+        return asyncio.run(self._send_all(bodies, workload))
+
+    async def _send_all(self, bodies: list[bytes], workload: Workload) -> list[Timeline]:
+        coming = deque(zip(workload.arrivals(), bodies, strict=True))
+        timelines: list[Timeline] = []
+
+        async def take_turns(session: aiohttp.ClientSession) -> None:
+            while coming:
+                arrival, body = coming.popleft()
+                await asyncio.sleep(start + arrival - time.perf_counter())
+                timelines.append(await self._send(session, body))
+
+        async with self._session() as session:
+            start = time.perf_counter()
+            await asyncio.gather(*(take_turns(session) for _ in range(workload.most_at_once)))
+        return timelines
+
+    async def _send(self, session: aiohttp.ClientSession, body: bytes) -> Timeline:
+        timeline = Timeline(sent=time.perf_counter())
+        try:
+            async with session.post(self._url(self.endpoint), data=body) as reply:
+                await _check_status(reply)
+                await _follow(reply, timeline)
+        except _FAILURES as error:
+            timeline.error = first_line(error)[:200]
+        except _MALFORMED as error:
+            timeline.error = f"the stream is not in OpenAI's form ({type(error).__name__})"
+        if timeline.error:
+            timeline.ended = time.perf_counter()
+        return timeline
+
+    def _url(self, path: str) -> str:
+        """OpenAI's clients take a URL that ends in /v1, and vLLM's one that does not."""
+        return self.base_url.rstrip("/").removesuffix("/v1") + path
+
+    def _session(self) -> aiohttp.ClientSession:
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        connector = aiohttp.TCPConnector(limit=0)  # The default would cap the load at 100.
+        return aiohttp.ClientSession(connector=connector, headers=headers, timeout=_TIMEOUT)
+
+
+def _message(words: list[int]) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": " ".join(_WORDS[word] for word in words)}]}
+
+
+async def _check_status(reply: aiohttp.ClientResponse) -> None:
+    if reply.status != 200:
+        text = await reply.text(errors="replace")
+        try:
+            text = _complaint(json.loads(text)["error"])
+        except _MALFORMED:
+            text = " ".join(text.split())
+        raise Refused(f"HTTP {reply.status}: {text[:200]}")
+
+
+def _complaint(error: Any) -> str:
+    return str(error.get("message", error) if isinstance(error, dict) else error)
+
+
+async def _follow(reply: aiohttp.ClientResponse, timeline: Timeline) -> None:
+    """Events are not tokens, so only the server's own count is used."""
+    usage, finished = None, None
+    async for line in reply.content:
+        now, (field, _, data) = time.perf_counter(), line.partition(b":")
+        if field != b"data" or data.strip() == b"[DONE]":
+            continue
+        event = json.loads(data)
+        if event.get("error"):
+            raise Refused(_complaint(event["error"]))
+        usage = event.get("usage") or usage
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            if choice.get("text") or any(map(delta.get, _SAID)):
+                timeline.deliveries.append(now)
+            if choice.get("finish_reason") in ("abort", "error"):
+                raise Refused("the server aborted the reply")
+            finished = now if choice.get("finish_reason") else finished
+    if finished is None:
+        raise Refused("the stream ended before the reply did")
+    if not usage or not usage["completion_tokens"]:
+        raise Refused("the stream's usage counts no tokens; the server must honour include_usage")
+    # Some tokens have no text, so a reply may go on after its last delivery, or have none.
+    timeline.ended, timeline.deliveries = finished, timeline.deliveries or [finished]
+    timeline.prompt_tokens = int(usage["prompt_tokens"])
+    timeline.output_tokens = int(usage["completion_tokens"])
+    timeline.cached_tokens = int(
+        (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    )

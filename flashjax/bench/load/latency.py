@@ -1,0 +1,97 @@
+"""One batch at a time, with prefill and decoding timed apart."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+
+from flashjax.bench.load.driver import BatchRun, run_batch
+from flashjax.bench.load.engines import Engines, without_compiling
+from flashjax.bench.load.metrics import Row, latencies
+from flashjax.bench.load.workload import Workload
+from flashjax.bench.roofline import Roofline
+from flashjax.cache.replay import Hit, Replay
+from flashjax.errors import FlashjaxError
+from flashjax.planning.limits import Limits
+from flashjax.utils.log import logger
+
+_WARM_UP_TOKENS = 3
+
+
+def measure_latency(
+    engines: Engines, batches: Sequence[Workload], iterations: int, warm_ups: int
+) -> list[Row]:
+    for batch in batches:
+        engines.check(batch)
+        _check_runs_at_once(batch, engines.limits)
+    rows, replay = [], Replay(engines.config, engines.options.decoder_replay)
+    with engines.running(engines.options) as engine:
+        for batch in batches:
+            for _ in range(warm_ups):
+                logger.info("batch %d: warming up", batch.num_prompts)
+                run_batch(engine, engines.requests, rehearsal(batch, engines.limits, replay))
+            runs = []
+            for index in range(iterations):
+                logger.info("batch %d: run %d of %d", batch.num_prompts, index + 1, iterations)
+                # New prompts choose new experts, which matters if those are read from a disk.
+                fresh = dataclasses.replace(batch, seed=batch.seed + 1 + index)
+                run = functools.partial(run_batch, engine, engines.requests, fresh)
+                runs.append(without_compiling(run))
+            rows.append(latency_row(runs, engines.roofline))
+    return rows
+
+
+def rehearsal(batch: Workload, limits: Limits, replay: Replay) -> Workload:
+    """A short run that is likely to need the same sizes of step.
+
+    Whole steps are cut from each prompt, but not those that the decoder has a part in.
+    """
+    budget, length = limits.max_num_batched_tokens, batch.input_len
+    skipped = replay.route(length, length - limits.block_size, Hit()).decoder_from
+    least = max(budget, length - skipped + 1 if skipped else 0)
+    return dataclasses.replace(
+        batch,
+        input_len=min(length, least + (length - least) % budget),
+        output_len=min(batch.output_len, _WARM_UP_TOKENS),
+    )
+
+
+def latency_row(runs: Sequence[BatchRun], roofline: Roofline) -> Row:
+    """Rates are the median of the runs."""
+    prompts = [(timeline.prompt_tokens, timeline.cached_tokens) for timeline in runs[0].timelines]
+    tokens = sum(length for length, _ in prompts)
+    rates = [tokens / run.prefill_seconds for run in runs]
+    prefill = _rates(rates)
+    prefill["roofline"] = roofline.beside(
+        roofline.work.prefill(prompts), tokens, prefill["tokens_per_s"]
+    )
+    decode = None
+    if steps := sum(run.decode_steps for run in runs):
+        tokens = sum(run.decode_tokens for run in runs)
+        decode = _rates([r.decode_tokens / r.decode_seconds for r in runs if r.decode_steps])
+        decode["tokens_per_sequence_step"] = tokens / steps / len(prompts)
+        decode["roofline"] = roofline.beside(
+            roofline.work.decode(tokens, steps), tokens, decode["tokens_per_s"]
+        )
+    spreads = latencies(timeline for run in runs for timeline in run.timelines)
+    return {"batch_size": len(prompts), "prefill": prefill, "decode": decode, **spreads}
+
+
+def _rates(each: list[float]) -> Row:
+    return {"tokens_per_s": statistics.median(each), "runs": each}
+
+
+def _check_runs_at_once(batch: Workload, limits: Limits) -> None:
+    each_rank = math.ceil(batch.num_prompts / limits.ranks)
+    pages = math.ceil((batch.prompt_len + batch.output_len) / limits.block_size)
+    for flag, needed, there in (
+        ("--max-num-seqs", each_rank, limits.max_num_seqs),
+        ("--max-num-batched-tokens", each_rank, limits.max_num_batched_tokens),
+        ("--num-pages", each_rank * pages, limits.num_pages),
+    ):
+        if needed > there:
+            raise FlashjaxError(
+                f"a batch of {batch.num_prompts} cannot run at once; "
+                f"raise {flag} from {there} to at least {needed}"
+            )

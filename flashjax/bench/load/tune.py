@@ -1,0 +1,78 @@
+"""The settings with the best goodput for a workload."""
+
+import dataclasses
+import math
+import statistics
+from typing import Any
+
+from flashjax.bench.load.engines import Engines
+from flashjax.bench.load.metrics import Row, Targets, summarize
+from flashjax.bench.load.throughput import run_loads
+from flashjax.bench.load.workload import Workload
+from flashjax.bench.search import Score, Settings, Unordered, climb, ladder
+from flashjax.errors import FlashjaxError
+from flashjax.options import Options
+from flashjax.planning.limits import Limits
+from flashjax.utils.log import logger
+
+_LEAST_STEP, _MOST_STEP = 16, 16_384
+
+
+def search_space(
+    workload: Workload, limits: Limits, options: Options
+) -> tuple[dict[str, list[int]], Settings]:
+    """The values to try, and where to start: the defaults, cut to what the workload can use.
+
+    An option that the user has set keeps its value.
+    """
+    at_once = math.ceil(workload.most_at_once / limits.ranks)
+    tokens = at_once * max(workload.prompt_len, 1 + limits.num_drafts)
+    most_seqs = _power_of_two(at_once)
+    most_tokens = min(max(_power_of_two(tokens), _LEAST_STEP), _MOST_STEP)
+    seqs = min(limits.max_num_seqs, most_seqs)
+    step, drafts = min(limits.max_num_batched_tokens, most_tokens), limits.num_drafts
+    axes = {
+        "max_num_seqs": (seqs, ladder(seqs, 1, most_seqs)),
+        "max_num_batched_tokens": (step, ladder(step, _LEAST_STEP, most_tokens)),
+        # None also saves the drafter's time, so it may win whichever way the others point.
+        "num_speculative_tokens": (drafts, Unordered(dict.fromkeys([0, drafts, drafts // 2]))),
+    }
+    for name in axes:
+        if (given := getattr(options, name)) is not None:
+            axes[name] = given, [given]
+    start = {name: first for name, (first, _) in axes.items()}
+    return {name: values for name, (_, values) in axes.items()}, start
+
+
+def tune(engines: Engines, workload: Workload, targets: Targets) -> tuple[list[Row], Row]:
+    """Every trial in order, and the best of them."""
+    engines.check(workload)
+    rows: list[Row] = []
+
+    def trial(settings: Settings) -> Score:
+        changes: dict[str, Any] = settings
+        options = dataclasses.replace(engines.options, **changes)
+        try:
+            if engines.limits_for(options).max_model_len < engines.limits.max_model_len:
+                raise FlashjaxError("it would leave room only for a shorter context")
+        except FlashjaxError as error:
+            logger.info("%s is passed over: %s", flags(settings), error)
+            return Score(0, math.inf)
+        logger.info("trying %s", flags(settings))
+        (timelines,) = run_loads(engines, options, [workload])
+        row = {"settings": settings, **summarize(timelines, targets)}
+        row["roofline"] = engines.roofline.beside_load(timelines, row["output_tokens_per_s"])
+        rows.append(row)
+        strain = statistics.median(timeline.strain(targets) for timeline in timelines)
+        return Score(row["goodput_per_s"], strain)
+
+    best = climb(*search_space(workload, engines.limits, engines.options), trial)
+    return rows, next(row for row in rows if row["settings"] == best)
+
+
+def flags(settings: Settings) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

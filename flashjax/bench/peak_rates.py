@@ -1,0 +1,96 @@
+"""How fast this machine reads memory and multiplies matrices, measured now."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flashjax.model.transformer import Numerics
+from flashjax.planning.flops import Work
+from flashjax.runtime.device import free_device_memory
+from flashjax.runtime.xla_options import compiler_options
+from pallas_kernels.backend import contract
+from pallas_kernels.matmul import dense_product
+
+_PASSES, _SECONDS = 5, 0.4  # The least of each, so that a pass may find the machine quiet.
+_ROW = 4096  # Of the array that is read.
+_LEAST_CACHE = 2**25
+_GPU_CACHE = 2**28  # The largest of today's; JAX does not say.
+
+
+class Ceilings(NamedTuple):
+    bytes_per_s: float
+    flops_per_s: float
+
+    def seconds(self, work: Work) -> float:
+        """The roofline: reading and arithmetic overlap perfectly."""
+        return max(work.bytes / self.bytes_per_s, work.flops / self.flops_per_s)
+
+    def bound(self, work: Work) -> str:
+        reads = work.bytes / self.bytes_per_s >= work.flops / self.flops_per_s
+        return "memory" if reads else "compute"
+
+
+def measure_ceilings(numerics: Numerics) -> Ceilings:
+    """One device's, times the GPUs of the mesh. CPU devices all share the same cores."""
+    devices = 1 if numerics.backend.on_cpu else numerics.mesh.size
+    return Ceilings(devices * _read_rate(numerics), devices * _matrix_rate(numerics))
+
+
+def cache_bytes(on_cpu: bool) -> int:
+    """The last level of cache. A CPU may have one for each group of cores."""
+    if not on_cpu:
+        return _GPU_CACHE
+    sizes = {}
+    try:
+        for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index3"):
+            kibibytes = int((folder / "size").read_text().strip().removesuffix("K"))
+            sizes[(folder / "shared_cpu_list").read_text()] = kibibytes * 2**10
+    except (OSError, ValueError):
+        return _LEAST_CACHE
+    return max(sum(sizes.values()), _LEAST_CACHE)
+
+
+def _read_rate(numerics: Numerics) -> float:
+    """The best of several ways to read, since any one of them may be held up by its arithmetic."""
+    backend = numerics.backend
+    size = min(16 * cache_bytes(backend.on_cpu), 2**32, free_device_memory() // 4)
+    data, row = jnp.ones((size // (4 * _ROW), _ROW), jnp.float32), jnp.ones(_ROW, jnp.float32)
+    options = compiler_options(backend)
+    add = jax.jit(lambda data: data.sum(1), compiler_options=options)
+    multiply = jax.jit(jnp.matmul, compiler_options=options)
+    seconds = min(_fastest(lambda: add(data)), _fastest(lambda: multiply(data, row)))
+    if backend.on_cpu:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        parts = np.array_split(np.asarray(data).view(np.uint64), cores or 1)
+        with ThreadPoolExecutor(cores) as pool:
+            seconds = min(seconds, _fastest(lambda: list(pool.map(np.max, parts))))
+    return data.nbytes / seconds
+
+
+def _matrix_rate(numerics: Numerics) -> float:
+    """The better of XLA's plain product and the kernels' own, which may use a narrower type."""
+    backend = numerics.backend
+    side, options = 2048 if backend.on_cpu else 8192, compiler_options(backend)
+    # Random values, because a GPU draws less power for zeros and then clocks higher.
+    values = np.random.default_rng(0).standard_normal((side, side), np.float32)
+    x, weight = jnp.asarray(values, numerics.dtype), jnp.asarray(values, jnp.bfloat16)
+    plain = jax.jit(lambda a, b: contract("ij,jk->ik", a, b), compiler_options=options)
+    own = jax.jit(lambda a, b: dense_product(a[:, None], b, backend), compiler_options=options)
+    return 2 * side**3 / min(_fastest(lambda: plain(x, x)), _fastest(lambda: own(x, weight)))
+
+
+def _fastest(call: Callable[[], object]) -> float:
+    jax.block_until_ready(call())  # This compiles.
+    seconds: list[float] = []
+    while len(seconds) < _PASSES or sum(seconds) < _SECONDS:
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)

@@ -1,0 +1,1 @@
+"""KV cache offloading, to host memory and to disk."""

@@ -1,0 +1,66 @@
+"""A hash of everything in a checkpoint that its answers depend on, the same in either format."""
+
+import contextlib
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from flashjax.checkpoint.orbax_format import WEIGHTS
+from flashjax.checkpoint.safetensors_format import shard_names
+from flashjax.checkpoint.source import CONFIG, TOKENIZER
+from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors, read_piece
+from flashjax.utils.log import logger, progress, size_text
+from flashjax.utils.paths import cache_folder
+
+_PIECE = 2**24  # Part of the hash's definition.
+_WORTH_REMEMBERING = 2**28
+
+
+def checkpoint_identity(folder: Path) -> bytes:
+    config, tokenizer = (json.loads((folder / name).read_bytes()) for name in (CONFIG, TOKENIZER))
+    text = json.dumps([config, tokenizer], sort_keys=True)
+    if not config["text_config"].get("rope_scaling") and "yarn" in json.dumps(config):
+        text += "yarn"  # An older flashjax ran such a file without it, and saved wrong state.
+    return hashlib.sha256(text.encode() + _weights(folder)).digest()
+
+
+def _weights(folder: Path) -> bytes:
+    """Every byte counts, as a fine-tune may change a few rows. So the result is remembered."""
+    if is_converted(folder):
+        paths = sorted((folder / WEIGHTS).glob("*/*"))
+    else:
+        paths = [folder / name for name in shard_names(folder)]
+    stats = [(os.fspath(path.resolve()), path.stat()) for path in paths]
+    if (size := sum(stat.st_size for _, stat in stats)) < _WORTH_REMEMBERING:
+        return _hash_tensors(folder)
+    facts = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    note = cache_folder() / "identities" / hashlib.sha256(ascii(facts).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        if len(digest := note.read_bytes()) == hashlib.sha256().digest_size:
+            return digest
+    logger.info("hashing %s of weights, to tell their cache from any other's", size_text(size))
+    digest = _hash_tensors(folder)
+    with contextlib.suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(digest)
+    return digest
+
+
+def _hash_tensors(folder: Path) -> bytes:
+    tensors, whole = open_tensors(folder), hashlib.sha256()
+    pieces = [(n, at) for n in sorted(tensors) for at in range(0, tensors[n].spec.size, _PIECE)]
+    with (
+        ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads,
+        progress("Hashing", len(pieces)) as advance,
+    ):
+        digests = threads.map(lambda piece: _hash_piece(tensors[piece[0]], piece[1]), pieces)
+        for (name, _), digest in zip(pieces, digests, strict=True):
+            whole.update(name.encode() + digest)
+            advance(1)
+    return whole.digest()
+
+
+def _hash_piece(tensor: AnyTensor, offset: int) -> bytes:
+    return hashlib.sha256(read_piece(tensor, offset, _PIECE).data).digest()

@@ -1,0 +1,62 @@
+"""Reading a checkpoint's files in place, on a CPU.
+
+All the files are mapped end to end as one array. So every layer has operands of one shape and
+shares one compile, and JAX keeps the mapping alive for as long as a step may read it.
+"""
+
+import ctypes
+import itertools
+import math
+import mmap
+import os
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Int32
+
+from flashjax.checkpoint.safetensors_format import Tensor, damaged
+
+_ROW = 2**21  # A huge page: a file that starts on one can be mapped by them.
+_MAP_FIXED = 0x10
+
+
+class MappedFiles:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        sizes = {path: path.stat().st_size for path in sorted({tensor.path for tensor in tensors})}
+        *starts, rows = itertools.accumulate(
+            (math.ceil(n / _ROW) for n in sizes.values()), initial=0
+        )
+        self._first_row = dict(zip(sizes, starts, strict=True))
+        # Read-only memory is not counted as committed, so this only reserves addresses.
+        room = mmap.mmap(-1, (rows + 1) * _ROW, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        room_bytes = np.frombuffer(room, np.uint8)
+        whole = room_bytes[-room_bytes.ctypes.data % _ROW :][: rows * _ROW].reshape(rows, _ROW)
+        for path, size in sizes.items():
+            try:
+                with path.open("rb") as file:
+                    _map_at(whole[self._first_row[path]].ctypes.data, size, file.fileno())
+            except OSError as error:
+                raise damaged(path, f"cannot be mapped into memory ({error})") from error
+        self._bytes = whole.reshape(-1)
+        self.array = jax.device_put(whole, may_alias=True)
+
+    def places(self, tensors: Sequence[Tensor]) -> Int32[np.ndarray, "tensors 2"]:
+        """The row and column of `array` at which each starts."""
+        return np.array([divmod(self._start(tensor), _ROW) for tensor in tensors], np.int32)
+
+    def touch(self, tensor: Tensor) -> None:
+        """Bring it into memory now, and not during a request."""
+        self._bytes[self._start(tensor) :][: tensor.spec.size : mmap.PAGESIZE].max()
+
+    def _start(self, tensor: Tensor) -> int:
+        return self._first_row[tensor.path] * _ROW + tensor.start
+
+
+def _map_at(address: int, size: int, descriptor: int) -> None:
+    """Python's own mmap cannot choose the address. Closing the reservation unmaps this too."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_void_p
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    if call(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

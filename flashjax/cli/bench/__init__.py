@@ -1,0 +1,1 @@
+"""`flashjax bench` and `flashjax tune`."""

@@ -1,0 +1,167 @@
+"""`flashjax bench kernels`: timing the kernels, tuning them, or compiling them for absent GPUs."""
+
+import dataclasses
+import importlib.util
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Literal, get_args
+
+from cyclopts import Parameter
+
+from flashjax.cli.bench.flags import DEFAULT_OUTPUT, SEVERAL, WORKLOAD, Counts, Output, OutputFlags
+from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
+from flashjax.errors import FlashjaxError, require, require_integer, require_known
+from flashjax.options import DEMO, RELEASE_ID, Options
+from flashjax.utils.log import logger
+from sharding.parallel_config import Layout
+
+if TYPE_CHECKING:
+    from flashjax.bench.load.metrics import Row
+    from flashjax.kernel_check.operands import Operands
+
+Target = Literal["h100", "b200", "mi300x", "mi355x"]
+Switch = Annotated[bool, Parameter(negative=())]
+_KEYS = 4096
+
+
+def kernels(
+    *operations: str,
+    model: str | None = None,
+    preset: Literal["release"] | None = None,
+    tune: Switch = False,
+    offline: Switch = False,
+    target: Annotated[tuple[Target, ...], SEVERAL] = (),
+    batch_size: Annotated[Counts, Parameter(group=WORKLOAD)] = (),
+    input_len: Annotated[int, Parameter(group=WORKLOAD)] = _KEYS,
+    output: OutputFlags = DEFAULT_OUTPUT,
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Check and time a step's operations on random bytes, with the chosen kernels and with XLA's.
+
+    Args:
+        operations: Those to time or tune, as the table names them. By default, all.
+        model: The checkpoint whose widths to use; its weights are not read. By default, the demo,
+            or with --offline the release.
+        preset: Use the release's widths, with no checkpoint.
+        tune: Search for faster tiles on this GPU, and save them for the engine.
+        offline: Only compile, for GPUs that need not be there, at -tp 1 and 8 unless it is given.
+            With --json, this prints a list.
+        target: The GPUs for --offline. By default, all.
+        batch_size: Tokens in a call. Give several for a row each. By default 1 and 256, or with
+            --offline 1 and 4096.
+        input_len: Keys in the cache, for the indexer and attention.
+    """
+    require_integer("--input-len", input_len, 1)
+    if preset and model is not None:
+        raise FlashjaxError("--model and --preset both choose the widths; give one")
+    if target and not offline:
+        raise FlashjaxError("--target names a GPU to compile for; add --offline")
+    if output.plot and (tune or offline):
+        raise FlashjaxError("--plot draws only timings; leave it out with --tune or --offline")
+    sizes = sorted(set(batch_size or (1, 4096 if offline else 256)))
+    if offline:
+        others = dataclasses.replace(options, tensor_parallel_size=1, nnodes=1, node_rank=0)
+        if tune or operations or input_len != _KEYS or others != DEFAULT_OPTIONS:
+            raise FlashjaxError(
+                "--offline compiles a whole step, and takes only --model, --preset, --target, "
+                "-tp, --batch-size and --json"
+            )
+        # The parser makes new options if any is given, which tells -tp 1 from no -tp.
+        tensor = None if options is DEFAULT_OPTIONS else options.tensor_parallel_size
+        _compile(model, list(dict.fromkeys(target or get_args(Target))), tensor, sizes, output)
+        return
+
+    from flashjax.kernel_check.cases import OPERATIONS
+
+    require_known("operation", operations, OPERATIONS)
+    name = None if preset else DEMO if model is None else model
+    operands = _operands(name, options, input_len)
+    setup = {
+        "model": name or RELEASE_ID,
+        "kernels": str(operands.numerics.backend),
+        "shard_of": options.layout.flags if options.layout.size > 1 else None,
+    }
+    names = list(dict.fromkeys(operations or OPERATIONS))
+    (_tune if tune else _time)(operands, names, sizes, setup, output)
+
+
+def _operands(name: str | None, options: Options, context: int) -> "Operands":
+    """A layout only sets the widths; its shard runs on one device."""
+    from flashjax.bench.kernels.run import operands_for_timing
+    from flashjax.bench.roofline import abstract_model
+    from flashjax.planning.placement import check_layout
+
+    require(options.nnodes == 1, "--nnodes", options.nnodes, "1, as kernels run on one device")
+    alone = dataclasses.replace(options, tensor_parallel_size=1, data_parallel_size=1)
+    model = abstract_model(name, alone)
+    check_layout(model, options.layout)
+    return operands_for_timing(model.config, model.numerics, context, options.layout)
+
+
+def _time(
+    operands: "Operands", names: Sequence[str], sizes: Sequence[int], setup: "Row", output: Output
+) -> None:
+    from flashjax.bench.kernels.run import measure_kernels
+    from flashjax.bench.peak_rates import measure_ceilings
+    from flashjax.bench.roofline import machine_facts
+
+    ceilings = measure_ceilings(operands.numerics)
+    rows = list(measure_kernels(operands, ceilings, names, sizes))
+    output.show("kernels", setup | machine_facts(operands.numerics, ceilings), rows)
+    wrong = [row["operation"] for row in rows if row["correct"] is False]
+    _refuse(wrong, "do not agree with XLA; use --kernels xla, and put this table in a bug")
+
+
+def _tune(
+    operands: "Operands", names: Sequence[str], sizes: Sequence[int], setup: "Row", output: Output
+) -> None:
+    import jax
+
+    from flashjax.bench.kernels.autotune import search_tiles
+    from flashjax.runtime.tile_cache import save_tiles, tiles_file
+
+    backend, kind = operands.numerics.backend, jax.local_devices()[0].device_kind
+    if backend.on_cpu:
+        raise FlashjaxError("--tune times tiles on a GPU, but JAX has only a CPU")
+    require(backend.kernels == "pallas", "--kernels", backend.kernels, "pallas for --tune")
+    save_tiles(kind, {})  # If the file cannot be written, say so before the search.
+    rows = list(search_tiles(operands, names, sizes, lambda at, tile: save_tiles(kind, {at: tile})))
+    output.show("tiles", setup | {"device": kind, "file": str(tiles_file())}, rows)
+    _refuse([row["kernel"] for row in rows if row["ms"] is None], "worked with no tile")
+
+
+def _compile(
+    name: str | None,
+    targets: Sequence[str],
+    tensor: int | None,
+    sizes: Sequence[int],
+    output: Output,
+) -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise FlashjaxError(
+            "--offline needs triton, which is for Linux; in a clone use `uv run --group offline`, "
+            "or else `pip install triton`"
+        )
+    from flashjax.runtime.device import leave_gpus_alone
+
+    leave_gpus_alone()
+    from flashjax.bench.kernels.aot import compile_kernels
+    from flashjax.bench.report.tables import compiled_as_text
+    from flashjax.bench.roofline import config_of
+    from flashjax.model.transformer import Transformer
+    from flashjax.planning.placement import workable_layouts
+
+    config, tensors = config_of(name), [tensor] if tensor else [1, 8]
+    if not tensor and Layout(tensor=8) not in workable_layouts(Transformer(config), 8):
+        logger.info("-tp 8 cannot divide this model, so it is left out")
+        tensors = [1]
+    rows = list(compile_kernels(config, targets, tensors, sizes))
+    print(json.dumps(rows) if output.as_json else compiled_as_text(rows), flush=True)
+    faulty = (row for row in rows if row["spill_bytes"] or not row["fits"])
+    _refuse([f"{row['op']} on {row['target']}" for row in faulty], "spill or do not fit")
+
+
+def _refuse(names: Sequence[str], fault: str) -> None:
+    """After the results, so that a script sees both."""
+    if names:
+        raise FlashjaxError(f"some kernels ({', '.join(dict.fromkeys(names))}) {fault}")

@@ -1,0 +1,177 @@
+"""`flashjax bench`. Results go to standard output, and progress to standard error."""
+
+import dataclasses
+import math
+import urllib.parse
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from flashjax.cli.bench.flags import (
+    DEFAULT_BATCHES,
+    DEFAULT_LOAD,
+    DEFAULT_OUTPUT,
+    WORKLOAD,
+    BatchFlags,
+    LoadFlags,
+    OutputFlags,
+    workload_facts,
+)
+from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
+from flashjax.errors import FlashjaxError, require, require_integer
+from flashjax.options import DEMO
+from flashjax.utils.log import logger
+
+if TYPE_CHECKING:
+    from flashjax.bench.load.metrics import Row, Targets, Timeline
+    from flashjax.bench.load.workload import Workload
+    from flashjax.bench.roofline import Roofline
+
+
+def latency(
+    *,
+    model: str = DEMO,
+    batches: BatchFlags = DEFAULT_BATCHES,
+    output: OutputFlags = DEFAULT_OUTPUT,
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Time prefill and decoding, one batch at a time.
+
+    Args:
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
+    """
+    from flashjax.bench.load.engines import Engines
+    from flashjax.bench.load.latency import measure_latency
+
+    engines = Engines(model, options)
+    rows = measure_latency(
+        engines, batches.workloads(), batches.num_iters, batches.num_iters_warmup
+    )
+    output.show("latency", engines.facts | workload_facts(batches), rows)
+
+
+def throughput(
+    *,
+    model: str = DEMO,
+    load: LoadFlags = DEFAULT_LOAD,
+    output: OutputFlags = DEFAULT_OUTPUT,
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Time a stream of requests through the engine, with no server.
+
+    Args:
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
+    """
+    from flashjax.bench.load.engines import Engines
+    from flashjax.bench.load.metrics import parse_targets
+    from flashjax.bench.load.throughput import run_loads
+
+    targets, workloads = parse_targets(load.goodput), load.workloads()
+    engines = Engines(model, options)
+    runs = list(run_loads(engines, options, workloads))
+    rows = _load_rows(workloads, runs, targets, engines.roofline)
+    output.show("throughput", engines.facts | workload_facts(load), rows)
+    _refuse_failures(rows)
+
+
+def serve(
+    *,
+    base_url: str = "http://127.0.0.1:8000",
+    endpoint: Literal["/v1/completions", "/v1/chat/completions"] = "/v1/completions",
+    served_model_name: str | None = None,
+    api_key: Annotated[str | None, Parameter(env_var="FLASHJAX_API_KEY")] = None,
+    model: str | None = None,
+    num_warmups: Annotated[int, Parameter(group=WORKLOAD)] = 1,
+    load: LoadFlags = DEFAULT_LOAD,
+    output: OutputFlags = DEFAULT_OUTPUT,
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Time a stream of requests to any OpenAI-compatible server.
+
+    Args:
+        base_url: The server.
+        endpoint: Completions are sent token ids, and chats about as many words.
+        served_model_name: The model to ask for. By default, the first that the server lists.
+        api_key: The server's key.
+        model: The server's checkpoint, for a roofline; only if it runs on this machine. The
+            engine's flags then say how it runs.
+        num_warmups: Untimed requests before each run.
+    """
+    from flashjax.bench.load.client import Client
+    from flashjax.bench.load.metrics import parse_targets
+
+    targets, workloads = parse_targets(load.goodput), load.workloads()
+    require_integer("--num-warmups", num_warmups, 0)
+    require((api_key or "").isprintable(), "--api-key", "hidden", "printable text")
+    is_local = _is_loopback(base_url)
+    if model is None and options != DEFAULT_OPTIONS:
+        raise FlashjaxError("the engine's flags only shape the roofline here; add --model")
+    if model is not None and not is_local:
+        raise FlashjaxError(
+            "--model asks for a roofline of this machine, but --base-url is not on loopback; "
+            "to name the model that the server serves, use --served-model-name"
+        )
+    client = Client(base_url, endpoint, api_key)
+    name = served_model_name or client.models()[0]
+    setup, roofline = {"model": name, "base_url": base_url, "endpoint": endpoint}, None
+    if model is None:
+        logger.info("there is no roofline; for a server on this machine, add --model CHECKPOINT")
+    else:
+        from flashjax.bench.roofline import Roofline, abstract_model, share_the_gpu
+
+        share_the_gpu()
+        roofline = Roofline(abstract_model(model, options), options)
+        setup |= roofline.facts
+    runs = []
+    for workload in workloads:
+        if num_warmups:
+            warm_up = dataclasses.replace(workload, num_prompts=num_warmups, request_rate=math.inf)
+            client.run(name, warm_up)
+        runs.append(client.run(name, workload))
+    rows = _load_rows(workloads, runs, targets, roofline)
+    if any(t.output_tokens < load.output_len for run in runs for t in run if not t.error):
+        logger.warning("some replies were shorter than --output-len; their real lengths count")
+    output.show("serve", setup | workload_facts(load), rows)
+    _refuse_failures(rows)
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        host = parts.hostname if parts.scheme in ("http", "https") and parts.port != 0 else None
+    except ValueError:
+        host = None
+    require(host, "--base-url", url, "a URL such as http://127.0.0.1:8000")
+    return host in ("localhost", "::1", "0.0.0.0") or str(host).startswith("127.")
+
+
+def _load_rows(
+    workloads: Sequence["Workload"],
+    runs: Iterable[list["Timeline"]],
+    targets: "Targets",
+    roofline: "Roofline | None",
+) -> list["Row"]:
+    from flashjax.bench.load.metrics import summarize
+
+    rows = []
+    for workload, timelines in zip(workloads, runs, strict=True):
+        rate, summary = workload.request_rate, summarize(timelines, targets)
+        best = roofline and roofline.beside_load(timelines, summary["output_tokens_per_s"])
+        rows.append(
+            {
+                "request_rate": rate if math.isfinite(rate) else None,  # JSON has no infinity.
+                "max_concurrency": workload.max_concurrency,
+                **summary,
+                "roofline": best,
+            }
+        )
+    return rows
+
+
+def _refuse_failures(rows: Sequence["Row"]) -> None:
+    """After the results, so that a script sees both."""
+    if failed := sum(row["failed"] for row in rows):
+        total = failed + sum(row["completed"] for row in rows)
+        first = next(error for row in rows for error in row["errors"])
+        raise FlashjaxError(f"{failed} of {total} requests failed; the first with: {first}")

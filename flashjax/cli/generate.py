@@ -1,0 +1,170 @@
+"""`flashjax generate` and `flashjax chat`. Only answers go to standard output."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+from cyclopts import Parameter
+
+import flashjax
+from flashjax.cli.flags import DEFAULT_OPTIONS, DEFAULT_PARAMS, EngineFlags, SamplingFlags
+from flashjax.completion import Completion
+from flashjax.errors import FlashjaxError, PromptTooLong, require
+from flashjax.options import DEMO
+from flashjax.sampling_params import SamplingParams
+from flashjax.utils.log import logger
+
+if TYPE_CHECKING:
+    from flashjax.api import LLM, Piece
+
+
+def generate(
+    *prompts: str,
+    model: str = DEMO,
+    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
+    params: SamplingFlags = DEFAULT_PARAMS,
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Continue texts as they are, with no chat template.
+
+    Args:
+        prompts: The texts, which run as one batch. With none, standard input is the text.
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
+        as_json: Print each completion whole, as a line of JSON.
+    """
+    if not prompts and not sys.stdin.isatty():
+        prompts = (_standard_input().read(),)
+    if not (prompts and all(prompts)):
+        raise FlashjaxError(
+            "the prompt is empty; give some text as an argument or on standard input"
+        )
+    if not as_json:
+        _refuse_logprobs(params)
+    with flashjax.LLM._after(
+        lambda llm: [llm._requests.for_reply(text, params, "a prompt") for text in prompts],
+        model,
+        options,
+    ) as llm:
+        if len(prompts) == params.n == 1 and not as_json:
+            for piece in llm.stream(prompts[0], params):
+                print(piece, end="", flush=True)
+            print()
+            return
+        for completion in llm.generate(prompts, params):
+            whole = json.dumps(dataclasses.asdict(completion), ensure_ascii=False)
+            print(whole if as_json else completion.text)
+
+
+def chat(
+    message: str | None = None,
+    /,
+    *,
+    model: str = DEMO,
+    image: tuple[str, ...] = (),
+    system: str | None = None,
+    thinking: bool = True,
+    reasoning_effort: str | None = None,
+    params: SamplingFlags = DEFAULT_PARAMS,
+    options: EngineFlags = DEFAULT_OPTIONS,
+) -> None:
+    """Answer a message, or hold a conversation.
+
+    Args:
+        message: With none, each line of standard input is a turn. Ctrl-C stops a reply,
+            and Ctrl-D ends the conversation.
+        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
+        image: A picture's file, to go with the first message. Repeat the flag for more.
+        system: A system prompt.
+        thinking: Reason before answering. The reasoning goes to standard error.
+        reasoning_effort: low, high, max, or a number from 1 to 100.
+    """
+    from flashjax.inputs.chat import check_effort
+
+    if message == "":
+        raise FlashjaxError("the message is empty; give some text, or none for a conversation")
+    require(params.n == 1, "--n", params.n, "1 in a chat")
+    _refuse_logprobs(params)
+    effort: Any = reasoning_effort
+    effort = int(effort) if effort and effort.isdecimal() else effort
+    check_effort(effort)
+    opening = [{"role": "system", "content": system}] if system else []
+    turns: list[dict[str, Any]] = []
+
+    pictures = [{"type": "image", "image": path} for path in image]
+
+    def question(text: str) -> dict[str, Any]:
+        return {"role": "user", "content": [*pictures, text] if pictures else text}
+
+    def ask(llm: "LLM", text: str) -> Generator["Piece"]:
+        return llm._chat_pieces([*opening, *turns, question(text)], params, thinking, effort)
+
+    def take_turn(llm: "LLM", text: str) -> None:
+        try:
+            reply = _print_reply(ask(llm, text))
+        except PromptTooLong:
+            if not turns:
+                raise
+            logger.warning("the context is full, so the oldest turn is forgotten")
+            del turns[:2]
+            return take_turn(llm, text)
+        turns.extend([question(text), {"role": "assistant", "content": reply.text}])
+        pictures.clear()
+
+    with flashjax.LLM._after(lambda llm: ask(llm, message or ""), model, options) as llm:
+        if message is not None:
+            return take_turn(llm, message)
+        for line in _user_lines():
+            try:
+                take_turn(llm, line)
+            except KeyboardInterrupt:
+                print(file=sys.stderr)
+                logger.info("stopped; that turn is left out of the conversation")
+            except FlashjaxError as error:
+                if not sys.stdin.isatty():
+                    raise
+                logger.error("error: %s", error)
+
+
+def _refuse_logprobs(params: SamplingParams) -> None:
+    if params.logprobs is not None or params.prompt_logprobs is not None:
+        raise FlashjaxError("plain text has no place for logprobs; use `flashjax generate --json`")
+
+
+def _standard_input() -> TextIO:
+    """Bytes that are not text get through, for the prompt's own check to name."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    return sys.stdin
+
+
+def _user_lines() -> Iterator[str]:
+    lines = _standard_input()
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := lines.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _print_reply(pieces: Generator["Piece"]) -> Completion:
+    reasoning = False
+    with contextlib.closing(pieces):
+        for piece in pieces:
+            reasoning |= bool(piece.reasoning)
+            line_ends = reasoning and bool(piece.text or piece.completion)
+            print(piece.reasoning, end="\n" if line_ends else "", file=sys.stderr, flush=True)
+            reasoning &= not line_ends
+            print(piece.text, end="\n" if piece.completion else "", flush=True)
+    reply = piece.completion
+    assert reply is not None
+    if reply.finish_reason == "length" and reply.reasoning and not reply.text:
+        logger.warning(
+            "the reply ran out of tokens while thinking; raise --max-tokens or use --no-thinking"
+        )
+    return reply

@@ -1,0 +1,120 @@
+"""Checking what a caller passes in, and making requests of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from flashjax.config import ModelConfig
+from flashjax.engine.request import Request
+from flashjax.errors import FlashjaxError, PromptTooLong, is_integer, require
+from flashjax.inputs.detokenizer import TextStream
+from flashjax.inputs.grammars import ToolUse, grammar_for
+from flashjax.inputs.images import ImageSource, Span, place_images
+from flashjax.inputs.structured_output import GuideMaker
+from flashjax.inputs.tokenizer import encode
+from flashjax.sampling_params import SamplingParams
+
+type Prompt = str | Sequence[int]
+
+
+class RequestMaker:
+    def __init__(
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        takes_images: bool,
+        block_size: int | None = None,
+    ) -> None:
+        """With a `block_size`, prompts are hashed here, and not on the engine's thread."""
+        self._block_size = block_size
+        self.config, self.tokenizer, self.max_model_len = config, tokenizer, max_model_len
+        self.most_tokenized = max(2 * max_model_len, 100_000)  # Longer texts are not even counted.
+        self._takes_images = takes_images
+        self._guides = GuideMaker(config, tokenizer)
+
+    def for_reply(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        name: str,
+        images: Sequence[ImageSource] = (),
+        tool_use: ToolUse | None = None,
+    ) -> list[Request]:
+        """One request for each of the `n` completions."""
+        ids, spans = self._sequence(prompt, images, name, reply_length=max(params.min_tokens, 1))
+        self.config.check_token_ids("stop_token_ids", params.stop_token_ids)
+        self.config.check_token_ids("logit_bias", params.logit_bias or ())
+        grammar = grammar_for(params, tool_use)
+        guide = self._guides.make(ids, grammar, params.thinking_budget)
+        # Nothing can follow the end of a grammar.
+        goes_on = params.ignore_eos and (grammar is None or grammar.on_markup)
+        ends = frozenset((*params.stop_token_ids, *(() if goes_on else self.config.eos_token_id)))
+        max_length = min(len(ids) + (params.max_tokens or self.max_model_len), self.max_model_len)
+        requests = []
+        for index in range(params.n):
+            text = TextStream(self.tokenizer, params.stop)
+            requests.append(
+                Request(list(ids), params, max_length, ends, text, spans, guide and guide.fork())
+            )
+            if params.seed is not None:
+                requests[-1].seed = int(params.seed) + index
+        if block := self._block_size:
+            keys = requests[0].keys_of_pages(0, len(ids) // block, block)
+            for request in requests:
+                request.page_keys = list(keys)
+        return requests
+
+    def for_inspection(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:
+        """A request that ends with its prompt."""
+        require(is_list(images), "images", images, "a list of paths or Pillow images")
+        ids, spans = self._sequence(prompt, images, "the prompt", reply_length=0)
+        return Request(ids, SamplingParams(), len(ids), spans=spans)
+
+    def _sequence(
+        self, prompt: Prompt, images: Sequence[ImageSource], name: str, reply_length: int
+    ) -> tuple[list[int], list[Span]]:
+        ids, spans = self.expand(prompt, images, name)
+        if len(ids) + reply_length > self.max_model_len:
+            reply = f" and its reply at least {reply_length}" if reply_length else ""
+            size = f"over {len(ids)}" if len(spans) < len(images) else len(ids)
+            raise PromptTooLong(
+                f"{name} is too long: it has {size} tokens{reply}, but max_model_len is "
+                f"{self.max_model_len}; shorten it or raise max_model_len"
+            )
+        return ids, spans
+
+    def expand(
+        self, prompt: Prompt, images: Sequence[ImageSource], name: str
+    ) -> tuple[list[int], list[Span]]:
+        """Checked ids, with each image's span as far as the context reaches."""
+        ids = (
+            encode(self.tokenizer, prompt, limit=self.most_tokenized)
+            if isinstance(prompt, str)
+            else as_list(prompt)
+        )
+        holds = is_list(ids) and all(map(is_integer, ids))
+        require(holds, name, prompt, "text or a list of token ids")
+        if not ids:
+            raise FlashjaxError(f"{name} is empty; give it at least one token")
+        self.config.check_token_ids(name, ids)
+        ids = [int(token) for token in ids]
+        spans: list[Span] = []
+        if images:
+            vision, placeholder = self.config.vision, self.config.image_token_id
+            if vision is None or placeholder is None:
+                raise FlashjaxError("this checkpoint has no vision tower; remove the images")
+            if not self._takes_images:
+                raise FlashjaxError("language_model_only is set; unset it or remove the images")
+            ids, spans = place_images(ids, images, placeholder, vision, self.max_model_len)
+        return ids, spans
+
+
+def as_list(value: Any) -> Any:
+    """An array's values as a list. Anything else is left as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)

@@ -1,0 +1,132 @@
+"""Running DSpark straight after the sampler, from its results on the device."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int32
+
+from flashjax.cache.layout import Cache
+from flashjax.config import ModelConfig
+from flashjax.engine.runner.executables import Program
+from flashjax.engine.runner.input_batch import Batch
+from flashjax.engine.runner.padding import bucket_for, buckets, busiest, fields_by_rank
+from flashjax.engine.runner.sampler import (
+    Block,
+    Settings,
+    Verdict,
+    choose,
+    pack_settings,
+    rows_of,
+    runs_of,
+)
+from flashjax.model import stages
+from flashjax.model.context import Carry
+from flashjax.model.dspark import Draft
+from flashjax.model.paged_context import Tokens
+from flashjax.model.transformer import Transformer
+from flashjax.planning.limits import Limits
+from flashjax.runtime.xla_options import compiler_options
+from pallas_kernels.backend import Backend
+from sharding.mesh import Mesh, per_rank
+
+
+class Drafting:
+    def __init__(self, model: Transformer, limits: Limits, fused: bool) -> None:
+        self._config, self._dtype = model.config, model.numerics.dtype
+        self.sizes = buckets(min(limits.max_num_seqs, limits.max_num_batched_tokens))
+        self._embedding, self._mesh = model.embed.weight, model.numerics.mesh
+        self._blocks = Program(model.drafter.stages(), model, fused, model.config.dspark_block_size)
+        self._head_weights, structure = jax.tree.flatten((model.drafter.head, model.head))
+        self._head = _compiled_head(structure, model.numerics.backend, self._mesh)
+
+    def __call__(
+        self, cache: Cache, blocks: Sequence[Block], verdict: Verdict, size: int | None = None
+    ) -> tuple[Cache, Draft]:
+        """Draft on from the last token that each request is about to get.
+
+        The result has a row for each request, laid out by rank.
+        """
+        mesh, config, capacity = self._mesh, self._config, self.sizes[-1]
+        plain, sampled = [Block(request) for request, _ in blocks], len(verdict.tokens) // mesh.data
+        size = size or bucket_for(busiest(runs_of(plain)), self.sizes)
+        sequences = np.zeros((5, mesh.data * capacity), np.int32)
+        places = zip(blocks, rows_of(plain, capacity), rows_of(blocks, sampled), strict=True)
+        for (request, drafts), column, rows in places:
+            first = rows.start % sampled
+            place = request.slot, request.route.decoder_start, len(request.token_ids)
+            sequences[:, column.start] = (*place, first, first + len(drafts) + 1)
+        latest = _latest_tokens(mesh, verdict, fields_by_rank(sequences, mesh.data))
+        fields, carry = _draft_blocks(
+            mesh, self._embedding, latest, size=size, config=config, dtype=self._dtype, mesh=mesh
+        )
+        cache, carry = self._blocks(cache, carry, Batch(fields, {}))
+        packed = pack_settings(plain, size, config.vocab_size, mesh.data)
+        settings = (fields_by_rank(array, mesh.data) for array in packed)
+        return cache, self._head(self._head_weights, carry, fields, *settings)
+
+
+@per_rank()
+def _latest_tokens(
+    verdict: Verdict, sequences: Int32[Array, "5 capacity"]
+) -> Int32[Array, "4 capacity"]:
+    """At one fixed size, so that the counts of rows and of sequences compile apart."""
+    slot, window_start, length, first_row, end_row = sequences
+    row = jnp.arange(len(verdict.tokens))
+    own = (first_row[:, None] <= row) & (row < end_row[:, None])
+    accepted = (own & verdict.stands).sum(1) - 1
+    position = jnp.where(accepted >= 0, length + accepted, -1)
+    return jnp.stack(
+        [slot, window_start, position, verdict.tokens[first_row + jnp.maximum(accepted, 0)]]
+    )
+
+
+@per_rank()
+def _draft_blocks(
+    embedding: Any,
+    latest: Int32[Array, "4 capacity"],
+    size: int,
+    config: ModelConfig,
+    dtype: str,
+    mesh: Mesh,
+) -> tuple[Int32[Array, "ranks fields tokens"], Carry]:
+    """Each sequence's latest token, followed by noise."""
+    block = config.dspark_block_size
+    slot, window_start, start, token = latest[:, :size].repeat(block, 1)
+    index, zeros = jnp.arange(size * block) % block, jnp.zeros_like(slot)
+    tokens = Tokens(
+        id=jnp.where(index == 0, token, config.dspark_noise_token_id),
+        position=jnp.where(start >= 0, start + index, -1),
+        slot=slot,
+        page=zeros,
+        chunk_start=start,
+        chunk_end=start + block,
+        window_start=window_start,
+        in_image=zeros,
+    )
+    return jnp.stack(tokens).astype(jnp.int32)[None], stages.embed(
+        embedding[...], tokens.id, config, dtype, mesh
+    )
+
+
+@functools.cache
+def _compiled_head(structure: Any, backend: Backend, mesh: Mesh) -> Any:
+    def draft(heads: Any, carry: Carry, fields: Array, integers: Array, floats: Array) -> Draft:
+        own, shared = heads
+        settings = Settings(*integers, *floats)
+        first = Tokens(*fields[0].reshape(len(fields[0]), len(settings.slot), -1)[..., 0])
+
+        def with_the_samplers_noise(logits: Array, index: Array) -> Array:
+            return choose(logits, settings._replace(position=first.position + 1 + index))
+
+        return own(carry, shared, first.id, with_the_samplers_noise, backend, mesh)
+
+    def draft_head(weights: list[Array], *arrays: Any) -> Draft:
+        return mesh.map(draft, jax.tree.unflatten(structure, weights), *arrays)
+
+    return jax.jit(
+        draft_head, out_shardings=mesh.by_rank, compiler_options=compiler_options(backend)
+    )

@@ -1,0 +1,94 @@
+"""What a step's Engram layers take: row ids, or the rows themselves of a table off the device.
+
+Such rows depend on token ids alone. So while one chunk of a prompt runs, a thread reads the next's.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.profiler import annotate_function
+
+from flashjax.config import ModelConfig
+from flashjax.engine.request import Request
+from flashjax.engine.scheduler.scheduler import Chunk
+from flashjax.inputs.engram import NgramHasher
+from flashjax.model.engram import EngramInput, HostTable
+
+
+class _Ahead(NamedTuple):
+    positions: range
+    rows: Future[dict[int, Any]]  # By layer.
+
+
+class Lookups:
+    def __init__(
+        self, config: ModelConfig, hasher: NgramHasher | None, tables: dict[int, HostTable]
+    ) -> None:
+        self._config, self._hasher, self.tables = config, hasher, tables
+        self._reader = ThreadPoolExecutor(1, "engram")
+        self._ahead: dict[Request, _Ahead] = {}
+
+    def of(
+        self, chunks: Sequence[Chunk], firsts: Sequence[int], rows: int, layers: Sequence[int]
+    ) -> dict[int, EngramInput]:
+        """For a batch of `rows` rows, in which the chunks start at `firsts`."""
+        if not layers:
+            return {}
+        config = self._config
+        ids = np.zeros((rows, len(config.engram_layer_ids), config.engram_rows_per_token), np.int32)
+        unread, ready = np.ones(rows, bool), []
+        for (request, start, end), first in zip(chunks, firsts, strict=True):
+            if (ahead := self._ahead.get(request)) and start == ahead.positions.start:
+                count = min(end - start, len(ahead.positions))
+                ready.append((slice(first, first + count), count, ahead.rows.result()))
+                unread[first : first + count], first, start = False, first + count, start + count
+            if start < end:
+                ids[first : first + end - start] = self._hash(request, start, end)
+
+        def lookup(layer: int) -> Any:
+            own = ids[:, config.engram_layer_ids.index(layer)]
+            if layer not in self.tables:
+                return own
+            if not ready:
+                return self.tables[layer](own)
+            unread[0] = True  # A table is never asked for no rows.
+            read: Any = self.tables[layer](own[unread])
+            whole = jax.tree.map(lambda part: np.empty((rows, *part.shape[1:]), part.dtype), read)
+            for index, array in enumerate(whole):
+                array[unread] = read[index]
+                for place, count, by_layer in ready:
+                    array[place] = by_layer[layer][index][:count]
+            return whole
+
+        return {layer: lookup(layer) for layer in layers}
+
+    def read_ahead(self, chunks: Sequence[Chunk], budget: int) -> None:
+        """Start on what follows these chunks, for a next step of `budget` tokens."""
+        going = [
+            chunk for chunk in chunks if self.tables and chunk.end < len(chunk.request.token_ids)
+        ]
+        self._ahead = {}
+        for request, _, start in going:
+            end = min(start + max(budget // len(going), 1), len(request.token_ids))
+            try:
+                rows = self._reader.submit(self._read_engram_rows, request, start, end)
+            except RuntimeError:  # The main thread has ended, and the pool with it.
+                return
+            self._ahead[request] = _Ahead(range(start, end), rows)
+
+    @annotate_function
+    def _read_engram_rows(self, request: Request, start: int, end: int) -> dict[int, Any]:
+        ids = self._hash(request, start, end).swapaxes(0, 1)
+        by_layer = dict(zip(self._config.engram_layer_ids, ids, strict=True))
+        return {layer: table(by_layer[layer]) for layer, table in self.tables.items()}
+
+    def _hash(self, request: Request, start: int, end: int) -> np.ndarray:
+        assert self._hasher is not None
+        origin = max(start - self._config.engram_max_ngram_size + 1, 0)
+        images = [range(s.start - origin, s.end - origin) for s in request.spans_in(origin, end)]
+        return self._hasher.row_ids(
+            request.inputs(origin, end), start - origin, end - origin, images
+        )

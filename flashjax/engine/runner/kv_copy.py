@@ -1,0 +1,157 @@
+"""Moving a sequence's state between the device's cache and plain bytes on the host.
+
+A rank's cache is whole on each of its devices, so the bytes are the same on every mesh.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int32, UInt8
+
+from flashjax.cache.layout import Cache, CacheLayout, rows_before
+from flashjax.cache.serialization import State, Window
+from flashjax.engine.runner.padding import bucket_for, for_one_rank
+from flashjax.engine.step import StateRead, StateWrite
+from sharding.mesh import Everywhere, Mesh, per_rank
+
+_SIZES = (4, 64)  # Pages in one copy.
+_NOWHERE = 2**31 - 1  # What is written to this page or slot is dropped.
+_MOST_LEFT_ON_DEVICE = 4  # Copies of one read. A whole context's would not fit beside a step.
+_COPIER = ThreadPoolExecutor(1, "kv-copy")
+
+type Rings = tuple[Any, Any]  # The open groups, and the windows.
+
+
+class Mover:
+    def __init__(self, layout: CacheLayout, mesh: Mesh) -> None:
+        self._layout, self._mesh, self._page_bytes = layout, mesh, layout.bytes_per_page
+
+    def read(self, cache: Cache, read: StateRead) -> None:
+        """Starts the copies. Another thread waits for them, and sets the result."""
+        mesh, rank, parts, rows = self._mesh, read.rank, [], None
+        for pages in itertools.batched(read.pages, _SIZES[-1]):
+            ids = for_one_rank(_padded(pages), rank, mesh.data)
+            parts.append(mesh.start_fetching(_read_pages(mesh, cache.pages, ids), rank))
+            if (old := len(parts) - 1 - _MOST_LEFT_ON_DEVICE) >= 0:
+                parts[old] = np.asarray(parts[old])
+        if read.window_end is not None:
+            place = for_one_rank([read.slot, read.window_end], rank, mesh.data)
+            rings = cache.open_groups, cache.windows
+            rows = mesh.start_fetching(_read_window(mesh, rings, place, layout=self._layout), rank)
+        if read.result is not None:
+            _COPIER.submit(_deliver, read, read.result, parts, rows)
+
+    def write(self, cache: Cache, write: StateWrite) -> Cache:
+        mesh, (pages, window) = self._mesh, write.state
+        for start in range(0, len(pages), _SIZES[-1]):
+            some = slice(start, start + _SIZES[-1])
+            ids = _padded(write.pages[some])
+            data = np.zeros((len(ids), self._page_bytes), np.uint8)
+            data[: len(pages[some])] = pages[some]
+            targets = for_one_rank(ids, write.rank, mesh.data)
+            cache = cache._replace(pages=_write_pages(mesh, cache.pages, targets, Everywhere(data)))
+        if window:
+            place = for_one_rank([write.slot, window.end], write.rank, mesh.data)
+            rings = cache.open_groups, cache.windows
+            groups, windows = _write_window(
+                mesh, rings, place, Everywhere(window.rows), layout=self._layout
+            )
+            cache = cache._replace(open_groups=groups, windows=windows)
+        return cache
+
+
+def rehearsal(layout: CacheLayout) -> Iterator[StateRead | StateWrite]:
+    """Copies that change nothing, and so compile every kind."""
+    page = np.zeros(layout.bytes_per_page, np.uint8)
+    window = Window(0, 0, np.zeros(layout.bytes_per_window, np.uint8))
+    for size in _SIZES:
+        yield StateRead(0, [0] * size, 0, 0, None)
+        yield StateWrite(_NOWHERE, [_NOWHERE] * size, State([page] * size, window))
+
+
+def _padded(pages: Sequence[int]) -> list[int]:
+    return [*pages, *[_NOWHERE] * (bucket_for(len(pages), _SIZES) - len(pages))]
+
+
+def _deliver(read: StateRead, result: Future[State], parts: list[Any], rows: Any) -> None:
+    if not result.set_running_or_notify_cancel():
+        return
+    try:
+        pages = [page for part in parts for page in np.asarray(part)][: len(read.pages)]
+        end = read.window_end
+        window = None if end is None else Window(end, read.decoder_start, np.asarray(rows)[0])
+    except Exception as error:
+        result.set_exception(error)
+    else:
+        result.set_result(State(pages, window))
+
+
+def _as_bytes(arrays: list[Array]) -> UInt8[Array, "count bytes"]:
+    return jnp.concatenate(
+        [lax.bitcast_convert_type(a, jnp.uint8).reshape(len(a), -1) for a in arrays], 1
+    )
+
+
+def _from_bytes(data: UInt8[Array, "count bytes"], like: list[Any]) -> Iterator[Array]:
+    start = 0
+    for array in like:
+        size = array.dtype.itemsize
+        end = start + math.prod(array.shape[1:]) * size
+        part = data[:, start:end].reshape(*array.shape, *([size] if size > 1 else []))
+        yield lax.bitcast_convert_type(part, array.dtype)
+        start = end
+
+
+@per_rank()
+def _read_pages(pools: Any, ids: Int32[Array, " count"]) -> UInt8[Array, "count bytes"]:
+    if not pools:
+        return jnp.zeros((len(ids), 0), jnp.uint8)
+    return _as_bytes([pool[0, ids] for pool in jax.tree.leaves(pools)])
+
+
+@per_rank(donate_argnums=0)
+def _write_pages(pools: Any, ids: Int32[Array, " count"], data: Everywhere) -> Any:
+    leaves, structure = jax.tree.flatten(pools)
+    new = _from_bytes(data.value, [pool[0, ids] for pool in leaves])
+    return jax.tree.unflatten(
+        structure, (p.at[0, ids].set(rows) for p, rows in zip(leaves, new, strict=True))
+    )
+
+
+def _places(rings: Rings, place: Int32[Array, " 2"], layout: CacheLayout) -> list[Any]:
+    """For each ring, the index of its rows before a position."""
+    slot, end = place
+    return [
+        (0, slot, rows_before(ring, end, kept.shape[0]))
+        for ring, kept in zip(
+            jax.tree.leaves(rings), jax.tree.leaves(layout.abstract_window()), strict=True
+        )
+    ]
+
+
+@per_rank()
+def _read_window(
+    rings: Rings, place: Int32[Array, " 2"], layout: CacheLayout
+) -> UInt8[Array, "1 bytes"]:
+    pairs = zip(jax.tree.leaves(rings), _places(rings, place, layout), strict=True)
+    return _as_bytes([ring[index][None] for ring, index in pairs])
+
+
+@per_rank(donate_argnums=0)
+def _write_window(
+    rings: Rings, place: Int32[Array, " 2"], data: Everywhere, layout: CacheLayout
+) -> Rings:
+    leaves, structure = jax.tree.flatten(rings)
+    pairs = list(zip(leaves, _places(rings, place, layout), strict=True))
+    new = _from_bytes(data.value[None], [ring[index][None] for ring, index in pairs])
+    return jax.tree.unflatten(
+        structure,
+        (ring.at[index].set(rows[0]) for (ring, index), rows in zip(pairs, new, strict=True)),
+    )

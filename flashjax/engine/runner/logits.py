@@ -1,0 +1,100 @@
+"""From the stream to logits and logprobs, for the few rows of a step that need them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int32
+
+from flashjax.completion import Logprobs
+from flashjax.engine.runner.padding import bucket_for, buckets, busiest, lay_out
+from flashjax.model.context import Carry
+from flashjax.model.transformer import Transformer
+from flashjax.runtime.xla_options import compiler_options
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import dense_product
+from sharding.collectives import whole_vocabulary
+from sharding.mesh import Mesh, PerRank, per_rank
+
+_LEAST_CAPACITY = 32  # Each pass over a prompt's rows reads the whole head.
+_TOP = 20  # Alternatives ranked on the device. For more, the host fetches the whole row.
+
+
+class Head:
+    """Rows pass through a buffer of one size, so step sizes and row counts compile apart."""
+
+    def __init__(self, model: Transformer, most_rows: int) -> None:
+        self.sizes = buckets(max(most_rows, _LEAST_CAPACITY))
+        self._weight, self._mesh = model.head.weight, model.numerics.mesh
+        self._project = _compiled_projection(model.numerics.backend, self._mesh)
+
+    def logits(self, carry: Carry, rows: Sequence[int]) -> Float32[Array, "ranks*bucket vocab"]:
+        """Each rank's rows come first in its part of the result, in order."""
+        mesh, capacity = self._mesh, self.sizes[-1]
+        ranks, local = np.divmod(rows, len(carry.pre) // mesh.data)
+        runs = [(rank, 1) for rank in ranks.tolist()]
+        index = np.zeros(mesh.data * capacity, np.int32)
+        index[lay_out(runs, capacity)] = local
+        hidden = _final_hidden(mesh, carry.input, index)
+        return self._project(mesh, self._weight, hidden, size=bucket_for(busiest(runs), self.sizes))
+
+
+@per_rank()
+def _final_hidden(
+    hidden: Float[Array, "tokens hidden"], rows: Int32[Array, " capacity"]
+) -> Float[Array, "capacity hidden"]:
+    return hidden[rows]
+
+
+@functools.cache
+def _compiled_projection(backend: Backend, mesh: Mesh) -> PerRank:
+    @jax.named_scope("head")
+    def head(weight: Any, hidden: Array, size: int) -> Float32[Array, "size vocab"]:
+        return whole_vocabulary(mesh, dense_product(hidden[:size, None], weight[...], backend))
+
+    return PerRank(head, compiler_options=compiler_options(backend))
+
+
+class Ranking(NamedTuple):
+    """Logprobs of a batch of rows."""
+
+    chosen: Float32[Array, " rows"]
+    top: Float32[Array, "rows top"]
+    top_ids: Int32[Array, "rows top"]
+    everything: Float32[Array, "rows vocab"] | None
+
+    def report(self, row: int, token: int, count: int) -> Logprobs:
+        """On the host: the token's own logprob, then the `count` likeliest, or all for -1."""
+        if 0 <= count <= _TOP:
+            ids, values = self.top_ids[row, :count].tolist(), self.top[row, :count].tolist()
+        else:
+            assert self.everything is not None
+            everything = np.asarray(self.everything[row])
+            order = np.argsort(-everything, kind="stable")[: None if count < 0 else count]
+            ids, values = order.tolist(), everything[order].tolist()
+        return {token: float(self.chosen[row]), **dict(zip(ids, values, strict=True))}
+
+
+def rank(
+    mesh: Mesh,
+    logits: Float32[Array, "rows vocab"],
+    tokens: Int32[Array, " rows"],
+    counts: Sequence[int | None],
+) -> Ranking | None:
+    """As much as the rows' `logprobs` settings call for."""
+    wanted = [count for count in counts if count is not None]
+    if not wanted:
+        return None
+    ranking: Ranking = _rank(mesh, logits, tokens)
+    return ranking._replace(everything=None) if 0 <= min(wanted) <= max(wanted) <= _TOP else ranking
+
+
+@per_rank()
+@jax.named_scope("logprobs")
+def _rank(logits: Float32[Array, "rows vocab"], tokens: Int32[Array, " rows"]) -> Ranking:
+    logprobs = jax.nn.log_softmax(logits)
+    chosen = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
+    return Ranking(chosen, *jax.lax.top_k(logprobs, min(_TOP, logits.shape[1])), logprobs)

@@ -1,0 +1,261 @@
+"""Choosing tokens on the device.
+
+The token at position p is the argmax of the processed logits plus Gumbel noise keyed by the
+request's seed and p. Nothing else enters, so a seeded sample does not depend on how it is served.
+A draft is accepted when it equals that token, so speculation changes nothing either.
+"""
+
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32, UInt32
+
+from flashjax.engine.request import NO_TOKEN, Request
+from flashjax.engine.runner.padding import Run, fields_by_rank, for_one_rank, lay_out
+from flashjax.inputs.structured_output import Mask
+from sharding.mesh import ONE_DEVICE, Everywhere, Mesh, per_rank
+
+_GREEDY_BELOW = 1e-5
+_LARGEST = 1e30  # Logits and settings are kept inside this, so that their differences are finite.
+
+
+class History(NamedTuple):
+    """What a slot's request adds to its logits. It is filled only for requests that use it."""
+
+    uses: Int32[Array, "slots vocab"]  # Twice the count in the reply, plus 1 if in the prompt.
+    bias: Float32[Array, "slots vocab"]
+    ends: Bool[Array, "slots vocab"]  # Tokens that would end the reply.
+
+
+class Settings(NamedTuple):
+    """An entry for each row of logits."""
+
+    slot: Int32[Array, " rows"]  # -1 if the row has no history.
+    position: Int32[Array, " rows"]
+    depth: Int32[Array, " rows"]  # How many drafts of its own request come before the row.
+    draft: Int32[Array, " rows"]  # The guess at the row's token; -1 in a request's last row.
+    top_k: Int32[Array, " rows"]
+    may_end: Int32[Array, " rows"]
+    seed_high: Int32[Array, " rows"]
+    seed_low: Int32[Array, " rows"]
+    temperature: Float32[Array, " rows"]
+    top_p: Float32[Array, " rows"]
+    min_p: Float32[Array, " rows"]
+    presence: Float32[Array, " rows"]
+    frequency: Float32[Array, " rows"]
+    repetition: Float32[Array, " rows"]
+
+
+_INTEGERS = Settings._fields.index("temperature")
+
+
+class Verdict(NamedTuple):
+    tokens: Int32[Array, " rows"]
+    stands: Bool[Array, " rows"]  # Every draft before the row was accepted.
+
+
+class Block(NamedTuple):
+    """A request's rows of logits: after its last token, and after each draft."""
+
+    request: Request
+    drafts: Sequence[int] = ()
+
+
+def pack_settings(
+    blocks: Sequence[Block], size: int, vocab_size: int, ranks: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """The integer and the float fields of `Settings`, with no history. Spare rows are padding."""
+    integers = np.zeros((_INTEGERS, ranks * size), np.int32)
+    floats = np.zeros((len(Settings._fields) - _INTEGERS, ranks * size), np.float32)
+    settings: Any = Settings(*integers, *floats)
+    settings.slot[:], settings.draft[:], settings.top_p[:] = -1, -1, 1
+    for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
+        params, depth = request.params, np.arange(len(drafts) + 1)
+        settings.position[rows] = len(request.token_ids) + depth
+        settings.depth[rows], settings.draft[rows] = depth, [*drafts, -1]
+        settings.top_k[rows] = min(params.top_k or 0, vocab_size)
+        settings.may_end[rows] = request.generated + depth >= params.min_tokens
+        seed = np.array(divmod(request.seed % 2**64, 2**32), np.uint32).view(np.int32)
+        settings.seed_high[rows], settings.seed_low[rows] = seed
+        settings.temperature[rows] = min(params.temperature, _LARGEST)
+        settings.top_p[rows], settings.min_p[rows] = params.top_p, params.min_p
+        settings.presence[rows] = params.presence_penalty
+        settings.frequency[rows] = params.frequency_penalty
+        settings.repetition[rows] = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
+    return integers, floats
+
+
+def runs_of(blocks: Sequence[Block]) -> list[Run]:
+    return [(block.request.rank, len(block.drafts) + 1) for block in blocks]
+
+
+def rows_of(blocks: Sequence[Block], size: int) -> list[slice]:
+    runs = runs_of(blocks)
+    return [slice(at, at + rows) for at, (_, rows) in zip(lay_out(runs, size), runs, strict=True)]
+
+
+class Sampler:
+    def __init__(
+        self, slots: int, vocab_size: int, max_drafts: int, mesh: Mesh = ONE_DEVICE
+    ) -> None:
+        self._vocab_size, self._max_drafts, self._mesh = vocab_size, max_drafts, mesh
+        shape, types = (mesh.data * slots, vocab_size), ("int32", "float32", bool)
+        self._history = mesh.zeros(History._make(jax.ShapeDtypeStruct(shape, t) for t in types))
+        # Whose history each slot of each rank has.
+        self._holder: dict[tuple[int, int], weakref.ref[Request]] = {}
+
+    def sample(self, logits: Float32[Array, "rows vocab"], blocks: Sequence[Block]) -> Verdict:
+        mesh, size = self._mesh, len(logits) // self._mesh.data
+        integers, floats = pack_settings(blocks, size, self._vocab_size, mesh.data)
+        masks: dict[int, Mask] = {}
+        for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
+            integers[Settings._fields.index("slot"), rows] = self._history_slot(request)
+            if request.guide:
+                ahead = enumerate(request.guide.masks(drafts), rows.start)
+                masks |= {row: mask for row, mask in ahead if mask is not None}
+        if masks:
+            logits = self.restrict(logits, masks)
+        settings = (fields_by_rank(fields, mesh.data) for fields in (integers, floats))
+        self._history, verdict = _sample(
+            mesh, self._history, logits, *settings, max_drafts=self._max_drafts
+        )
+        return verdict
+
+    def restrict(self, logits: Float32[Array, "rows vocab"], masks: Mapping[int, Mask]) -> Array:
+        words = np.full((len(logits), math.ceil(self._vocab_size / 32)), 2**32 - 1, np.uint32)
+        for row, mask in masks.items():
+            words[row] = mask[: words.shape[1]]
+        return _restrict(self._mesh, logits, words)
+
+    def warm_up(self) -> None:
+        self._upload((0, 0), self._blank_row())
+
+    def _history_slot(self, request: Request) -> int:
+        params, holder = request.params, weakref.ref(request)
+        penalized = (
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
+        if not (penalized or params.logit_bias or params.min_tokens):
+            return -1
+        if self._holder.get(place := (request.rank, request.slot)) != holder:
+            row = self._blank_row()
+            row.uses[request.token_ids[: request.prompt_length]] = 1
+            np.add.at(row.uses, request.token_ids[request.prompt_length :], 2)
+            bias = params.logit_bias or {}
+            row.bias[list(bias)] = np.clip(list(bias.values()), -_LARGEST, _LARGEST)
+            row.ends[list(request.end_tokens)] = True
+            self._upload(place, row)
+            # A slot that it had before a preemption is out of date from now on.
+            self._holder = {at: other for at, other in self._holder.items() if other != holder}
+            self._holder[place] = holder
+        return request.slot
+
+    def _blank_row(self) -> Any:
+        return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._history)
+
+    def _upload(self, place: tuple[int, int], row: History) -> None:
+        self._holder.pop(place, None)
+        slot = for_one_rank([place[1]], place[0], self._mesh.data)
+        self._history = _set_row(self._mesh, self._history, slot, Everywhere(row))
+
+
+@per_rank(donate_argnums=0)
+def _set_row(history: History, slot: Int32[Array, " 1"], row: Everywhere) -> History:
+    return jax.tree.map(lambda array, new: array.at[slot[0]].set(new), history, row.value)
+
+
+@per_rank()
+@jax.named_scope("grammar")
+def _restrict(logits: Float32[Array, "rows vocab"], words: UInt32[Array, "rows words"]) -> Array:
+    bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(bits.reshape(len(words), -1)[:, : logits.shape[1]], logits, -jnp.inf)
+
+
+@per_rank(donate_argnums=0)
+@jax.named_scope("sampler")
+def _sample(
+    history: History, logits: Array, integers: Array, floats: Array, max_drafts: int
+) -> tuple[History, Verdict]:
+    settings, row = Settings(*integers, *floats), jnp.arange(len(logits))[:, None]
+    back = jnp.arange(1, max_drafts + 1)
+    earlier, in_block = jnp.maximum(row - back, 0), back <= settings.depth[:, None]
+
+    uses, bias, ends = (array[settings.slot] for array in history)
+    uses = uses.at[row, jnp.maximum(settings.draft[earlier], 0)].add(2 * in_block)
+    penalized = _penalize(logits, History(uses, bias, ends), settings)
+    tokens = choose(jnp.where(settings.slot[:, None] >= 0, penalized, logits), settings)
+    # A NaN or +inf must fail its request, and not pass for a token.
+    finite = (logits < jnp.inf).all(1) & (logits > -jnp.inf).any(1)
+    tokens = jnp.where(finite, tokens, NO_TOKEN)
+
+    stands = ((tokens == settings.draft)[earlier] | ~in_block).all(1)
+    where = (settings.slot, tokens)
+    uses = history.uses.at[where].add(2 * stands, mode="drop", wrap_negative_indices=False)
+    return history._replace(uses=uses), Verdict(tokens, stands)
+
+
+def choose(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Array, " rows"]:
+    likeliest, greedy = logits.argmax(1).astype(jnp.int32), settings.temperature < _GREEDY_BELOW
+    return lax.cond(
+        greedy.all(),
+        lambda: likeliest,
+        lambda: jnp.where(greedy, likeliest, _draw(logits, settings)),
+    )
+
+
+def _penalize(logits: Float32[Array, "rows vocab"], history: History, settings: Settings) -> Array:
+    columns: Settings = jax.tree.map(lambda array: array[:, None], settings)
+    uses, barred = history.uses, logits == -jnp.inf
+    logits += history.bias
+    weakened = jnp.where(logits > 0, logits / columns.repetition, logits * columns.repetition)
+    logits = jnp.where(uses > 0, weakened, logits).clip(-_LARGEST, _LARGEST)
+    logits -= columns.frequency * (uses // 2) + columns.presence * (uses > 1)
+    too_early = barred | (history.ends & (columns.may_end == 0))
+    # A grammar that can only end overrules min_tokens.
+    return jnp.where(
+        jnp.where(too_early.all(1, keepdims=True), barred, too_early), -jnp.inf, logits
+    )
+
+
+def _draw(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Array, " rows"]:
+    """Temperature, then min-p, top-k and top-p, each on what the one before has left."""
+    temperature = jnp.maximum(settings.temperature, _GREEDY_BELOW)[:, None]
+    gaps = jnp.abs(logits.max(1, keepdims=True) - logits) / temperature
+    gaps = jnp.where(jnp.exp(-gaps) >= settings.min_p[:, None], gaps, jnp.inf)
+    gaps = _keep_nearest(gaps, jnp.ones_like(gaps), settings.top_k, settings.top_k > 0)
+    mass = jnp.exp(-gaps)
+    gaps = _keep_nearest(gaps, mass, settings.top_p * mass.sum(1), settings.top_p < 1)
+
+    def noise(seed: UInt32[Array, " 2"], position: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
+
+    seeds = lax.bitcast_convert_type(
+        jnp.stack([settings.seed_high, settings.seed_low], 1), jnp.uint32
+    )
+    return (jax.vmap(noise)(seeds, settings.position) - gaps).argmax(1).astype(jnp.int32)
+
+
+def _keep_nearest(
+    gaps: Float32[Array, "rows vocab"], weights: Array, enough: Array, applies: Bool[Array, " rows"]
+) -> Float32[Array, "rows vocab"]:
+    """Keep the smallest gaps whose weights add up to `enough`, and any that tie with the last.
+
+    Non-negative floats order as their bits do, so the cut is found a bit at a time, with no sort.
+    """
+    bits = lax.bitcast_convert_type(gaps, jnp.int32)
+
+    def refine(step: Array, cut: Array) -> Array:
+        trial = cut | 1 << (30 - step).astype(jnp.int32)
+        below = jnp.where(bits < trial[:, None], weights, 0).sum(1)
+        return jnp.where(below < enough, trial, cut)
+
+    steps = jnp.where(applies.any(), 31, 0)
+    cut = lax.fori_loop(0, steps, refine, jnp.zeros(len(gaps), jnp.int32))
+    return jnp.where(applies[:, None] & (bits > cut[:, None]), jnp.inf, gaps)

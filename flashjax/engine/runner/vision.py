@@ -1,0 +1,162 @@
+"""Running the vision tower, and putting its vectors in place of a step's placeholders."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from flashjax.engine.runner.input_batch import first_rows
+from flashjax.engine.runner.padding import bucket_for, buckets
+from flashjax.engine.scheduler.scheduler import Chunk
+from flashjax.inputs.images import Grid, Span
+from flashjax.model.context import Carry
+from flashjax.model.transformer import Transformer
+from flashjax.model.vision import Patches, Tower, aligned_span, span_vectors
+from flashjax.runtime.xla_options import compile_at_once
+from flashjax.utils.log import progress
+from pallas_kernels.backend import Backend
+from sharding.mesh import Everywhere, Mesh, per_rank
+from sharding.parallel_config import EVERY
+
+_START, _NEWLINE, _END, _FIRST_CELL = range(4)  # Rows of the table that a span is drawn from.
+
+
+class ImageEncoder:
+    def __init__(self, model: Transformer) -> None:
+        assert model.config.vision is not None
+        self._model, self._config = model, model.config.vision
+        config = self._config
+        most = config.max_image_tokens * config.downsample_ratio**2
+        least = min(config.min_pixels // config.patch_size**2, most)
+        self.sizes = [size for size in buckets(most) if size >= least]
+        self._mesh = model.numerics.mesh
+        # By rank and slot: a span that a chunk ended in, with its vectors and their first row.
+        self._open: dict[tuple[int, int], tuple[Span, Array, int]] = {}
+
+    def paste(self, carry: Carry, chunks: Sequence[Chunk]) -> Carry:
+        firsts = first_rows(chunks, len(carry.stream) // self._mesh.data)
+        wanted: dict[Span, list[tuple[Chunk, int]]] = {}
+        kept = []
+        for chunk, first in zip(chunks, firsts, strict=True):
+            request, start, end = chunk
+            if earlier := self._open.pop((request.rank, request.slot), None):
+                kept.append(earlier)
+            for span in request.spans_in(start, end):
+                wanted.setdefault(span, []).append((chunk, first))
+        for span, vectors, offset in self._vectors(list(wanted), kept):
+            source = np.full(len(carry.stream), -1, np.int32)
+            for (request, start, end), first in wanted[span]:
+                positions = np.arange(max(span.start, start), min(span.end, end))
+                source[first + positions - start] = offset + positions - span.start
+                if span.end > end:
+                    self._open[request.rank, request.slot] = span, vectors, offset
+            carry = carry._replace(
+                stream=_paste(self._mesh, carry.stream, Everywhere(vectors), source)
+            )
+        return carry
+
+    def _vectors(
+        self, spans: list[Span], kept: list[tuple[Span, Array, int]]
+    ) -> Iterator[tuple[Span, Array, int]]:
+        """An image is run once, however many of the step's requests have it."""
+        known = {span.digest: (vectors, offset) for span, vectors, offset in kept}
+        new = {span.digest: span for span in spans if span.digest not in known}
+        for group in itertools.batched(new.values(), self._mesh.size):
+            vectors = self.encode(*group)
+            for index, span in enumerate(group):
+                known[span.digest] = vectors, index * self._config.max_image_tokens
+        return ((span, *known[span.digest]) for span in spans)
+
+    @functools.partial(jax.profiler.annotate_function, name="vision")
+    def encode(self, *spans: Span) -> Float[Array, "devices*max_image_tokens hidden"]:
+        """An image on each device."""
+        size = bucket_for(max(s.grid.patch_rows * s.grid.patch_columns for s in spans), self.sizes)
+        return self._run([(self.patches(span, size), self.layout(span.grid)) for span in spans])
+
+    def warm_up(self, carries: Sequence[Carry]) -> None:
+        """The tower is only compiled. On a CPU, one large image takes minutes."""
+        mesh, numerics = self._mesh, self._model.numerics
+        lowered = [each for size in self.sizes for each in self._lowered(size)]
+        with progress("Compiling the vision tower", len(lowered)) as advance:
+            compile_at_once(lowered, advance)
+        shape = mesh.size * self._config.max_image_tokens, self._model.config.hidden_size
+        vectors = jnp.zeros(shape, numerics.dtype, device=mesh.sharding(jax.P()))
+        for carry in carries:
+            _paste(mesh, carry.stream, Everywhere(vectors), np.zeros(len(carry.stream), np.int32))
+
+    def _lowered(self, size: int) -> list[Any]:
+        mesh, backend, tower = self._mesh, self._model.numerics.backend, Tower.of(self._model)
+        patches, layout = self._operands([(self.blank(size), self.layout(Grid(1, 1, 1, 1)))])
+        if mesh.devices:
+            return [_on_every_device(mesh, backend).lower(tower, patches, layout)]
+        features = jnp.zeros((size, self._config.hidden_size), patches.pixels.dtype)
+        span = aligned_span.lower(
+            tower.aligner, tower.marks, features, patches.cells, layout, backend
+        )
+        return [*tower.vision.lowered(patches, features, backend), span]
+
+    def _run(self, images: list[tuple[Patches, np.ndarray]]) -> Array:
+        mesh, backend, tower = self._mesh, self._model.numerics.backend, Tower.of(self._model)
+        patches, layout = self._operands(images)
+        if mesh.devices:
+            return _on_every_device(mesh, backend)(tower, patches, layout)
+        return span_vectors(tower, patches, layout, backend)
+
+    def _operands(self, images: list[tuple[Patches, np.ndarray]]) -> Any:
+        if self._mesh.devices is None:
+            return jax.device_put(images[0])
+        images = images + images[:1] * (self._mesh.size - len(images))
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *images)
+
+    def patches(self, span: Span, size: int | None = None) -> Patches:
+        grid, ratio = span.grid, self._config.downsample_ratio
+        count = grid.patch_rows * grid.patch_columns
+        numbers = np.full((grid.rows * ratio, grid.columns * ratio), -1)
+        numbers[: grid.patch_rows, : grid.patch_columns] = np.arange(count).reshape(grid[:2])
+        cells = numbers.reshape(grid.rows, ratio, grid.columns, ratio).swapaxes(1, 2)
+        values = span.patches(), np.argwhere(numbers >= 0), cells.reshape(-1, ratio**2)
+        patches = self.blank(size or bucket_for(count, self.sizes))
+        for array, value in zip(patches, values, strict=True):
+            np.copyto(np.asarray(array)[: len(value)], value, casting="unsafe")
+        return patches
+
+    def blank(self, size: int) -> Patches:
+        config = self._config
+        return Patches._make(
+            [
+                np.zeros((size, 3 * config.patch_size**2), jnp.dtype(self._model.numerics.dtype)),
+                np.full((size, 2), -1, np.int32),
+                np.full(
+                    (min(size, config.max_image_tokens), config.downsample_ratio**2), -1, np.int32
+                ),
+            ]
+        )
+
+    def layout(self, grid: Grid) -> Int32[np.ndarray, " max_image_tokens"]:
+        cells = _FIRST_CELL + np.arange(grid.rows * grid.columns).reshape(grid.rows, -1)
+        rows = np.pad(cells, ((0, 0), (0, 1)), constant_values=_NEWLINE)
+        return np.resize(
+            np.array([_START, *rows.flat, _END], np.int32), self._config.max_image_tokens
+        )
+
+
+@functools.cache
+def _on_every_device(mesh: Mesh, backend: Backend) -> Any:
+    def vision(tower: Tower, *image: Any) -> Array:
+        patches, layout = jax.tree.map(lambda array: array[0], image)
+        return jax.lax.all_gather(span_vectors(tower, patches, layout, backend), EVERY, tiled=True)
+
+    specs = jax.P(), jax.P(EVERY), jax.P(EVERY)
+    return jax.jit(
+        jax.shard_map(vision, mesh=mesh.devices, in_specs=specs, out_specs=jax.P(), check_vma=False)
+    )
+
+
+@per_rank()
+def _paste(stream: Array, vectors: Everywhere, source: Int32[Array, " tokens"]) -> Array:
+    return jnp.where(source[:, None, None] >= 0, vectors.value[source][:, None], stream)

@@ -1,0 +1,56 @@
+"""The device's side of a prefix hit: window snapshots, and the page table's rows."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int32
+
+from flashjax.cache.layout import Cache, CacheLayout, rows_before
+from flashjax.engine.runner.padding import for_one_rank
+from flashjax.engine.step import TableRow, WindowCopy
+from sharding.mesh import Everywhere, Mesh, per_rank
+
+
+class Snapshots:
+    def __init__(self, layout: CacheLayout, mesh: Mesh) -> None:
+        self._windows, self._mesh = mesh.zeros(layout.abstract_snapshots()), mesh
+
+    def apply(self, cache: Cache, item: WindowCopy | TableRow) -> Cache:
+        mesh = self._mesh
+        if isinstance(item, TableRow):
+            row = np.zeros(cache.page_table.shape[-1], np.int32)
+            row[: len(item.pages)] = item.pages
+            slot = for_one_rank([item.slot], item.rank, mesh.data)
+            table = _set_row(mesh, cache.page_table, slot, Everywhere(row))
+            return cache._replace(page_table=table)
+        copy = for_one_rank(item[:3], item.rank, mesh.data)
+        if not item.saves:
+            return cache._replace(windows=_restore(mesh, cache.windows, self._windows, copy))
+        self._windows = _save(mesh, self._windows, cache.windows, copy)
+        return cache
+
+
+@per_rank(donate_argnums=0)
+def _set_row(table: Int32[Array, "ranks slots pages"], slot: Array, row: Everywhere) -> Array:
+    return table.at[0, slot[0]].set(row.value)
+
+
+@per_rank(donate_argnums=0)
+def _save(snapshots: Any, rings: Any, copy: Int32[Array, " 3"]) -> Any:
+    slot, border, entry = copy
+
+    def save(saved: Array, ring: Array) -> Array:
+        return saved.at[0, entry].set(ring[0, slot][rows_before(ring, border, saved.shape[2])])
+
+    return jax.tree.map(save, snapshots, rings)
+
+
+@per_rank(donate_argnums=0)
+def _restore(rings: Any, snapshots: Any, copy: Int32[Array, " 3"]) -> Any:
+    slot, border, entry = copy
+
+    def restore(ring: Array, saved: Array) -> Array:
+        return ring.at[0, slot, rows_before(ring, border, saved.shape[2])].set(saved[0, entry])
+
+    return jax.tree.map(restore, rings, snapshots)

@@ -1,0 +1,299 @@
+"""A step's operations, as cases to time and check. Add another to `OPERATIONS`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int32
+
+from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
+from flashjax.kernel_check.distances import selection_error, stored_rows_error
+from flashjax.kernel_check.operands import LEAST_CALLS, Case, Operands, size_of
+from flashjax.planning.flops import Work
+from pallas_kernels.attention import sparse_attention
+from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import MXFP4, Packed, RowFormat, Stored
+from pallas_kernels.hyper_connection import seam
+from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Seam
+from pallas_kernels.indexer import select
+from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries, Selector
+from pallas_kernels.matmul import dense_product, dense_products
+from pallas_kernels.moe import routed_experts
+from pallas_kernels.moe.reference import float_experts
+from pallas_kernels.moe.types import ExpertWeights
+from pallas_kernels.norm_rope_store import finish_rows, store_rows
+from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.router import route
+from pallas_kernels.router.types import Routing
+from pallas_kernels.split_k import Deferred
+
+type Operation = Callable[[Operands, int], Case | None]
+"""Makes a case for some tokens, or None if the model does not have the operation."""
+
+_PAGE_ROWS = 64
+
+
+class _Product(NamedTuple):
+    """One launch of a layer's."""
+
+    heights: tuple[int, ...]  # Of each weight.
+    inner: int
+    groups: int = 1
+    after: str | None = None  # The product whose parts it reads. If that has two, as a SwiGLU.
+
+
+def _layer_products(make: Operands) -> dict[str, _Product]:
+    config, hidden = make.config, make.config.hidden_size
+    heads = make.share("heads", config.num_attention_heads) * config.head_dim
+    groups = make.share("groups", config.o_groups)
+    shared = make.share("shared_width", config.moe_intermediate_size * config.n_shared_experts)
+    return {
+        "latents": _Product((config.q_lora_rank, config.head_dim), hidden),
+        "queries": _Product((heads,), config.q_lora_rank),
+        "output": _Product((groups * config.o_lora_rank,), heads // groups, groups),
+        "output-b": _Product((hidden,), groups * config.o_lora_rank, after="output"),
+        "shared-expert": _Product((shared, shared), hidden),
+        "shared-down": _Product((hidden,), shared, after="shared-expert"),
+    }
+
+
+def _fp8(name: str, make: Operands, tokens: int) -> Case:
+    products, dtype = _layer_products(make), make.numerics.dtype
+    heights, inner, groups, after = products[name]
+
+    def operands(of: _Product) -> tuple[Deferred, list[Packed]]:
+        x = Deferred.of(make.normal(tokens, of.groups * of.inner))
+        return x, [make.fp8(height, of.inner) for height in of.heights]
+
+    # As in the model, only what is summed or gated next stays in float32.
+    result_type = dtype if name in ("latents", "queries", "output") else "float32"
+
+    def run(x: Deferred, weights: Sequence[Packed], backend: Backend) -> list[Array]:
+        return [each.value() for each in dense_products(x, weights, backend, result_type)]
+
+    x = Deferred.of(make.normal(tokens, groups * inner))
+    if after:
+        earlier = functools.partial(dense_products, backend=make.numerics.backend, dtype=dtype)
+        shapes = [each.parts for each in jax.eval_shape(earlier, *operands(products[after]))]
+        parts, *up = (
+            make.normal(*s.shape, dtype=s.dtype if len(shapes) == 1 else "f4") for s in shapes
+        )
+        x = Deferred(parts, x.dtype, up[0] if up else None, make.config.swiglu_limit)
+    copies = make.copies(lambda: [make.fp8(height, inner) for height in heights])
+    shape = f"{'+'.join(map(str, heights))} x {inner}" + f" in {groups} groups" * (groups > 1)
+    work = Work(size_of(copies[0]), 2 * tokens * sum(heights) * inner)
+    return Case(shape, run, [(x, each) for each in copies], work, size_of(copies))
+
+
+def _head(make: Operands, tokens: int) -> Case:
+    out, inner = make.share("vocab", make.config.vocab_size), make.config.hidden_size
+    x, weights = make.normal(tokens, 1, inner), make.copies(lambda: make.bf16(out, inner))
+    work, turns = Work(size_of(weights[0]), 2 * tokens * out * inner), [(x, w) for w in weights]
+    return Case(f"{out} x {inner}", dense_product, turns, work, size_of(weights))
+
+
+def _experts(make: Operands, tokens: int) -> Case:
+    """If only part of a layer's stack is held, it gets the rows that it would get of the whole."""
+    config, weights = make.config, make.experts
+    tokens *= make.layout.data  # A device's experts see every rank's tokens.
+    (held, width, _), hidden = weights.gate.data.shape, config.hidden_size
+    experts, active, limit = (
+        config.n_routed_experts,
+        config.num_experts_per_tok,
+        config.swiglu_limit,
+    )
+
+    # Numbered from 0 up, the experts in use can be moved through the stack by adding to them.
+    drawn = make.rng.random((tokens, experts)).argsort(1)[:, :active]
+    ids = np.unique(drawn, return_inverse=True)[1].reshape(drawn.shape)
+    used, pairs = min(int(ids.max()) + 1, held), int((ids < held).sum())
+
+    def chosen(turn: int) -> Int32[Array, "tokens active"]:
+        return jax.device_put(np.where(ids < held, (ids + turn * used) % held, -1).astype(np.int32))
+
+    def plain(x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
+        floats = ExpertWeights(*(MXFP4.dequantize(stack, jnp.float32) for stack in weights))
+        return float_experts(x.astype(jnp.float32), chosen, gates, floats, limit)
+
+    x, gates = make.normal(tokens, hidden), make.normal(tokens, active, dtype="float32")
+    read = used * size_of(weights) // held
+    turns = min(math.ceil(held / used), make.turns_for(read))
+    return Case(
+        f"{used} of {experts}, {pairs} rows",
+        functools.partial(routed_experts, limit=limit),
+        [(x, chosen(turn), gates, weights) for turn in range(turns)],
+        Work(read, 2 * pairs * 3 * hidden * width),
+        min(turns * read, size_of(weights)),
+        plain=plain,
+    )
+
+
+def _attention(make: Operands, tokens: int) -> Case:
+    config, width, ring = make.config, make.config.head_dim, make.config.sliding_window
+    heads, pages = make.share("heads", config.num_attention_heads), _pages(make)
+    topk = config.index_topk if config.kv_source_layer_ids else 0
+    in_step = tokens if tokens > ring else 0  # A long chunk's rows are not in the ring yet.
+
+    def ids(rows: int, count: int) -> Int32[Array, "tokens count"]:
+        return jax.device_put(make.rng.integers(-1, rows, (tokens, count), np.int32))
+
+    recent, selected = ids(ring + in_step, ring), ids(make.context, topk)
+    own = make.cache(WINDOW_FORMAT, tokens, width) if in_step else None
+    window = Window(make.cache(WINDOW_FORMAT, 1, ring, width), own, recent)
+    pools = make.copies(
+        lambda: make.cache(COMPRESSED_FORMAT, pages, _PAGE_ROWS, width), LEAST_CALLS
+    )
+    queries, turn = Deferred.of(make.normal(tokens, heads, width)), make.turn(tokens)
+    sink = make.normal(heads, dtype="float32", scale=4)
+    gathered = size_of(pools[0]) * min(tokens * topk / (pages * _PAGE_ROWS), 1)
+    moved = 2 * size_of(queries) + size_of(window)
+    return Case(
+        f"{heads} heads, {ring}+{topk} rows",
+        sparse_attention,
+        [(queries, turn, window, Groups(pool, selected) if topk else None, sink) for pool in pools],
+        Work(moved + gathered, 4 * tokens * heads * (ring + topk) * width),
+        int(moved + gathered * len(pools)),
+    )
+
+
+def _seam(make: Operands, tokens: int) -> Case:
+    config, copies, hidden = make.config, make.config.hc_mult, make.config.hidden_size
+    mixes, floats = copies * (copies + 2), functools.partial(make.normal, dtype="float32")
+    settings = HyperSettings(config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
+
+    def run(
+        stream: Array, output: Array, weights: HyperWeights, *rest: Any, backend: Backend
+    ) -> Seam:
+        norm, valid = rest
+        return seam(stream, output, weights, settings, norm, valid, backend)
+
+    def weights() -> HyperWeights:
+        fn = floats(mixes, copies * hidden, scale=(copies * hidden) ** -0.5)
+        return HyperWeights(fn, floats(mixes), floats(3))
+
+    stream, output = make.normal(tokens, copies, hidden), floats(tokens, hidden)
+    rest = make.norm(hidden), jax.device_put(np.ones(tokens, bool))
+    each = make.copies(weights, LEAST_CALLS)
+    moved = (2 * copies + 1) * size_of(stream) // copies + size_of(output)
+    work = Work(moved + size_of(each[0]), 2 * tokens * copies * hidden * (mixes + copies + 2))
+    turns = [(stream, output, own, *rest) for own in each]
+    return Case(f"{copies} x {hidden}", run, turns, work, moved + size_of(each))
+
+
+def _normed_rows(make: Operands, tokens: int) -> Case:
+    width = make.config.q_lora_rank
+    rows = Rows(Deferred.of(make.normal(tokens, width)), make.norm(width))
+    work = Work(2 * size_of(rows.raw), 4 * tokens * width)
+    return Case(f"{width} wide", finish_rows, [(rows,)], work, size_of(rows))
+
+
+def _stored_rows(row_format: RowFormat, make: Operands, tokens: int) -> Case | None:
+    config = make.config
+    if row_format is not WINDOW_FORMAT and not config.kv_source_layer_ids:
+        return None
+    width = config.index_head_dim if row_format is INDEX_FORMAT else config.head_dim
+    rows = Rows(Deferred.of(make.normal(tokens, width)), make.norm(width), make.turn(tokens))
+    places = (tokens // _PAGE_ROWS + 2) * _PAGE_ROWS
+    table = make.cache(row_format, places // _PAGE_ROWS, _PAGE_ROWS, width)
+    ids = jax.device_put(make.rng.permutation(places)[:tokens].astype(np.int32))
+
+    def run(table: Stored, rows: Rows, ids: Array, backend: Backend) -> tuple[Stored, Stored]:
+        return store_rows(rows, row_format, table, ids, backend)
+
+    work = Work(size_of(rows) + 2 * size_of(table) * tokens / places, 4 * tokens * width)
+    error = functools.partial(stored_rows_error, table, rows, ids, row_format)
+    turns = [(table, rows, ids)]
+    return Case(f"{width} wide", run, turns, work, size_of(turns), error, in_place=True)
+
+
+def _router(make: Operands, tokens: int) -> Case:
+    """The scores are far enough apart for the choices to be compared exactly."""
+    config, rng = make.config, make.rng
+    experts, active = config.n_routed_experts, config.num_experts_per_tok
+    levels = np.linspace(-4, 4, experts, dtype=np.float32)
+    logits = rng.permuted(np.tile(levels, (tokens, 1)), axis=1)
+    biases = 4 * rng.integers(0, 2, (2, experts)).astype(np.float32)
+    flags = np.arange(tokens) % 3 == 1, np.arange(tokens) % 8 != 7
+    routing = Routing(*jax.device_put((logits, *biases, *flags)))
+    choose = functools.partial(route, active=active, factor=config.routed_scaling_factor)
+    size = size_of(routing)
+    work = Work(size, tokens * experts * active)
+    return Case(f"{active} of {experts}", choose, [(routing,)], work, size, in_float32=True)
+
+
+def _indexer(
+    make: Operands, tokens: int, chooses_blocks: bool = False, has_candidates: bool = False
+) -> Case | None:
+    """The last tokens of one sequence scan all its keys, or those of their candidate blocks."""
+    config, keys, numerics = make.config, make.context, make.numerics
+    if not config.index_source_layer_ids:
+        return None
+    if (chooses_blocks or has_candidates) and config.candidate_source_layer_id is None:
+        return None
+    heads, width, pages = config.index_n_heads, config.index_head_dim, _pages(make)
+    block, blocks = max(config.candidate_block_size, 1), config.candidate_topk_blocks
+    pools = make.copies(lambda: make.cache(INDEX_FORMAT, pages, _PAGE_ROWS, width), LEAST_CALLS)
+    visible = np.maximum(keys - np.arange(tokens, dtype=np.int32)[::-1], 1)
+    scored, candidates = visible, None
+    if has_candidates:
+        listed, there = (
+            np.full((tokens, blocks), NEVER_VISIBLE // block, np.int32),
+            -(-visible // block),
+        )
+        for row, count in zip(listed, there, strict=True):
+            row[:count] = np.sort(make.rng.permutation(count)[:blocks])
+        scored, candidates = np.minimum(visible, blocks * block), jax.device_put(listed)
+    # The model's are rounded to MXFP4, so a kernel may hold them in bfloat16.
+    values = np.asarray(make.normal(tokens, heads, width, dtype="bfloat16"))
+    narrow = numerics.packed_cache and not numerics.backend.on_cpu
+    queries = Queries(
+        jax.device_put(values if narrow else values.astype(np.float32)),
+        make.normal(tokens, heads, dtype="float32"),
+        jax.device_put(np.zeros(tokens, np.int32)),
+        jax.device_put(visible),
+        candidates,
+    )
+    table = jax.device_put(make.rng.permutation(pages).astype(np.int32)[None])
+    selector = Selector(config.index_topk, block, blocks if chooses_blocks else 0)
+    turns = [(queries, PagedKeys(pool, table)) for pool in pools]
+    read = size_of(pools[0]) * min(scored.sum() / keys, 1)
+    return Case(
+        f"{config.index_topk} of {scored.max()} keys",
+        functools.partial(select, selector=selector),
+        turns,
+        Work(float(read), 2 * int(scored.sum()) * heads * width),
+        size_of(pools),
+        functools.partial(selection_error, *turns[0], selector),
+        in_float32=True,
+    )
+
+
+def _pages(make: Operands) -> int:
+    return math.ceil(make.context / _PAGE_ROWS)
+
+
+PRODUCTS: dict[str, Operation] = {
+    **{
+        f"fp8-{name}": functools.partial(_fp8, name)
+        for name in ("latents", "queries", "output", "output-b", "shared-expert", "shared-down")
+    },
+    "bf16-head": _head,
+    "experts": _experts,
+}
+OPERATIONS: dict[str, Operation] = PRODUCTS | {
+    "attention": _attention,
+    "seam": _seam,
+    "rows-latent": _normed_rows,
+    "rows-window": functools.partial(_stored_rows, WINDOW_FORMAT),
+    "rows-compressed": functools.partial(_stored_rows, COMPRESSED_FORMAT),
+    "rows-index": functools.partial(_stored_rows, INDEX_FORMAT),
+    "router": _router,
+    "indexer": _indexer,
+    "indexer-candidates": functools.partial(_indexer, has_candidates=True),
+    "indexer-blocks": functools.partial(_indexer, chooses_blocks=True),
+}

@@ -1,0 +1,38 @@
+"""Hyper-connections: how a sublayer reads from, and writes to, the copies of the stream."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from flashjax.config import ModelConfig
+from flashjax.model.context import Carry, Context
+from flashjax.model.layers import RMSNorm, declare
+from pallas_kernels.hyper_connection import reference, seam
+from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Mixes
+
+
+class HyperConnection(nnx.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        self.settings = HyperSettings(config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
+        count = config.hc_mult * (config.hc_mult + 2)
+        self.fn = declare("F32", (count, config.hc_mult * config.hidden_size))
+        self.base = declare("F32", (count,))
+        self.scale = declare("F32", (3,))
+
+    @property
+    def weights(self) -> HyperWeights:
+        return HyperWeights(self.fn[...], self.base[...], self.scale[...])
+
+    @jax.named_scope("hyper_connection")
+    def __call__(self, carry: Carry, norm: RMSNorm, context: Context) -> Carry:
+        """Write a sublayer's output into the stream that it read. `norm` is the next one's."""
+        operands = carry.stream, carry.output, self.weights, self.settings, norm.operand
+        return carry._replace(**seam(*operands, context.valid, context.backend)._asdict())
+
+    def mixes(self, stream: Float[Array, "tokens copies hidden"]) -> Mixes:
+        return reference.mixes(stream, self.weights, self.settings)
+
+
+def collapse(carry: Carry) -> Float[Array, "tokens hidden"]:
+    """The mix of the copies that a sublayer reads."""
+    return reference.collapse(carry.stream, carry.pre)

@@ -1,0 +1,149 @@
+"""Declaring weights, and the modules that hold a single one.
+
+A module is built abstract: each weight is a shape, a stored type and logical axes. Loading fills
+in the values, so no size has to fit in memory to be described.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import (
+    BLOCK,
+    CODES_PER_WORD,
+    FP8_ROWS,
+    MXFP4,
+    Packed,
+    Stored,
+    dequantize_tiles,
+    quantize_tiles,
+)
+from pallas_kernels.matmul import dense_products
+from pallas_kernels.norm_rope_store.types import Norm
+from pallas_kernels.split_k import Deferred
+from sharding.parallel_config import Axes
+
+type Format = Literal["bfloat16", "fp8_tiles", "fp8_rows", "mxfp4"]
+type Input = Float[Array, "tokens *groups inner"] | Deferred
+
+
+class Quantized(nnx.Variable[Any]):
+    """Packed elements or their scales. They are integers, and take no gradient."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    """A weight's metadata. `axes` names its dimensions for sharding."""
+
+    stored: str  # The safetensors type.
+    axes: Axes
+
+
+_TYPES: dict[str, DTypeLike] = {
+    "F32": jnp.float32,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.uint8,
+    "F8_E8M0": jnp.uint8,
+    "I8": jnp.uint32,
+}
+_DEQUANTIZE: dict[Format, Callable[[Packed, DTypeLike], Array]] = {
+    "fp8_tiles": dequantize_tiles,
+    "fp8_rows": FP8_ROWS.dequantize,
+    "mxfp4": MXFP4.dequantize,
+}
+_QUANTIZE: dict[Format, Callable[[Array], Packed]] = {
+    "fp8_tiles": quantize_tiles,
+    "fp8_rows": FP8_ROWS.quantize,
+    "mxfp4": MXFP4.quantize,
+}
+
+
+def declare(stored: str, shape: tuple[int, ...], axes: Axes | None = None) -> nnx.Variable[Any]:
+    kind = nnx.Param if stored in ("F32", "BF16") else Quantized
+    declaration = Declaration(stored, axes or (None,) * len(shape))
+    return kind(jax.ShapeDtypeStruct(shape, _TYPES[stored]), declaration=declaration)
+
+
+class Matrix(nnx.Module):
+    """A [..., out, inner] weight in one of the checkpoint's formats."""
+
+    def __init__(self, shape: tuple[int, ...], axes: Axes, format: Format) -> None:
+        *rows, inner = shape
+        self.format = format
+        if format == "bfloat16":
+            self.weight = declare("BF16", shape, axes)
+            return
+        if format == "mxfp4":
+            self.weight = declare("I8", (*rows, inner // CODES_PER_WORD), axes)
+        else:
+            self.weight = declare("F8_E4M3", shape, axes)
+        if format == "fp8_tiles":
+            rows[-1] = math.ceil(rows[-1] / BLOCK)
+        self.scale = declare("F8_E8M0", (*rows, math.ceil(inner / BLOCK)), axes)
+
+    @property
+    def stored(self) -> Stored:
+        weight: Array = self.weight.get_value()
+        if isinstance(self.weight, Quantized):
+            return Packed(weight, self.scale.get_value())
+        return weight
+
+    def dequantize(self) -> None:
+        """Hold the same values as a float32 parameter."""
+        stored = self.stored
+        if isinstance(stored, Packed):
+            values = jax.jit(_DEQUANTIZE[self.format], static_argnums=1)(stored, jnp.float32)
+            self.weight = nnx.Param(values, declaration=self.weight.declaration)
+            del self.scale
+
+    def quantize(self) -> None:
+        """Hold the nearest values that the checkpoint's format has, packed."""
+        if self.format != "bfloat16" and not isinstance(self.weight, Quantized):
+            data, scale = jax.jit(_QUANTIZE[self.format])(self.weight[...])
+            declaration = self.weight.declaration
+            self.weight = Quantized(data, declaration=declaration)
+            self.scale = Quantized(scale, declaration=Declaration("F8_E8M0", declaration.axes))
+
+
+class Linear(Matrix):
+    """`W x`. With groups, each run of W's rows takes its own part of x."""
+
+    def __init__(self, inner: int, out: int, axes: Axes, format: Format = "fp8_tiles") -> None:
+        super().__init__((out, inner), axes, format)
+
+    def __call__(self, x: Input, backend: Backend) -> Float[Array, "tokens out"]:
+        return self.deferred(x, backend).value()
+
+    def deferred(self, x: Input, backend: Backend) -> Deferred:
+        return apply_each([self], x, backend, x.dtype)[0]
+
+    def in_float32(self, x: Input, backend: Backend) -> Float32[Array, "tokens out"]:
+        return apply_each([self], x, backend, jnp.float32)[0].value()
+
+
+def apply_each(
+    linears: Sequence[Linear], x: Input, backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    """On a GPU, this is one launch."""
+    return dense_products(Deferred.of(x), [each.stored for each in linears], backend, dtype)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight = declare("BF16", (width,))
+        self.eps = eps
+
+    @property
+    def operand(self) -> Norm:
+        return Norm(self.weight[...], self.eps)
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        return self.operand(x)

@@ -1,0 +1,187 @@
+"""A flat run of tokens from many sequences, reading and writing the paged cache."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT, Pages
+from pallas_kernels.attention import sparse_attention
+from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import Packed
+from pallas_kernels.indexer import select
+from pallas_kernels.indexer.types import PagedKeys, Queries, Selection, Selector
+from pallas_kernels.norm_rope_store import store_rows
+from pallas_kernels.norm_rope_store.reference import scatter
+from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.rope import Turn
+from pallas_kernels.split_k import Deferred
+from sharding.parallel_config import Layout
+
+
+class Tokens(NamedTuple):
+    """A row for each token of a step. A sequence's rows are adjacent and in order."""
+
+    id: Int32[Array, " tokens"]
+    position: Int32[Array, " tokens"]  # -1 in padding.
+    slot: Int32[Array, " tokens"]
+    page: Int32[
+        Array, " tokens"
+    ]  # The one that holds this position; -1 if it is shared, and not written.
+    chunk_start: Int32[Array, " tokens"]  # The sequence's first position in this step.
+    chunk_end: Int32[Array, " tokens"]  # One past its last.
+    window_start: Int32[Array, " tokens"]  # The sequence's rings hold nothing from before this.
+    in_image: Int32[Array, " tokens"]
+
+
+class LayerCache(NamedTuple):
+    """The parts of one rank's cache that a stage uses; the others are None."""
+
+    page_table: Any = None
+    pages: Any = None
+    window: Any = None
+    open_groups: Any = None
+
+
+@dataclasses.dataclass
+class PagedContext:
+    """Lives while one stage is traced, and leaves the updated arrays in `cache`."""
+
+    backend: Backend
+    tokens: Tokens
+    cache: LayerCache
+    # If set, each chunk is a block of this many drafts, which all see one another and are not kept.
+    draft_block: int = 0
+    mesh: Layout = dataclasses.field(default_factory=Layout)
+
+    @property
+    def positions(self) -> Int32[Array, " tokens"]:
+        return self.tokens.position
+
+    @property
+    def valid(self) -> Bool[Array, " tokens"]:
+        return self.tokens.position >= 0
+
+    @property
+    def in_image(self) -> Bool[Array, " tokens"]:
+        return self.tokens.in_image != 0
+
+    def gather_groups(
+        self, rows: Float32[Array, "tokens width"], ratio: int
+    ) -> Float32[Array, "tokens ratio width"]:
+        ring = self.cache.open_groups
+        groups: Array = jax.vmap(lambda row: self._look_back(ring, rows, row, ratio))(self._rows)
+        groups, ring = lax.optimization_barrier((groups, ring))
+        self.cache = self.cache._replace(open_groups=scatter(ring, self._ring_ids(ring), rows))
+        return groups
+
+    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
+        pages: Pages = self.cache.pages
+        closes = self.valid & (self.tokens.page >= 0) & ((self.positions + 1) % ratio == 0)
+        ids = self.tokens.page * _rows_in(pages) + self.positions // ratio % _rows_in(pages)
+        ids = jnp.where(closes, ids, -1)
+        _, pool = store_rows(kv, COMPRESSED_FORMAT, pages.kv, ids, self.backend)
+        _, index_keys = store_rows(keys, INDEX_FORMAT, pages.index_keys, ids, self.backend)
+        self.cache = self.cache._replace(pages=Pages(pool, index_keys))
+
+    def select(
+        self,
+        heads: Float[Array, "tokens heads key"],
+        weights: Float32[Array, "tokens heads"],
+        candidates: Int32[Array, "tokens blocks"] | None,
+        selector: Selector,
+        ratio: int,
+    ) -> Selection:
+        keys = PagedKeys(self.cache.pages.index_keys, self.cache.page_table)
+        if isinstance(keys.pool, Packed):
+            # MXFP4 values are exact in bfloat16, which is the faster type on a GPU only.
+            dtype = jnp.float32 if self.backend.on_cpu else jnp.bfloat16
+            heads = INDEX_FORMAT.round(heads).astype(dtype)
+        else:
+            heads = heads.astype(jnp.float32)
+        visible = (self.positions + 1) // ratio
+        queries = Queries(heads, weights, self.tokens.slot, visible, candidates)
+        return select(queries, keys, selector, self.backend)
+
+    def attend(
+        self,
+        queries: Deferred,
+        turn: Turn,
+        kv: Rows,
+        groups: Int32[Array, "tokens topk"] | None,
+        sink: Float32[Array, " heads"],
+        window: int,
+    ) -> Float[Array, "tokens heads width"]:
+        ring, last_seen, ids = self.cache.window, self._rows, None
+        if self.draft_block:
+            last_seen += self.draft_block - 1 - self._rows % self.draft_block
+            window += self.draft_block
+        elif len(last_seen) + window <= _rows_in(ring):  # These overwrite no row that they need.
+            ids = self._ring_ids(ring)
+        own, ring = store_rows(kv, WINDOW_FORMAT, ring, ids, self.backend)
+        recent = self._window(ring, own if ids is None else None, last_seen, window)
+        selected = None if groups is None else self._selected(groups)
+        out = sparse_attention(queries, turn, recent, selected, sink, self.backend)
+        if ids is None and not self.draft_block:
+            # Unless the write is ordered after the reads, XLA copies the ring.
+            out, ring = lax.optimization_barrier((out, ring))
+            ring = scatter(ring, self._ring_ids(ring), own)
+        self.cache = self.cache._replace(window=ring)
+        return out
+
+    def write_window(self, kv: Rows) -> None:
+        """Add the tokens' rows to the window without attending."""
+        ring = self.cache.window
+        _, ring = store_rows(kv, WINDOW_FORMAT, ring, self._ring_ids(ring), self.backend)
+        self.cache = self.cache._replace(window=ring)
+
+    @property
+    def _rows(self) -> Int32[Array, " tokens"]:
+        return jnp.arange(len(self.positions))
+
+    def _look_back(self, ring: Any, own: Any, row: Array, count: int) -> Any:
+        """The last `count` rows up to a token's: from this step if it has them, else the ring."""
+        offsets = jnp.arange(1 - count, 1)
+        position = self.positions[row] + offsets
+        in_step = (position >= self.tokens.chunk_start[row])[:, None]
+        where = (self.tokens.slot[row], position % _rows_in(ring))
+        return jax.tree.map(
+            lambda old, new: jnp.where(in_step, new[jnp.maximum(row + offsets, 0)], old[where]),
+            ring,
+            own,
+        )
+
+    def _ring_ids(self, ring: Any) -> Int32[Array, " tokens"]:
+        """Where the tail of each chunk goes, which is as much of it as the ring holds."""
+        size = _rows_in(ring)
+        in_tail = self.valid & (self.positions >= self.tokens.chunk_end - size)
+        return jnp.where(in_tail, self.tokens.slot * size + self.positions % size, -1)
+
+    def _window(
+        self, rings: Any, own: Any, last_seen: Int32[Array, " tokens"], window: int
+    ) -> Window:
+        slots, size = jax.tree.leaves(rings)[0].shape[:2]
+        last: Tokens = jax.tree.map(lambda field: field[last_seen, None], self.tokens)
+        offsets = jnp.arange(1 - window, 1)
+        position = last.position + offsets
+        ids = last.slot * size + position % size
+        if own is not None:
+            ids = jnp.where(
+                position >= last.chunk_start, slots * size + last_seen[:, None] + offsets, ids
+            )
+        return Window(rings, own, jnp.where(position >= last.window_start, ids, -1))
+
+    def _selected(self, groups: Int32[Array, "tokens topk"]) -> Groups:
+        pool = self.cache.pages.kv
+        entry, row = jnp.divmod(jnp.maximum(groups, 0), _rows_in(pool))
+        ids = self.cache.page_table[self.tokens.slot[:, None], entry] * _rows_in(pool) + row
+        return Groups(pool, jnp.where((groups >= 0) & self.valid[:, None], ids, -1))
+
+
+def _rows_in(arrays: Any) -> int:
+    """In each page of a pool, or each slot's ring."""
+    return int(jax.tree.leaves(arrays)[0].shape[1])

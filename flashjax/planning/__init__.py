@@ -1,0 +1,1 @@
+"""Sizes from shapes alone, for the engine, `flashjax plan` and the benchmarks."""

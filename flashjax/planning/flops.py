@@ -1,0 +1,106 @@
+"""The bytes and FLOPs that tokens need, from the abstract model alone.
+
+Only the products with weights count. Attention, padding and drafts are overhead, so the time
+that follows from these figures is a floor.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from flashjax.cache.replay import Hit, Replay
+from flashjax.checkpoint.manifest import Weight, weights_of
+from flashjax.model.transformer import Transformer
+
+
+class Work(NamedTuple):
+    bytes: float
+    flops: float
+
+
+class Active(NamedTuple):
+    """What one token uses. A table that gives it only a few rows does not count."""
+
+    prompt_parameters: int
+    output_parameters: int
+    output_bytes: int
+
+
+@dataclasses.dataclass
+class _Part:
+    """The encoder, the decoder or the head."""
+
+    parameters: int = 0  # That one token uses.
+    dense_bytes: int = 0
+    expert_bytes: int = 0  # Of one expert in each layer.
+
+
+def parameters_in(weight: Weight) -> int:
+    """Of one of its tensors."""
+    each_byte = {"I8": 2, "F8_E8M0": 0}.get(weight.spec.dtype, 1)
+    return math.prod(weight.spec.shape) * each_byte
+
+
+def active(model: Transformer) -> Active:
+    parts, chosen = _parts(model), model.config.num_experts_per_tok
+    return Active(
+        parts[0].parameters,
+        sum(part.parameters for part in parts),
+        sum(part.dense_bytes + chosen * part.expert_bytes for part in parts),
+    )
+
+
+def distinct_experts(experts: int, chosen: int, tokens: float) -> float:
+    """How many some tokens are expected to touch, if each chooses evenly and on its own."""
+    return experts * (1 - (1 - chosen / experts) ** tokens)
+
+
+class ModelWork:
+    def __init__(self, model: Transformer, replay: Literal["exact", "bounded", "off"]) -> None:
+        self._config, self._parts = model.config, _parts(model)
+        self._replay = Replay(model.config, replay)
+
+    def decode(self, tokens: float, steps: float) -> Work:
+        """Tokens that are spread evenly over some steps, each of which reads its weights anew."""
+        if not steps:
+            return Work(0, 0)
+        step = self._one_pass([tokens / steps] * len(self._parts))
+        return Work(step.bytes * steps, step.flops * steps)
+
+    def prefill(self, prompts: Iterable[tuple[int, int]]) -> Work:
+        """Prompts, each as its length and how much of it is cached, in one ideal step."""
+        encoder = decoder = head = 0
+        for length, cached in prompts:
+            route = self._replay.route(length, length, Hit(cached, cached))
+            encoder += length - route.start
+            decoder += length - route.decoder_from
+            head += 1
+        return self._one_pass([encoder, decoder, head])
+
+    def _one_pass(self, rows: Iterable[float]) -> Work:
+        config, size, flops = self._config, 0.0, 0.0
+        for part, count in zip(self._parts, rows, strict=True):
+            experts = distinct_experts(config.n_routed_experts, config.num_experts_per_tok, count)
+            size += part.dense_bytes + experts * part.expert_bytes if count else 0
+            flops += 2 * count * part.parameters
+        return Work(size, flops)
+
+
+def _parts(model: Transformer) -> tuple[_Part, _Part, _Part]:
+    config, encoder, decoder, head = model.config, _Part(), _Part(), _Part()
+    for weight in weights_of(model):
+        name = weight.names[0]
+        kind, layer, *_ = f"{name}.".split(".")
+        if kind not in ("layers", "norm", "head") or ".embed." in name:
+            continue
+        part = head
+        if kind == "layers":
+            part = encoder if int(layer) < config.first_decoder_layer else decoder
+        if ".experts." in name:
+            part.parameters += config.num_experts_per_tok * parameters_in(weight)
+            part.expert_bytes += weight.spec.size
+        else:
+            part.parameters += parameters_in(weight)
+            part.dense_bytes += weight.spec.size
+    return encoder, decoder, head

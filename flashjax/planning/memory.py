@@ -1,0 +1,168 @@
+"""The engine's limits, from the options, the model and the memory that is left."""
+
+import dataclasses
+import math
+
+import jax
+
+from flashjax.cache.layout import CacheLayout, size_in_bytes
+from flashjax.config import ModelConfig
+from flashjax.errors import FlashjaxError, require
+from flashjax.model.transformer import Transformer
+from flashjax.options import Options
+from flashjax.planning.limits import Limits
+from flashjax.utils.log import logger, size_text
+from sharding.parallel_config import Layout
+
+TABLE_SHARE = 0.8  # Of the memory that is left, the most that `auto` gives to the Engram tables.
+_SCRATCH_MARGIN = 1.25  # For an allocator's gaps.
+_BLOCK_SIZE = 64
+_CPU_POOL_BYTES = 256 * 2**20
+_LEAST_SNAPSHOTS = 32
+_SAMPLER_BYTES = 9  # Kept for each slot and token of the vocabulary.
+
+
+def _limits_without_pages(model: Transformer, options: Options) -> Limits:
+    config, numerics = model.config, model.numerics
+    on_cpu, group, trained = (
+        numerics.backend.on_cpu,
+        config.whole_groups,
+        config.max_position_embeddings,
+    )
+    block_size = options.block_size or math.ceil(_BLOCK_SIZE / group) * group
+    length = options.max_model_len or trained
+    require(block_size % group == 0, "block_size", block_size, f"a multiple of {group}")
+    require(
+        block_size <= max(trained, _BLOCK_SIZE * group),
+        "block_size",
+        block_size,
+        f"at most {trained}",
+    )
+    require(2 <= length <= trained, "max_model_len", length, f"from 2 to the model's {trained}")
+    seqs = options.max_num_seqs or (32 if on_cpu else 256)
+    return Limits(
+        max_model_len=length,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=options.max_num_batched_tokens or (512 if on_cpu else 4096),
+        long_prefill_token_threshold=options.long_prefill_token_threshold,
+        block_size=block_size,
+        num_pages=1,
+        num_snapshots=max(2 * seqs, _LEAST_SNAPSHOTS) if options.enable_prefix_caching else 0,
+        num_drafts=_drafts_per_step(config, options),
+        ranks=options.data_parallel_size,
+    )
+
+
+def tables_fit_on_device(model: Transformer, options: Options, shards: int, free: int) -> bool:
+    """Whether the Engram tables would leave the engine its slots, a step and a whole context."""
+    limits = _limits_without_pages(model, options)
+    layout = cache_layout(model, limits)
+    needed = slot_bytes(model, limits) + scratch_estimate(model, limits, options.layout)
+    return (
+        shards <= (free - needed - layout.bytes_per_page * layout.pages_per_sequence) * TABLE_SHARE
+    )
+
+
+def choose_limits(model: Transformer, options: Options, free: int, warn: bool = True) -> Limits:
+    """`free` is each device's memory once the weights are loaded."""
+    on_cpu = model.numerics.backend.on_cpu
+    limits = _limits_without_pages(model, options)
+    length, block_size = limits.max_model_len, limits.block_size
+    layout = cache_layout(model, limits._replace(ranks=1))
+    page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
+    fixed = slot_bytes(model, limits) + scratch_estimate(model, limits, options.layout)
+    if (room := (free - fixed) // page) < 1:
+        raise FlashjaxError(
+            f"the slots and a step need about {size_text(fixed)} of memory, but the weights leave "
+            f"{size_text(free)}; lower max_num_seqs or max_num_batched_tokens"
+        )
+    if options.num_pages and options.num_pages > room:
+        raise FlashjaxError(
+            f"num_pages is {options.num_pages}, which takes {size_text(options.num_pages * page)} "
+            f"of memory, but {size_text(room * page)} is left; lower it to {room} or less"
+        )
+    wanted = max(_CPU_POOL_BYTES // page, one_context) if on_cpu else room
+    pages = options.num_pages or min(wanted, room, 2**31 - 1)
+
+    if not on_cpu and model.numerics.backend.kernels == "pallas":
+        wanted, pages = pages, addressable_pages(layout, pages)
+        if warn and pages < wanted:
+            logger.warning("the kernels can address %d pages, and not %d", pages, wanted)
+
+    if pages < one_context:
+        held = f"the cache's {pages} pages hold {pages * block_size} tokens"
+        if options.max_model_len:
+            raise FlashjaxError(
+                f"max_model_len is {length}, but {held}; lower it or raise num_pages"
+            )
+        if warn:
+            logger.warning("%s, so max_model_len is that and not the model's %d", held, length)
+    return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
+
+
+def engine_bytes(model: Transformer, limits: Limits) -> int:
+    """What a device needs beside its weights."""
+    pages = cache_layout(model, limits._replace(ranks=1)).bytes_per_page * limits.num_pages
+    return pages + slot_bytes(model, limits) + scratch_estimate(model, limits, model.numerics.mesh)
+
+
+def addressable_pages(layout: CacheLayout, pages: int) -> int:
+    """No more than this many. A kernel cannot address a pool of 2 to 4 GiB of single bytes."""
+    arrays = jax.tree.leaves(dataclasses.replace(layout, num_pages=1).abstract().pages)
+    for size in sorted(array.size for array in arrays if array.dtype.itemsize == 1):
+        if 2**31 < pages * size <= 2**32:
+            return addressable_pages(layout, 2**31 // size)
+    return pages
+
+
+def _drafts_per_step(config: ModelConfig, options: Options) -> int:
+    count, most = options.num_speculative_tokens, config.max_drafts
+    if options.speculative_method == "dspark" and not config.draft_layers:
+        cure = '0, as this checkpoint has no drafter; or set speculative_method to "ngram"'
+        require(not count, "num_speculative_tokens", count, cure)
+        return 0
+    require(count is None or count <= most, "num_speculative_tokens", count, f"at most {most}")
+    return most if count is None else count
+
+
+def cache_layout(model: Transformer, limits: Limits) -> CacheLayout:
+    return CacheLayout(
+        model.config,
+        packed=model.numerics.packed_cache,
+        block_size=limits.block_size,
+        num_pages=limits.num_pages,
+        num_slots=limits.max_num_seqs,
+        max_model_len=limits.max_model_len,
+        num_snapshots=limits.num_snapshots,
+        drafts=hasattr(model, "drafter"),
+        ranks=limits.ranks,
+    )
+
+
+def slot_bytes(model: Transformer, limits: Limits) -> int:
+    """What a device keeps beside its weights and pages."""
+    layout = cache_layout(model, limits._replace(ranks=1))
+    history = limits.max_num_seqs * model.config.vocab_size * _SAMPLER_BYTES
+    return (
+        size_in_bytes((layout.abstract()._replace(pages={}), layout.abstract_snapshots())) + history
+    )
+
+
+def scratch_estimate(model: Transformer, limits: Limits, mesh: Layout) -> int:
+    """Bytes to leave for the largest step. Its parts run in turn, so the largest of them counts."""
+    config, tokens = model.config, limits.max_num_batched_tokens
+    hidden, size = config.hidden_size, 2 if model.numerics.dtype == "bfloat16" else 4
+    vectors = config.hc_mult + 1 + len(config.dspark_target_layer_ids)
+    carry = vectors * hidden * size + 4 * (
+        hidden + config.index_topk + config.candidate_topk_blocks
+    )
+
+    queries = tokens * config.num_attention_heads // mesh.tensor * (2 * size + 4)
+    attention = (queries + 256 * 4 * (config.sliding_window + config.index_topk)) * config.head_dim
+    width = config.moe_intermediate_size // mesh.parts("expert_width")
+    # A device's experts see every rank's tokens.
+    experts = config.num_experts_per_tok * (hidden + width) * size + hidden * (size + 4)
+    engram = (config.hc_mult + 1) * hidden * config.engram_rows_per_token * config.engram_head_dim
+    layers = max(attention, mesh.data * tokens * experts) + 4 * engram
+    sampler = limits.sampled_rows * 6 * 4 * config.vocab_size
+    return int(_SCRATCH_MARGIN * (3 * tokens * carry + max(layers, sampler)))

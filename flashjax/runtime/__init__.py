@@ -1,0 +1,1 @@
+"""Starting JAX, and what is kept or set for XLA."""

@@ -1,0 +1,68 @@
+"""JAX's cache of compiled code on disk."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from flashjax.options import Options
+from flashjax.utils.log import logger
+from flashjax.utils.paths import cache_folder
+
+MOST_BYTES = 8 * 2**30
+# A Pallas kernel holds its source's paths, and so they would be part of its key.
+_INSTALL_FOLDER = r"^.*/(?=(pallas_kernels|flashjax|sharding|serving)/)"
+
+
+def set_up(options: Options, on_gpu: bool) -> None:
+    """Turn it on, unless the user has set it up or turned it off."""
+    config = jax.config
+    if not config.values["jax_hlo_source_file_canonicalization_regex"]:
+        config.update("jax_hlo_source_file_canonicalization_regex", _INSTALL_FOLDER)
+    if on_gpu and options.a_rank_spans_hosts:
+        # These hosts autotune together, and one that found its code would never join the others.
+        logger.info("compiled code is not kept, as the devices of a rank are on several hosts")
+        config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+    if config.jax_compilation_cache_dir or not config.jax_enable_compilation_cache:
+        return
+    if options.nnodes > 1:  # Only the first host writes to it.
+        logger.info(
+            "to keep compiled code, set JAX_COMPILATION_CACHE_DIR to a folder that the hosts share"
+        )
+        return
+    folder = _own_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        logger.warning("compiled code will not be kept (%s); set JAX_COMPILATION_CACHE_DIR", error)
+        return
+    trim(folder, MOST_BYTES)
+    config.update("jax_compilation_cache_dir", str(folder))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        # A step is many executables, most of them quicker to compile than JAX's threshold.
+        config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # An earlier compile has settled that there is no cache.
+
+
+def local_folder() -> Path | None:
+    """For what is kept with the compiled code, unless that is turned off."""
+    if not jax.config.jax_enable_compilation_cache:
+        return None
+    chosen = jax.config.jax_compilation_cache_dir
+    return Path(chosen) if chosen and "://" not in str(chosen) else _own_folder()
+
+
+def trim(folder: Path, most: int) -> None:
+    """Drop the least recently used. JAX's own limit reads the whole folder for each write."""
+    with contextlib.suppress(OSError):  # Another process is trimming it.
+        entries = [(path, path.stat()) for path in folder.glob("*-cache")]
+        for path, stat in sorted(entries, key=lambda e: -max(e[1].st_atime, e[1].st_mtime)):
+            if (most := most - stat.st_size) < 0:
+                path.unlink()
+
+
+def _own_folder() -> Path:
+    return cache_folder() / "xla"

@@ -1,0 +1,241 @@
+"""Starting JAX, and asking how much memory there is."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.xla_bridge import backends_are_initialized  # It has no public counterpart.
+from jax.sharding import SingleDeviceSharding
+
+from flashjax.errors import FlashjaxError, first_line
+from flashjax.options import Options
+from flashjax.runtime import compile_cache, platforms
+from flashjax.runtime.tile_cache import load_tiles
+from flashjax.utils.log import logger, size_text
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp import library
+from pallas_kernels.pallas_triton.configs import nearest_gpu
+from sharding import multihost
+from sharding.mesh import ONE_DEVICE, Mesh
+
+DEFAULT_SHARE = 0.9
+MOST_SHARE = 0.93  # The CUDA context, NCCL and the kernels' code live outside JAX's pool.
+_SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
+_CLAIM_BYTES = 2**30
+_FP8_FROM = 8.9
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUP_NAMES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
+
+def start_jax(options: Options) -> Backend:
+    _claim_gpu_share(options.gpu_memory_utilization)
+    if not backends_are_initialized():
+        _configure_devices(options)
+    if options.nnodes > 1:
+        platforms.refuse_without_plugin(options.device)  # Before a wait that may take an hour.
+        _join(options)
+    platforms.start(options.device)
+    if (joined := hosts_of(options)) and joined.met:
+        raise FlashjaxError("several hosts can run only one LLM; start them all again for another")
+    on_gpu = platforms.platform_for(options.device) == "gpu"
+    compile_cache.set_up(options, on_gpu)
+    if on_gpu and options.kernels == "cpp":
+        raise FlashjaxError("the cpp kernels are for a CPU; set device to cpu to use them")
+    return _gpu_backend(options) if on_gpu else _cpu_backend(options)
+
+
+def _configure_devices(options: Options) -> None:
+    flags, local = os.environ.get("XLA_FLAGS", ""), options.layout.size // options.nnodes
+    if local > 1 and jax.config.jax_num_cpu_devices <= 0 and "device_count" not in flags:
+        jax.config.update("jax_num_cpu_devices", local)  # It matters only where there is no GPU.
+    # Hosts that autotune together wait a day for one that found its code in the cache. But the
+    # devices of one rank must round alike, or their top-k choices could differ.
+    if options.nnodes > 1 and not options.a_rank_spans_hosts and _SHARD_AUTOTUNING not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{_SHARD_AUTOTUNING}=false".strip()
+
+
+def leave_gpus_alone() -> None:
+    """For work that only compiles. Starting a GPU would take its memory."""
+    if not backends_are_initialized():
+        jax.config.update("jax_platforms", "cpu")
+
+
+def _gpu_backend(options: Options) -> Backend:
+    gpu = jax.local_devices()[0]
+    is_amd = "rocm" in gpu.client.platform_version.lower()
+    target = nearest_gpu(gpu.device_kind, is_amd)
+    if options.kernels == "xla":
+        return Backend("xla", "gpu", target)
+    if not is_amd and float(getattr(gpu, "compute_capability", _FP8_FROM)) < _FP8_FROM:
+        reason = f"{gpu.device_kind} has no FP8, which came with compute capability {_FP8_FROM}"
+        if options.kernels == "pallas":
+            raise FlashjaxError(f"kernels is pallas, but {reason}; set it to xla")
+        logger.warning("XLA is in use and not the faster Pallas kernels, as %s", reason)
+        return Backend("xla", "gpu", target)
+    # Hosts must all compile the same program, and each has a file of its own.
+    tuned = load_tiles(gpu.device_kind) if options.nnodes == 1 else {}
+    return Backend("pallas", "gpu", target, tuple(tuned.items()))
+
+
+def _cpu_backend(options: Options) -> Backend:
+    if options.kernels in ("xla", "pallas"):
+        return Backend(options.kernels, "cpu")
+    try:
+        exact = "float32" in (options.dtype, options.kv_cache_dtype)
+        return library.fastest(full_precision=exact)
+    except library.Unavailable as reason:
+        cure = "install a C++ compiler and run `python -m pallas_kernels.cpp.build`"
+        if options.kernels == "cpp":
+            raise FlashjaxError(f"kernels is cpp, but {reason}; {cure}") from reason
+        logger.warning("XLA is in use and not the faster C++ kernels, as %s; %s", reason, cure)
+        return Backend("xla", "cpu")
+
+
+def hosts_of(options: Options) -> multihost.Hosts | None:
+    """Once JAX has started."""
+    if options.nnodes == 1:
+        return None
+    with _joining(options):
+        return multihost.connect(options.master_addr, options.nnodes, options.node_rank)
+
+
+def _join(options: Options) -> None:
+    place = options.master_addr, options.master_port, options.nnodes, options.node_rank
+    with _joining(options):
+        multihost.join(*place, options.distributed_timeout_seconds)
+
+
+@contextlib.contextmanager
+def _joining(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, OSError) as error:
+        cure = "check the address and each host's flags, and start before anything else uses JAX"
+        if isinstance(error, TimeoutError):
+            cure = "start every host with that address, or raise distributed_timeout_seconds"
+        raise FlashjaxError(
+            f"cannot join the hosts at {options.master_addr}:{options.master_port} "
+            f"({first_line(error)}); {cure}"
+        ) from error
+
+
+def make_mesh(options: Options) -> Mesh:
+    """From the same number of each host's devices."""
+    layout, each = options.layout, options.layout.size // options.nnodes
+    devices = []
+    for host in range(options.nnodes):
+        own = jax.local_devices(host if options.nnodes > 1 else None)
+        if len(own) < each:
+            raise FlashjaxError(
+                f"`{layout.flags}` needs {each} devices on each host, but JAX has {len(own)} "
+                f"({own[0].device_kind}); lower it, or for a CPU set JAX_NUM_CPU_DEVICES={each}"
+            )
+        devices += own[:each]
+    if options.mm_encoder_tp_mode == "weights" and layout.tensor > 1:
+        logger.info("mm_encoder_tp_mode is weights, but the vision tower runs data-parallel")
+    return Mesh.of(layout, devices)
+
+
+def _claim_gpu_share(share: float | None) -> None:
+    """JAX reads its share of each GPU from the environment, once, as it starts."""
+    if share is not None and share > MOST_SHARE:
+        logger.info(
+            "gpu_memory_utilization=%s is taken as %s, to leave NCCL and the kernels room; "
+            "%s sets JAX's share exactly",
+            *(share, MOST_SHARE, _SHARE_VARIABLES[1]),
+        )
+        share = MOST_SHARE
+    variable = next((name for name in _SHARE_VARIABLES if os.environ.get(name)), None)
+    if not backends_are_initialized():
+        if share is not None or variable is None:
+            os.environ[variable or _SHARE_VARIABLES[1]] = str(share or DEFAULT_SHARE)
+    elif share is not None and os.environ.get(variable or "") != str(share):
+        logger.warning(
+            "gpu_memory_utilization=%s has no effect, because JAX has already started; "
+            "make the LLM before anything else uses JAX, or set %s",
+            share,
+            _SHARE_VARIABLES[1],
+        )
+
+
+def free_host_memory() -> int:
+    """What this process can still take, inside any limit of its container, job or service."""
+    import psutil  # Timing a GPU needs only the model's own imports.
+
+    free = int(psutil.virtual_memory().available)
+    for folder, limit_file, resident in _own_cgroups():
+        with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            free = min(free, int((folder / limit_file).read_text()) - int(stats[resident]))
+    return free
+
+
+def _own_cgroups() -> Iterator[tuple[Path, str, str]]:
+    """Each that holds this process, with its names for the limit and for what is in use."""
+    paths = {"": "/", "memory": "/"}  # By controller, which version 2 leaves empty.
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths |= dict.fromkeys(controllers.split(","), path)
+    for controller, (limit_file, resident) in _CGROUP_NAMES.items():
+        own = Path(paths[controller].lstrip("/"))
+        for folder in own, *own.parents:
+            yield _CGROUP / controller / folder, limit_file, resident
+
+
+def free_device_memory(mesh: Mesh = ONE_DEVICE) -> int:
+    """On the fullest device. A host's CPU devices share its memory."""
+    devices = _own_devices(mesh)
+    stats = [device.memory_stats() or {} for device in devices]
+    if all("bytes_limit" in each for each in stats):
+        free = min(int(each["bytes_limit"] - each["bytes_in_use"]) for each in stats)
+    else:
+        free = free_host_memory() // len(devices)
+    return multihost.least(free) if mesh.devices else free
+
+
+def require_memory_limit(mesh: Mesh) -> None:
+    """Without one, a GPU's cache would be sized from the host's memory."""
+    if not all("bytes_limit" in (gpu.memory_stats() or {}) for gpu in _own_devices(mesh)):
+        raise FlashjaxError(
+            "JAX does not report how much GPU memory it has; unset XLA_PYTHON_CLIENT_ALLOCATOR, "
+            "or set num_pages"
+        )
+
+
+def require_gpu_memory(mesh: Mesh, size: int) -> None:
+    """JAX reports its share of a GPU whatever else is on it. Only taking it shows what is there."""
+    if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0"):
+        return  # The pool would grow in pieces too small for the cache.
+    for gpu in _own_devices(mesh):
+        taken = []
+        try:
+            for _ in range(size // _CLAIM_BYTES - 1):
+                taken.append(jax.block_until_ready(_filler(gpu)()))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise FlashjaxError(
+                f"GPU {gpu.id} has about {size_text(len(taken) * _CLAIM_BYTES)} free, but "
+                f"{size_text(size)} is needed, so another process is using it; end that, choose "
+                "other GPUs with CUDA_VISIBLE_DEVICES, or lower gpu_memory_utilization"
+            ) from None
+        finally:
+            taken.clear()  # A notebook keeps the traceback.
+
+
+@functools.cache
+def _filler(gpu: Any) -> Any:
+    return jax.jit(
+        lambda: jnp.zeros(_CLAIM_BYTES // 4, jnp.uint32), out_shardings=SingleDeviceSharding(gpu)
+    )
+
+
+def _own_devices(mesh: Mesh) -> list[Any]:
+    return mesh.devices.local_devices if mesh.devices else jax.local_devices()[:1]

@@ -1,0 +1,1 @@
+"""Logging, progress bars, notebook output and paths."""

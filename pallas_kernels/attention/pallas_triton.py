@@ -1,0 +1,172 @@
+"""Attention as a Pallas kernel, straight from the packed window and pages.
+
+A program takes some heads of one token. It gathers a tile of rows, dequantises it in registers and
+folds it into an online softmax. At decode the rows are split between programs too, and a second
+kernel merges their parts.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.backend import Backend, quotient
+from pallas_kernels.formats import FP4_16, FP8_ROWS, RowFormat
+from pallas_kernels.pallas_triton.configs import Tile, split_to_fill, tile_for
+from pallas_kernels.pallas_triton.indexing import Lanes, every, picked, read, stretch, write
+from pallas_kernels.pallas_triton.launch import launch
+from pallas_kernels.pallas_triton.tile_ops import (
+    dot_rows,
+    expand,
+    read_deferred,
+    read_stored,
+    turned,
+)
+from pallas_kernels.rope import Turn
+from pallas_kernels.split_k import Deferred
+
+_LOWEST = -1e30  # A peak from which differences are still finite.
+
+
+class _Softmax(NamedTuple):
+    """For some heads. The weights are relative to the peak."""
+
+    peak: Float32[Array, " heads"]
+    weight: Float32[Array, " heads"]
+    values: Float32[Array, "heads width"]
+
+
+class _Source(NamedTuple):
+    table: Any
+    format: RowFormat
+    ids: Any
+    first_id: int = 0
+
+    def rows(self, token: Array, places: Lanes) -> Lanes:
+        row = read(self.ids, token, places, other=-1) - self.first_id
+        return picked(row, (row >= 0) & (row < _height(self.table)))
+
+
+def _sources(window: Window, groups: Groups | None) -> list[_Source]:
+    sources = [_Source(window.rings, FP8_ROWS, window.ids)]
+    if window.own is not None:
+        sources.append(_Source(window.own, FP8_ROWS, window.ids, _height(window.rings)))
+    return sources + ([_Source(groups.pool, FP4_16, groups.ids)] if groups else [])
+
+
+def _height(table: Any) -> int:
+    return jax.tree.leaves(table)[0].shape[0]
+
+
+def attend(
+    queries: Deferred,
+    turn: Turn,
+    window: Window,
+    groups: Groups | None,
+    sink: Float32[Array, " heads"],
+    backend: Backend,
+) -> Float[Array, "tokens heads width"]:
+    tokens, heads, width = queries.shape
+    flat = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups))
+    counts = [source.ids.shape[1] for source in _sources(*flat)]
+    tile = tile_for(backend, "attention", tokens, (heads, width, *counts), queries.dtype)
+    grid = pl.cdiv(heads, tile.inner), tokens
+    steps = sum(pl.cdiv(count, tile.rows) for count in counts)
+    parts, each = split_to_fill(backend, tile, grid[0] * grid[1], steps)
+    whole = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
+    shapes = [(tokens, heads, parts)] * 2 + [(tokens, heads, parts, width)]
+    result = launch(
+        functools.partial(_kernel, tile=tile, each=each),
+        *(queries.if_small(), turn, sink),
+        *flat,
+        out=whole if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes),
+        grid=(*grid, parts),
+        tile=tile,
+        name="attention",
+        backend=backend,
+    )
+    if parts == 1:
+        return result
+    return launch(
+        _merge_kernel,
+        *(result, turn, sink),
+        out=whole,
+        grid=(heads, tokens),
+        tile=tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype),
+        name="attention_merge",
+        backend=backend,
+    )
+
+
+def _kernel(
+    queries: Deferred,
+    turn: Any,
+    sink: Any,
+    window: Any,
+    groups: Any,
+    out: Any,
+    *,
+    tile: Tile,
+    each: int,
+) -> None:
+    token, part, dtype = pl.program_id(1), pl.program_id(2), queries.dtype
+    heads, width = stretch(pl.program_id(0), tile.inner, queries.shape[1]), queries.shape[2]
+    columns = every(width)
+    size = len(columns.ids)
+    query = turned(
+        read_deferred(queries, token, heads, columns).astype(jnp.float32), turn, token, width
+    )
+    query = query.astype(dtype)
+
+    def fold(source: _Source, step: Array, so_far: _Softmax) -> _Softmax:
+        rows = source.rows(token, stretch(step, tile.rows, source.ids.shape[1]))
+        seen = jnp.asarray(rows.inside)
+        keys = expand(read_stored(source.table, source.format, rows, size), source.format, dtype)
+        scores = jnp.where(seen[None], dot_rows(query, keys) * width**-0.5, -jnp.inf)
+        peak = jnp.maximum(so_far.peak, scores.max(1))
+        kept, weights = jnp.exp(so_far.peak - peak), jnp.exp(scores - peak[:, None])
+        values = so_far.values * kept[:, None] + dot_rows(weights.astype(dtype), keys.T)
+        return _Softmax(peak, so_far.weight * kept + weights.sum(1), values)
+
+    zeros = jnp.zeros(tile.inner, jnp.float32)
+    softmax = _Softmax(zeros + _LOWEST, zeros, jnp.zeros((tile.inner, size), jnp.float32))
+    first = part * each
+    for source in _sources(window, groups):
+        # Only this part's steps, and of those only from the first that has a row to the last.
+        places = every(count := source.ids.shape[1])
+        seen, step = jnp.asarray(source.rows(token, places).inside), quotient(places.ids, tile.rows)
+        seen &= (step >= first) & (step < first + each)
+        bounds = jnp.where(seen, step, count).min(), jnp.where(seen, step + 1, 0).max()
+        softmax = lax.fori_loop(*bounds, functools.partial(fold, source), softmax)
+        first -= pl.cdiv(count, tile.rows)
+
+    if isinstance(out, _Softmax):
+        write(out.peak, token, heads, part, value=softmax.peak)
+        write(out.weight, token, heads, part, value=softmax.weight)
+        write(out.values, token, heads, part, columns, value=softmax.values)
+    else:
+        _finish(softmax, turn, sink, token, heads, out)
+
+
+def _merge_kernel(parts: Any, turn: Any, sink: Any, out: Any) -> None:
+    token, head = pl.program_id(1), stretch(pl.program_id(0), 1, out.shape[1])
+    part = every(parts.peak.shape[2])
+    peaks = read(parts.peak, token, head, part, other=_LOWEST)
+    kept = jnp.exp(peaks - peaks.max(1)[:, None])
+    weight = (read(parts.weight, token, head, part) * kept).sum(1)
+    values = (read(parts.values, token, head, part, every(out.shape[2])) * kept[:, :, None]).sum(1)
+    _finish(_Softmax(peaks.max(1), weight, values), turn, sink, token, head, out)
+
+
+def _finish(softmax: _Softmax, turn: Any, sink: Any, token: Array, heads: Lanes, out: Any) -> None:
+    """The sink takes its share of the weight, and the values are turned back."""
+    logit, width = read(sink, heads), out.shape[2]
+    peak = jnp.maximum(softmax.peak, logit)
+    kept = jnp.exp(softmax.peak - peak)
+    values = softmax.values * (kept / (softmax.weight * kept + jnp.exp(logit - peak)))[:, None]
+    write(out, token, heads, every(width), value=turned(values, turn, token, width, back=True))

@@ -1,0 +1,164 @@
+"""The seam between two sublayers as a Pallas kernel, in one pass over the stream.
+
+Its mixes need the stream's products with `fn`, of which one program would take too long to read
+2 MB. They come from a kernel of their own, which does not have to wait for the sublayer.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Bool, Float, Float32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Seam
+from pallas_kernels.norm_rope_store.types import Norm
+from pallas_kernels.pallas_triton.configs import Tile, split_to_fill, tile_for
+from pallas_kernels.pallas_triton.indexing import Lanes, every, read, stretch, write
+from pallas_kernels.pallas_triton.launch import launch
+from pallas_kernels.pallas_triton.tile_ops import MIN_DOT_SIZE, dot_rows, steps_of
+
+
+def seam(
+    stream: Float[Array, "tokens copies hidden"],
+    output: Float32[Array, "tokens hidden"],
+    weights: HyperWeights,
+    settings: HyperSettings,
+    norm: Norm,
+    valid: Bool[Array, " tokens"],
+    backend: Backend,
+) -> Seam:
+    (tokens, copies, hidden), dtype = stream.shape, stream.dtype
+    tile = tile_for(backend, "hyper_products", tokens, weights.fn.shape, dtype)
+    programs = pl.cdiv(tokens, tile.tokens)
+    parts, each = split_to_fill(backend, tile, programs, pl.cdiv(copies * hidden, tile.inner))
+    products = launch(
+        functools.partial(_products_kernel, tile=tile, each=each),
+        *(stream.reshape(tokens, -1), weights.fn),
+        out=jax.ShapeDtypeStruct((tokens, parts, len(weights.fn) + 1), jnp.float32),
+        grid=(programs, parts),
+        tile=tile,
+        name="hyper_products",
+        backend=backend,
+    )
+    tile = tile_for(backend, "seam", tokens, (copies, hidden), dtype)
+    results = [(stream.shape, dtype), ((tokens, copies), jnp.float32), (output.shape, dtype)]
+    return launch(
+        functools.partial(
+            _seam_kernel, settings=settings, size=min(tile.inner, pl.next_power_of_2(hidden))
+        ),
+        *(stream, output, products, weights.base, weights.scale, norm, valid.astype(jnp.int32)),
+        out=Seam._make(jax.ShapeDtypeStruct(*result) for result in results),
+        grid=(tokens,),
+        tile=tile,
+        name="seam",
+        backend=backend,
+    )
+
+
+def _products_kernel(stream: Any, fn: Any, out: Any, *, tile: Tile, each: int) -> None:
+    """The last column is the stream's sum of squares."""
+    (count, width), part = fn.shape, pl.program_id(1)
+    tokens, mixes = (
+        stretch(pl.program_id(0), tile.tokens, stream.shape[0]),
+        every(count, MIN_DOT_SIZE),
+    )
+
+    def accumulate(step: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        columns, (products, squares) = stretch(step, tile.inner, width), sums
+        x, rest = read(stream, tokens, columns), read(fn, mixes, columns)
+        if x.dtype == jnp.float32:
+            products += dot_rows(x, rest)
+        # Three pieces in bfloat16 hold every bit of a float32, and get matrix instructions.
+        for _ in range(0 if x.dtype == jnp.float32 else 3):
+            piece = lax.bitcast_convert_type(
+                lax.bitcast_convert_type(rest, jnp.int32) & -(2**16), jnp.float32
+            )
+            products, rest = products + dot_rows(x, piece.astype(x.dtype)), rest - piece
+        wide = x.astype(jnp.float32)
+        return products, squares + (wide * wide).sum(1)
+
+    zeros = (
+        jnp.zeros((tile.tokens, len(mixes.ids)), jnp.float32),
+        jnp.zeros(tile.tokens, jnp.float32),
+    )
+    products, squares = lax.fori_loop(
+        *steps_of(part, each, pl.cdiv(width, tile.inner)), accumulate, zeros
+    )
+    write(out, tokens, part, mixes, value=products)
+    write(out, tokens, part, count, value=squares)
+
+
+def _mixes(
+    products: Any, base: Any, scale: Any, token: Array, stream: Any, settings: HyperSettings
+) -> tuple[Array, Array, Array]:
+    """As `reference.mixes`, but padded with zeros to a power of two."""
+    (_, copies, hidden), eps = stream.shape, settings.eps
+    parts, lanes = every(products.shape[1]), pl.next_power_of_2(copies)
+    squares = read(products, token, parts, products.shape[2] - 1).sum()
+    inverse_rms = lax.rsqrt(squares / (copies * hidden) + settings.norm_eps)
+
+    def logits(kind: int, columns: Lanes) -> Array:
+        raw = read(products, token, parts, columns.plus(kind * copies)).sum(0) * inverse_rms
+        return raw * read(scale, kind) + read(base, columns.plus(kind * copies))
+
+    pre, post = (lax.logistic(logits(kind, every(copies))) for kind in range(2))
+    source, target = (lax.broadcasted_iota(jnp.int32, (lanes, lanes), axis) for axis in range(2))
+    real = (source < copies) & (target < copies)
+    comb = logits(2, Lanes((source * copies + target).reshape(-1), real.reshape(-1))).reshape(
+        lanes, lanes
+    )
+    comb = jnp.where(target < copies, comb, -jnp.inf)
+    comb = jnp.exp(comb - comb.max(1)[:, None])
+
+    def normalize(matrix: Array, axis: int) -> Array:
+        return jnp.where(real, matrix / (matrix.sum(axis, keepdims=True) + eps), 0)
+
+    comb = normalize(jnp.where(real, comb / comb.sum(1)[:, None] + eps, 0), 0)
+    rounds = settings.sinkhorn_iters - 1
+    return (
+        pre + eps,
+        2 * post,
+        lax.fori_loop(0, rounds, lambda _, c: normalize(normalize(c, 1), 0), comb),
+    )
+
+
+def _seam_kernel(
+    stream: Any,
+    output: Any,
+    products: Any,
+    base: Any,
+    scale: Any,
+    norm: Norm,
+    valid: Any,
+    out: Any,
+    *,
+    settings: HyperSettings,
+    size: int,
+) -> None:
+    token, (_, copies, hidden), dtype = pl.program_id(0), stream.shape, stream.dtype
+    mixes = _mixes(products, base, scale, token, stream, settings)
+    write(out.pre, token, every(copies), value=mixes[0])
+
+    def entry(vector: Array, index: int) -> Array:
+        return jnp.where(jnp.arange(len(vector)) == index, vector, 0).sum()
+
+    each = range(copies)
+    pre, post = ([entry(vector, i) for i in each] for vector in mixes[:2])
+    comb = [[entry(mixes[2].reshape(-1), i * len(mixes[2]) + j) for j in each] for i in each]
+    pieces, inputs = [stretch(i, size, hidden) for i in range(pl.cdiv(hidden, size))], []
+    for columns in pieces:
+        sources = [read(stream, token, i, columns).astype(jnp.float32) for i in each]
+        added, collapsed = read(output, token, columns), jnp.zeros(size, jnp.float32)
+        for j in each:
+            copy = sum((comb[i][j] * sources[i] for i in each), post[j] * added).astype(dtype)
+            write(out.stream, token, j, columns, value=copy)
+            collapsed += pre[j] * copy.astype(jnp.float32)
+        inputs.append(collapsed.astype(dtype).astype(jnp.float32))
+    inverse_rms = lax.rsqrt(jnp.asarray(sum(x * x for x in inputs)).sum() / hidden + norm.eps)
+    for columns, x in zip(pieces, inputs, strict=True):
+        x = x * inverse_rms * read(norm.weight, columns).astype(jnp.float32)
+        write(out.input, token, columns, value=jnp.where(read(valid, token) != 0, x, 0))

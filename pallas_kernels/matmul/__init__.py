@@ -1,0 +1,25 @@
+"""Products with dense weights: FP8 tiles, bfloat16 or float32."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import Stored
+from pallas_kernels.split_k import Deferred
+
+
+def dense_product(
+    x: Float[Array, "tokens groups inner"], weight: Stored, backend: Backend
+) -> Float32[Array, "tokens out"]:
+    """x times an [out, inner] weight, whose rows fall into equal runs, one for each group of x."""
+    return dense_products(Deferred.of(x), [weight], backend, jnp.float32)[0].value()
+
+
+def dense_products(
+    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    """The same for several weights of one width. A token's groups may be laid end to end."""
+    return backend.implementation("matmul").products(x, weights, backend, dtype)

@@ -1,0 +1,40 @@
+"""The dense product in C++."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp.library import call, data_and_scale, with_derivative_of
+from pallas_kernels.formats import BLOCK, Stored
+from pallas_kernels.matmul import reference, xla
+from pallas_kernels.split_k import Deferred
+
+
+def products(
+    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    def multiply(x: Array, weight: Stored) -> Array:
+        fits = takes(x, data_and_scale(weight)[0])
+        return (product if fits else xla.product)(x, weight, backend)
+
+    return reference.in_turn(multiply, x, weights, dtype)
+
+
+def takes(x: Float[Array, "tokens groups inner"], data: Array) -> bool:
+    """It works in whole blocks. Of the release, only the patch embedding has others."""
+    _, groups, inner = x.shape
+    whole = inner % BLOCK == 0 and (groups == 1 or len(data) % (groups * BLOCK) == 0)
+    return whole and data.dtype not in (jnp.float16, jnp.float64)
+
+
+def product(
+    x: Float[Array, "tokens groups inner"], weight: Stored, backend: Backend
+) -> Float32[Array, "tokens out"]:
+    def fast(x: Array, weight: Stored) -> Array:
+        data, scale = data_and_scale(weight)
+        return call("dense", backend, (len(x), len(data)), x.astype(jnp.float32), data, scale)
+
+    return with_derivative_of(reference.product, fast)(x, weight)

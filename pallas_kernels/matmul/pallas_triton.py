@@ -1,0 +1,103 @@
+"""The FP8 product as a Pallas kernel. One launch takes several weights that share their input.
+
+A few tokens would leave most of the GPU idle, so the inner dimension is then split too. The parts
+are left for the reader to add: atomics would add them in an order that varies.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import Backend, quotient
+from pallas_kernels.formats import BLOCK, Packed, Stored
+from pallas_kernels.matmul import xla
+from pallas_kernels.pallas_triton.configs import Tile, gpu_of, split_to_fill, tile_for
+from pallas_kernels.pallas_triton.indexing import stretch, write
+from pallas_kernels.pallas_triton.launch import launch
+from pallas_kernels.pallas_triton.tile_ops import multiply, read_deferred, steps_of
+from pallas_kernels.split_k import Deferred
+
+
+def products(
+    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    packed = [weight for weight in weights if isinstance(weight, Packed)]
+    if len(packed) < len(weights):  # XLA's own is as good for a weight that needs no unpacking.
+        return xla.products(x, weights, backend, dtype)
+    return _fp8_products(x.reshape(x.shape[0], -1), packed, backend, dtype)
+
+
+def _fp8_products(
+    x: Deferred, weights: Sequence[Packed], backend: Backend, dtype: DTypeLike
+) -> list[Deferred]:
+    (tokens, width), inner = x.shape, weights[0].data.shape[1]
+    groups, heights = width // inner, [len(weight.data) for weight in weights]
+    x = x.if_small()
+    tile = tile_for(
+        backend,
+        "fp8" if len(x.parts) == 1 else "fp8_of_parts",
+        tokens,
+        (sum(heights), inner),
+        x.dtype,
+    )
+    tile = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
+    strips = [groups * pl.cdiv(height // groups, tile.rows) for height in heights]
+    grid = pl.cdiv(tokens, tile.tokens), sum(strips)
+    parts, each = split_to_fill(backend, tile, grid[0] * grid[1], pl.cdiv(inner, tile.inner))
+    # As the left operand of NVIDIA's wide instructions, bytes would be loaded only 8 at a time.
+    tokens_left = tile.tokens >= 64 and not gpu_of(backend).startswith("mi")
+    results = launch(
+        functools.partial(_kernel, tile=tile, strips=strips, each=each, tokens_left=tokens_left),
+        *(x, tuple(weights)),
+        out=[
+            jax.ShapeDtypeStruct((parts, tokens, height), dtype if parts == 1 else jnp.float32)
+            for height in heights
+        ],
+        grid=(*grid, parts),  # Neighbours share their weights, and so find them in the cache.
+        tile=tile,
+        name="fp8_product",
+        backend=backend,
+    )
+    return [Deferred(result, dtype) for result in results]
+
+
+def _kernel(
+    x: Deferred,
+    weights: Any,
+    outs: Any,
+    *,
+    tile: Tile,
+    strips: list[int],
+    each: int,
+    tokens_left: bool,
+) -> None:
+    tokens = stretch(pl.program_id(0), tile.tokens, x.shape[0])
+    program, part = pl.program_id(1), pl.program_id(2)
+
+    def run(weight: Any, out: Any, strip: jax.Array) -> None:
+        height, inner = weight.data.shape
+        group_rows = height // (x.shape[1] // inner)
+        in_group = pl.cdiv(group_rows, tile.rows)
+        group = quotient(strip, in_group) if group_rows < height else 0
+        rows = stretch(strip - group * in_group, tile.rows, group_rows).plus(group * group_rows)
+        (product,) = multiply(
+            [weight],
+            rows,
+            lambda columns: read_deferred(x, tokens, columns.plus(group * inner)),
+            steps_of(part, each, pl.cdiv(inner, tile.inner)),
+            tile.tokens,
+            tile.inner,
+            tokens_left,
+        )
+        write(out, part, tokens, rows, value=product)
+
+    borders = itertools.pairwise(itertools.accumulate(strips, initial=0))
+    for weight, out, (first, end) in zip(weights, outs, borders, strict=True):
+        own = len(weights) == 1 or (program >= first) & (program < end)
+        pl.when(own)(functools.partial(run, weight, out, program - first))

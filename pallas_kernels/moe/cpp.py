@@ -1,0 +1,34 @@
+"""The expert product in C++, from stacks or straight from the checkpoint's files."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp.library import call, with_derivative_of
+from pallas_kernels.moe import reference
+from pallas_kernels.moe.types import ExpertWeights, MappedExperts
+
+
+def packed_experts(
+    x: Float[Array, "tokens hidden"],
+    chosen: Int32[Array, "tokens active"],
+    gates: Float32[Array, "tokens active"],
+    weights: ExpertWeights | MappedExperts,
+    limit: float,
+    backend: Backend,
+) -> Float32[Array, "tokens hidden"]:
+    def run(name: str, x: Array, *operands: Array, **attributes: Any) -> Array:
+        x = x.astype(jnp.float32)
+        return call(name, backend, x.shape, x, *operands, limit=np.float32(limit), **attributes)
+
+    if isinstance(weights, MappedExperts):
+        operands = x, chosen, gates, weights.files, weights.places
+        return run("mapped_experts", *operands, width=weights.width, read_ahead=weights.read_ahead)
+    plain = functools.partial(reference.packed_experts, limit=limit)
+    product = with_derivative_of(plain, lambda *inputs: run("experts", *jax.tree.leaves(inputs)))
+    return product(x, chosen, gates, weights)

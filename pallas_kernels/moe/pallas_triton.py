@@ -1,0 +1,141 @@
+"""The expert product as two Pallas kernels: gate and up with the SwiGLU, then down.
+
+A program takes a tile of (token, expert) pairs, all of one expert, and a run of that expert's
+rows. Many pairs are sorted into tiles first. With few, each program finds its own, which saves the
+sort's launches.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from pallas_kernels.backend import Backend, quotient
+from pallas_kernels.formats import BLOCK, Packed
+from pallas_kernels.moe.sort import Tiles, combine, sort_into_tiles
+from pallas_kernels.moe.types import ExpertWeights
+from pallas_kernels.pallas_triton.configs import Tile, split_to_fill, tile_for
+from pallas_kernels.pallas_triton.indexing import Lanes, every, picked, read, stretch, write
+from pallas_kernels.pallas_triton.launch import launch
+from pallas_kernels.pallas_triton.tile_ops import multiply, read_deferred, steps_of
+from pallas_kernels.split_k import Deferred, clamped_swiglu
+
+FEW_PAIRS = 256
+_FEW_PARTS = 4
+
+
+class _Work(NamedTuple):
+    """One program's."""
+
+    exists: Bool[Array, ""]
+    expert: Int32[Array, ""]
+    tokens: Lanes
+    pairs: Lanes  # Their rows in the results.
+
+
+def packed_experts(
+    x: Float[Array, "tokens hidden"],
+    chosen: Int32[Array, "tokens active"],
+    gates: Float32[Array, "tokens active"],
+    weights: ExpertWeights,
+    limit: float,
+    backend: Backend,
+) -> Float32[Array, "tokens hidden"]:
+    (experts, width, _), (tokens, hidden), active = (
+        weights.gate.data.shape,
+        x.shape,
+        chosen.shape[1],
+    )
+    shape = experts, width, hidden, chosen.size
+    tile = tile_for(backend, "experts", pl.cdiv(chosen.size, experts), shape, x.dtype)
+    tiles = sort_into_tiles(chosen, experts, tile.tokens) if chosen.size > FEW_PAIRS else None
+    programs, rows = (len(tiles.expert), len(tiles.token)) if tiles else (chosen.size,) * 2
+    plan = chosen.reshape(-1) if tiles is None else tiles._replace(used=tiles.used[None], row=None)  # type: ignore[arg-type]
+
+    def run(name: str, inputs: Deferred, *stacks: Packed) -> list[Array]:
+        out, inner, gated = stacks[0].data.shape[1], inputs.shape[1], len(stacks) == 2
+        fitted = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
+        if len(inputs.parts) > _FEW_PARTS and tile.warps < 8:  # More threads, or they would spill.
+            fitted = fitted._replace(rows=2 * tile.rows, warps=2 * tile.warps)
+        strips, steps = pl.cdiv(out, fitted.rows), pl.cdiv(inner, fitted.inner)
+        busy = strips * min(programs, experts)
+        parts, each = (
+            split_to_fill(backend, tile, busy, steps) if gated and not tiles else (1, steps)
+        )
+        whole, partial = (jax.ShapeDtypeStruct((parts, rows, out), t) for t in (x.dtype, "float32"))
+        return launch(
+            functools.partial(_kernel, tile=fitted, each=each, limit=limit, active=active),
+            *(plan, inputs, jax.tree.map(lambda a: a.reshape(experts * out, -1), stacks)),
+            out=[whole] if parts == 1 else [partial] * 2,
+            grid=(strips, programs, parts),
+            tile=fitted,
+            name=name,
+            backend=backend,
+        )
+
+    gate, *up = run("experts_swiglu", Deferred.of(x), weights.gate, weights.up)
+    inner = Deferred(gate, x.dtype, up[0] if up else None, limit)
+    ((outputs,),) = run("experts_down", inner, weights.down)
+    if tiles:
+        return combine(outputs, tiles, gates)
+    outputs = jnp.where(chosen[..., None] >= 0, outputs.reshape(tokens, active, hidden), 0)
+    # Written out, so that XLA fuses it with what follows.
+    return jnp.asarray(sum(outputs[:, i] * gates[:, i, None] for i in range(active)))
+
+
+def _sorted_work(tiles: Any, index: Array, size: int) -> _Work:
+    rows = stretch(index, size, tiles.token.shape[0])
+    exists = index < read(tiles.used, 0)
+    return _Work(exists, read(tiles.expert, index), Lanes(read(tiles.token, rows)), rows)
+
+
+def _found_work(chosen: Any, index: Array, size: int, active: int) -> _Work:
+    """Of an expert's pairs, every `size`th leads a tile: itself and those that follow."""
+    expert, pairs = read(chosen, index), every(chosen.shape[0])
+    same = read(chosen, pairs, other=-1) == expert
+    before = (same & (pairs.ids < index)).sum()
+    place = jnp.where(same, jnp.cumsum(same.astype(jnp.int32)) - 1 - before, -1)
+    found = jnp.where(place[None] == jnp.arange(size)[:, None], pairs.ids[None], -1).max(1)
+    exists = (expert >= 0) & (before & (size - 1) == 0)
+    return _Work(
+        exists, expert, picked(quotient(found, active), found >= 0), picked(found, found >= 0)
+    )
+
+
+def _kernel(
+    plan: Any,
+    x: Deferred,
+    stacks: Any,
+    outs: Any,
+    *,
+    tile: Tile,
+    each: int,
+    limit: float,
+    active: int,
+) -> None:
+    """Two stacks take tokens and give their SwiGLU, or its parts. One takes that."""
+    strip, index, part = map(pl.program_id, range(3))
+    if isinstance(plan, Tiles):
+        work = _sorted_work(plan, index, tile.tokens)
+    else:
+        work = _found_work(plan, index, tile.tokens, active)
+
+    @pl.when(work.exists)
+    def _() -> None:
+        height, sources = outs[0].shape[2], work.tokens if len(stacks) == 2 else work.pairs
+        rows = stretch(strip, tile.rows, height)
+        sums = multiply(
+            stacks,
+            rows.plus(work.expert * height),
+            functools.partial(read_deferred, x, sources),
+            steps_of(part, each, pl.cdiv(x.shape[1], tile.inner)),
+            tile.tokens,
+            tile.inner,
+        )
+        if len(outs) < len(sums):
+            sums = [clamped_swiglu(sums[0], sums[1], limit)]
+        for out, total in zip(outs, sums, strict=True):
+            write(out, part, work.pairs, rows, value=total)

@@ -1,0 +1,44 @@
+"""What every form of the expert product shares: sorting tokens into tiles, and back."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.backend import quotient
+
+
+class Tiles(NamedTuple):
+    """(Token, expert) pairs sorted by expert, each expert's run padded to whole tiles."""
+
+    used: Int32[Array, ""]  # How many tiles are in use; they come first.
+    expert: Int32[Array, " tiles"]
+    token: Int32[Array, " rows"]  # The token in each row of each tile; 0 in padding.
+    row: Int32[Array, "tokens active"]  # Where each pair went; -1 if it is skipped.
+
+
+def sort_into_tiles(chosen: Int32[Array, "tokens active"], experts: int, tile_rows: int) -> Tiles:
+    pairs = chosen.size
+    tiles = min(pairs, pairs // tile_rows + experts)
+    wanted = chosen.reshape(-1) >= 0
+    expert = jnp.where(wanted, chosen.reshape(-1), experts)
+    sizes = jnp.bincount(expert, length=experts + 1)
+    tile_counts = quotient(sizes + tile_rows - 1, tile_rows)
+    tile_ends = jnp.cumsum(tile_counts)
+    padding_before = (tile_ends - tile_counts) * tile_rows - (jnp.cumsum(sizes) - sizes)
+
+    pair = jnp.arange(pairs, dtype=jnp.int32)
+    rank = jnp.zeros_like(pair).at[jnp.argsort(expert)].set(pair)
+    row = jnp.where(wanted, rank + padding_before[expert], -1)
+    token, owner = jnp.zeros(tiles * tile_rows, jnp.int32), quotient(pair, chosen.shape[1])
+    token = token.at[row].set(owner, mode="drop", wrap_negative_indices=False)
+    tile_expert = (tile_ends[: experts - 1] <= jnp.arange(tiles)[:, None]).sum(-1, dtype=jnp.int32)
+    return Tiles(tile_ends[experts - 1], tile_expert, token, row.reshape(chosen.shape))
+
+
+def combine(
+    rows: Float[Array, "rows hidden"], tiles: Tiles, gates: Float32[Array, "tokens active"]
+) -> Float32[Array, "tokens hidden"]:
+    """Each token's weighted sum. Rows that no pair owns may hold anything."""
+    outputs = jnp.where(tiles.row[..., None] >= 0, rows[tiles.row], 0)
+    return (outputs.astype(jnp.float32) * gates[..., None]).sum(1)

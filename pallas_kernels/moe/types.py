@@ -1,0 +1,28 @@
+"""The weights of the routed experts."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Int32, UInt8
+
+
+class ExpertWeights(NamedTuple):
+    """Stacks of [experts, out, inner] matrices: all `Packed` as MXFP4, or all float."""
+
+    gate: Any
+    up: Any
+    down: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MappedExperts:
+    """Experts that lie where the files have them, each matrix apart."""
+
+    files: UInt8[Array, "rows columns"]
+    # For gate, up and down, the row and column at which its data starts, and its scales.
+    places: Int32[Array, "experts 3 2 2"]
+    width: int = dataclasses.field(metadata={"static": True})
+    # Ask the disk for each chosen expert before its turn. It only costs time if they are cached.
+    read_ahead: bool = dataclasses.field(metadata={"static": True})

@@ -1,0 +1,93 @@
+"""Norm, RoPE, quantising and the write to the cache as one Pallas kernel."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import Packed, RowFormat, Stored
+from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.pallas_triton.configs import tile_for
+from pallas_kernels.pallas_triton.indexing import every, read, stretch, write
+from pallas_kernels.pallas_triton.launch import launch
+from pallas_kernels.pallas_triton.tile_ops import read_deferred, turned
+
+
+def finish(rows: Rows, backend: Backend) -> Float[Array, "tokens width"]:
+    return _launch(rows, jax.ShapeDtypeStruct(rows.raw.shape, rows.raw.dtype), backend)[1]
+
+
+def store(
+    rows: Rows,
+    row_format: RowFormat,
+    table: Stored,
+    ids: Int32[Array, " tokens"] | None,
+    backend: Backend,
+) -> tuple[Stored, Stored]:
+    like = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((rows.raw.shape[0], a.shape[2]), a.dtype), table
+    )
+    if ids is None:
+        return _launch(rows, like, backend, row_format)[1], table
+    table, own = _launch(rows, like, backend, row_format, table, ids)
+    return own, table
+
+
+def _launch(
+    rows: Rows,
+    like: Any,
+    backend: Backend,
+    row_format: RowFormat | None = None,
+    table: Any = None,
+    ids: Array | None = None,
+) -> Any:
+    tokens, width = rows.raw.shape
+    return launch(
+        functools.partial(_kernel, row_format=row_format),
+        *(table, ids, rows),
+        out=(jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), table), like),
+        in_place=len(jax.tree.leaves(table)),
+        grid=(tokens,),
+        tile=tile_for(backend, "rows", tokens, (width,), rows.raw.dtype),
+        name="rows",
+        backend=backend,
+    )
+
+
+def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowFormat | None) -> None:
+    index, (tokens, width), (table, own) = pl.program_id(0), rows.raw.shape, outs
+    token, columns = stretch(index, 1, tokens), every(width)
+
+    def rounded(x: Array) -> Array:
+        return x.astype(rows.raw.dtype).astype(jnp.float32)
+
+    x = read_deferred(rows.raw, token, columns).astype(jnp.float32)
+    if rows.norm:
+        x *= lax.rsqrt((x * x).sum(1, keepdims=True) / width + rows.norm.eps)
+        x = rounded(x * read(rows.norm.weight, columns).astype(jnp.float32)[None])
+    if rows.turn:
+        x = rounded(turned(x, rows.turn, index, width))
+    stored = jax.tree.leaves(
+        row_format.quantize(x) if row_format and isinstance(own, Packed) else x
+    )
+    for out, value in zip(jax.tree.leaves(own), stored, strict=True):
+        write(out, token, every(out.shape[1]), value=value)
+    if table is None:
+        return
+
+    @pl.when((row := read(ids, index)) >= 0)
+    def _() -> None:
+        for out, value in zip(jax.tree.leaves(table), stored, strict=True):
+            size = jnp.int32(out.shape[1])
+            write(
+                out,
+                lax.div(row, size),
+                lax.rem(row, size),
+                every(out.shape[2]),
+                value=value.reshape(-1),
+            )

@@ -1,0 +1,39 @@
+"""Finishing rows in XLA."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import Packed, RowFormat, Stored
+from pallas_kernels.norm_rope_store.types import Rows
+
+
+def finish(rows: Rows, backend: Backend) -> Float[Array, "tokens width"]:
+    return rows.value()
+
+
+def store(
+    rows: Rows,
+    row_format: RowFormat,
+    table: Stored,
+    ids: Int32[Array, " tokens"] | None,
+    backend: Backend,
+) -> tuple[Stored, Stored]:
+    own = encode(rows, row_format, table)
+    return own, table if ids is None else scatter(table, ids, own)
+
+
+def encode(rows: Rows, row_format: RowFormat, like: Stored) -> Stored:
+    x = rows.value()
+    return row_format.quantize(x) if isinstance(like, Packed) else x.astype(jnp.float32)
+
+
+def scatter[T](table: T, ids: Int32[Array, " tokens"], rows: T) -> T:
+    """An id counts through a table's first two axes. A row whose id is -1 is dropped."""
+
+    def scatter_one(array: Array, new: Array) -> Array:
+        where = jnp.divmod(ids, array.shape[1])
+        return array.at[where].set(new, mode="drop", wrap_negative_indices=False)
+
+    return jax.tree.map(scatter_one, table, rows)

@@ -1,0 +1,39 @@
+"""The operands of RMSNorm, RoPE and the write to the KV cache."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.rope import Turn
+from pallas_kernels.split_k import Deferred
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    weight: Float[Array, " width"]
+    eps: float = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        wide, weight = x.astype(jnp.float32), self.weight.astype(jnp.float32)
+        return (wide * inverse_rms(wide, self.eps)[..., None] * weight).astype(x.dtype)
+
+
+def inverse_rms(x: Float32[Array, "*rows width"], eps: float) -> Float32[Array, "*rows"]:
+    return lax.rsqrt(jnp.square(x).mean(-1) + eps)
+
+
+class Rows(NamedTuple):
+    """A row for each token, which has yet to be normalised and turned."""
+
+    raw: Deferred
+    norm: Norm | None = None
+    turn: Turn | None = None
+
+    def value(self) -> Float[Array, "tokens width"]:
+        x = self.norm(self.raw.value()) if self.norm else self.raw.value()
+        return self.turn(x) if self.turn else x

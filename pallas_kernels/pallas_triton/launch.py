@@ -1,0 +1,52 @@
+"""Launching a kernel with Pallas's Triton back end."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.pallas_triton.configs import Tile
+
+
+def check_addressable(shape: Sequence[int], itemsize: int) -> None:
+    """Refuse an operand that a GPU would silently misread.
+
+    Pallas keeps 32-bit element offsets for arrays of up to 4 GiB, and the GPU takes them as signed.
+    """
+    elements = math.prod(shape)
+    if elements > 2**31 and elements * itemsize <= 2**32:
+        raise ValueError(
+            f"an operand of shape {shape} overflows 32-bit offsets; store it as uint32"
+        )
+
+
+def launch(
+    kernel: Callable[..., None],
+    *operands: Any,
+    out: Any,
+    grid: tuple[int, ...],
+    tile: Tile,
+    name: str,
+    backend: Backend,
+    in_place: int = 0,
+) -> Any:
+    """Run `kernel(*operands, out)` on whole arrays. The first `in_place` are updated."""
+    for array in jax.tree.leaves((operands, out)):
+        check_addressable(array.shape, array.dtype.itemsize)
+    # No other Pallas back end covers both NVIDIA and AMD, and there is nothing a user can do.
+    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+    (result,) = pl.pallas_call(
+        kernel,
+        out_shape=(out,),
+        grid=grid,
+        input_output_aliases={index: index for index in range(in_place)},
+        compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
+        name=name,
+        interpret=backend.on_cpu,
+    )(*operands)
+    return result

@@ -1,0 +1,1 @@
+"""`flashjax batch`, which answers a file in OpenAI's batch format."""

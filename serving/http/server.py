@@ -1,0 +1,123 @@
+"""Listening, loading and draining."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import gc
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Generator
+
+import uvicorn
+
+from flashjax.api import LLM
+from flashjax.errors import FlashjaxError, first_line
+from flashjax.utils.log import logger
+from serving.http.app import create_app
+from serving.http.service import Service
+from serving.protocols.served_model import warm_up_inputs
+from serving.settings import Settings
+from sharding.multihost import exit_abruptly
+
+_BACKLOG = 2048
+# Longer than clients keep an idle connection, so that none is closed as a request is being sent.
+_IDLE_SECONDS = 120
+_LAST_WORDS_SECONDS = 5
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        both = host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
+        )
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise FlashjaxError(
+            f"cannot listen on {host}:{port} ({first_line(error)}); choose another --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Answers 503 until `load` returns. Once `should_exit` is set, it finishes its requests."""
+
+    def __init__(
+        self, settings: Settings, load: Callable[[], LLM], drain_seconds: int | None = None
+    ) -> None:
+        self.service, self._load, self.died = Service(settings), load, False
+        self.loaded: concurrent.futures.Future[LLM] = concurrent.futures.Future()
+        config = uvicorn.Config(
+            create_app(self.service),
+            access_log=False,
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds,
+        )
+        super().__init__(config)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        engine = asyncio.create_task(self._run_engine(sockets or []))
+        try:
+            await super().serve(sockets)
+        finally:
+            engine.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await engine  # Raises whatever stopped the model from loading.
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None]:
+        """A drained server has done as it was asked, so the signal is not raised again."""
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                signal.signal(number, self.handle_exit)
+        yield
+
+    async def _run_engine(self, sockets: list[socket.socket]) -> None:
+        def load() -> None:
+            try:
+                self.service.take_role(llm := self._load())
+                self.loaded.set_result(llm)
+            except BaseException as error:
+                self.loaded.set_exception(error)
+
+        self.loaded.set_running_or_notify_cancel()
+        threading.Thread(target=load, name="loading", daemon=True).start()
+        try:
+            llm = await asyncio.wrap_future(self.loaded)
+            for host, port, *_ in (listener.getsockname() for listener in sockets):
+                logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            await self.service.run(llm)
+            # The engine has died, so a client that does not read its error is not waited for.
+            self.died, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
+        finally:
+            self.should_exit = True
+
+
+def serve(
+    listener: socket.socket, settings: Settings, load: Callable[[], LLM], drain_seconds: int | None
+) -> None:
+    def load_and_settle() -> LLM:
+        llm = load()
+        warm_up_inputs(llm)
+        # Compiling leaves millions of objects, and a collection that walks them stalls every reply.
+        gc.collect()
+        gc.freeze()
+        return llm
+
+    # The event loop waits this long for each busy thread, whenever it wants the interpreter back.
+    sys.setswitchinterval(0.001)
+    server = Server(settings, load_and_settle, drain_seconds)
+    server.run([listener])
+    if server.died:
+        logger.error("error: exiting, as the engine has died")
+        exit_abruptly(1)  # An orderly exit would tell the other hosts that all is well.
+    if any(thread.name in ("loading", "engine") for thread in threading.enumerate()):
+        if server.loaded.done() and (error := server.loaded.exception()):
+            raise error
+        exit_abruptly(0)  # Neither a compile nor a stuck step can be interrupted.

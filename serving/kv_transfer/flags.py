@@ -1,0 +1,80 @@
+"""The flags that split prefill from decode. Nothing here imports JAX."""
+
+import dataclasses
+import ipaddress
+import os
+import socket
+from typing import Any, Literal
+
+from flashjax.errors import FlashjaxError, first_line, is_number, require
+from flashjax.options import Options
+from flashjax.utils.log import logger
+from serving.kv_transfer.handles import key_of_this_user
+from serving.settings import Handover
+
+_KEY_VARIABLE = "FLASHJAX_KV_TRANSFER_KEY"
+_DAY = 86_400
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitFlags:
+    kv_role: Literal["prefill", "decode"] | None = None
+    """This worker's part behind vllm-router --vllm-pd-disaggregation."""
+
+    kv_transfer_key: str | None = None
+    """Signs hand-overs; the same on every worker, and required off loopback.
+    FLASHJAX_KV_TRANSFER_KEY sets it too."""
+
+    kv_ip: str | None = None
+    """The address at which other workers reach this one. By default, that of --host."""
+
+    kv_transfer_expiry: float = Handover.expiry_seconds
+    """Seconds for which a prefill worker holds state that nobody has claimed."""
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        if self.kv_role != "prefill" or Options(**given).wants_drafter:
+            return given
+        logger.info("a prefill worker loads the drafter anyway, to hand over its context")
+        return given | {"speculative_method": "dspark", "num_speculative_tokens": None}
+
+    def handover(self, listening: str) -> Handover | None:
+        """For a server that listens on this address."""
+        if self.kv_role is None:
+            if self != SplitFlags():
+                raise FlashjaxError("--kv-ip and the --kv-transfer flags need --kv-role; add it")
+            return None
+        listed = os.environ.get("JAX_PLATFORMS") or "cpu"
+        require("cpu" in listed, "JAX_PLATFORMS", listed, "unset or include cpu, for --kv-role")
+        seconds = self.kv_transfer_expiry
+        holds = is_number(seconds) and 0 < seconds <= _DAY
+        require(holds, "--kv-transfer-expiry", seconds, f"above 0 and at most {_DAY}")
+        require(self.kv_transfer_key != "", "--kv-transfer-key", "", "text that is not empty")
+        key = os.fsencode(self.kv_transfer_key or os.environ.get(_KEY_VARIABLE, ""))
+        ip = _own_address(self.kv_ip or listening)
+        if not key and not (is_loopback(listening) and is_loopback(ip)):
+            raise FlashjaxError(
+                "off loopback, hand-overs must be signed; give every worker the same "
+                f"--kv-transfer-key or {_KEY_VARIABLE}"
+            )
+        if is_loopback(ip) and not is_loopback(listening):
+            logger.warning("only workers on this machine can reach %s; set --kv-ip", ip)
+        key = key or key_of_this_user()
+        return Handover(role=self.kv_role, key=key, ip=ip, expiry_seconds=seconds)
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _own_address(host: str) -> str:
+    """One that can be told to others, which 0.0.0.0 cannot."""
+    try:
+        name = socket.gethostname() if host in ("0.0.0.0", "::") else host
+        family, *_, (ip, *_) = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)[0]
+        socket.create_server((ip, 0), family=family).close()
+    except (OSError, UnicodeError) as error:
+        raise FlashjaxError(
+            f"the hand-over cannot listen on {host} ({first_line(error)}); "
+            "set --kv-ip to an address of this machine"
+        ) from None
+    return str(ip)

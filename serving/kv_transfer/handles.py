@@ -1,0 +1,79 @@
+"""The signed handle that a prefill worker's reply carries, and the key that signs it."""
+
+import base64
+import contextlib
+import hmac
+import json
+import os
+import secrets
+import tempfile
+from typing import Any, NamedTuple
+
+from flashjax.errors import FlashjaxError, first_line
+from flashjax.utils.paths import cache_folder
+
+_VERSION = 1
+
+
+class Failure(Exception):
+    """Why a prompt has to be computed here after all. `kind` is the metric's label."""
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+class Handle(NamedTuple):
+    address: str
+    nonce: str
+    expires: float  # Unix time.
+    identity: str  # Of the model and its cache.
+    prompts: str  # The hash of them all.
+    sizes: list[int]  # Of each prompt's encoded state.
+    cached: list[int]  # Of each prompt's tokens.
+
+
+class Signer:
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def sign(self, handle: Handle) -> str:
+        text = json.dumps([_VERSION, *handle], separators=(",", ":"))
+        claims = base64.urlsafe_b64encode(text.encode()).decode()
+        return f"{claims}.{self._mac('handle', claims).hex()}"
+
+    def verify(self, signed: Any) -> Handle:
+        """Nothing in it is read until its signature holds."""
+        is_text = isinstance(signed, str) and signed.isascii()
+        claims, _, signature = signed.partition(".") if is_text else ("", "", "")
+        if not hmac.compare_digest(signature, self._mac("handle", claims).hex()):
+            raise Failure("forged", "its handle was not signed with this worker's key")
+        version, *fields = json.loads(base64.urlsafe_b64decode(claims))
+        if version != _VERSION:
+            raise Failure("mismatched", "the prefill worker runs another version of flashjax")
+        return Handle(*fields)
+
+    def ticket(self, nonce: str) -> int:
+        """What the transport knows the state by. A handle alone does not give it away."""
+        return int.from_bytes(self._mac("ticket", nonce)[:8]) >> 1
+
+    def _mac(self, purpose: str, text: str) -> bytes:
+        return hmac.digest(self._key, f"{purpose} {text}".encode(), "sha256")
+
+
+def key_of_this_user() -> bytes:
+    """Workers on loopback share a machine, so a private file can hold their key."""
+    path = cache_folder() / "kv-transfer-key"
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as new:
+                new.write(secrets.token_hex(32).encode())
+                with contextlib.suppress(FileExistsError):  # Another worker was first.
+                    os.link(new.name, path)
+        if key := path.read_bytes().strip():
+            return key
+        cause = "it is empty"
+    except OSError as error:
+        cause = first_line(error)
+    raise FlashjaxError(f"no key can be kept in {path} ({cause}); set --kv-transfer-key")

@@ -1,0 +1,65 @@
+"""The loaded model, as the protocols see it."""
+
+import contextlib
+import functools
+import json
+import re
+from typing import Any
+
+import deepseek_recipe as recipe
+from PIL import Image
+
+from flashjax.api import LLM
+from flashjax.errors import FlashjaxError
+from flashjax.inputs.tokenizer import encode, token_bytes
+from flashjax.sampling_params import SamplingParams
+from serving.errors import ApiError
+from serving.protocols.schemas import TemplateKeywords
+from serving.settings import Settings
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class ServedModel:
+    def __init__(self, llm: LLM, settings: Settings) -> None:
+        self._llm, self.settings = llm, settings  # An LLM closes its engine once it is dropped.
+        self.engine, self.requests, self.template = llm._engine, llm._requests, llm._template
+        self.tokenizer = self.requests.tokenizer
+        self.template_defaults = TemplateKeywords.read(dict(settings.template_defaults))
+        self.end_of_thinking = self.tokenizer.token_to_id("</think>")
+        self._added = self.tokenizer.get_added_tokens_decoder()
+        self.token_bytes = functools.cache(self._token_bytes)
+
+    def name_for(self, asked: str | None) -> str:
+        names = self.settings.names
+        if asked and asked not in names:
+            message = f"there is no model {asked[:200]!r}; this server has {', '.join(names)}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return asked or names[0]
+
+    def encode(self, text: str, add_special: bool) -> list[int]:
+        return encode(self.tokenizer, text, add_special, self.requests.most_tokenized)
+
+    def convert(self, protocol: Any, given: dict[str, Any]) -> recipe.ConversationRequest:
+        """Agents cut text inside an emoji, and the half that is left stays in their history."""
+        text = json.dumps(given, ensure_ascii=False)
+        mended, count = _SURROGATE.subn("\ufffd", text)
+        return self.template.convert(protocol, json.loads(mended) if count else given)
+
+    def token_text(self, token: int) -> str:
+        """Part of a character is spelt as OpenAI does, so that no two tokens share a text."""
+        try:
+            return (raw := self.token_bytes(token)).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _token_bytes(self, token: int) -> bytes:
+        return token_bytes(self.tokenizer, token, token in self._added)
+
+
+def warm_up_inputs(llm: LLM) -> None:
+    """The first grammar, chat and image each build something slow, with the interpreter locked."""
+    Image.init()
+    with contextlib.suppress(FlashjaxError):  # A tokenizer may lack the chat tokens.
+        llm._requests.for_reply([0], SamplingParams(json_schema={}), "the prompt")
+        llm._template.render([{"role": "user", "content": "Hello"}])

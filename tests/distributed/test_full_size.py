@@ -1,0 +1,57 @@
+"""The release's 40 layers, compiled for GPUs that are not there."""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_benchmark(*arguments):
+    if not (uv := shutil.which("uv") or os.environ.get("UV")) or sys.platform != "linux":
+        pytest.skip("needs uv on Linux")
+    command = [uv, "run", "--isolated", "--no-project", "--python", sys.executable]
+    command += ["--with-editable", ".", "--with-requirements", "benchmarks/aot/full_size.txt"]
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "JAX_"))}
+    done = subprocess.run(
+        [*command, "python", *arguments], cwd=ROOT, env=plain, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.slow
+def test_the_launches_of_a_decoded_token():
+    step = run_benchmark("benchmarks/aot/launches.py")
+    assert step["layers_that_reuse_a_selection"] == 30
+    assert 10 < step["most_launches"] <= 20
+    assert step["most_collectives"] == 2
+    # Far less than one weight, or the rows that one token attends to.
+    assert step["most_floats_written"] < 640 * 512 / 2
+    assert step["command_buffers"] == 2
+    assert not step["outside_command_buffers"]
+
+
+@pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
+@pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp"])
+@pytest.mark.exhaustive
+def test_a_step_fits_and_gathers_only_activations(machine, kind):
+    step = run_benchmark("benchmarks/aot/full_size.py", f"{machine}-{kind}")
+    assert step["max_model_len"] == 1_048_576
+    assert step["xla_bytes"] <= step["plan_bytes"] <= 0.9 * step["gpu_bytes"]
+    assert step["step"] != "prefill" or step["plan_bytes"] < 1.05 * step["xla_bytes"]
+    assert step["scratch_bytes"] < step["plan_scratch_bytes"]
+    assert step["collectives"] >= 80
+    # Only the ranks' tokens are gathered: their inputs, experts, gates and Engram row ids.
+    assert bool(step["gathered"]) == ("-dp" in step["layout"])
+    for shape in step["gathered"]:
+        *rows, width = map(int, re.findall(r"\d+", shape.partition("[")[2]))
+        assert width in (5120, 6, 24), shape
+        assert math.prod(rows) in (step["rows"], step["rows"] // 8), shape

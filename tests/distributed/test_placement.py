@@ -1,0 +1,94 @@
+"""Layouts, ranks and plans, with no devices."""
+
+import re
+
+import pytest
+from conformance import TINY, greedy
+
+from checkpoints_convert.plan import GPUS, gpu_model, plan_for, report
+from flashjax import LLM, FlashjaxError
+from flashjax.cache.replay import Replay
+from flashjax.config import RELEASE
+from flashjax.engine.request import Outcome, Request
+from flashjax.engine.scheduler.data_parallel import Ranks
+from flashjax.engine.scheduler.kv_cache_manager import Residency
+from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.planning.limits import Limits
+from flashjax.planning.placement import footprint, workable_layouts
+from sharding.parallel_config import Layout
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tensor_parallel_size": 8}, "4 output groups.*on 8 devices, use `-tp 4 -dp 2 --enable-e"),
+        ({"data_parallel_size": 8}, "expert_width axis.*`-dp 8 --enable-expert-parallel`"),
+        ({"tensor_parallel_size": 3}, "on 2 devices, use `-tp 2`"),
+        ({"nnodes": 2}, "a divisor"),
+        ({"node_rank": 1}, "below nnodes"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused_with_those_that_can(options, cause):
+    with pytest.raises(FlashjaxError, match=cause):
+        LLM(TINY, **options)
+
+
+def test_a_request_goes_to_its_prefix_or_else_to_the_least_loaded_rank():
+    limits = Limits(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=3)
+    ranks = Ranks(
+        [Scheduler(limits, Residency(Replay(RELEASE, "off"), 4, 16, 4)) for _ in range(3)]
+    )
+
+    def rank_for(token):
+        ranks.add(request := Request([token] * 9, greedy(1), 10))
+        return request.rank
+
+    assert [rank_for(token) for token in (5, 6, 7)] == [0, 1, 2]
+    for request, _, end in ranks.schedule():
+        request.advance(end, Outcome([3]))
+        ranks.record(request)
+    ranks.retire()
+    assert ranks.pages == (48, 48)
+    # The third finds its rank's slots taken.
+    assert [rank_for(token) for token in (7, 7, 7, 8)] == [2, 2, 0, 1]
+
+
+def test_a_shared_system_prompt_leaves_no_rank_idle():
+    limits = Limits(64, 256, 256, 0, block_size=4, num_pages=999, num_snapshots=4, ranks=2)
+    ranks = Ranks(
+        [Scheduler(limits, Residency(Replay(RELEASE, "off"), 4, 999, 4)) for _ in range(2)]
+    )
+    ranks.add(first := Request([5] * 9, greedy(1), 10))
+    ranks.schedule()
+    first.advance(9, Outcome([3]))
+    ranks.record(first)
+    ranks.retire()
+    for token in range(100):
+        ranks.add(Request([5] * 4 + [token] * 9, greedy(1), 20))
+    assert [len(scheduler.waiting) for scheduler in ranks.schedulers] in ([52, 48], [53, 47])
+
+
+def test_the_releases_shards():
+    model = gpu_model(RELEASE)
+    assert len(workable_layouts(model, 8)) == 8
+    whole, split = footprint(model, Layout()), footprint(model, Layout(tensor=8))
+    assert whole.weights + whole.tables == 510_286_023_000
+    assert whole.weights / 8 < split.weights < whole.weights / 8 + 2.5e9
+    assert split.table_shards == (48_000_771 + 48_002_086) * 264
+    assert plan_for(model, GPUS["h100"], Layout(tensor=4)) is None
+
+
+@pytest.mark.parametrize("gpu", ["h100", "gb200", "mi355x"])
+@pytest.mark.slow
+def test_a_plan_for_each_gpu(gpu):
+    text = report(RELEASE, "org/model", gpu, 8)
+    assert "estimate, not measured" in text
+    assert "1,048,576 tokens" in text
+    assert re.search("\nflashjax serve org/model -tp 8 --enable-expert-parallel", text)
+    assert ("--nnodes 2" in text) == (gpu == "gb200")
+
+
+@pytest.mark.slow
+def test_a_plan_that_does_not_fit_says_what_would():
+    with pytest.raises(FlashjaxError, match="does not fit in 2 x H200; use --count 4"):
+        report(RELEASE, "m", "h200", 2)

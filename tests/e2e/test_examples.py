@@ -1,0 +1,71 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from flashjax.cli.main import main
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
+
+
+def test_the_readmes_first_command():
+    (message,) = re.findall(
+        r'^uv run flashjax chat "(.*)"$', (ROOT / "README.md").read_text(), re.M
+    )
+    command = [sys.executable, "-m", "flashjax", "chat", message, "--seed", "0"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "323\n"
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/features.md", "docs/research.md", "docs/checkpoints.md"]
+)
+@pytest.mark.exhaustive
+def test_a_pages_python(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert blocks
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "red.png")
+    assert main(["convert", "demo", str(tmp_path / "converted")]) == 0
+    subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=tmp_path, check=True)
+
+
+@pytest.mark.exhaustive
+def test_the_notebook():
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    if keep := os.environ.get("EXECUTED_NOTEBOOK"):
+        nbformat.write(notebook, keep)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    shown = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+    for text in (
+        *("only a demo", "324 361 400", "It is sunny and 24 degrees in Lisbon.", "walrus"),
+        *("demo: 7*7 = 49", "module: 7*7 = 50", "saved: 7*7 = 50"),
+    ):
+        assert text in printed
+    assert "Warning" not in printed
+    for text in ">323<", ">orange<", '<progress value="20" max="20">':
+        assert text in shown
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+
+
+def test_the_trainers_objective_knows_the_bundled_model():
+    import jax
+    import numpy as np
+
+    import flashjax
+    from examples.demo.objective import losses
+    from examples.demo.rows import RowMaker
+
+    model = flashjax.load("demo", dequantize=True)
+    rows = [RowMaker(model)(0, np.random.default_rng(seed)) for seed in range(8)]
+    assert any((row.image_rows >= 0).any() for row in rows)
+    wrong = sum(jax.jit(losses)(model, row, False).wrong_tokens for row in rows)
+    assert wrong <= 0.01 * sum(row.taught.sum() for row in rows)

@@ -1,0 +1,229 @@
+"""The life of an engine and of its requests."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import psutil
+import pytest
+from conformance import (
+    CASES,
+    FEATURES,
+    SMALL_ENGINE,
+    TINY,
+    assert_case,
+    assert_idle,
+    greedy,
+    prompt_of,
+    random_tokens,
+    whole_case,
+)
+from PIL import Image
+
+from flashjax import LLM, FlashjaxError, SamplingParams
+from flashjax.engine import request
+from flashjax.engine.runner import executables, input_batch, padding
+
+SHORT = CASES["short"]
+
+
+def run_python(code, **environment):
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith(("JAX_COMP", "XLA_PYTHON"))
+    }
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=inherited | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_short_request_during_a_long_prefill_starts_within_three_steps(llm):
+    (long,) = llm._requests.for_reply(prompt_of("long"), greedy(16), "long")
+    llm._engine.add([long])
+    llm._engine.step()
+    stream = llm.stream(prompt_of("short"), greedy(24))
+    first = next(stream)
+    assert long.computed < 3 * SMALL_ENGINE["max_num_batched_tokens"]
+    assert first + "".join(stream) == SHORT["greedy_text"]
+    assert long.token_ids == CASES["long"]["input_ids"]
+
+
+def test_closing_or_dropping_a_stream_frees_its_pages(llm):
+    closed, dropped = (llm.stream(prompt_of("short")) for _ in range(2))
+    next(closed), next(dropped)
+    assert llm._engine.scheduler.pages.available < SMALL_ENGINE["num_pages"]
+    closed.close()
+    del dropped
+    assert_idle(llm)
+
+
+def test_threads_share_an_engine(llm):
+    cases = ["short", "odd", "long", "odd", "short"]
+    with ThreadPoolExecutor(5) as pool:
+        results = list(pool.map(lambda case: llm.generate(*whole_case(case)), cases))
+    for (completion,), case in zip(results, cases, strict=True):
+        assert_case(completion, case)
+    assert_idle(llm)
+
+
+def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch):
+    (short,) = llm._requests.for_reply(prompt_of("short"), greedy(1), "short")
+    run, steps = llm._engine.runner.run, []
+
+    def run_while_another_thread_adds(chunks, copies):
+        if not steps:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(llm._engine.add, [short]).result(timeout=60)
+        steps.append([chunk.request for chunk in chunks])
+        return run(chunks, copies)
+
+    monkeypatch.setattr(llm._engine.runner, "run", run_while_another_thread_adds)
+    llm.generate([prompt_of("long")], greedy(1))
+    assert short in steps[1]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (input_batch.BatchBuilder, "build"),  # Before the step.
+        (
+            executables.Program,
+            "__call__",
+        ),  # With the old cache used up and the new one not yet kept.
+        (request.Request, "advance"),  # With one request's books updated and another's not.
+    ],
+)
+def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, name, monkeypatch):
+    llm = featured()
+    bystander = llm.stream(prompt_of("short"), greedy(24))
+    text = next(bystander)
+    original, calls = getattr(owner, name), []
+
+    def interrupted(*arguments, **named):
+        result = original(*arguments, **named)
+        calls.append(name)
+        if len(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return result
+
+    monkeypatch.setattr(owner, name, interrupted)
+    gc.collect()
+    arrays = len(jax.live_arrays())
+    with pytest.raises(KeyboardInterrupt) as kept:  # As a notebook keeps it.
+        llm.generate([prompt_of("long")] * 3, greedy(50))
+    assert text + "".join(bystander) == SHORT["greedy_text"]
+    assert_idle(llm)
+    assert llm.generate([prompt_of("long")], greedy(16))[0].text == CASES["long"]["greedy_text"]
+    assert kept.tb
+    assert len(jax.live_arrays()) <= arrays
+    assert_case(llm.generate(*whole_case("odd"))[0], "odd")
+
+
+@pytest.mark.slow
+def test_nothing_compiles_after_warm_up(monkeypatch):
+    jax.clear_caches()  # Or another test might have compiled what warm-up misses.
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "flashjax.engine.runner.vision.span_vectors", lambda *_: pytest.fail("it ran")
+        )
+        llm = LLM(TINY, warmup=True, **SMALL_ENGINE | FEATURES | {"adaptive_verification": True})
+    compiles = []
+
+    def listen(event, _, **details):
+        if event.startswith("/jax/core/compile/"):
+            compiles.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        settings = [
+            {"logprobs": 3},
+            {"logprobs": -1, "prompt_logprobs": 2},
+            {"presence_penalty": 1, "logit_bias": {3: 1}, "min_tokens": 2},
+            {"top_k": 5, "top_p": 0.5, "min_p": 0.1, "seed": 2**63, "n": 3},
+            {"temperature": 0, "prompt_logprobs": -1},
+        ]
+        for count in range(1, 6):
+            prompts = [list(range(3, 3 + length * count)) for length in (1, 2, 7, 19, 37)[:count]]
+            llm.generate(
+                prompts, [SamplingParams(max_tokens=2 + count, **s) for s in settings[:count]]
+            )
+        llm.logits(list(range(77)))
+        for size in (1, 1), (90, 200), (3000, 9), (500, 500):
+            content = [Image.new("RGB", size), "What is it?"]
+            params = SamplingParams(max_tokens=12, regex="[a-z]{9}", thinking_budget=2)
+            llm.chat([{"role": "user", "content": content}], params)
+        for _ in range(2):
+            (completion,) = llm.generate([random_tokens(0, 150)], greedy(70, ignore_eos=True))
+        assert completion.cached_tokens
+        assert not compiles
+        jax.jit(lambda x: x + 1)(0)
+        assert compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("ending", ["close", "del"])
+@pytest.mark.slow
+def test_making_and_ending_an_llm_ten_times_keeps_memory_flat(ending):
+    gc.collect()
+    arrays, resident = len(jax.live_arrays()), []
+    for _ in range(10):
+        llm = LLM(TINY, engram="host", **SMALL_ENGINE | FEATURES)
+        llm.generate([[0]], greedy(2))
+        table = weakref.ref(llm._engine.runner._builder.lookups.tables[1])
+        if ending == "close":
+            llm.close()
+        else:
+            del llm
+        assert table() is None
+        assert len(jax.live_arrays()) == arrays
+        resident.append(psutil.Process().memory_info().rss)
+    assert resident[-1] - resident[1] < 20e6  # Keeping the weights would add 70 MB.
+
+
+def test_a_closed_llm_says_so_and_ends_its_streams():
+    with LLM(TINY, **SMALL_ENGINE) as llm:
+        stream = llm.stream([0], greedy(200, ignore_eos=True))
+        next(stream)
+    assert len(list(stream)) <= 1
+    llm.close()
+    with pytest.raises(FlashjaxError, match="closed"):
+        llm.generate(["a"])
+
+
+def test_start_up_names_the_kernels_and_a_late_memory_share_gets_a_notice(caplog):
+    jax.devices()
+    LLM(TINY, gpu_memory_utilization=0.123, **SMALL_ENGINE | {"kernels": "pallas"})
+    assert "kernels=pallas" in caplog.text
+    assert "gpu_memory_utilization=0.123 has no effect" in caplog.text
+
+
+def test_the_memory_share_is_set_before_jax_starts_and_compiled_code_is_kept(tmp_path):
+    code = f"""
+import os, sys, flashjax
+assert "jax" not in sys.modules
+import jax
+from jax._src import xla_bridge
+before, start = dict(jax.config.values), xla_bridge._init_backend
+flashjax.LLM
+assert jax.config.values == before
+xla_bridge._init_backend = lambda p: print(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]) or start(p)
+flashjax.LLM({str(TINY)!r}, gpu_memory_utilization=0.5, num_pages=4)
+"""
+    done = run_python(
+        code, XDG_CACHE_HOME=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+    )
+    assert set(done.stdout.split()) == {"0.5"}
+    assert "no effect" not in done.stderr
+    assert any((tmp_path / "flashjax/xla").iterdir())
+
+
+@pytest.mark.parametrize(("most", "sizes"), [(1, [1]), (7, [1, 2, 4, 8]), (300, [128, 256, 320])])
+def test_buckets(most, sizes):
+    assert padding.buckets(most)[-len(sizes) :] == sizes

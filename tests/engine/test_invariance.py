@@ -1,0 +1,169 @@
+"""A request's answer does not depend on how it was served."""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from conformance import (
+    CASES,
+    FEATURES,
+    FEW_SIZES,
+    SMALL_ENGINE,
+    TEXT_CASES,
+    TINY,
+    as_array,
+    assert_case,
+    assert_close,
+    assert_idle,
+    assert_same_reply,
+    expected,
+    greedy,
+    prompt_of,
+    whole_case,
+)
+
+import flashjax
+from flashjax import LLM, SamplingParams
+from flashjax.engine.runner import executables
+from flashjax.engine.runner.engram_prefetch import Lookups
+from flashjax.model.paged_context import Tokens
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7, 15, 16, 17, 31])
+@pytest.mark.slow_if(chunk=[2, 15, 16])
+def test_any_chunk_size(engine, chunk):
+    logits = engine(max_num_batched_tokens=chunk).logits(CASES["long"]["input_ids"])
+    assert_close(logits, expected("exact/long")["logits"])
+
+
+@pytest.mark.parametrize(
+    ("case", "length"), [("short", 5), ("short", 6), ("odd", 33), ("long", 201)]
+)
+def test_decoding_from_odd_and_even_lengths_equals_one_prefill(llm, case, length):
+    assert_case(llm.generate(*whole_case(case, length))[0], case)
+
+
+def test_decoding_past_the_window_the_top_k_and_the_pool(llm):
+    """From one token on, so that each of them fills up while decoding."""
+    (completion,) = llm.generate(
+        [[0]], SamplingParams(max_tokens=80, seed=0, logprobs=-1, ignore_eos=True)
+    )
+    ids = [0, *completion.token_ids]
+    plain = flashjax.load(TINY, dtype="float32")(ids + [0] * (216 - len(ids)))
+    assert_close(as_array(completion.logprobs), jax.nn.log_softmax(plain)[:80])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_num_batched_tokens": 7}, {"long_prefill_token_threshold": 5}]
+)
+def test_any_batch(engine, options):
+    """More requests than slots, so that slots and pages pass from one to another."""
+    cases = ["odd", "long", "short", "short", "odd", "long", "short"]
+    llm = engine(**options)
+    completions = llm.generate(*zip(*map(whole_case, cases), strict=True))
+    for completion, case in zip(completions, cases, strict=True):
+        assert_case(completion, case)
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("threshold", [0, 3], ids=["while decoding", "in the prompt"])
+def test_preemption(engine, threshold):
+    """An older request grows until it needs the pages of `long`."""
+    llm = engine(long_prefill_token_threshold=threshold)
+    before, (prompt, params) = llm._engine.scheduler.preemptions, whole_case("long")
+    _, completion = llm.generate([prompt[:100], prompt], [greedy(30, ignore_eos=True), params])
+    assert llm._engine.scheduler.preemptions > before
+    assert_case(completion, "long")
+    assert_idle(llm)
+
+
+def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
+    params = SamplingParams(
+        max_tokens=60,
+        seed=7,
+        top_p=0.9,
+        top_k=50,
+        frequency_penalty=1,
+        repetition_penalty=1.3,
+        logit_bias={5: 3},
+        ignore_eos=True,
+    )
+    (alone,) = llm.generate([prompt_of("odd")], params)
+    assert alone.token_ids[:8] != CASES["odd"]["greedy_ids"]
+
+    mates = [greedy(50, presence_penalty=2), SamplingParams(max_tokens=70, ignore_eos=True)]
+    for server in llm, engine(max_num_batched_tokens=7):
+        before = server._engine.scheduler.preemptions
+        prompts = [prompt_of("long"), prompt_of("short"), prompt_of("odd")]
+        assert server.generate(prompts, [*mates, params])[2] == alone
+        assert server._engine.scheduler.preemptions > before
+
+
+@pytest.mark.parametrize("place", ["host", "disk"])
+def test_engram_tables_off_the_device(engine, place, monkeypatch):
+    """After a prompt's first chunk, its rows are read by another thread."""
+    llm, hashed, hash_rows = engine(engram=place), [], Lookups._hash
+
+    def record(lookups, request, start, end):
+        if threading.current_thread() is threading.main_thread() and start < request.prompt_length:
+            hashed.append(start)
+        return hash_rows(lookups, request, start, end)
+
+    monkeypatch.setattr(Lookups, "_hash", record)
+    assert len(llm._engine.runner._builder.lookups.tables) == 2
+    assert_case(llm.generate(*whole_case("long"))[0], "long")
+    assert hashed == [0]
+
+
+@pytest.mark.slow
+def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
+    build = executables.Program.__init__
+    monkeypatch.setattr(
+        executables.Program,
+        "__init__",
+        lambda program, run, model, _, *rest: build(program, run, model, True, *rest),
+    )
+    options = SMALL_ENGINE | FEATURES | FEW_SIZES | {"kernels": "pallas"}
+    request = [prompt_of("long")], greedy(6, logprobs=-1)
+    with LLM(TINY, **options) as fused:
+        assert_same_reply(fused.generate(*request)[0], llm.generate(*request)[0])
+
+
+@pytest.mark.parametrize("cache", ["float32", "packed"])
+@pytest.mark.slow_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend="pallas", cache="float32")
+def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
+    llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
+    clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]
+    runner, embed = llm._engine.runner, llm._engine.runner.forward._embed
+
+    def embed_with_nan_padding(embedding, table, fields):
+        table, carry = embed(embedding, table, fields)
+        padding = Tokens(*fields[0]).position[:, None, None] < 0
+        return table, carry._replace(stream=jnp.where(padding, jnp.nan, carry.stream))
+
+    def poisoned(array):
+        """All ones is NaN as a float32, an E4M3 and an E8M0."""
+        ones = np.full(array.nbytes, 255, np.uint8)
+        return jnp.array(ones.view(array.dtype).reshape(array.shape))
+
+    monkeypatch.setattr(runner.forward, "_embed", embed_with_nan_padding)
+    for case, wanted in zip(TEXT_CASES, clean, strict=True):
+        table = runner.cache.page_table
+        runner.cache = jax.tree.map(poisoned, runner.cache)._replace(page_table=table)
+        assert_close(llm.logits(CASES[case]["input_ids"]), wanted, tolerance=0)
+
+
+@pytest.mark.parametrize("cache", ["float32", "packed"])
+def test_an_all_zero_row(engine, cache, monkeypatch):
+    """With an epsilon of 1e-20, each norm and each quantiser's scale is at its floor."""
+    llm = engine(**FEW_SIZES, kv_cache_dtype=cache)
+    ids = prompt_of("odd")[:29]
+    clean, embedding = llm.logits(ids), llm._engine.runner.forward._embedding
+    monkeypatch.setattr(
+        llm._engine.runner.forward, "_embedding", embedding.replace(embedding[...].at[767].set(0))
+    )
+    assert np.isfinite(llm.logits([767] * 29)).all()
+    assert_close(llm.logits([*ids[:20], 767, *ids[21:]])[:20], clean[:20], tolerance=0)

@@ -1,0 +1,316 @@
+"""What is the C++ back end's own: its instruction sets, its checks, and weights read in place.
+
+The tests in `test_kernels.py` cover it too, with the fastest instructions that round nothing.
+"""
+
+import functools
+import logging
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+from conformance import CASES, FEW_SIZES, SMALL_ENGINE, TINY, assert_close, expected
+from test_kernels import random_mxfp4, relative_error
+
+from flashjax import LLM, FlashjaxError
+from flashjax.checkpoint.mapped_files import MappedFiles
+from flashjax.checkpoint.safetensors_format import read_header
+from flashjax.options import Options
+from flashjax.runtime.device import start_jax
+from pallas_kernels.attention import sparse_attention
+from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.backend import Backend
+from pallas_kernels.cpp import build, library
+from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, Packed
+from pallas_kernels.hyper_connection import cpp as hyper
+from pallas_kernels.hyper_connection import reference as plain_hyper
+from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights
+from pallas_kernels.indexer import cpp as indexer
+from pallas_kernels.indexer import reference as plain_indexer
+from pallas_kernels.indexer.types import PagedKeys, Queries
+from pallas_kernels.matmul import cpp as dense
+from pallas_kernels.matmul import dense_product
+from pallas_kernels.moe import routed_experts
+from pallas_kernels.moe.types import ExpertWeights, MappedExperts
+from pallas_kernels.rope import Turn
+from pallas_kernels.split_k import Deferred
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("c++") or jax.default_backend() != "cpu", reason="needs a CPU and a compiler"
+)
+XLA, PORTABLE = Backend("xla", "cpu"), Backend("cpp", "cpu", "portable")
+product = jax.jit(dense_product, static_argnums=2)
+experts = jax.jit(routed_experts, static_argnums=(4, 5))
+attend = jax.jit(sparse_attention, static_argnums=5)
+score = jax.jit(indexer.score, static_argnums=(3, 4, 5))
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512", library.ROUNDING])
+def cpp(request):
+    if request.param not in library.instruction_sets():
+        pytest.skip("this CPU lacks them")
+    return Backend("cpp", "cpu", request.param)
+
+
+def as_multiplied(x, backend):
+    rounds = backend.target == library.ROUNDING
+    return (x.astype(ml_dtypes.bfloat16) if rounds else x).astype(float)
+
+
+@pytest.mark.parametrize("tokens", [7, 1024])
+def test_every_code_is_read_exactly(cpp, tokens):
+    """One-hot tokens read a weight's columns. Few of them take another path than many."""
+    rng, width = np.random.default_rng(0), 1024
+    codes = rng.permuted(np.resize(np.arange(256, dtype=np.uint8), (512, width)), axis=0)
+    codes = rng.permuted(np.where(codes & 0x7F == 0x7F, 0, codes), axis=1)
+    scale = rng.integers(20, 230, (16, 32), np.uint8)
+    scales = np.kron(2.0 ** (scale - 127.0), np.ones((32, 32)))
+    wanted = (codes.view(ml_dtypes.float8_e4m3fn).astype(float) * scales).T[:tokens]
+    x = np.eye(tokens, width, dtype=np.float32)[:, None]
+    np.testing.assert_array_equal(product(x, Packed(codes, scale), cpp), wanted)
+
+
+@pytest.mark.parametrize(("out", "inner", "groups"), [(1, 96, 1), (453, 1184, 1), (480, 1120, 3)])
+@pytest.mark.parametrize("kind", ["fp8", "bfloat16", "float32"])
+def test_products_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, groups):
+    rng = np.random.default_rng(out)
+    weight = values = rng.standard_normal((out, inner)).astype(kind.replace("fp8", "float8_e4m3fn"))
+    if kind == "fp8":
+        scale = rng.integers(120, 128, (-(-out // 32), inner // 32), np.uint8)
+        values = weight.astype(float) * np.kron(2.0 ** (scale - 127.0), np.ones((32, 32)))[:out]
+        weight = Packed(weight.view(np.uint8), scale)
+    for count in *range(15), 61, 110:
+        x = np.zeros((110, groups, inner), np.float32)
+        x[rng.permutation(110)[:count]] = rng.standard_normal((count, groups, inner))
+        inputs = as_multiplied(x, cpp) if out > 1 and kind != "float32" else x
+        wanted = inputs.swapaxes(0, 1) @ values.astype(float).reshape(groups, -1, inner).mT
+        wanted = wanted.swapaxes(0, 1).reshape(110, -1)
+        np.testing.assert_allclose(product(x, weight, cpp), wanted, atol=1e-5 * abs(wanted).max())
+
+
+@functools.cache
+def large_experts():
+    """Only one of the two widths is whole runs of four blocks, which have a path of their own."""
+    rng, shapes = np.random.default_rng(0), [(4, 512, 1056)] * 2 + [(4, 1056, 512)]
+    return tuple(zip(*(random_mxfp4(rng, shape, -6) for shape in shapes), strict=True))
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_experts_that_are_large_enough_to_round(cpp, tokens):
+    rng, (packed, (gate, up, down)) = np.random.default_rng(1), large_experts()
+    x, gates = rng.standard_normal((tokens, 1056), np.float32), rng.random((tokens, 2), np.float32)
+    chosen = rng.choice(4, (tokens, 2), p=[0.6, 0.25, 0.1, 0.05]).astype(np.int32)
+    wanted = np.zeros(x.shape)
+    for (token, choice), expert in np.ndenumerate(chosen):
+        row = as_multiplied(x[token], cpp)
+        a, b = np.minimum(gate[expert] @ row, 2.5), (up[expert] @ row).clip(-2.5, 2.5)
+        inner = a / (1 + np.exp(-a)) * b * gates[token, choice]
+        wanted[token] += down[expert] @ as_multiplied(inner, cpp)
+    # An inner value that lies on a tie may round either way.
+    tolerance = 1e-3 if cpp.target == library.ROUNDING else 1e-5
+    actual = experts(x, chosen, gates, ExpertWeights(*packed), 2.5, cpp)
+    assert relative_error(actual, wanted) < tolerance
+
+
+@pytest.mark.parametrize(("width", "hidden"), [(128, 768), (288, 1280), (256, 1792)])
+def test_experts_in_strips_of_every_height(cpp, width, hidden):
+    rng, shapes = np.random.default_rng(0), [(7, width, hidden)] * 2 + [(7, hidden, width)]
+    packed, (gate, up, down) = zip(*(random_mxfp4(rng, shape, -6) for shape in shapes), strict=True)
+    x = rng.standard_normal((1, hidden), np.float32)
+    a, b = gate @ x[0], up @ x[0]
+    each = np.einsum("ehw,ew->eh", down, a / (1 + np.exp(-a)) * b)
+    for used in range(1, 8):
+        chosen = np.where(np.arange(7) < used, np.arange(7), -1)[None]
+        actual = experts(x, chosen, np.ones((1, 7), np.float32), ExpertWeights(*packed), 1e9, cpp)
+        assert relative_error(actual[0], each[:used].sum(0)) < 1e-5
+
+
+@pytest.mark.slow
+def test_exact_logits_with_each_instruction_set(cpp, monkeypatch):
+    monkeypatch.setattr(library, "fastest", lambda full_precision: cpp)
+    with LLM(TINY, **SMALL_ENGINE | FEW_SIZES) as llm:
+        assert cpp.target in repr(llm)
+        assert_close(llm.logits(CASES["odd"]["input_ids"]), expected("exact/odd")["logits"])
+
+
+@functools.cache
+def attention_case():
+    """More heads than a tile, and more rows than are expanded at a time."""
+    rng, tokens, heads, width = np.random.default_rng(0), 5, 70, 96
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
+
+    recent = rng.integers(-1, 2 * 40 + tokens, (tokens, 30), np.int32)
+    selected = rng.integers(-50, 8 * 16, (tokens, 250), np.int32).clip(-1)
+    recent[3] = selected[3] = -1
+    rings, own = (jax.jit(FP8_ROWS.quantize)(normal(*rows, width)) for rows in [(2, 40), (tokens,)])
+    groups = Groups(jax.jit(FP4_16.quantize)(normal(8, 16, width)), selected)
+    turn = Turn(np.cos(angles := normal(tokens, 12)), np.sin(angles))
+    return (
+        Deferred.of(3 * normal(tokens, heads, width)),
+        turn,
+        Window(rings, own, recent),
+        groups,
+        normal(heads),
+    )
+
+
+def test_attention(cpp):
+    assert_close(attend(*attention_case(), cpp), attend(*attention_case(), XLA), 2e-5)
+
+
+@functools.cache
+def indexer_case(candidates):
+    rng, rows = np.random.default_rng(0), 3
+    keys = PagedKeys(
+        jax.jit(MXFP4.quantize)(rng.standard_normal((60, 50, 64))),
+        rng.permutation(60).reshape(2, 30).astype(np.int32),
+    )
+    queries = Queries(
+        rng.standard_normal((rows, 70, 64), np.float32),
+        rng.standard_normal((rows, 70), np.float32),
+        np.array([1, 0, 0], np.int32),
+        np.array([1500, 1200, 0], np.int32),
+        np.sort(rng.integers(0, 400, (rows, 280), np.int32)) if candidates else None,
+    )
+    operands = queries, keys, np.int32(40), 1100, 4
+    return operands, jax.jit(plain_indexer.score, static_argnums=(3, 4))(*operands)
+
+
+@pytest.mark.parametrize("candidates", [False, True])
+def test_index_scores(cpp, candidates):
+    operands, wanted = indexer_case(candidates)
+    np.testing.assert_allclose(score(*operands, cpp), wanted, atol=3e-4)
+
+
+@pytest.mark.parametrize(("tokens", "copies", "rounds"), [(1, 4, 20), (29, 3, 1)])
+def test_hyper_connection_and_its_derivative(cpp, tokens, copies, rounds):
+    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, rounds)
+    weights = HyperWeights(normal((mixes, copies * 96)) / 16, normal(mixes), normal(3))
+    operands = normal((tokens, copies, 96)), normal((tokens, 96)), weights, settings
+
+    @functools.partial(jax.jit, static_argnums=(3, 4))
+    def run(*operands):
+        return (
+            plain_hyper.connect(*operands[:4]) if operands[4] == XLA else hyper.connect(*operands)
+        )
+
+    jax.tree.map(
+        functools.partial(assert_close, tolerance=1e-5), run(*operands, cpp), run(*operands, XLA)
+    )
+    if cpp == PORTABLE and tokens == 1:
+        slope = jax.grad(lambda stream, backend: run(stream, *operands[1:], backend)[0].sum())
+        assert_close(slope(operands[0], cpp), slope(operands[0], XLA))
+
+
+def refused(cause, function, *operands):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=cause):
+        jax.block_until_ready(function(*operands))
+
+
+def test_wrong_shapes_and_ids_are_refused():
+    x, codes = np.ones((2, 1, 64), np.float32), np.zeros((64, 64), np.uint8)
+    refused("scales do not match", product, x, Packed(codes, codes[:1, :2]), PORTABLE)
+    refused("not as wide", dense.product, x[..., :32], Packed(codes, codes[:2, :2]), PORTABLE)
+    refused("wrong type", product, x, Packed(codes.view(np.int8), codes[:2, :2]), PORTABLE)
+    refused("lacks the instructions", product, x, x[:, 0], Backend("cpp", "cpu", "sve"))
+
+    (gate, up, down), one = large_experts()[0], np.ones((1, 1), np.float32)
+
+    def route(expert, weights):
+        return experts(np.ones((1, 1056)), np.full((1, 1), expert), one, weights, 1.0, PORTABLE)
+
+    for expert in 4, -2:
+        refused("expert id is out of range", route, expert, ExpertWeights(gate, up, down))
+    refused("weights do not match", route, 0, ExpertWeights(gate, up, up))
+    files, places = np.zeros((1, 1056 * 16), np.uint8), np.zeros((1, 3, 2, 2), np.int32)
+    assert not route(0, MappedExperts(files, places, 32, True)).any()
+    for shift in 1, -1:
+        refused(
+            "outside the mapped files", route, 0, MappedExperts(files, places + shift, 32, True)
+        )
+
+    queries, turn, window, groups, sink = attention_case()
+    for wrong in [
+        (window._replace(ids=window.ids * 0 + 85), groups),
+        (window, groups._replace(ids=groups.ids * 0 + 128)),
+    ]:
+        refused("row of the cache is out of range", attend, queries, turn, *wrong, sink, PORTABLE)
+    refused("do not match the queries", attend, queries, turn, window, groups, sink[1:], PORTABLE)
+
+    (queries, keys, *rest), _ = indexer_case(True)
+    for cause, wrong in [
+        ("slot or a length", (queries._replace(slot=queries.slot + 1), keys)),
+        ("slot or a length", (queries._replace(visible=queries.visible + 1), keys)),
+        ("page or a candidate", (queries._replace(candidates=-queries.candidates), keys)),
+        ("page or a candidate", (queries, keys._replace(page_table=keys.page_table + 60))),
+    ]:
+        refused(cause, score, *wrong, *rest, PORTABLE)
+
+
+def test_wide_ids_and_float16_weights():
+    with jax.enable_x64():
+        queries, turn, window, groups, sink = attention_case()
+        wide = window._replace(ids=window.ids.astype(np.int64))
+        actual = attend(queries, turn, wide, groups, sink, PORTABLE)
+    assert_close(actual, attend(*attention_case(), XLA), 2e-5)
+    x = np.ones((1, 1, 32), np.float32)
+    assert product(x, np.ones((2, 32), np.float16), PORTABLE).tolist() == [[32, 32]]
+
+
+def test_only_the_default_types_may_round():
+    fastest, choose = library.instruction_sets()[-1], lambda **o: start_jax(Options(**o))
+    assert choose() == choose(dtype="bfloat16") == Backend("cpp", "cpu", fastest)
+    for exact in choose(dtype="float32"), choose(kv_cache_dtype="float32", kernels="cpp"):
+        assert exact.kernels == "cpp"
+        assert exact.target != library.ROUNDING
+
+
+def test_without_the_library_xla_is_used_and_that_is_said(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(build.BuildError, match="no C\\+\\+ compiler"):
+        build.build(tmp_path / "library.so")
+    monkeypatch.setattr(library, "library_path", lambda: tmp_path / "library.so")
+    monkeypatch.setattr(library, "instruction_sets", library.instruction_sets.__wrapped__)
+    with caplog.at_level(logging.WARNING):
+        assert start_jax(Options()) == XLA
+    assert "XLA is in use" in caplog.text
+    with pytest.raises(FlashjaxError, match=r"not been built.*pallas_kernels\.cpp\.build"):
+        start_jax(Options(kernels="cpp"))
+    (tmp_path / "library.so").write_text("not a library")
+    with pytest.raises(FlashjaxError, match="cannot be loaded"):
+        start_jax(Options(kernels="cpp"))
+
+
+def mapped_files():
+    return {mapping.path for mapping in psutil.Process().memory_maps()}
+
+
+def test_the_array_of_files_is_the_files_themselves(checkpoint):
+    tensors = [t for path in checkpoint.glob("*.safetensors") for t in read_header(path).values()]
+    files = MappedFiles(tensors)
+    for tensor, (row, column) in zip(tensors[::97], files.places(tensors[::97]), strict=True):
+        with tensor.path.open("r+b") as file:
+            file.seek(tensor.start)
+            file.write(b"new")
+        assert bytes(np.asarray(files.array)[row:].reshape(-1)[column:][:3]) == b"new"
+
+
+@pytest.mark.parametrize("read_ahead", [False, True])
+@pytest.mark.slow
+def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, monkeypatch, read_ahead):
+    if read_ahead:
+        monkeypatch.setattr("flashjax.engine.loader.TABLE_SHARE", 0)
+    shards = {str(path) for path in checkpoint.glob("*.safetensors")}
+    with LLM(checkpoint, **SMALL_ENGINE | FEW_SIZES | {"kernels": "cpp"}) as llm:
+        assert "engram=disk" in repr(llm)
+        assert shards & mapped_files()
+        types = [a.dtype for a in jax.tree.leaves(llm._engine.runner.forward.encoder.weights)]
+        assert np.uint32 not in types  # No stack of experts.
+        assert_close(llm.logits(CASES["odd"]["input_ids"]), expected("exact/odd")["logits"])
+    assert not shards & mapped_files()
