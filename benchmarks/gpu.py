@@ -42,37 +42,37 @@ class Jobs:
     context: int  # Keys that the indexer scans.
 
     def describe(self) -> Row:
-        from flashjax.bench.peak_rates import measure_ceilings
+        from flashjax.bench.peak_rates import measure_peak_rates
         from flashjax.bench.roofline import machine_facts
         from flashjax.kernel_check.cases import OPERATIONS
 
-        numerics = _operands(self).numerics
+        execution = _operands(self).execution
         # The head is XLA's product whatever the kernels.
         names = [name for name in OPERATIONS if name != "bf16-head"]
-        facts = machine_facts(numerics, measure_ceilings(numerics))
-        return facts | {"kernels": str(numerics.backend), "operations": names}
+        facts = machine_facts(execution, measure_peak_rates(execution))
+        return facts | {"kernels": str(execution.backend), "operations": names}
 
-    def kernel(self, name: str, tokens: int, ceilings: Row) -> Row:
+    def kernel(self, name: str, tokens: int, peaks: Row) -> Row:
         from flashjax.bench.kernels.run import measure_operation
-        from flashjax.bench.peak_rates import Ceilings
-        from flashjax.kernel_check.cases import PRODUCTS
+        from flashjax.bench.peak_rates import PeakRates
+        from flashjax.kernel_check.cases import MATMULS
 
-        own, xla = measure_operation(_operands(self), Ceilings(**ceilings), name, tokens)
+        own, xla = measure_operation(_operands(self), PeakRates(**peaks), name, tokens)
         row = own | {
             "xla_ms": xla["ms"],
-            "bandwidth_share": own["bytes_per_s"] / ceilings["bytes_per_s"],
-            "peak_share": own["flops_per_s"] / ceilings["flops_per_s"],
+            "bandwidth_share": own["bytes_per_s"] / peaks["bytes_per_s"],
+            "peak_share": own["flops_per_s"] / peaks["flops_per_s"],
         }
-        return row | {"targets": targets_of(row, is_product=name in PRODUCTS)}
+        return row | {"targets": targets_of(row, is_matmul=name in MATMULS)}
 
-    def phase(self, name: str, ceilings: Row) -> Row:
+    def phase(self, name: str, peaks: Row) -> Row:
         from flashjax.bench.load.driver import run_batch
         from flashjax.bench.load.engines import without_compiling
         from flashjax.bench.load.latency import latency_row
         from flashjax.bench.load.workload import Workload
-        from flashjax.bench.peak_rates import Ceilings
+        from flashjax.bench.peak_rates import PeakRates
 
-        engine, requests, roofline = _slice(self, Ceilings(**ceilings))
+        engine, requests, roofline = _slice(self, PeakRates(**peaks))
         reply = self.reply if name == "decode" else 1
         batch = Workload(num_prompts=1, input_len=self.prompt, output_len=reply)
         run = functools.partial(run_batch, engine, requests, batch)
@@ -85,20 +85,20 @@ def _operands(jobs: Jobs) -> Any:
     from flashjax.bench.roofline import abstract_model
 
     model = abstract_model(DEMO if jobs.demo else None, Options(kernels="pallas"))
-    if model.numerics.backend.on_cpu and not jobs.demo:
+    if model.execution.backend.on_cpu and not jobs.demo:
         raise FlashjaxError("JAX finds no GPU; install its CUDA or ROCm plugin, or add --demo")
-    return operands_for_timing(model.config, model.numerics, jobs.context)
+    return operands_for_timing(model.config, model.execution, jobs.context)
 
 
 @functools.cache
-def _slice(jobs: Jobs, ceilings: Any) -> tuple[Any, Any, Any]:
+def _slice(jobs: Jobs, peaks: Any) -> tuple[Any, Any, Any]:
     from random_weights import fill_randomly
 
     from checkpoints_convert.synthesize import SLICE, fit_to_tokenizer
     from checkpoints_convert.synthetic_tokenizer import generate_tokenizer
     from flashjax.bench.roofline import Roofline
     from flashjax.engine.build import assemble
-    from flashjax.engine.input_processor import RequestMaker
+    from flashjax.engine.input_processor import InputProcessor
     from flashjax.inputs.engram import NgramHasher
     from flashjax.model.transformer import Transformer
     from flashjax.planning.memory import choose_limits
@@ -106,9 +106,9 @@ def _slice(jobs: Jobs, ceilings: Any) -> tuple[Any, Any, Any]:
     from pallas_kernels.backend import Backend
 
     operands = _operands(jobs)
-    config, numerics = SLICE, operands.numerics
-    if numerics.backend.on_cpu:  # Interpreted kernels would only take longer to compile.
-        numerics = dataclasses.replace(numerics, backend=Backend("xla", "cpu"))
+    config, execution = SLICE, operands.execution
+    if execution.backend.on_cpu:  # Interpreted kernels would only take longer to compile.
+        execution = dataclasses.replace(execution, backend=Backend("xla", "cpu"))
     if jobs.demo:  # Two of its layers, with windows only, show that the script works.
         config = dataclasses.replace(
             operands.config,
@@ -123,7 +123,7 @@ def _slice(jobs: Jobs, ceilings: Any) -> tuple[Any, Any, Any]:
         )
     tokenizer = generate_tokenizer(config.vocab_size)
     config = fit_to_tokenizer(config, tokenizer)
-    model, length = Transformer(config, numerics), 2 * (jobs.prompt + jobs.reply)
+    model, length = Transformer(config, execution), 2 * (jobs.prompt + jobs.reply)
     options = Options(
         max_model_len=length,
         max_num_seqs=1,
@@ -132,18 +132,18 @@ def _slice(jobs: Jobs, ceilings: Any) -> tuple[Any, Any, Any]:
         num_speculative_tokens=0,
         enable_prefix_caching=False,
     )
-    roofline = Roofline(model, options, ceilings)
+    roofline = Roofline(model, options, peaks)
     fill_randomly(model)
     limits = choose_limits(model, options, free_device_memory())
     engine = assemble(model, NgramHasher.of(config, tokenizer), limits, options)
-    return engine, RequestMaker(config, tokenizer, length, takes_images=False), roofline
+    return engine, InputProcessor(config, tokenizer, length, takes_images=False), roofline
 
 
-def targets_of(row: Row, is_product: bool) -> dict[str, bool]:
+def targets_of(row: Row, is_matmul: bool) -> dict[str, bool]:
     targets = {"no slower than XLA": row["ms"] <= row["xla_ms"]}
-    if is_product and row["tokens"] == 1:
+    if is_matmul and row["tokens"] == 1:
         targets[f"{BANDWIDTH_TARGET:.0%} of bandwidth"] = row["bandwidth_share"] >= BANDWIDTH_TARGET
-    elif is_product:
+    elif is_matmul:
         targets[f"{PEAK_TARGET:.0%} of peak"] = row["peak_share"] >= PEAK_TARGET
     return targets
 
@@ -220,12 +220,12 @@ def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: 
     setup = worker.run(jobs.describe, start + seconds)
     if cause := setup.get("failure") or setup.get("skipped"):
         raise FlashjaxError(f"the ceilings could not be measured: {cause}")
-    known, ceilings = [*setup.pop("operations"), *_SLICE], setup["ceilings"]
+    known, peaks = [*setup.pop("operations"), *_SLICE], setup["ceilings"]
     require_known("operation", parts, known)
     names = [name for name in known if name in (parts or known)]
     print(
         f"{setup['device']}, JAX {setup['jax']}, {setup['kernels']}, {setup['dtype']}; measured: "
-        f"{ceilings['bytes_per_s'] / 1e9:,.0f} GB/s, {ceilings['flops_per_s'] / 1e12:,.2f} TFLOP/s",
+        f"{peaks['bytes_per_s'] / 1e9:,.0f} GB/s, {peaks['flops_per_s'] / 1e12:,.2f} TFLOP/s",
         flush=True,
     )
 
@@ -239,10 +239,10 @@ def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: 
     for name in names:
         if name in _SLICE:
             tokens = jobs.prompt if name == "prefill" else 1
-            record(name, tokens, functools.partial(jobs.phase, name, ceilings), start + seconds)
+            record(name, tokens, functools.partial(jobs.phase, name, peaks), start + seconds)
             continue
         for tokens in 1, jobs.prompt:
-            job = functools.partial(jobs.kernel, name, tokens, ceilings)
+            job = functools.partial(jobs.kernel, name, tokens, peaks)
             record(name, tokens, job, kernels_end, _KERNEL_SECONDS)
 
     failed = sum("failure" in row or row.get("correct") is False for row in rows)

@@ -45,10 +45,10 @@ def inspect(model: str, /, *, revision: str | None = None) -> None:
     Args:
         revision: For a Hub id: a branch, a tag or a commit.
     """
-    from checkpoints_convert.inspect import ledger
+    from checkpoints_convert.inspect import size_table
     from checkpoints_convert.reader import Checkpoint
 
-    print(ledger(Checkpoint(model, revision).model))
+    print(size_table(Checkpoint(model, revision).model))
 
 
 def plan(

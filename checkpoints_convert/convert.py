@@ -18,7 +18,7 @@ from checkpoints_convert.reader import Checkpoint, digests
 from checkpoints_convert.resumable import destination, write_whole
 from flashjax.checkpoint.manifest import Weight, tensor_specs, weights_of
 from flashjax.checkpoint.orbax_format import FORMAT_VERSION, HEADERS, MANIFEST, WEIGHTS, ArrayEntry
-from flashjax.checkpoint.safetensors_format import INDEX, damaged, shard_names
+from flashjax.checkpoint.safetensors_format import INDEX, corrupt_file_error, shard_names
 from flashjax.checkpoint.tensors import pieces_of
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.utils.log import logger, progress, size_text
@@ -44,7 +44,7 @@ def convert(source: str, folder: Path, to: str, revision: str | None = None) -> 
     if left := checkpoint.other_files():
         logger.warning("these are not copied: %s", ", ".join(left))
     with (
-        destination(folder, f"{to} {FORMAT_VERSION} {checkpoint.identity()}", checkpoint.size),
+        destination(folder, f"{to} {FORMAT_VERSION} {checkpoint.fingerprint()}", checkpoint.size),
         progress("Converting", checkpoint.size, in_bytes=True) as advance,
     ):
         (_to_orbax if to == "orbax" else _to_release)(checkpoint, folder, advance)
@@ -95,7 +95,7 @@ def _write_array(
 ) -> ArrayEntry:
     import tensorstore
 
-    abstract, leading = weight.variable.get_value(), weight.variable.declaration.axes[0]
+    abstract, leading = weight.variable.get_value(), weight.variable.weight_spec.axes[0]
     length, row_bytes = abstract.shape[0], weight.size // abstract.shape[0]
     most = max((TABLE_CHUNK_BYTES if leading == "engram_rows" else CHUNK_BYTES) // row_bytes, 1)
     rows = math.ceil(length / math.ceil(length / most))  # Zarr pads the last chunk, so even them.
@@ -152,7 +152,7 @@ def _to_release(checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
         try:
             content = gzip.decompress(path.read_bytes())
         except (OSError, EOFError, zlib.error):
-            raise damaged(path, "is damaged") from None
+            raise corrupt_file_error(path, "is damaged") from None
         entries = {} if path.stem == INDEX else json.loads(content[8:])
         entries.pop("__metadata__", None)
         names = sorted(entries, key=lambda name: entries[name]["data_offsets"])
@@ -162,4 +162,4 @@ def _to_release(checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
             write_whole(folder / path.stem, shard(content, names))
         unwritten -= set(names)
     if unwritten:
-        raise damaged(checkpoint.folder / HEADERS, f"has no header for {min(unwritten)}")
+        raise corrupt_file_error(checkpoint.folder / HEADERS, f"has no header for {min(unwritten)}")

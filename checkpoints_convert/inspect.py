@@ -9,7 +9,7 @@ from flashjax.planning.flops import active, parameters_in
 _KINDS = {"I8": "Experts", "F8_E4M3": "Dense FP8", "F8_E8M0": "Scales"}
 
 
-def ledger(model: Transformer) -> str:
+def size_table(model: Transformer) -> str:
     sizes, parameters, tensors = Counter[str](), Counter[str](), Counter[str]()
     for weight in weights_of(model):
         kind = _KINDS.get(weight.spec.dtype, "BF16 and F32")

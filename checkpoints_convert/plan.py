@@ -8,10 +8,10 @@ from flashjax.cache.layout import size_in_bytes
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
-from flashjax.model.transformer import Numerics, Transformer
+from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.options import Options
 from flashjax.planning.flops import active
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import (
     cache_layout,
     choose_limits,
@@ -23,7 +23,7 @@ from flashjax.planning.placement import footprint, workable_layouts
 from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.log import size_text
 from pallas_kernels.backend import Backend
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 
 class Gpu(NamedTuple):
@@ -50,8 +50,8 @@ GPUS = {
 class Plan:
     """Sizes are in bytes, for each device."""
 
-    layout: Layout
-    limits: Limits
+    layout: ParallelConfig
+    limits: SchedulerConfig
     weights: int
     tables: int  # 0 if the host has them.
     host_tables: int
@@ -65,10 +65,10 @@ class Plan:
 
 
 def gpu_model(config: ModelConfig) -> Transformer:
-    return Transformer(config, Numerics("bfloat16", True, Backend("pallas", "gpu")))
+    return Transformer(config, ExecutionConfig("bfloat16", True, Backend("pallas", "gpu")))
 
 
-def plan_for(model: Transformer, gpu: Gpu, layout: Layout) -> Plan | None:
+def plan_for(model: Transformer, gpu: Gpu, layout: ParallelConfig) -> Plan | None:
     """What the engine would choose by default, if the model fits."""
     weights, shards, tables = footprint(model, layout)
     free = int(gpu.gibibytes * 2**30 * DEFAULT_SHARE) - weights
@@ -102,8 +102,8 @@ def report(
             if any(plan_for(model, gpu, each) for each in workable_layouts(model, n))
         )
         fault = "does not fit in" if plans else "cannot be divided among"
-        cure = f"use --count {least}" if (least := next(counts, None)) else "use a larger GPU"
-        raise FlashjaxError(f"the model {fault} {title}; {cure}")
+        fix = f"use --count {least}" if (least := next(counts, None)) else "use a larger GPU"
+        raise FlashjaxError(f"the model {fault} {title}; {fix}")
 
     lines = [
         f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each\n",

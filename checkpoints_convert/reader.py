@@ -41,7 +41,7 @@ class Checkpoint:
         names = (path.name for path in sorted(self.folder.iterdir()))
         return [n for n in names if n not in own and ".safetensors" not in n and n[0] != "."]
 
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         """Changes if any file does, so that a resumed conversion cannot mix two checkpoints."""
         digest = hashlib.sha256()
         for path in sorted(self.folder.rglob("*") if self.converted else self.folder.iterdir()):

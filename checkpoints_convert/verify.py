@@ -7,7 +7,7 @@ import numpy as np
 from checkpoints_convert.reader import Checkpoint, digests
 from flashjax.checkpoint.config_file import read_json
 from flashjax.checkpoint.orbax_format import MANIFEST
-from flashjax.checkpoint.safetensors_format import damaged
+from flashjax.checkpoint.safetensors_format import corrupt_file_error
 from flashjax.checkpoint.tensors import pieces_of
 from flashjax.errors import FlashjaxError
 from flashjax.utils.log import progress, size_text
@@ -23,7 +23,7 @@ def verify(first: str, second: str, revision: str | None = None) -> str:
     for folder in (each.folder for each in (one, other) if each.converted):
         recorded, found = read_json(folder / MANIFEST).get("digests", {}), digests(folder)
         if changed := recorded.items() ^ found.items():
-            raise damaged(folder / min(changed)[0], "has changed since it was written")
+            raise corrupt_file_error(folder / min(changed)[0], "has changed since it was written")
     copies = other.side_files()
     for name, path in one.side_files().items():
         if name not in copies or not filecmp.cmp(path, copies[name], shallow=False):

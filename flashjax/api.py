@@ -17,8 +17,8 @@ from jaxtyping import Float32
 from flashjax.checkpoint.save import save_module
 from flashjax.completion import Completion
 from flashjax.engine.build import assemble
-from flashjax.engine.input_processor import Prompt, RequestMaker, as_list, is_list
-from flashjax.engine.loader import Adopter, Loader, origin_of
+from flashjax.engine.input_processor import InputProcessor, Prompt, as_list, is_list
+from flashjax.engine.loader import Adopter, Loader, assets_of
 from flashjax.engine.request import Request
 from flashjax.engine.runner.trace_capture import Recording
 from flashjax.errors import FlashjaxError, is_integer, require, require_known
@@ -76,17 +76,17 @@ class LLM:
         limits = choose_limits(loader.model, settings, loader.free_after_loading)
         takes_images = not settings.language_model_only
         hashed = limits.block_size if settings.enable_prefix_caching else None
-        self._requests = RequestMaker(
+        self._requests = InputProcessor(
             config, loader.tokenizer, limits.max_model_len, takes_images, hashed
         )
         check(self)
         module = loader.read(engine_bytes(loader.model, limits))
-        numerics = module.numerics
-        self._title = f"{loader.name} on {numerics.backend.platform}"
+        execution = module.execution
+        self._title = f"{loader.name} on {execution.backend.platform}"
         self._facts = {
             **({"layout": settings.layout.flags} if settings.layout.size > 1 else {}),
-            "kernels": numerics.backend,
-            "dtype": numerics.dtype,
+            "kernels": execution.backend,
+            "dtype": execution.dtype,
             "kv_cache_dtype": settings.kv_cache_dtype,
             "engram": loader.engram,
             "max_model_len": limits.max_model_len,
@@ -94,8 +94,8 @@ class LLM:
             "num_speculative_tokens": limits.num_drafts,
         }
         logger.info(self._summary)
-        self._identity = loader.identity(settings, limits.block_size)
-        self._engine = assemble(module, loader.hasher, limits, settings, self._identity)
+        self._fingerprint = loader.fingerprint(settings, limits.block_size)
+        self._engine = assemble(module, loader.hasher, limits, settings, self._fingerprint)
 
     def generate(
         self,
@@ -116,7 +116,7 @@ class LLM:
         requests = []
         for index, (prompt, its_params) in enumerate(zip(listed, each, strict=True)):
             name = f"prompt {index}" if len(listed) > 1 else "the prompt"
-            requests += self._requests.for_reply(prompt, _checked(its_params), name)
+            requests += self._requests.process(prompt, _checked(its_params), name)
         self._finish(requests)
         return [_completion(request) for request in requests]
 
@@ -157,7 +157,7 @@ class LLM:
 
         Each image has one placeholder in `token_ids`, which is expanded to its span.
         """
-        request = self._requests.for_inspection(token_ids, images)
+        request = self._requests.process_for_capture(token_ids, images)
         request.wants_logits = True
         self._finish([request])
         self._check_open()
@@ -175,7 +175,7 @@ class LLM:
         if _is_chat(prompt, chat_options):
             rendered = self._template.render(prompt, **chat_options)
             prompt, images = rendered.token_ids, rendered.images
-        request = self._requests.for_inspection(prompt, images)
+        request = self._requests.process_for_capture(prompt, images)
         ids, tokenizer = request.token_ids, self._requests.tokenizer
         request.recording = recording = Recording(self._requests.config, len(ids), stream)
         self._finish([request])
@@ -260,7 +260,7 @@ class LLM:
         """Bad input is refused now, and not when the first piece is asked for."""
         params = _checked(params)
         require(params.n == 1, "n", params.n, "1 in chat and stream; generate takes more")
-        (request,) = self._requests.for_reply(prompt, params, "the prompt", *extras)
+        (request,) = self._requests.process(prompt, params, "the prompt", *extras)
         return self._raw_pieces(request)
 
     def _raw_pieces(self, request: Request) -> Generator[Piece]:
@@ -269,7 +269,7 @@ class LLM:
         with self._running([request]):
             while not request.finish_reason:
                 self._engine.step()
-                if piece := text.settled[sent:]:
+                if piece := text.stable_text[sent:]:
                     sent += len(piece)
                     yield Piece("", piece)
         yield Piece("", text.text[sent:], _completion(request))
@@ -364,6 +364,6 @@ def save(module: Transformer, folder: str | os.PathLike[str]) -> None:
 
     Float weights are packed again, so a change too small for MXFP4 or FP8 is lost.
     """
-    origin_of(module)
+    assets_of(module)
     require(isinstance(folder, str | os.PathLike) and folder, "folder", folder, "a path")
     save_module(module, folder)

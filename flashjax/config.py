@@ -31,7 +31,7 @@ class VisionConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class Role:
+class LayerRole:
     """What a layer's attention does. Layers with equal roles share compiled code."""
 
     ratio: int  # Tokens in a compressed group; 0 for window-only attention.
@@ -105,10 +105,10 @@ class ModelConfig:
 
     vision: VisionConfig | None = None
 
-    def role(self, layer: int) -> Role:
+    def role(self, layer: int) -> LayerRole:
         selects = layer in self.index_source_layer_ids
         pool = self.candidate_source_layer_id
-        return Role(
+        return LayerRole(
             ratio=self.compress_ratios[layer] if layer < self.num_hidden_layers else 0,
             writes=layer in self.kv_source_layer_ids,
             selects=selects,

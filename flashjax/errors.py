@@ -41,8 +41,8 @@ def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> No
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-            cure = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
-            raise FlashjaxError(f"there is no {kind} {name!r}; {cure}")
+            fix = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+            raise FlashjaxError(f"there is no {kind} {name!r}; {fix}")
 
 
 def first_line(error: BaseException) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from flashjax.errors import is_integer, is_number, require, require_integer, require_known
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 RELEASE_ID = "deepseek-ai/DeepSeek-V4.1-Flash"
 DEMO = "demo"
@@ -163,8 +163,8 @@ class Options:
         require(holds, "enable_prefix_caching", False, "True for the cache to be offloaded")
 
     @property
-    def layout(self) -> Layout:
-        return Layout(
+    def layout(self) -> ParallelConfig:
+        return ParallelConfig(
             self.data_parallel_size, self.tensor_parallel_size, self.enable_expert_parallel
         )
 

@@ -17,8 +17,8 @@ class MixTrace(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class LayerTrace:
-    experts: Int32[np.ndarray, "tokens active"]
-    expert_weights: Float32[np.ndarray, "tokens active"]
+    experts: Int32[np.ndarray, "tokens top_k"]
+    expert_weights: Float32[np.ndarray, "tokens top_k"]
     attention_mixes: MixTrace
     moe_mixes: MixTrace
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pallas_kernels.pallas_triton.configs import Site, Tile
+from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 from pallas_kernels.table import OPERATIONS, REFERENCE, Operation, module_name
 
 
@@ -20,7 +20,7 @@ class Backend:
     platform: Literal["cpu", "gpu"]
     # For cpp, the instructions to use. Otherwise the GPU, whose tiles pallas takes.
     target: str = ""
-    tuned: tuple[tuple[Site, Tile], ...] = ()
+    tuned: tuple[tuple[TuningKey, Tile], ...] = ()
     replaced: tuple[Operation, ...] = ()  # These run on their references.
 
     @property
@@ -56,7 +56,7 @@ class Backend:
         return f"{self.kernels} ({'; '.join(notes)})" if notes else self.kernels
 
 
-def contract(
+def einsum_f32(
     subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]
 ) -> Float[Array, "..."]:
     """An einsum summed in float32. Float32 operands keep every bit; a GPU's default is TF32."""

@@ -18,23 +18,23 @@ from jaxtyping import Array, Float, Float32, Integer, UInt8, UInt32
 BLOCK = 32  # Elements under one E8M0 scale, along each scaled axis.
 CODES_PER_WORD = 8
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
-E2M1_SHORTFALL = 2.0**14  # See `e2m1_reduced`.
+E2M1_RESCALE = 2.0**14  # See `e2m1_unscaled`.
 E4M3_SHORTFALL = 2.0**8  # See `e4m3_reduced`.
 
 _bits = lax.bitcast_convert_type
 
 
-class Packed(NamedTuple):
+class QuantizedArray(NamedTuple):
     """Quantised elements and their scales."""
 
     data: Integer[Array, "*rows words"]
     scale: UInt8[Array, "*scale_rows blocks"]
 
 
-type Stored = Packed | Float[Array, "..."]
+type MaybeQuantized = QuantizedArray | Float[Array, "..."]
 
 
-def e2m1_reduced(word: UInt32[Array, "..."], index: int | Array) -> Float32[Array, "..."]:
+def e2m1_unscaled(word: UInt32[Array, "..."], index: int | Array) -> Float32[Array, "..."]:
     """Code `index` of each word, divided by E2M1_SHORTFALL.
 
     The bits are moved into a float16, whose wider exponent accounts for the factor. A float32
@@ -60,25 +60,25 @@ def decode_e4m3(code: UInt8[Array, "..."]) -> Float32[Array, "..."]:
 
 
 def decode_e2m1(words: UInt32[Array, "*rows words"]) -> Float32[Array, "*rows codes"]:
-    values = e2m1_reduced(words[..., None], jnp.arange(CODES_PER_WORD, dtype=jnp.uint32))
-    return values.reshape(*words.shape[:-1], -1) * E2M1_SHORTFALL
+    values = e2m1_unscaled(words[..., None], jnp.arange(CODES_PER_WORD, dtype=jnp.uint32))
+    return values.reshape(*words.shape[:-1], -1) * E2M1_RESCALE
 
 
-def dequantize_tiles(weight: Packed, dtype: DTypeLike) -> Float[Array, "out inner"]:
+def dequantize_tiles(weight: QuantizedArray, dtype: DTypeLike) -> Float[Array, "out inner"]:
     """An FP8 matrix with one scale for each 32x32 tile."""
     rows, columns = weight.data.shape
     scale = decode_e8m0(weight.scale).repeat(BLOCK, 0).repeat(BLOCK, 1)[:rows, :columns]
     return (_bits(weight.data, jnp.float8_e4m3fn).astype(jnp.float32) * scale).astype(dtype)
 
 
-def quantize_tiles(weight: Float[Array, "out inner"]) -> Packed:
+def quantize_tiles(weight: Float[Array, "out inner"]) -> QuantizedArray:
     rows, columns = weight.shape
     padded = jnp.pad(weight.astype(jnp.float32), ((0, -rows % BLOCK), (0, -columns % BLOCK)))
     tiles = padded.reshape(len(padded) // BLOCK, BLOCK, -1, BLOCK)
     peak = jnp.maximum(jnp.abs(tiles).max((1, 3)), E4M3_MAX * 2.0**-126)
     scale = _power_of_two_scale(peak, E4M3_MAX)
     data = _encode_e4m3(tiles * decode_e8m0(254 - scale)[:, None, :, None])
-    return Packed(data.reshape(padded.shape)[:rows, :columns], scale)
+    return QuantizedArray(data.reshape(padded.shape)[:rows, :columns], scale)
 
 
 def _encode_e4m3(x: Float32[Array, "..."]) -> UInt8[Array, "..."]:
@@ -111,24 +111,24 @@ def _power_of_two_scale(peak: Float32[Array, "..."], limit: float) -> UInt8[Arra
     return (((excess + 0x7FFFFF) >> 23) + 127).astype(jnp.uint8)
 
 
-def _quantize_fp8(x: Float32[Array, "*rows blocks block"]) -> Packed:
+def _quantize_fp8(x: Float32[Array, "*rows blocks block"]) -> QuantizedArray:
     scale = _power_of_two_scale(jnp.maximum(jnp.abs(x).max(-1), 1e-4), E4M3_MAX)
     data = _encode_e4m3(x * decode_e8m0(254 - scale)[..., None])
-    return Packed(data.reshape(*x.shape[:-2], -1), scale)
+    return QuantizedArray(data.reshape(*x.shape[:-2], -1), scale)
 
 
-def _quantize_mxfp4(x: Float32[Array, "*rows blocks block"]) -> Packed:
+def _quantize_mxfp4(x: Float32[Array, "*rows blocks block"]) -> QuantizedArray:
     scale = _power_of_two_scale(jnp.maximum(jnp.abs(x).max(-1), E2M1_MAX * 2.0**-126), E2M1_MAX)
-    return Packed(_encode_e2m1(x, decode_e8m0(scale)), scale)
+    return QuantizedArray(_encode_e2m1(x, decode_e8m0(scale)), scale)
 
 
-def _quantize_fp4_16(x: Float32[Array, "*rows blocks block"]) -> Packed:
+def _quantize_fp4_16(x: Float32[Array, "*rows blocks block"]) -> QuantizedArray:
     peak = jnp.maximum(jnp.abs(x).max(-1), E2M1_MAX * 2.0**-9)
     # XLA divides inexactly, so round a little too low and settle the last step by comparing.
     low = jnp.minimum(_encode_e4m3(peak * (0.999 / E2M1_MAX)), 0x7D)
     midpoint = (decode_e4m3(low) + decode_e4m3(low + 1)) * (E2M1_MAX / 2)
     scale = low + jnp.where(low & 1 == 1, peak >= midpoint, peak > midpoint).astype(jnp.uint8)
-    return Packed(_encode_e2m1(x, decode_e4m3(scale)), scale)
+    return QuantizedArray(_encode_e2m1(x, decode_e4m3(scale)), scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,16 +136,16 @@ class RowFormat:
     """A format with one scale for each `block` elements along the last axis."""
 
     block: int
-    _quantize: Callable[[Array], Packed]
+    _quantize: Callable[[Array], QuantizedArray]
     _elements: Callable[[Array], Array]
     _scales: Callable[[Array], Array]
 
-    def quantize(self, x: Float[Array, "*rows width"]) -> Packed:
+    def quantize(self, x: Float[Array, "*rows width"]) -> QuantizedArray:
         return self._quantize(x.astype(jnp.float32).reshape(*x.shape[:-1], -1, self.block))
 
-    def dequantize(self, rows: Stored, dtype: DTypeLike) -> Float[Array, "*rows width"]:
+    def dequantize(self, rows: MaybeQuantized, dtype: DTypeLike) -> Float[Array, "*rows width"]:
         """The rows' values. Rows that were stored as floats are only cast."""
-        if not isinstance(rows, Packed):
+        if not isinstance(rows, QuantizedArray):
             return rows.astype(dtype)
         values = self._elements(rows.data).reshape(*rows.scale.shape, self.block)
         values *= self._scales(rows.scale)[..., None]

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
 
-class Turn(NamedTuple):
+class RopeCosSin(NamedTuple):
     cos: Float32[Array, "tokens pairs"]
     sin: Float32[Array, "tokens pairs"]
 
     @property
-    def back(self) -> "Turn":
-        return Turn(self.cos, -self.sin)
+    def inverse(self) -> "RopeCosSin":
+        return RopeCosSin(self.cos, -self.sin)
 
     def __call__(
         self, x: Float[Array, "tokens *heads width"]
@@ -21,5 +21,5 @@ class Turn(NamedTuple):
         cos, sin = (jnp.expand_dims(part, range(1, x.ndim - 1)) for part in self)
         pairs = x[..., -width:].astype(jnp.float32).reshape(*x.shape[:-1], -1, 2)
         a, b = pairs[..., 0], pairs[..., 1]
-        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(*x.shape[:-1], -1)
-        return jnp.concatenate([x[..., :-width], turned.astype(x.dtype)], -1)
+        rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(*x.shape[:-1], -1)
+        return jnp.concatenate([x[..., :-width], rotated.astype(x.dtype)], -1)

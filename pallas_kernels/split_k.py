@@ -14,7 +14,7 @@ _MOST_PARTS, _MOST_TOKENS = 5, 8
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Deferred:
+class SplitKPartials:
     """The sum of `parts`; or with `up`, the SwiGLU of two sums. Then it is rounded to `dtype`."""
 
     parts: Float[Array, "parts tokens *width"]
@@ -23,22 +23,22 @@ class Deferred:
     limit: float = dataclasses.field(default=0, metadata={"static": True})
 
     @classmethod
-    def of(cls, x: "Float[Array, 'tokens *width'] | Deferred") -> "Deferred":
-        return x if isinstance(x, Deferred) else cls(x[None], x.dtype)
+    def of(cls, x: "Float[Array, 'tokens *width'] | SplitKPartials") -> "SplitKPartials":
+        return x if isinstance(x, SplitKPartials) else cls(x[None], x.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.parts.shape[1:]
 
-    def reshape(self, *shape: int) -> "Deferred":
+    def reshape(self, *shape: int) -> "SplitKPartials":
         return jax.tree.map(lambda parts: parts.reshape(parts.shape[0], *shape), self)
 
     def value(self) -> Float[Array, "tokens *width"]:
         return self.finish(lambda parts, part: parts[part])
 
-    def if_small(self) -> "Deferred":
+    def if_small(self) -> "SplitKPartials":
         small = len(self.parts) <= _MOST_PARTS and self.shape[0] <= _MOST_TOKENS
-        return self if small else Deferred.of(self.value())
+        return self if small else SplitKPartials.of(self.value())
 
     def finish(self, take: Any) -> Array:
         """The value, from what `take(parts, index)` gives of each part."""

@@ -13,25 +13,25 @@ from flashjax.engine.request import Request
 from flashjax.errors import first_line
 from flashjax.utils.log import logger
 from serving.errors import ApiError, where_raised
-from serving.metrics import Metrics, Timeline
+from serving.metrics import Metrics, RequestStats
 
 
-class Ticket:
+class RequestGroup:
     """The sequences of one HTTP request."""
 
     def __init__(self, requests: Sequence[Request], streams: bool, arrived: float) -> None:
         self.requests, self.streams = requests, streams
-        self.unfinished = [Timeline(request, arrived) for request in requests]
+        self.unfinished = [RequestStats(request, arrived) for request in requests]
         self.changed = asyncio.Event()
 
 
-class Worker:
+class AsyncEngine:
     def __init__(self, engine: Engine, metrics: Metrics, step_timeout: float) -> None:
         self._engine, self._metrics, self._step_timeout = engine, metrics, step_timeout
         self._loop = asyncio.get_running_loop()
-        self._arrivals: deque[Ticket] = deque()
-        self._tickets: list[Ticket] = []  # The thread's own.
-        self._open: set[Ticket] = set()  # The event loop's own.
+        self._arrivals: deque[RequestGroup] = deque()
+        self._groups: list[RequestGroup] = []  # The thread's own.
+        self._open: set[RequestGroup] = set()  # The event loop's own.
         self._wake, self._stopping = threading.Event(), False
         self._step_began: float | None = None
         self._death: str | None = None
@@ -46,7 +46,7 @@ class Worker:
     @property
     def waiting(self) -> int:
         """Sequences that have no slot yet."""
-        return self._waiting + sum(len(ticket.requests) for ticket in list(self._arrivals))
+        return self._waiting + sum(len(group.requests) for group in list(self._arrivals))
 
     def check(self) -> None:
         """Raises if the engine cannot serve. One that was only slow recovers."""
@@ -57,16 +57,16 @@ class Worker:
             raise ApiError(503, f"a step has been running for over {self._step_timeout:g} seconds")
 
     @contextlib.contextmanager
-    def running(self, ticket: Ticket) -> Iterator[None]:
+    def running(self, group: RequestGroup) -> Iterator[None]:
         """However the block ends, the ticket's sequences leave the engine."""
-        self._open.add(ticket)
-        self._arrivals.append(ticket)
+        self._open.add(group)
+        self._arrivals.append(group)
         self._wake.set()
         try:
             yield
         finally:
-            self._open.discard(ticket)
-            for request in ticket.requests:
+            self._open.discard(group)
+            for request in group.requests:
                 request.finish_reason = request.finish_reason or "abort"
 
     def alarm(self) -> None:
@@ -86,10 +86,10 @@ class Worker:
             while not self._stopping:
                 self._wake.clear()
                 while self._arrivals:
-                    self._tickets.append(ticket := self._arrivals[0])
-                    self._waiting += len(ticket.requests)
+                    self._groups.append(group := self._arrivals[0])
+                    self._waiting += len(group.requests)
                     self._engine.add(self._arrivals.popleft().requests)
-                if self._tickets:
+                if self._groups:
                     self._step()
                 elif not self._stopping:
                     self._wake.wait()
@@ -103,25 +103,25 @@ class Worker:
         self._engine.step()
         self._step_began, now = None, time.monotonic()
         changed, ended = [], []
-        for ticket in self._tickets:
-            gains = [self._metrics.observe(line, began, now) for line in ticket.unfinished]
-            if done := [line for line in ticket.unfinished if line.request.finish_reason]:
-                ticket.unfinished = [line for line in ticket.unfinished if line not in done]
+        for group in self._groups:
+            gains = [self._metrics.observe(line, began, now) for line in group.unfinished]
+            if done := [line for line in group.unfinished if line.request.finish_reason]:
+                group.unfinished = [line for line in group.unfinished if line not in done]
                 ended += done
-            if done or (ticket.streams and any(gains)):
-                changed.append(ticket)
+            if done or (group.streams and any(gains)):
+                changed.append(group)
         if ended:
             self._engine.cancel([])  # Retires any whose client left after the step's own sweep.
-            self._tickets = [ticket for ticket in self._tickets if ticket.unfinished]
+            self._groups = [group for group in self._groups if group.unfinished]
         for line in ended:
             self._metrics.observe_end(line, now)
         scheduler = self._engine.scheduler
-        self._waiting = sum(len(t.unfinished) for t in self._tickets) - len(scheduler.running)
+        self._waiting = sum(len(t.unfinished) for t in self._groups) - len(scheduler.running)
         self._metrics.observe_engine(scheduler)
         if changed and not self._stopping:
             self._loop.call_soon_threadsafe(_notify, changed)
 
 
-def _notify(tickets: list[Ticket]) -> None:
-    for ticket in tickets:
-        ticket.changed.set()
+def _notify(groups: list[RequestGroup]) -> None:
+    for group in groups:
+        group.changed.set()

@@ -12,11 +12,11 @@ from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags, flag_group
 from flashjax.options import DEMO
 from flashjax.utils.log import logger
 from serving.flags import ServeOptions, ServerFlags, Several, UnusedFlags, VllmFlags
-from serving.kv_transfer.flags import SplitFlags, is_loopback
-from serving.settings import Settings
+from serving.kv_transfer.flags import KVTransferFlags, is_loopback
+from serving.settings import ServerConfig
 
 _SERVER, _OPTIONS, _VLLM, _UNUSED = ServerFlags(), ServeOptions(), VllmFlags(), UnusedFlags()
-_SPLIT = SplitFlags()
+_SPLIT = KVTransferFlags()
 
 
 def serve(
@@ -25,7 +25,7 @@ def serve(
     server: Annotated[ServerFlags, Parameter(name="*", group=flag_group("Server"))] = _SERVER,
     options: Annotated[ServeOptions, Parameter(name="*", group=flag_group("Engine"))] = _OPTIONS,
     split: Annotated[
-        SplitFlags, Parameter(name="*", group=flag_group("Prefill and decode"))
+        KVTransferFlags, Parameter(name="*", group=flag_group("Prefill and decode"))
     ] = _SPLIT,
     vllm: Annotated[VllmFlags, Parameter(name="*", group=flag_group("From vLLM"))] = _VLLM,
     unused: Annotated[UnusedFlags, Parameter(name="*", show=False)] = _UNUSED,
@@ -44,7 +44,7 @@ def serve(
 
     with http.listen(server.host, server.port) as listener:
         address = listener.getsockname()[0]
-        settings = dataclasses.replace(settings, handover=split.handover(address))
+        settings = dataclasses.replace(settings, kv_transfer=split.kv_transfer(address))
         if not settings.api_keys and not is_loopback(address):
             logger.warning("anyone who can reach %s can use the server; set --api-key", server.host)
         http.serve(
@@ -76,5 +76,5 @@ def batch(
     if options.nnodes > 1:
         load()  # The hosts must meet whatever the files hold, and only the first returns.
 
-    settings = Settings(names=(model,), media_domains=allowed_media_domains)
+    settings = ServerConfig(names=(model,), media_domains=allowed_media_domains)
     run_batch(source, results, settings, load)

@@ -12,7 +12,7 @@ from flashjax.cli.flags import OptionFlags
 from flashjax.errors import FlashjaxError, first_line, require, require_integer, require_known
 from flashjax.options import Options
 from flashjax.utils.log import logger
-from serving.settings import Settings
+from serving.settings import ServerConfig
 
 Several = Annotated[tuple[str, ...], Parameter(consume_multiple=True)]
 _KEY_VARIABLES = ("FLASHJAX_API_KEY", "VLLM_API_KEY")
@@ -50,19 +50,19 @@ class ServerFlags:
     profile_dir: Path | None = None
     """Turns on /start_profile and /stop_profile, which write here."""
 
-    max_body_mb: int = Settings.max_body_bytes // 2**20
+    max_body_mb: int = ServerConfig.max_body_bytes // 2**20
     """The largest request."""
 
-    max_queued_requests: int = Settings.max_queued_requests
+    max_queued_requests: int = ServerConfig.max_queued_requests
     """With this many waiting, a request gets 429."""
 
-    step_timeout: float = Settings.step_timeout
+    step_timeout: float = ServerConfig.step_timeout
     """Seconds after which a step counts as hung."""
 
     shutdown_timeout: int | None = None
     """Seconds that SIGTERM waits for running requests. By default, until they end."""
 
-    def settings(self, model: str) -> Settings:
+    def settings(self, model: str) -> ServerConfig:
         from flashjax.inputs.chat import check_effort
 
         for name in "max_body_mb", "max_queued_requests":
@@ -77,11 +77,13 @@ class ServerFlags:
         for name in defaults.keys() & _TEMPLATE_SETTINGS[:2]:
             require(isinstance(defaults[name], bool), name, defaults[name], "true or false")
         check_effort(defaults.get("reasoning_effort"))
-        images = _json(self, "limit_mm_per_prompt").get("image", Settings.max_images)
-        images = images.get("count", Settings.max_images) if isinstance(images, dict) else images
+        images = _json(self, "limit_mm_per_prompt").get("image", ServerConfig.max_images)
+        images = (
+            images.get("count", ServerConfig.max_images) if isinstance(images, dict) else images
+        )
         require_integer("the image limit", images, 0)
         from_environment = tuple(filter(None, map(os.environ.get, _KEY_VARIABLES)))
-        return Settings(
+        return ServerConfig(
             names=self.served_model_name or (model,),
             api_keys=self.api_key or from_environment,
             template_defaults=defaults,

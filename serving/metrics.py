@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from flashjax.cache.offload.manager import Offload
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler.data_parallel import Ranks
+from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.scheduler import Scheduler
 from flashjax.utils.log import logger
 
@@ -22,7 +22,7 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
 @dataclasses.dataclass(eq=False)
-class Timeline:
+class RequestStats:
     """What has been counted of one sequence."""
 
     request: Request
@@ -35,7 +35,7 @@ class Timeline:
     accepted: int = 0
 
 
-class HandOvers(NamedTuple):
+class KVTransferMetrics(NamedTuple):
     tokens: Any
     failures: Callable[[str], Any]
 
@@ -102,7 +102,7 @@ class Metrics:
     def close(self) -> None:
         jax.monitoring.unregister_event_duration_listener(self._on_jax_event)
 
-    def hand_overs(self, held_bytes: Callable[[], int]) -> HandOvers:
+    def watch_kv_transfer(self, held_bytes: Callable[[], int]) -> KVTransferMetrics:
         def family(kind: Any, name: str, about: str, *labels: str) -> Any:
             return self._family(kind, f"flashjax_kv_transfer_{name}", about, *labels)
 
@@ -110,7 +110,7 @@ class Metrics:
         failures = family(Counter, "failures", "Hand-overs that came to nothing.", "reason")
         for reason in "failed", "expired", "forged", "mismatched":
             failures(reason)
-        return HandOvers(family(Counter, "tokens", "Prompt tokens received.")(), failures)
+        return KVTransferMetrics(family(Counter, "tokens", "Prompt tokens received.")(), failures)
 
     def watch_offload(self, offload: Offload) -> None:
         held = self._family(Gauge, "flashjax_kv_offload_bytes", "Offloaded state.", "tier")
@@ -119,7 +119,7 @@ class Metrics:
         restored = self._family(Counter, "flashjax_kv_offload_restored_bytes", "State put back.")
         offload.on_restore = restored().inc
 
-    def observe(self, line: Timeline, step_began: float, now: float) -> bool:
+    def observe(self, line: RequestStats, step_began: float, now: float) -> bool:
         """Count what a step did for a sequence, and say whether it gained anything."""
         request, own = line.request, self._ranks[line.request.rank]
         if line.admitted is None and request.cached is not None:
@@ -146,7 +146,7 @@ class Metrics:
             line.drafted, line.accepted = request.drafted, request.accepted
         return gained > 0
 
-    def observe_end(self, line: Timeline, now: float) -> None:
+    def observe_end(self, line: RequestStats, now: float) -> None:
         own = self._ranks[line.request.rank]
         own.finished(line.request.finish_reason).inc()
         own.e2e.observe(now - line.arrived)
@@ -157,9 +157,9 @@ class Metrics:
             if line.tokens > 1:
                 own.tpot.observe((now - line.first_token) / (line.tokens - 1))
 
-    def observe_engine(self, scheduler: Scheduler | Ranks) -> None:
+    def observe_engine(self, scheduler: Scheduler | DataParallelScheduler) -> None:
         for rank, each in enumerate(
-            scheduler.schedulers if isinstance(scheduler, Ranks) else [scheduler]
+            scheduler.schedulers if isinstance(scheduler, DataParallelScheduler) else [scheduler]
         ):
             if rank == len(self._ranks):
                 self._ranks.append(_RankMetrics(functools.partial(self._family, rank=rank)))

@@ -13,7 +13,7 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Handover:
+class KVTransferConfig:
     role: Literal["prefill", "decode"]
     key: bytes = dataclasses.field(repr=False)
     ip: str = "127.0.0.1"
@@ -21,13 +21,13 @@ class Handover:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerConfig:
     names: tuple[str, ...]  # Of the model. Replies carry the first unless asked by another.
     api_keys: tuple[str, ...] = ()
     template_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     media_domains: tuple[str, ...] = ()
     profile_dir: Path | None = None
-    handover: Handover | None = None
+    kv_transfer: KVTransferConfig | None = None
 
     max_images: int = 600
     max_body_bytes: int = 128 * 2**20

@@ -8,19 +8,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from sharding.parallel_config import DATA, TENSOR, Layout
+from sharding.parallel_config import DATA, TENSOR, ParallelConfig
 
 
-def sum_shards(layout: Layout, partial: Array) -> Array:
+def all_reduce(layout: ParallelConfig, partial: Array) -> Array:
     """Over the devices of a rank."""
     return lax.psum(partial, TENSOR) if layout.tensor > 1 else partial
 
 
-def whole_vocabulary(layout: Layout, logits: Array) -> Float32[Array, "rows vocab"]:
+def all_gather_logits(layout: ParallelConfig, logits: Array) -> Float32[Array, "rows vocab"]:
     return lax.all_gather(logits, TENSOR, axis=1, tiled=True) if layout.tensor > 1 else logits
 
 
-def look_up(layout: Layout, table: Any, ids: Int32[Array, " tokens *more"], logical: str) -> Any:
+def sharded_gather(
+    layout: ParallelConfig, table: Any, ids: Int32[Array, " tokens *more"], logical: str
+) -> Any:
     """Rows of a table, or of a tree of them, whose first axis is `logical`.
 
     The device that holds a row gives it and the others give zeros, so the sum is exact.
@@ -33,27 +35,29 @@ def look_up(layout: Layout, table: Any, ids: Int32[Array, " tokens *more"], logi
     def rows_of(shard: Array) -> Array:
         own = _own(ids, axes, len(shard))
         rows = jnp.where(own[..., None] >= 0, shard[jnp.maximum(own, 0)], 0)
-        return sum_shards(layout, _scatter_ranks(layout, rows) if DATA in axes else rows)
+        return all_reduce(layout, _scatter_ranks(layout, rows) if DATA in axes else rows)
 
     return jax.tree.map(rows_of, table)
 
 
 def dispatch(
-    layout: Layout,
+    layout: ParallelConfig,
     experts: Callable[[Array, Array, Array], Array],
     local_experts: int,
     x: Float[Array, "tokens hidden"],
-    chosen: Int32[Array, "tokens active"],
-    gates: Float32[Array, "tokens active"],
+    topk_ids: Int32[Array, "tokens top_k"],
+    topk_weights: Float32[Array, "tokens top_k"],
 ) -> Float32[Array, "tokens hidden"]:
-    """This device's part of the routed experts' sum; `sum_shards` completes it.
+    """This device's part of the routed experts' sum; `all_reduce` completes it.
 
     Every device sees every rank's tokens, so however they are routed, none is dropped.
     """
-    x, chosen, gates = (_gather_ranks(layout, array) for array in (x, chosen, gates))
+    x, topk_ids, topk_weights = (
+        _gather_ranks(layout, array) for array in (x, topk_ids, topk_weights)
+    )
     if axes := layout.mesh_axes("experts"):
-        chosen = _own(chosen, axes, local_experts)
-    return _scatter_ranks(layout, experts(x, chosen, gates))
+        topk_ids = _own(topk_ids, axes, local_experts)
+    return _scatter_ranks(layout, experts(x, topk_ids, topk_weights))
 
 
 def _own(ids: Array, axes: tuple[str, ...], count: int) -> Array:
@@ -62,9 +66,9 @@ def _own(ids: Array, axes: tuple[str, ...], count: int) -> Array:
     return jnp.where((local >= 0) & (local < count), local, -1)
 
 
-def _gather_ranks(layout: Layout, rows: Array) -> Array:
+def _gather_ranks(layout: ParallelConfig, rows: Array) -> Array:
     return lax.all_gather(rows, DATA, tiled=True) if layout.data > 1 else rows
 
 
-def _scatter_ranks(layout: Layout, rows: Array) -> Array:
+def _scatter_ranks(layout: ParallelConfig, rows: Array) -> Array:
     return lax.psum_scatter(rows, DATA, tiled=True) if layout.data > 1 else rows

@@ -17,33 +17,42 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding.parallel_config import DATA, EVERY, Axes, Layout
+from sharding.parallel_config import DATA, EVERY, Axes, ParallelConfig
 
 _MOST_GATHERED = 2**28  # Bytes.
+_ONE_RANK = ParallelConfig()
 
 
-class Everywhere(NamedTuple):
+class Replicated(NamedTuple):
     """Marks an argument that is the same for every rank."""
 
     value: Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Mesh(Layout):
+class DeviceMesh:
+    parallel: ParallelConfig = _ONE_RANK
     devices: jax.sharding.Mesh | None = None  # None for one device, which needs no sharding.
 
     @classmethod
-    def of(cls, layout: Layout, devices: Sequence[Any]) -> "Mesh":
+    def of(cls, layout: ParallelConfig, devices: Sequence[Any]) -> "DeviceMesh":
         """A rank's devices are neighbours, since they talk the most."""
         if layout.size == 1:
             return cls()
         grid = np.array(devices[: layout.size]).reshape(layout.data, layout.tensor)
-        return cls(
-            layout.data, layout.tensor, layout.expert_parallel, jax.sharding.Mesh(grid, EVERY)
-        )
+        return cls(layout, jax.sharding.Mesh(grid, EVERY))
+
+    @property
+    def data(self) -> int:
+        """The number of data-parallel ranks."""
+        return self.parallel.data
+
+    @property
+    def size(self) -> int:
+        return self.parallel.size
 
     def spec(self, axes: Axes) -> PartitionSpec:
-        return PartitionSpec(*(self.mesh_axes(axis) or None for axis in axes))
+        return PartitionSpec(*(self.parallel.mesh_axes(axis) or None for axis in axes))
 
     def sharding(self, spec: PartitionSpec) -> Any:
         return self.devices and NamedSharding(self.devices, spec)
@@ -57,10 +66,10 @@ class Mesh(Layout):
         if self.devices is None:
             return function(*arguments)
         specs: list[PartitionSpec] = []
-        for node in jax.tree.leaves(arguments, lambda x: isinstance(x, nnx.Variable | Everywhere)):
+        for node in jax.tree.leaves(arguments, lambda x: isinstance(x, nnx.Variable | Replicated)):
             if isinstance(node, nnx.Variable):
-                specs.append(self.spec(node.declaration.axes))
-            elif isinstance(node, Everywhere):
+                specs.append(self.spec(node.weight_spec.axes))
+            elif isinstance(node, Replicated):
                 specs += [PartitionSpec()] * len(jax.tree.leaves(node))
             else:
                 specs.append(PartitionSpec(DATA))
@@ -124,7 +133,7 @@ def _filler(sharding: NamedSharding | None) -> Any:
     )
 
 
-ONE_DEVICE = Mesh()
+ONE_DEVICE = DeviceMesh()
 
 
 class PerRank:
@@ -137,10 +146,10 @@ class PerRank:
         self._function, self._options = function, jit_options
         self.compiled = functools.cache(self._compile)
 
-    def __call__(self, mesh: Mesh, /, *arrays: Any, **static: Any) -> Any:
+    def __call__(self, mesh: DeviceMesh, /, *arrays: Any, **static: Any) -> Any:
         return self.compiled(mesh, **static)(*arrays)
 
-    def _compile(self, mesh: Mesh, /, **static: Any) -> Any:
+    def _compile(self, mesh: DeviceMesh, /, **static: Any) -> Any:
         def mapped(*arrays: Any) -> Any:
             return mesh.map(functools.partial(self._function, **static), *arrays)
 

@@ -45,7 +45,7 @@ def connect(address: str, count: int, rank: int) -> "Hosts":
     return Hosts(address, count, rank)
 
 
-def least(value: int) -> int:
+def min_over_hosts(value: int) -> int:
     """Over the hosts, each of which must ask, so that all of them size things alike."""
     if jax.process_count() == 1:
         return value
@@ -63,29 +63,31 @@ class Hosts:
         self._rank, self.leads, self._leaving = rank, rank == 0, False
         self.met = self.serving = False
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._lines: dict[int, Connection[Any, Any]] = {}
+        self._connections_: dict[int, Connection[Any, Any]] = {}
         if self.leads:
             key = secrets.token_bytes(32)
             with Listener((address, 0), backlog=count, authkey=key) as listener:
                 _share(key + int(listener.address[1]).to_bytes(2))
-                while len(self._lines) < count - 1:
+                while len(self._connections_) < count - 1:
                     try:
-                        line = listener.accept()
+                        connection = listener.accept()
                     except (AuthenticationError, EOFError, ConnectionError):
                         continue
-                    self._lines[line.recv()] = line
+                    self._connections_[connection.recv()] = connection
         else:
             shared = _share(bytes(34))
-            self._lines[0] = Client((address, int.from_bytes(shared[32:])), authkey=shared[:32])
-            self._lines[0].send(rank)
-        for other in self._lines:
+            self._connections_[0] = Client(
+                (address, int.from_bytes(shared[32:])), authkey=shared[:32]
+            )
+            self._connections_[0].send(rank)
+        for other in self._connections_:
             threading.Thread(target=self._listen, args=(other,), daemon=True).start()
         atexit.register(self._leave)
 
     def send(self, message: Any) -> None:
-        for other, line in self._lines.items():
+        for other, connection in self._connections_.items():
             try:
-                line.send(message)
+                connection.send(message)
             except OSError:
                 _lost(other)
 
@@ -94,11 +96,11 @@ class Hosts:
         if not self.leads:
             self.send((self._rank, own))
             return self.receive()
-        others = dict(self.receive() for _ in self._lines)
+        others = dict(self.receive() for _ in self._connections_)
         self.send(every := [own, *(others[rank] for rank in sorted(others))])
         return every
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait for the others to load."""
         self.gather(None)
         self.met = True
@@ -116,7 +118,7 @@ class Hosts:
 
     def _listen(self, other: int) -> None:
         try:
-            while (message := self._lines[other].recv()) != _GOODBYE:
+            while (message := self._connections_[other].recv()) != _GOODBYE:
                 self._inbox.put(message)
             self._leaving = True
             self._inbox.put(None)

@@ -13,7 +13,7 @@ PADDED = "engram_rows"
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     """`data` ranks, each with its own requests and cache, of `tensor` devices each."""
 
     data: int = 1
@@ -55,9 +55,9 @@ class Layout:
         return " ".join([*sizes, *["--enable-expert-parallel"] * self.expert_parallel]) or "-tp 1"
 
 
-def layouts_of(devices: int) -> Iterator[Layout]:
+def layouts_of(devices: int) -> Iterator[ParallelConfig]:
     """Every way to use this many, the most tensor-parallel first."""
     for tensor in range(devices, 0, -1):
         if devices % tensor == 0:
             for expert_parallel in (False, True) if devices > 1 else (False,):
-                yield Layout(devices // tensor, tensor, expert_parallel)
+                yield ParallelConfig(devices // tensor, tensor, expert_parallel)

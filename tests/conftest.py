@@ -24,7 +24,7 @@ from conformance import DEMO_ENGINE, FEATURES, SMALL_ENGINE, TINY
 from jax.experimental import pallas as pl
 
 from flashjax import LLM
-from flashjax.engine.runner.drafter import Drafting
+from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.padding import buckets
 from flashjax.engine.runner.sampler import rows_of
 from pallas_kernels.backend import Backend
@@ -77,7 +77,7 @@ def unchecked_kernels():
     """The check at start-up compiles every kernel once more. `test_kernel_check.py` runs it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "flashjax.engine.loader.with_checked_kernels", lambda _, numerics, __: numerics
+            "flashjax.engine.loader.with_checked_kernels", lambda _, execution, __: execution
         )
         yield
 
@@ -184,18 +184,18 @@ def featured(engine):
 @pytest.fixture
 def drafts_seen(monkeypatch):
     """DSpark's output for each request of each step: (request, tokens known, draft)."""
-    seen, draft = [], Drafting.__call__
+    seen, draft = [], DSparkRunner.__call__
 
     def record(self, cache, blocks, verdict, size=None):
         cache, drafts = draft(self, cache, blocks, verdict, size)
         for index, ((request, _), rows) in enumerate(zip(blocks, rows_of(blocks, 0), strict=True)):
-            known = len(request.token_ids) + int(jax.device_get(verdict.stands)[rows].sum())
+            known = len(request.token_ids) + int(jax.device_get(verdict.accepted)[rows].sum())
             seen.append(
                 (request, known, jax.tree.map(lambda a, i=index: a[i], jax.device_get(drafts)))
             )
         return cache, drafts
 
-    monkeypatch.setattr(Drafting, "__call__", record)
+    monkeypatch.setattr(DSparkRunner, "__call__", record)
     return seen
 
 

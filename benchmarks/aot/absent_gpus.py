@@ -15,14 +15,14 @@ from jax.experimental import topologies
 from checkpoints_convert.plan import GPUS, plan_for
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import RELEASE
-from flashjax.engine.runner.executables import Forward, Program
+from flashjax.engine.runner.executables import ForwardExecutables, StageProgram
 from flashjax.engine.runner.input_batch import BatchBuilder
-from flashjax.model.transformer import Numerics, Transformer
+from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.planning.memory import cache_layout
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed
-from sharding.mesh import Mesh
-from sharding.parallel_config import Layout
+from pallas_kernels.formats import QuantizedArray
+from sharding.mesh import DeviceMesh
+from sharding.parallel_config import ParallelConfig
 
 jax.config.update("jax_platforms", "cpu")
 
@@ -44,22 +44,22 @@ def absent_gpus(gpu: str, count: int) -> list[Any]:
 class AbstractRelease:
     """With the cache that `flashjax plan` chooses."""
 
-    def __init__(self, gpu: str, layout: Layout) -> None:
-        self.mesh = mesh = Mesh.of(layout, absent_gpus(gpu, layout.size))
-        numerics = Numerics("bfloat16", True, Backend("pallas", "gpu", gpu), mesh)
-        self.model = model = Transformer(RELEASE, numerics)
+    def __init__(self, gpu: str, layout: ParallelConfig) -> None:
+        self.mesh = mesh = DeviceMesh.of(layout, absent_gpus(gpu, layout.size))
+        execution = ExecutionConfig("bfloat16", True, Backend("pallas", "gpu", gpu), mesh)
+        self.model = model = Transformer(RELEASE, execution)
         plan = plan_for(model, GPUS[gpu], layout)
         assert plan is not None
         tables: Any = {}
         for layer in RELEASE.engram_layer_ids if plan.host_tables else ():
             del model.layers[layer].engram.embed
-            tables[layer] = lambda ids: Packed(
+            tables[layer] = lambda ids: QuantizedArray(
                 *(np.empty((*ids.shape, n), np.uint8) for n in (256, 8))  # type: ignore[arg-type]
             )
         spread_abstract_weights(model)
         self.plan, self.pools = plan, cache_layout(model, plan.limits)
         self.cache = self.by_rank(self.pools.abstract())
-        self.forward = Forward(model, plan.limits.block_size, fused=True)
+        self.forward = ForwardExecutables(model, plan.limits.block_size, fused=True)
         self._builder = BatchBuilder(RELEASE, plan.limits.block_size, None, tables, layout.data)
 
     def by_rank(self, arrays: Any) -> Any:
@@ -72,7 +72,7 @@ class AbstractRelease:
         assert self.mesh.devices is not None
         return jax.sharding.use_abstract_mesh(self.mesh.devices.abstract_mesh)
 
-    def lower(self, half: Program, rows: int) -> Any:
+    def lower(self, half: StageProgram, rows: int) -> Any:
         forward, cache = self.forward, self.cache
         batch = self.by_rank(self._builder.build([], rows, half is forward.decoder))
         with self.on_its_gpus():

@@ -14,12 +14,12 @@ from absent_gpus import AbstractRelease
 
 from flashjax.engine.runner.padding import buckets
 from flashjax.runtime.xla_options import compile_at_once
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 
 def main(sizes: list[int]) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
-    start, release = time.perf_counter(), AbstractRelease("h100", Layout(tensor=8))
+    start, release = time.perf_counter(), AbstractRelease("h100", ParallelConfig(tensor=8))
     sizes = sizes or buckets(release.plan.limits.max_num_batched_tokens)
     halves = release.forward.encoder, release.forward.decoder
     compile_at_once(release.lower(half, size) for size in sizes for half in halves)

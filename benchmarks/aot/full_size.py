@@ -19,32 +19,34 @@ from absent_gpus import AbstractRelease
 
 from checkpoints_convert.plan import GPUS
 from flashjax.config import RELEASE
-from flashjax.engine.runner.drafter import Drafting
-from flashjax.engine.runner.executables import Forward
+from flashjax.engine.runner.drafter import DSparkRunner
+from flashjax.engine.runner.executables import ForwardExecutables
 from flashjax.engine.runner.input_batch import Batch, BatchBuilder
 from flashjax.engine.runner.logits import Head
 from flashjax.engine.runner.padding import fields_by_rank
-from flashjax.engine.runner.sampler import History, _sample, pack_settings
+from flashjax.engine.runner.sampler import PenaltyState, _sample, pack_settings
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
 from flashjax.inputs.images import Grid
 from flashjax.model.transformer import Transformer
 from flashjax.model.vision import Tower
-from flashjax.planning.limits import Limits
-from sharding.parallel_config import Layout
+from flashjax.planning.limits import SchedulerConfig
+from sharding.parallel_config import ParallelConfig
 
 MACHINES = {
-    "h100_tp": ("h100", Layout(tensor=8)),
-    "h100_dp": ("h100", Layout(data=8, expert_parallel=True)),
-    "b200_tp": ("b200", Layout(tensor=4)),
+    "h100_tp": ("h100", ParallelConfig(tensor=8)),
+    "h100_dp": ("h100", ParallelConfig(data=8, expert_parallel=True)),
+    "b200_tp": ("b200", ParallelConfig(tensor=4)),
 }
 ROWS = {"decode": 1, "verify": 8, "prefill": 4096}  # Of each rank.
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
 
 
-def sampler_inputs(limits: Limits) -> tuple[Any, ...]:
+def sampler_inputs(limits: SchedulerConfig) -> tuple[Any, ...]:
     """The logits, the history and the settings."""
     rows, slots, vocab = limits.sampled_rows, limits.ranks * limits.max_num_seqs, RELEASE.vocab_size
-    history = History._make(jax.ShapeDtypeStruct((slots, vocab), t) for t in ("i4", "f4", bool))
+    history = PenaltyState._make(
+        jax.ShapeDtypeStruct((slots, vocab), t) for t in ("i4", "f4", bool)
+    )
     settings = (
         fields_by_rank(a, limits.ranks) for a in pack_settings([], rows, vocab, limits.ranks)
     )
@@ -52,16 +54,20 @@ def sampler_inputs(limits: Limits) -> tuple[Any, ...]:
 
 
 def other_parts(
-    model: Transformer, forward: Forward, limits: Limits, cache: Any, by_rank: Any
+    model: Transformer,
+    forward: ForwardExecutables,
+    limits: SchedulerConfig,
+    cache: Any,
+    by_rank: Any,
 ) -> Iterator[Any]:
     """The embedding, the head and the drafter at their largest, and for one machine the ViT."""
-    mesh, rows = model.numerics.mesh, limits.max_num_seqs * RELEASE.dspark_block_size
+    mesh, rows = model.execution.mesh, limits.max_num_seqs * RELEASE.dspark_block_size
     fields = by_rank(BatchBuilder(RELEASE, 64, None, {}, mesh.data).build([], rows, True)).tokens
     embedding = forward._embedding, cache.page_table, fields
     yield forward._embed.lower(*embedding)
     carry, head = by_rank(jax.eval_shape(forward._embed, *embedding)[1]), Head(model, rows)
     yield head._project.compiled(mesh, size=rows).lower(head._weight, carry.input)
-    drafting = Drafting(model, limits, fused=True)
+    drafting = DSparkRunner(model, limits, fused=True)
     blocks = drafting._blocks
     yield blocks.run.lower(blocks.calls, blocks.weights, cache, carry, Batch(fields, {}))
     packed = pack_settings([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data)
@@ -73,10 +79,10 @@ def other_parts(
         stacked = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct((mesh.size, *a.shape), a.dtype), image
         )
-        yield _on_every_device(mesh, model.numerics.backend).lower(Tower.of(model), *stacked)
+        yield _on_every_device(mesh, model.execution.backend).lower(Tower.of(model), *stacked)
 
 
-def compile_step(gpu: str, layout: Layout, step: str) -> dict[str, Any]:
+def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
     start, release = time.perf_counter(), AbstractRelease(gpu, layout)
     model, mesh, plan, by_rank = release.model, release.mesh, release.plan, release.by_rank
     pools, cache, forward = release.pools, release.cache, release.forward

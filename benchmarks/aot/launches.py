@@ -19,7 +19,7 @@ from typing import NamedTuple
 from absent_gpus import AbstractRelease
 
 from flashjax.config import RELEASE
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)$", re.MULTILINE)
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
@@ -50,7 +50,7 @@ def launches(hlo: str) -> Iterator[Launch]:
 
 
 def main(tokens: int) -> None:
-    release, steps = AbstractRelease("h100", Layout(tensor=8)), list[Launch]()
+    release, steps = AbstractRelease("h100", ParallelConfig(tensor=8)), list[Launch]()
     outside, scratch = Counter[str](), 0
     for half in release.forward.encoder, release.forward.decoder:
         with tempfile.TemporaryDirectory() as folder:

@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from engines import Engines, step_seconds, submit
 
-from flashjax.cache.replay import Route
+from flashjax.cache.replay import ReplayPlan
 from flashjax.engine.core import Engine
 from flashjax.engine.scheduler.scheduler import Scheduler
-from flashjax.engine.step import TableRow
-from pallas_kernels.formats import Packed, Stored
+from flashjax.engine.step import SetPageTable
+from pallas_kernels.formats import MaybeQuantized, QuantizedArray
 
 SHORT, LONG, STEPS = 10_000, 100_000, 40
 E4M3_HALF, E8M0_HALF = 0x30, 126
@@ -33,11 +33,11 @@ def start_decoding(engine: Engine, context: int) -> None:
     assert runner is not None
     assert isinstance(scheduler, Scheduler)
 
-    def random_rows(rows: Any, scale: int) -> Stored:
+    def random_rows(rows: Any, scale: int) -> MaybeQuantized:
         codes = rng.integers(0, 256, rows.data.nbytes, np.uint8)
         codes = (codes & 0x9F) + 0x30 if rows.data.dtype == np.uint8 else codes  # Finite FP8.
         data = codes.view(rows.data.dtype).reshape(rows.data.shape)
-        return Packed(jnp.array(data), jnp.full_like(rows.scale, scale))
+        return QuantizedArray(jnp.array(data), jnp.full_like(rows.scale, scale))
 
     cache = runner.cache
     pages = {
@@ -49,8 +49,8 @@ def start_decoding(engine: Engine, context: int) -> None:
     request = submit(engine, rng.integers(300, 30_000, context + 1).tolist(), 2 * STEPS)
     engine.cancel([])  # Takes in the arrival.
     scheduler.schedule()
-    request.route, request.computed = Route(), context
-    runner.run([], [TableRow(request.slot, request.pages)])
+    request.route, request.computed = ReplayPlan(), context
+    runner.run([], [SetPageTable(request.slot, request.pages)])
     for _ in range(3):  # These compile.
         engine.step()
     assert request.generated == 3

@@ -27,8 +27,8 @@ from checkpoints_convert.verify import verify
 from flashjax.checkpoint.manifest import Weight, weights_of
 from flashjax.checkpoint.reading import read_arrays
 from flashjax.config import RELEASE
-from sharding.mesh import Mesh
-from sharding.parallel_config import Layout
+from sharding.mesh import DeviceMesh
+from sharding.parallel_config import ParallelConfig
 
 
 def peak() -> float:
@@ -45,9 +45,9 @@ def converting(source: Path, target: Path) -> str:
     return result
 
 
-def loading(folder: Path, layout: Layout, prefix: str) -> str:
+def loading(folder: Path, layout: ParallelConfig, prefix: str) -> str:
     jax.config.update("jax_num_cpu_devices", layout.size)
-    checkpoint, mesh = Checkpoint(folder), Mesh.of(layout, jax.devices())
+    checkpoint, mesh = Checkpoint(folder), DeviceMesh.of(layout, jax.devices())
     weights = [w for w in weights_of(checkpoint.model) if w.names[0].startswith(prefix)]
     before = psutil.Process().io_counters().read_chars
     arrays = read_arrays(weights, checkpoint.tensors, mesh, lambda _: None)
@@ -92,10 +92,14 @@ def main(slice_folder: Path, scratch: Path) -> None:
         measure(
             f"converting a layer of {experts} experts", converting, folder, scratch / "converted"
         )
-    measure("loading the slice at -tp 8", loading, slice_folder, Layout(tensor=8), "")
+    measure("loading the slice at -tp 8", loading, slice_folder, ParallelConfig(tensor=8), "")
     write_random_checkpoint(RELEASE, sparse := scratch / "release", sparse=True)
     measure(
-        "loading the release's last layer at -tp 8", loading, sparse, Layout(tensor=8), "layers.39."
+        "loading the release's last layer at -tp 8",
+        loading,
+        sparse,
+        ParallelConfig(tensor=8),
+        "layers.39.",
     )
 
 

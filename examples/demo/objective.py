@@ -12,15 +12,15 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from flashjax.cache.layout import WINDOW_FORMAT
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
-from flashjax.model.dense_context import WholeContext
+from flashjax.model.dense_context import DenseContext
 from flashjax.model.transformer import Transformer
 from flashjax.model.vision import Tower, span_vectors
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend
-from pallas_kernels.norm_rope_store.types import Rows
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
-from sharding.parallel_config import Layout
+from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
+from sharding.parallel_config import ParallelConfig
 
 
 class Losses(NamedTuple):
@@ -34,17 +34,19 @@ class Losses(NamedTuple):
 
 def losses(model: Transformer, row: Any, dense: Bool[Array, ""]) -> Losses:
     """While `dense`, attention ignores the selection, which gives the indexer more to learn."""
-    config, backend = model.config, model.numerics.backend
+    config, backend = model.config, model.execution.backend
     context: Any = _PackedContext(backend, True, len(row.ids), row=row, dense=dense)
     carry = stages.embed(model.embed.weight[...], row.ids, config, jnp.float32)
     vectors = jax.vmap(span_vectors, (None, 0, 0, None))(
         Tower.of(model), row.patches, row.layouts, backend
     )
     pasted = vectors.reshape(-1, 1, config.hidden_size)[row.image_rows]
-    carry = carry._replace(stream=jnp.where(context.in_image[:, None, None], pasted, carry.stream))
+    carry = carry._replace(
+        residual=jnp.where(context.in_image[:, None, None], pasted, carry.residual)
+    )
     for run, modules, layer in model.stages():
         lookup = None
-        if run is stages.recall:
+        if run is stages.engram:
             lookup = row.engram_rows[:, config.engram_layer_ids.index(layer)]
         carry = run(modules, carry, context, lookup)
 
@@ -59,7 +61,7 @@ def losses(model: Transformer, row: Any, dense: Bool[Array, ""]) -> Losses:
 
 
 @dataclasses.dataclass
-class _PackedContext(WholeContext):
+class _PackedContext(DenseContext):
     """Keeps a row's conversations apart, and teaches each indexer what attention looked at."""
 
     row: Any = None
@@ -76,7 +78,7 @@ class _PackedContext(WholeContext):
     def in_image(self) -> Bool[Array, " tokens"]:
         return self.row.image_rows >= 0
 
-    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
+    def write_groups(self, kv: NormRopeInput, keys: NormRopeInput, ratio: int) -> None:
         super().write_groups(kv, keys, ratio)
         self.visible = super().sees_groups(ratio) & self._together[:, ::ratio]
         self.guesses = ()
@@ -118,18 +120,24 @@ class _DraftContext:
     in_image: Bool[Array, " drafts"]
     seen: Bool[Array, "anchors window"]
     window: Any = None
-    mesh: Layout = dataclasses.field(default_factory=Layout)
+    parallel: ParallelConfig = dataclasses.field(default_factory=ParallelConfig)
 
     def attend(
-        self, queries: Deferred, turn: Turn, kv: Rows, groups: None, sink: Array, window: int
+        self,
+        queries: SplitKPartials,
+        rope: RopeCosSin,
+        kv: NormRopeInput,
+        groups: None,
+        sink: Array,
+        window: int,
     ) -> Float[Array, "drafts heads width"]:
         own = kv.value().reshape(len(self.seen), -1, queries.shape[2])
         rows = WINDOW_FORMAT.round(jnp.concatenate([self.window, own], 1))
         seen = jnp.pad(self.seen, ((0, 0), (0, own.shape[1])), constant_values=True)
-        by_block = turn(queries.value()).reshape(*own.shape[:2], *queries.shape[1:])
+        by_block = rope(queries.value()).reshape(*own.shape[:2], *queries.shape[1:])
         scores = jnp.einsum("abhd,ard->abhr", by_block, rows) * queries.shape[2] ** -0.5
         weights = softmax_with_sink(scores, seen[:, None], sink)
-        return turn.back(jnp.einsum("abhr,ard->abhd", weights, rows).reshape(queries.shape))
+        return rope.inverse(jnp.einsum("abhr,ard->abhd", weights, rows).reshape(queries.shape))
 
 
 def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float32[Array, ""]:
@@ -140,7 +148,9 @@ def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float3
     seen = behind >= row.chat[anchors]
     context: Any = _DraftContext(main.backend, positions, positions >= 0, positions < 0, seen)
 
-    summary = dspark.summarize((drafter.main_proj, drafter.main_norm), carry, main, None).output
+    summary = dspark.project_aux_hidden(
+        (drafter.main_proj, drafter.main_norm), carry, main, None
+    ).output
     first = row.ids[anchors + 1]
     inputs = jnp.where(ahead == 0, first, config.dspark_noise_token_id).reshape(-1)
     carry = stages.embed(model.embed.weight[...], inputs, config, jnp.float32)

@@ -35,8 +35,8 @@ class Row(NamedTuple):
 
 class RowMaker:
     def __init__(self, model: Transformer) -> None:
-        assert model.origin is not None
-        self._config, self._tokenizer = model.config, model.origin.tokenizer
+        assert model.assets is not None
+        self._config, self._tokenizer = model.config, model.assets.tokenizer
         self._template = ChatTemplate(self._tokenizer, self._config.image_token_id)
         self._hasher = NgramHasher.of(self._config, self._tokenizer)
         self._images = ImageEncoder(model)

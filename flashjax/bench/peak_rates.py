@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.planning.flops import Work
 from flashjax.runtime.device import free_device_memory
 from flashjax.runtime.xla_options import compiler_options
-from pallas_kernels.backend import contract
-from pallas_kernels.matmul import dense_product
+from pallas_kernels.backend import einsum_f32
+from pallas_kernels.matmul import matmul
 
 _PASSES, _SECONDS = 5, 0.4  # The least of each, so that a pass may find the machine quiet.
 _ROW = 4096  # Of the array that is read.
@@ -24,7 +24,7 @@ _LEAST_CACHE = 2**25
 _GPU_CACHE = 2**28  # The largest of today's; JAX does not say.
 
 
-class Ceilings(NamedTuple):
+class PeakRates(NamedTuple):
     bytes_per_s: float
     flops_per_s: float
 
@@ -37,10 +37,10 @@ class Ceilings(NamedTuple):
         return "memory" if reads else "compute"
 
 
-def measure_ceilings(numerics: Numerics) -> Ceilings:
+def measure_peak_rates(execution: ExecutionConfig) -> PeakRates:
     """One device's, times the GPUs of the mesh. CPU devices all share the same cores."""
-    devices = 1 if numerics.backend.on_cpu else numerics.mesh.size
-    return Ceilings(devices * _read_rate(numerics), devices * _matrix_rate(numerics))
+    devices = 1 if execution.backend.on_cpu else execution.mesh.size
+    return PeakRates(devices * _read_rate(execution), devices * _matrix_rate(execution))
 
 
 def cache_bytes(on_cpu: bool) -> int:
@@ -57,9 +57,9 @@ def cache_bytes(on_cpu: bool) -> int:
     return max(sum(sizes.values()), _LEAST_CACHE)
 
 
-def _read_rate(numerics: Numerics) -> float:
+def _read_rate(execution: ExecutionConfig) -> float:
     """The best of several ways to read, since any one of them may be held up by its arithmetic."""
-    backend = numerics.backend
+    backend = execution.backend
     size = min(16 * cache_bytes(backend.on_cpu), 2**32, free_device_memory() // 4)
     data, row = jnp.ones((size // (4 * _ROW), _ROW), jnp.float32), jnp.ones(_ROW, jnp.float32)
     options = compiler_options(backend)
@@ -74,15 +74,15 @@ def _read_rate(numerics: Numerics) -> float:
     return data.nbytes / seconds
 
 
-def _matrix_rate(numerics: Numerics) -> float:
+def _matrix_rate(execution: ExecutionConfig) -> float:
     """The better of XLA's plain product and the kernels' own, which may use a narrower type."""
-    backend = numerics.backend
+    backend = execution.backend
     side, options = 2048 if backend.on_cpu else 8192, compiler_options(backend)
     # Random values, because a GPU draws less power for zeros and then clocks higher.
     values = np.random.default_rng(0).standard_normal((side, side), np.float32)
-    x, weight = jnp.asarray(values, numerics.dtype), jnp.asarray(values, jnp.bfloat16)
-    plain = jax.jit(lambda a, b: contract("ij,jk->ik", a, b), compiler_options=options)
-    own = jax.jit(lambda a, b: dense_product(a[:, None], b, backend), compiler_options=options)
+    x, weight = jnp.asarray(values, execution.dtype), jnp.asarray(values, jnp.bfloat16)
+    plain = jax.jit(lambda a, b: einsum_f32("ij,jk->ik", a, b), compiler_options=options)
+    own = jax.jit(lambda a, b: matmul(a[:, None], b, backend), compiler_options=options)
     return 2 * side**3 / min(_fastest(lambda: plain(x, x)), _fastest(lambda: own(x, weight)))
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import jax
 
-from flashjax.bench.load.metrics import Row, Timeline, peak_concurrency
-from flashjax.bench.peak_rates import Ceilings, measure_ceilings
+from flashjax.bench.load.metrics import RequestResult, Row, peak_concurrency
+from flashjax.bench.peak_rates import PeakRates, measure_peak_rates
 from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.source import CONFIG, Source
 from flashjax.config import RELEASE, ModelConfig
-from flashjax.model.transformer import Numerics, Transformer
+from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.options import Options
 from flashjax.planning.flops import ModelWork, Work
 from flashjax.runtime.device import make_mesh, start_jax
@@ -28,7 +28,7 @@ def abstract_model(name: str | None, options: Options) -> Transformer:
     if dtype == "auto":
         dtype = "float32" if backend.on_cpu else "bfloat16"
     packed = options.kv_cache_dtype == "packed"
-    return Transformer(config, Numerics(dtype, packed, backend, make_mesh(options)))
+    return Transformer(config, ExecutionConfig(dtype, packed, backend, make_mesh(options)))
 
 
 def share_the_gpu() -> None:
@@ -36,38 +36,40 @@ def share_the_gpu() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def machine_facts(numerics: Numerics, ceilings: Ceilings) -> Row:
+def machine_facts(execution: ExecutionConfig, peaks: PeakRates) -> Row:
     return {
         "device": jax.local_devices()[0].device_kind,
-        "devices": numerics.mesh.size,
+        "devices": execution.mesh.size,
         "jax": jax.__version__,
-        "dtype": numerics.dtype,
-        "ceilings": ceilings._asdict(),
+        "dtype": execution.dtype,
+        "ceilings": peaks._asdict(),
     }
 
 
 class Roofline:
-    def __init__(self, model: Transformer, options: Options, known: Ceilings | None = None) -> None:
+    def __init__(
+        self, model: Transformer, options: Options, known: PeakRates | None = None
+    ) -> None:
         """Unless the ceilings are known, this should come before the weights fill the memory."""
         self.work = ModelWork(model, options.decoder_replay)
-        self.ceilings = known or measure_ceilings(model.numerics)
-        self.facts = machine_facts(model.numerics, self.ceilings)
+        self.peaks = known or measure_peak_rates(model.execution)
+        self.facts = machine_facts(model.execution, self.peaks)
 
     def beside(self, work: Work, tokens: float, rate: float) -> Row:
         """For some tokens that need this work, and came at this rate."""
-        best = tokens / self.ceilings.seconds(work)
-        return {"tokens_per_s": best, "share": rate / best, "bound": self.ceilings.bound(work)}
+        best = tokens / self.peaks.seconds(work)
+        return {"tokens_per_s": best, "share": rate / best, "bound": self.peaks.bound(work)}
 
-    def beside_load(self, timelines: Sequence[Timeline], rate: float) -> Row | None:
+    def beside_load(self, results: Sequence[RequestResult], rate: float) -> Row | None:
         """For the rate of output tokens, had every step been as full as the run's busiest moment.
 
         A prompt can ride on the reads of decoding steps, so only its arithmetic is added.
         """
-        if not (answered := [timeline for timeline in timelines if not timeline.error]):
+        if not (answered := [result for result in results if not result.error]):
             return None
-        tokens = sum(timeline.output_tokens for timeline in answered)
-        turns = [len(timeline.deliveries) - 1 for timeline in answered]
-        steps = max(sum(turns) / max(peak_concurrency(answered), 1), *turns)
+        tokens = sum(result.output_tokens for result in answered)
+        steps_of_each = [len(result.deliveries) - 1 for result in answered]
+        steps = max(sum(steps_of_each) / max(peak_concurrency(answered), 1), *steps_of_each)
         decode = self.work.decode(tokens - len(answered), steps)
         prefill = self.work.prefill((t.prompt_tokens, t.cached_tokens) for t in answered)
         work = Work(max(decode.bytes, prefill.bytes), decode.flops + prefill.flops)

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-type Settings = dict[str, int]
+type Candidate = dict[str, int]
 
 _MARGIN = 1.03  # A smaller gain is taken for noise.
 
 
 class Score(NamedTuple):
     goodput: float
-    strain: float  # The median request's worst latency, as a multiple of its target.
+    slo_ratio: float  # The median request's worst latency, as a multiple of its target.
 
     def beats(self, other: "Score") -> bool:
         """While no request is good, coming closer counts."""
         if self.goodput or other.goodput:
             return self.goodput > other.goodput * _MARGIN
-        return self.strain * _MARGIN < other.strain
+        return self.slo_ratio * _MARGIN < other.slo_ratio
 
 
 class Unordered(list[int]):
@@ -30,16 +30,16 @@ def ladder(start: int, least: int, most: int) -> list[int]:
     return sorted({start, *(value for value in (*doubled, *halved) if least <= value <= most)})
 
 
-def climb(
-    axes: Mapping[str, Sequence[int]], start: Settings, trial: Callable[[Settings], Score]
-) -> Settings:
+def coordinate_search(
+    axes: Mapping[str, Sequence[int]], start: Candidate, trial: Callable[[Candidate], Score]
+) -> Candidate:
     """Walk along one axis at a time while that pays, until no neighbour is better.
 
     No settings are tried twice.
     """
     scores: dict[tuple[int, ...], Score] = {}
 
-    def score(settings: Settings) -> Score:
+    def score(settings: Candidate) -> Score:
         if (key := tuple(settings.values())) not in scores:
             scores[key] = trial(settings)
         return scores[key]

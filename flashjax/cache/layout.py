@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
 from flashjax.config import ModelConfig
-from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, RowFormat, Stored
+from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, MaybeQuantized, RowFormat
 
 WINDOW_FORMAT, COMPRESSED_FORMAT, INDEX_FORMAT = FP8_ROWS, FP4_16, MXFP4
 
@@ -22,8 +22,8 @@ WINDOW_FORMAT, COMPRESSED_FORMAT, INDEX_FORMAT = FP8_ROWS, FP4_16, MXFP4
 class Pages(NamedTuple):
     """One KV source's share of every page, each array [ranks, pages, groups in a page, width]."""
 
-    kv: Stored
-    index_keys: Stored
+    kv: MaybeQuantized
+    index_keys: MaybeQuantized
 
 
 class Cache(NamedTuple):
@@ -31,7 +31,7 @@ class Cache(NamedTuple):
 
     page_table: Int32[Array, "ranks slots pages"]
     pages: dict[int, Pages]
-    windows: dict[int, Stored]  # [ranks, slots, ring, width]
+    windows: dict[int, MaybeQuantized]  # [ranks, slots, ring, width]
     open_groups: dict[int, Float32[Array, "ranks slots ring 2*width"]]  # Values, then gates.
 
 
@@ -79,7 +79,7 @@ class CacheLayout:
         )
         return Cache(table, pages, windows, open_groups)
 
-    def abstract_snapshots(self) -> dict[int, Stored]:
+    def abstract_snapshots(self) -> dict[int, MaybeQuantized]:
         """Like the windows, but [ranks, snapshots, window, width]."""
         shape = (self.ranks, self.num_snapshots, self.config.sliding_window)
         return jax.tree.map(
@@ -87,7 +87,7 @@ class CacheLayout:
             self.abstract().windows,
         )
 
-    def abstract_window(self) -> tuple[dict[int, Any], dict[int, Stored]]:
+    def abstract_window(self) -> tuple[dict[int, Any], dict[int, MaybeQuantized]]:
         """The rows of a slot's open groups and windows that a sequence needs to go on."""
         cache, config = self.abstract(), self.config
 

@@ -46,7 +46,7 @@ class PagePool:
         self._holders.update(pages)
         return pages
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache_page(self, page: int, key: bytes) -> None:
         if key not in self._page_of:  # Otherwise another request computed the same page first.
             self._page_of[key], self._key_of[page] = page, key
 

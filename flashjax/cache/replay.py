@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from flashjax.config import ModelConfig
 
 
-class Route(NamedTuple):
+class ReplayPlan(NamedTuple):
     """A request's way through the two halves, fixed when it is admitted."""
 
     start: int = 0  # The first position that the encoder runs.
@@ -21,7 +21,7 @@ class Route(NamedTuple):
     shared: int = 0  # Pages before this position are read and not written.
 
 
-class Hit(NamedTuple):
+class PrefixHit(NamedTuple):
     """How much of a sequence is cached."""
 
     pages_end: int = 0
@@ -33,7 +33,7 @@ class Replay(NamedTuple):
     config: ModelConfig
     mode: Literal["exact", "bounded", "off"]
 
-    def route(self, length: int, exact_from: int, hit: Hit) -> Route:
+    def route(self, length: int, exact_from: int, hit: PrefixHit) -> ReplayPlan:
         """For `length` known tokens, so that every window is right from `exact_from` on."""
         config = self.config
         start, encoder_start, decoder_start = hit.windows_end, 0, hit.decoder_start
@@ -47,7 +47,9 @@ class Replay(NamedTuple):
         }[self.mode]
         if decoder_from > start:
             decoder_start = decoder_from
-        return Route(start, max(decoder_from, start), encoder_start, decoder_start, hit.pages_end)
+        return ReplayPlan(
+            start, max(decoder_from, start), encoder_start, decoder_start, hit.pages_end
+        )
 
     def _reach(self, layers: int) -> int:
         return layers * (self.config.sliding_window - 1) + 1

@@ -28,7 +28,7 @@ class Window(NamedTuple):
     rows: Bytes  # The half-filled groups, each layer's window, and last the drafter's.
 
 
-class State(NamedTuple):
+class HostKV(NamedTuple):
     pages: Sequence[Bytes] = ()  # Each has every KV source's rows and then its index keys.
     window: Window | None = None
 
@@ -41,25 +41,25 @@ class Unreadable(ValueError):
     """These bytes are not the state that was asked for."""
 
 
-def subject_of(identity: bytes, name: bytes) -> bytes:
-    return hashlib.sha256(identity + name).digest()
+def content_tag(fingerprint: bytes, name: bytes) -> bytes:
+    return hashlib.sha256(fingerprint + name).digest()
 
 
-def encode(state: State, subject: bytes) -> Bytes:
+def encode(state: HostKV, tag: bytes) -> Bytes:
     pages, window = state.pages, state.window or Window(0, 0, np.empty(0, np.uint8))
     sizes = len(pages), len(pages[0]) if len(pages) else 0, *window[:2], len(window.rows)
-    header = np.frombuffer(_HEADER.pack(_MAGIC, FORMAT_VERSION, subject, *sizes), np.uint8)
+    header = np.frombuffer(_HEADER.pack(_MAGIC, FORMAT_VERSION, tag, *sizes), np.uint8)
     data = _aligned(_HEADER.size + state.size + _CHECKSUM_BYTES)
     np.concatenate([header, *pages, window.rows], out=data[:-_CHECKSUM_BYTES])
     data[-_CHECKSUM_BYTES:] = list(_checksum(data))
     return data
 
 
-def decode(data: Bytes, subject: bytes) -> State:
+def decode(data: Bytes, tag: bytes) -> HostKV:
     """The state's arrays are views of `data`."""
     if len(data) < _HEADER.size + _CHECKSUM_BYTES:
         raise Unreadable("it is cut off")
-    magic, version, its_subject, count, page_bytes, end, decoder_start, window_bytes = (
+    magic, version, its_tag, count, page_bytes, end, decoder_start, window_bytes = (
         _HEADER.unpack_from(data.data)
     )
     if (magic, version) != (_MAGIC, FORMAT_VERSION):
@@ -69,11 +69,11 @@ def decode(data: Bytes, subject: bytes) -> State:
         raise Unreadable("it has the wrong length")
     if _checksum(data) != data[-_CHECKSUM_BYTES:].tobytes():
         raise Unreadable("its checksum is wrong")
-    if its_subject != subject:
+    if its_tag != tag:
         raise Unreadable("it is of another model or other tokens")
     pages, rows = np.split(body, [count * page_bytes])
     window = Window(end, decoder_start, rows) if window_bytes else None
-    return State(list(pages.reshape(count, page_bytes)), window)
+    return HostKV(list(pages.reshape(count, page_bytes)), window)
 
 
 def _aligned(size: int) -> Bytes:

@@ -18,7 +18,7 @@ _PIECE = 2**24  # Part of the hash's definition.
 _WORTH_REMEMBERING = 2**28
 
 
-def checkpoint_identity(folder: Path) -> bytes:
+def checkpoint_fingerprint(folder: Path) -> bytes:
     config, tokenizer = (json.loads((folder / name).read_bytes()) for name in (CONFIG, TOKENIZER))
     text = json.dumps([config, tokenizer], sort_keys=True)
     if not config["text_config"].get("rope_scaling") and "yarn" in json.dumps(config):

@@ -112,16 +112,16 @@ class Repository:
         except FlashjaxError:
             raise
         except Exception as error:  # HTTP, connection and disk errors have no common base.
-            cure = "check the name, the connection and `hf auth login`"
+            fix = "check the name, the connection and `hf auth login`"
             if isinstance(error, errors.RevisionNotFoundError):
-                cure = f"check the revision, {self._revision!r}"
+                fix = f"check the revision, {self._revision!r}"
             elif constants.HF_HUB_OFFLINE:
-                cure = "check the name and the revision, or unset HF_HUB_OFFLINE"
+                fix = "check the name and the revision, or unset HF_HUB_OFFLINE"
             elif any(sign in str(error) for sign in ("No space left", "quota exceeded")):
-                cure = f"make room in {constants.HF_HUB_CACHE}, or set HF_HOME to a larger disk"
+                fix = f"make room in {constants.HF_HUB_CACHE}, or set HF_HOME to a larger disk"
             raise FlashjaxError(
                 f"{self.name} is not a folder, and fetching it from the Hub failed "
-                f"({first_line(error)}); {cure}"
+                f"({first_line(error)}); {fix}"
             ) from error
 
 

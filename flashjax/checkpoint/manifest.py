@@ -32,7 +32,7 @@ class Weight(NamedTuple):
 
     @property
     def is_stack(self) -> bool:
-        return self.variable.declaration.axes[0] == "experts"
+        return self.variable.weight_spec.axes[0] == "experts"
 
 
 def weights_of(model: Transformer) -> Iterator[Weight]:
@@ -49,13 +49,13 @@ def weights_of(model: Transformer) -> Iterator[Weight]:
         name = ".".join(map(str, path))
         for pattern, replacement in renames.items():
             name = re.sub(pattern, replacement, name)
-        array, declaration = variable.get_value(), variable.declaration
+        array, weight_spec = variable.get_value(), variable.weight_spec
         *shape, last = array.shape
-        shape.append(last * array.dtype.itemsize // ITEM_SIZES[declaration.stored])
+        shape.append(last * array.dtype.itemsize // ITEM_SIZES[weight_spec.stored])
         names = [name]
-        if declaration.axes[0] == "experts":
+        if weight_spec.axes[0] == "experts":
             names = [name.replace(".experts.", f".experts.{e}.") for e in range(shape.pop(0))]
-        yield Weight(variable, names, TensorSpec(declaration.stored, tuple(shape)))
+        yield Weight(variable, names, TensorSpec(weight_spec.stored, tuple(shape)))
 
 
 def tensor_specs(model: Transformer) -> dict[str, TensorSpec]:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from flashjax.checkpoint.safetensors_format import Tensor, damaged
+from flashjax.checkpoint.safetensors_format import Tensor, corrupt_file_error
 
 _ROW = 2**21  # A huge page: a file that starts on one can be mapped by them.
 _MAP_FIXED = 0x10
@@ -37,7 +37,7 @@ class MappedFiles:
                 with path.open("rb") as file:
                     _map_at(whole[self._first_row[path]].ctypes.data, size, file.fileno())
             except OSError as error:
-                raise damaged(path, f"cannot be mapped into memory ({error})") from error
+                raise corrupt_file_error(path, f"cannot be mapped into memory ({error})") from error
         self._bytes = whole.reshape(-1)
         self.array = jax.device_put(whole, may_alias=True)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Integer, UInt8
 
 from flashjax.checkpoint.config_file import read_json
-from flashjax.checkpoint.safetensors_format import Tensor, TensorSpec, damaged
+from flashjax.checkpoint.safetensors_format import Tensor, TensorSpec, corrupt_file_error
 from flashjax.errors import FlashjaxError
 
 FORMAT_VERSION = 1
@@ -111,7 +111,7 @@ def read_arrays(folder: Path) -> dict[str, ArrayEntry]:
             return entries
     except (KeyError, TypeError, AttributeError, ZeroDivisionError):
         pass
-    raise damaged(folder / MANIFEST, "is damaged")
+    raise corrupt_file_error(folder / MANIFEST, "is damaged")
 
 
 def read_tensors(folder: Path) -> dict[str, ChunkedTensor]:
@@ -121,7 +121,7 @@ def read_tensors(folder: Path) -> dict[str, ChunkedTensor]:
         array = folder / WEIGHTS / name
         for path in (entry.chunk_path(array, index) for index in range(entry.chunks)):
             if not path.is_file() or path.stat().st_size != entry.chunk_bytes:
-                raise damaged(path, "is missing or cut off")
+                raise corrupt_file_error(path, "is missing or cut off")
         for index, tensor in enumerate(entry.tensor_names(name)):
             tensors[tensor] = ChunkedTensor(array, entry, index * entry.spec.size)
     return tensors

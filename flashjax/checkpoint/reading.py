@@ -15,7 +15,7 @@ from jaxtyping import UInt8
 from flashjax.checkpoint.manifest import Weight
 from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.runtime import device
-from sharding.mesh import Mesh
+from sharding.mesh import DeviceMesh
 
 type Advance = Callable[[int], None]
 
@@ -52,12 +52,12 @@ class _Reading(NamedTuple):
         return self.buffers
 
 
-def bytes_to_read(weights: Sequence[Weight], mesh: Mesh) -> int:
+def bytes_to_read(weights: Sequence[Weight], mesh: DeviceMesh) -> int:
     return sum(shard.size for w in weights for batch in _batches(w, mesh) for shard in batch)
 
 
 def read_arrays(
-    weights: Sequence[Weight], tensors: Mapping[str, AnyTensor], mesh: Mesh, advance: Advance
+    weights: Sequence[Weight], tensors: Mapping[str, AnyTensor], mesh: DeviceMesh, advance: Advance
 ) -> list[jax.Array]:
     """This host's shards of each weight."""
     waiting = deque((i, batch) for i, w in enumerate(weights) for batch in _batches(w, mesh))
@@ -107,10 +107,10 @@ def _size(batch: _Batch) -> int:
     return sum(shard.size for shard in batch)
 
 
-def _batches(weight: Weight, mesh: Mesh) -> list[_Batch]:
+def _batches(weight: Weight, mesh: DeviceMesh) -> list[_Batch]:
     """An expert is read whole. Any other tensor is read by rows, as a table would fill the host."""
-    abstract, axes = weight.variable.get_value(), weight.variable.declaration.axes
-    shape, itemsize = mesh.padded_shape(abstract.shape, axes), abstract.dtype.itemsize
+    abstract, axes = weight.variable.get_value(), weight.variable.weight_spec.axes
+    shape, itemsize = mesh.parallel.padded_shape(abstract.shape, axes), abstract.dtype.itemsize
     indices = {None: [slice(None)] * len(shape)}
     if mesh.devices:
         indices = mesh.sharding(mesh.spec(axes)).addressable_devices_indices_map(shape)
@@ -162,9 +162,11 @@ def _aligned_zeros(shard: _Shard) -> UInt8[np.ndarray, "tensors rows columns"]:
     return flat[-flat.ctypes.data % _ALIGNMENT :][: shard.size].reshape(tuple(map(len, shard)))
 
 
-def _upload(weight: Weight, batch: _Batch, buffers: list[np.ndarray], mesh: Mesh) -> list[Any]:
+def _upload(
+    weight: Weight, batch: _Batch, buffers: list[np.ndarray], mesh: DeviceMesh
+) -> list[Any]:
     abstract = weight.variable.get_value()
-    shape = mesh.shard_shape(abstract.shape, weight.variable.declaration.axes)
+    shape = mesh.parallel.shard_shape(abstract.shape, weight.variable.weight_spec.axes)
     return [
         jax.device_put(buffer.view(abstract.dtype).reshape(shape), holder)
         for buffer, holders in zip(buffers, batch.values(), strict=True)
@@ -172,9 +174,9 @@ def _upload(weight: Weight, batch: _Batch, buffers: list[np.ndarray], mesh: Mesh
     ]
 
 
-def _whole(weight: Weight, shards: list[jax.Array], mesh: Mesh) -> jax.Array:
+def _whole(weight: Weight, shards: list[jax.Array], mesh: DeviceMesh) -> jax.Array:
     if mesh.devices is None:
         return shards[0]
-    axes = weight.variable.declaration.axes
-    shape = mesh.padded_shape(weight.variable.get_value().shape, axes)
+    axes = weight.variable.weight_spec.axes
+    shape = mesh.parallel.padded_shape(weight.variable.get_value().shape, axes)
     return jax.make_array_from_single_device_arrays(shape, mesh.sharding(mesh.spec(axes)), shards)

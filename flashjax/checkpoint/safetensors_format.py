@@ -43,7 +43,7 @@ class Tensor(NamedTuple):
             file.seek(self.start + offset)
             while len(buffer):
                 if not (count := file.readinto(buffer.data)):
-                    raise damaged(self.path, "was cut off while it was being read")
+                    raise corrupt_file_error(self.path, "was cut off while it was being read")
                 buffer = buffer[count:]
 
     def mapped_rows(self) -> Any:
@@ -90,7 +90,9 @@ def read_index(folder: Path) -> dict[str, str]:
     weight_map: Any = read_json(folder / INDEX).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise damaged(folder / INDEX, "has no weight_map from tensors to files in its folder")
+        raise corrupt_file_error(
+            folder / INDEX, "has no weight_map from tensors to files in its folder"
+        )
     return weight_map
 
 
@@ -112,12 +114,12 @@ def read_header(path: Path) -> dict[str, Tensor]:
         with path.open("rb") as file:
             size, length = path.stat().st_size, int.from_bytes(file.read(8), "little")
             if length > _MAX_HEADER or 8 + length > size:
-                raise damaged(path, "is cut off, or is not a safetensors file")
+                raise corrupt_file_error(path, "is cut off, or is not a safetensors file")
             header = file.read(length)
     except FileNotFoundError:
-        raise damaged(path, "is missing") from None
+        raise corrupt_file_error(path, "is missing") from None
     except OSError as error:
-        raise damaged(path, f"cannot be read ({first_line(error)})") from error
+        raise corrupt_file_error(path, f"cannot be read ({first_line(error)})") from error
     try:
         tensors = {
             name: Tensor(
@@ -135,12 +137,12 @@ def read_header(path: Path) -> dict[str, Tensor]:
             if not sized or tensor.start < 8 + length:
                 raise ValueError(tensor)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(path, "has a damaged header") from error
+        raise corrupt_file_error(path, "has a damaged header") from error
     if (needed := max((tensor.end for tensor in tensors.values()), default=0)) > size:
-        raise damaged(path, f"is cut off at {size:,} of {needed:,} bytes")
+        raise corrupt_file_error(path, f"is cut off at {size:,} of {needed:,} bytes")
     return tensors
 
 
-def damaged(path: Path, fault: str) -> FlashjaxError:
+def corrupt_file_error(path: Path, fault: str) -> FlashjaxError:
     kind = "shard" if path.suffix == ".safetensors" else "file"
     return FlashjaxError(f"the {kind} {path} {fault}; download or copy it again")

@@ -19,7 +19,7 @@ _TABLE_ROWS = 2**18  # Written at a time.
 
 
 def save_module(module: Transformer, folder: str | os.PathLike[str]) -> None:
-    assert module.origin is not None
+    assert module.assets is not None
     for path, weight in nnx.to_flat_state(nnx.state(module, nnx.Param)):
         # Packing would turn it into an ordinary number.
         if not jnp.isfinite(weight[...]).all():
@@ -50,4 +50,4 @@ def save_module(module: Transformer, folder: str | os.PathLike[str]) -> None:
         yield np.ascontiguousarray(array[index] if weight.is_stack else array).reshape(-1)
 
     specs = tensor_specs(Transformer(module.config))
-    write_checkpoint(Path(folder).expanduser(), specs, pieces, module.origin.files)
+    write_checkpoint(Path(folder).expanduser(), specs, pieces, module.assets.files)

@@ -17,7 +17,7 @@ from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.model.moe import ExpertsInFiles, MoE, RoutedExperts
 from flashjax.model.transformer import Transformer
 from flashjax.utils.log import progress
-from pallas_kernels.formats import Packed
+from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.moe.types import MappedExperts
 
 type EngramPlace = Literal["device", "host", "disk"]
@@ -30,9 +30,9 @@ class EngramTable:
     data: UInt8[np.ndarray, "rows width"]
     scale: UInt8[np.ndarray, "rows blocks"]
 
-    def __call__(self, ids: Integer[np.ndarray, "*shape"]) -> Packed:
+    def __call__(self, ids: Integer[np.ndarray, "*shape"]) -> QuantizedArray:
         rows: Any = (array[np.asarray(ids)] for array in (self.data, self.scale))
-        return Packed(*rows)
+        return QuantizedArray(*rows)
 
 
 def read_weights(
@@ -44,7 +44,7 @@ def read_weights(
         del model.layers[layer].engram.embed
         name = f"layers.{layer}.engram.embed"
         off_device[layer] = f"{name}.weight", f"{name}.scale"
-    weights, mesh = list(weights_of(model)), model.numerics.mesh
+    weights, mesh = list(weights_of(model)), model.execution.mesh
     total = bytes_to_read(weights, mesh)
     if engram == "host":
         total += sum(tensors[name].spec.size for pair in off_device.values() for name in pair)
@@ -92,10 +92,10 @@ def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], cached: bo
 
 def spread_weights(model: Transformer) -> None:
     """Move a loaded module onto its mesh."""
-    mesh = model.numerics.mesh
+    mesh = model.execution.mesh
     for variable, _, _ in weights_of(model) if mesh.devices else ():
-        array, axes = np.asarray(variable.get_value()), variable.declaration.axes
-        if (shape := mesh.padded_shape(array.shape, axes)) != array.shape:
+        array, axes = np.asarray(variable.get_value()), variable.weight_spec.axes
+        if (shape := mesh.parallel.padded_shape(array.shape, axes)) != array.shape:
             array = np.pad(array, [(0, shape[0] - len(array)), (0, 0)])
         sharding = mesh.sharding(mesh.spec(axes))
         variable.set_value(jax.make_array_from_callback(shape, sharding, array.__getitem__))
@@ -103,8 +103,11 @@ def spread_weights(model: Transformer) -> None:
 
 def spread_abstract_weights(model: Transformer) -> None:
     """Give a model that has no weights the shapes and shardings that they would have."""
-    mesh = model.numerics.mesh
+    mesh = model.execution.mesh
     for variable, _, _ in weights_of(model):
-        array, axes = variable.get_value(), variable.declaration.axes
-        shape, sharding = mesh.padded_shape(array.shape, axes), mesh.sharding(mesh.spec(axes))
+        array, axes = variable.get_value(), variable.weight_spec.axes
+        shape, sharding = (
+            mesh.parallel.padded_shape(array.shape, axes),
+            mesh.sharding(mesh.spec(axes)),
+        )
         variable.set_value(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding))

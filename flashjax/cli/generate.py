@@ -45,7 +45,7 @@ def generate(
     if not as_json:
         _refuse_logprobs(params)
     with flashjax.LLM._after(
-        lambda llm: [llm._requests.for_reply(text, params, "a prompt") for text in prompts],
+        lambda llm: [llm._requests.process(text, params, "a prompt") for text in prompts],
         model,
         options,
     ) as llm:

@@ -88,7 +88,7 @@ def _check(model: str, options: Options, against: Path | None) -> None:
     if report.failed:  # The CPU would pass, after a download that was meant for the GPU.
         raise FlashjaxError("the GPU is not in use; mend that, or add --device cpu")
     if recording is None:  # The kernels come first, while the device's memory is still free.
-        checks.check_kernels(report, abstract.config, abstract.numerics)
+        checks.check_kernels(report, abstract.config, abstract.execution)
     with LLM._after(lambda _: None, model, options) as llm:
         print(llm)
         sees = hasattr(abstract, "vision")

@@ -11,10 +11,10 @@ from jax.profiler import TraceAnnotation
 from flashjax.cache.offload.manager import Offload
 from flashjax.engine.interrupts import uninterrupted
 from flashjax.engine.request import Request
-from flashjax.engine.runner.model_runner import Runner
-from flashjax.engine.scheduler.data_parallel import Ranks
+from flashjax.engine.runner.model_runner import ModelRunner
+from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.scheduler import Scheduler
-from flashjax.engine.scheduler.spec_decode import Speculation
+from flashjax.engine.scheduler.spec_decode import DraftPlanner
 
 _IDLE_SECONDS = 0.01
 
@@ -27,13 +27,13 @@ class Engine:
 
     def __init__(
         self,
-        scheduler: Scheduler | Ranks,
-        runner: Runner,
-        speculation: Speculation,
+        scheduler: Scheduler | DataParallelScheduler,
+        runner: ModelRunner,
+        speculation: DraftPlanner,
         offload: Offload | None = None,
     ) -> None:
         self.scheduler, self.speculation, self.offload = scheduler, speculation, offload
-        self.runner: Runner | None = runner
+        self.runner: ModelRunner | None = runner
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()
         self._released = threading.Condition()

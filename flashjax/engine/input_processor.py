@@ -8,17 +8,17 @@ from tokenizers import Tokenizer
 from flashjax.config import ModelConfig
 from flashjax.engine.request import Request
 from flashjax.errors import FlashjaxError, PromptTooLong, is_integer, require
-from flashjax.inputs.detokenizer import TextStream
+from flashjax.inputs.detokenizer import IncrementalDetokenizer
 from flashjax.inputs.grammars import ToolUse, grammar_for
 from flashjax.inputs.images import ImageSource, Span, place_images
-from flashjax.inputs.structured_output import GuideMaker
+from flashjax.inputs.structured_output import GrammarCompiler
 from flashjax.inputs.tokenizer import encode
 from flashjax.sampling_params import SamplingParams
 
 type Prompt = str | Sequence[int]
 
 
-class RequestMaker:
+class InputProcessor:
     def __init__(
         self,
         config: ModelConfig,
@@ -32,9 +32,9 @@ class RequestMaker:
         self.config, self.tokenizer, self.max_model_len = config, tokenizer, max_model_len
         self.most_tokenized = max(2 * max_model_len, 100_000)  # Longer texts are not even counted.
         self._takes_images = takes_images
-        self._guides = GuideMaker(config, tokenizer)
+        self._guides = GrammarCompiler(config, tokenizer)
 
-    def for_reply(
+    def process(
         self,
         prompt: Prompt,
         params: SamplingParams,
@@ -54,7 +54,7 @@ class RequestMaker:
         max_length = min(len(ids) + (params.max_tokens or self.max_model_len), self.max_model_len)
         requests = []
         for index in range(params.n):
-            text = TextStream(self.tokenizer, params.stop)
+            text = IncrementalDetokenizer(self.tokenizer, params.stop)
             requests.append(
                 Request(list(ids), params, max_length, ends, text, spans, guide and guide.fork())
             )
@@ -63,10 +63,10 @@ class RequestMaker:
         if block := self._block_size:
             keys = requests[0].keys_of_pages(0, len(ids) // block, block)
             for request in requests:
-                request.page_keys = list(keys)
+                request.page_hashes = list(keys)
         return requests
 
-    def for_inspection(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:
+    def process_for_capture(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:
         """A request that ends with its prompt."""
         require(is_list(images), "images", images, "a list of paths or Pillow images")
         ids, spans = self._sequence(prompt, images, "the prompt", reply_length=0)

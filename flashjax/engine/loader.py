@@ -10,7 +10,7 @@ from flax import nnx
 
 from flashjax.cache.offload.stores import writable_folder
 from flashjax.checkpoint.config_file import read_config
-from flashjax.checkpoint.fingerprint import checkpoint_identity
+from flashjax.checkpoint.fingerprint import checkpoint_fingerprint
 from flashjax.checkpoint.manifest import check_tensors, tensor_specs, weights_of
 from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source, local_folder
 from flashjax.checkpoint.tensors import is_converted
@@ -20,7 +20,7 @@ from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.kernel_check.startup import with_checked_kernels
-from flashjax.model.transformer import EngramHost, Numerics, Origin, Transformer
+from flashjax.model.transformer import CheckpointAssets, EngramHost, ExecutionConfig, Transformer
 from flashjax.options import Options
 from flashjax.planning.memory import TABLE_SHARE, tables_fit_on_device
 from flashjax.planning.placement import check_layout, footprint
@@ -29,7 +29,7 @@ from flashjax.utils.log import size_text
 from pallas_kernels.backend import Backend
 from sharding import multihost
 
-_NO_IDENTITY = (
+_NO_FINGERPRINT = (
     "a module's cache cannot leave the process, as no files vouch for its weights; "
     "save the module, and name that folder"
 )
@@ -49,19 +49,19 @@ def _adapt(model: Transformer, options: Options, backend: Backend) -> None:
     if not options.node_rank:
         _check_offloading(options)
     mesh = device.make_mesh(options)
-    model.numerics = Numerics(dtype, options.kv_cache_dtype == "packed", backend, mesh)
+    model.execution = ExecutionConfig(dtype, options.kv_cache_dtype == "packed", backend, mesh)
 
 
 def _require_sizable_cache(model: Transformer, options: Options) -> None:
-    if not (model.numerics.backend.on_cpu or options.num_pages):
-        device.require_memory_limit(model.numerics.mesh)
+    if not (model.execution.backend.on_cpu or options.num_pages):
+        device.require_memory_limit(model.execution.mesh)
 
 
 def _check_device(model: Transformer, options: Options, size: int) -> None:
     """The checks that take some time, so they come after the others."""
-    if not model.numerics.backend.on_cpu:
-        device.require_gpu_memory(model.numerics.mesh, size)
-    model.numerics = with_checked_kernels(model.config, model.numerics, options)
+    if not model.execution.backend.on_cpu:
+        device.require_gpu_memory(model.execution.mesh, size)
+    model.execution = with_checked_kernels(model.config, model.execution, options)
 
 
 def _compare_with_other_hosts(commit: str | None, config: ModelConfig, options: Options) -> None:
@@ -86,10 +86,10 @@ def _check_offloading(options: Options) -> None:
         )
 
 
-def origin_of(module: Transformer) -> Origin:
-    is_loaded = isinstance(module, Transformer) and module.origin is not None
+def assets_of(module: Transformer) -> CheckpointAssets:
+    is_loaded = isinstance(module, Transformer) and module.assets is not None
     require(is_loaded, "the module", type(module).__name__, "one that flashjax.load returned")
-    return cast(Origin, module.origin)
+    return cast(CheckpointAssets, module.assets)
 
 
 class Adopter:
@@ -99,27 +99,27 @@ class Adopter:
     """
 
     def __init__(self, module: Transformer, options: Options) -> None:
-        origin, host = origin_of(module), module.engram_host
+        assets, host = assets_of(module), module.engram_host
         require(options.engram == "auto", "engram", options.engram, "given to load, for a module")
         if options.kv_offloading_dir is not None:
-            raise FlashjaxError(_NO_IDENTITY)
-        self.config, self.tokenizer = module.config, origin.tokenizer
-        self.name, self.model = f"a module from {origin.name}", nnx.clone(module)
+            raise FlashjaxError(_NO_FINGERPRINT)
+        self.config, self.tokenizer = module.config, assets.tokenizer
+        self.name, self.model = f"a module from {assets.name}", nnx.clone(module)
         self._options = options
         _adapt(self.model, options, device.start_jax(options))
         _require_sizable_cache(self.model, options)
         self.hasher = cast(NgramHasher, host.hasher) if host else None
         self.engram = "as loaded"
         spread_weights(self.model)
-        self.free_after_loading = device.free_device_memory(self.model.numerics.mesh)
+        self.free_after_loading = device.free_device_memory(self.model.execution.mesh)
 
     def read(self, engine_bytes: int = 0) -> Transformer:
         _check_device(self.model, self._options, engine_bytes)
         return self.model
 
-    def identity(self, options: Options, block_size: int) -> Callable[[], bytes]:
+    def fingerprint(self, options: Options, block_size: int) -> Callable[[], bytes]:
         def refuse() -> bytes:
-            raise FlashjaxError(_NO_IDENTITY)
+            raise FlashjaxError(_NO_FINGERPRINT)
 
         return refuse
 
@@ -144,11 +144,11 @@ class Loader:
         _adapt(self.model, options, backend)
         if for_engine:
             _require_sizable_cache(self.model, options)
-        self._dequantize, numerics = dequantize, self.model.numerics
-        in_place = for_engine and numerics.backend.kernels == "cpp" and numerics.mesh.size == 1
+        self._dequantize, execution = dequantize, self.model.execution
+        in_place = for_engine and execution.backend.kernels == "cpp" and execution.mesh.size == 1
         self._in_place = in_place and not is_converted(self.source.folder)
         self._expert_bytes = sum(w.size for w in weights_of(self.model) if w.is_stack)
-        free = device.free_device_memory(numerics.mesh)
+        free = device.free_device_memory(execution.mesh)
         self.engram, self.free_after_loading = self._place_weights(options, free)
         self._resident = free - self.free_after_loading
 
@@ -173,38 +173,42 @@ class Loader:
         tables = read_weights(self.model, tensors, self.engram)
         if self.hasher:
             self.model.engram_host = EngramHost(self.hasher, dict(tables))
-        self.model.origin = Origin(self.source.name, self.tokenizer, self.source.small_files())
+        self.model.assets = CheckpointAssets(
+            self.source.name, self.tokenizer, self.source.small_files()
+        )
         if self._dequantize:
             self.model.dequantize()
         return self.model
 
-    def identity(self, options: Options, block_size: int) -> Callable[[], bytes]:
+    def fingerprint(self, options: Options, block_size: int) -> Callable[[], bytes]:
         """Hashes, when first called, all that two engines must share to use each other's state."""
         folder, is_bounded = self.source.folder, options.decoder_replay == "bounded"
-        settings = f"{options.kv_cache_dtype} {self.model.numerics.dtype} {block_size} {is_bounded}"
+        settings = (
+            f"{options.kv_cache_dtype} {self.model.execution.dtype} {block_size} {is_bounded}"
+        )
         return functools.cache(
-            lambda: hashlib.sha256(checkpoint_identity(folder) + settings.encode()).digest()
+            lambda: hashlib.sha256(checkpoint_fingerprint(folder) + settings.encode()).digest()
         )
 
     def _place_weights(self, options: Options, free: int) -> tuple[EngramPlace, int]:
         """Where the Engram tables go, and how much device memory that leaves."""
-        mesh, on_cpu = self.model.numerics.mesh, self.model.numerics.backend.on_cpu
-        others, shards, tables = footprint(self.model, mesh, self._dequantize)
+        mesh, on_cpu = self.model.execution.mesh, self.model.execution.backend.on_cpu
+        others, shards, tables = footprint(self.model, mesh.parallel, self._dequantize)
         others -= self._expert_bytes if self._in_place else 0
         if others > free:
-            cure = (
+            fix = (
                 "use a machine with more memory" if on_cpu else "use more GPUs: see `flashjax plan`"
             )
             if on_cpu and not self._in_place and others - self._expert_bytes <= free:
-                cure += ", or an LLM with the cpp kernels, which reads DeepSeek's files in place"
+                fix += ", or an LLM with the cpp kernels, which reads DeepSeek's files in place"
             raise FlashjaxError(
                 f"the weights that must be resident take {size_text(others)} a device, but "
-                f"{size_text(free)} of {'host' if on_cpu else 'GPU'} memory is free; {cure}"
+                f"{size_text(free)} of {'host' if on_cpu else 'GPU'} memory is free; {fix}"
                 + (", or load without dequantize" if self._dequantize else "")
             )
         sharing = mesh.size // options.nnodes if on_cpu else 0  # Devices that use host memory.
         host = (
-            multihost.least(device.free_host_memory())
+            multihost.min_over_hosts(device.free_host_memory())
             if mesh.devices
             else device.free_host_memory()
         )

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from flashjax.engine.interrupts import uninterrupted
-from flashjax.engine.request import Outcome, Request
-from flashjax.engine.runner.model_runner import Runner
-from flashjax.engine.scheduler.scheduler import Chunk
-from flashjax.engine.step import Copy, StateRead
+from flashjax.engine.request import Request, RunnerOutput
+from flashjax.engine.runner.model_runner import ModelRunner
+from flashjax.engine.scheduler.scheduler import ScheduledRequest
+from flashjax.engine.step import CacheOp, CopyToHost
 from flashjax.inputs.structured_output import Mask
 from sharding.multihost import Hosts
 
@@ -37,7 +37,7 @@ class _Masks(NamedTuple):
         return iter(self.ready)
 
 
-class LeadingRunner(Runner):
+class BroadcastingRunner(ModelRunner):
     def lead(self, hosts: Hosts) -> None:
         self._hosts, hosts.serving = hosts, True
         # By place: the list of pages, which is new at each admission, and how much has been sent.
@@ -48,21 +48,23 @@ class LeadingRunner(Runner):
             self._hosts.send(_RESET)
         super().reset()
 
-    def run(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[Outcome]:
+    def run(
+        self, chunks: Sequence[ScheduledRequest], copies: Sequence[CacheOp]
+    ) -> list[RunnerOutput]:
         # The others take the whole step once they are told of it, so this one has to as well.
         with uninterrupted():
-            shared = [c._replace(result=None) if isinstance(c, StateRead) else c for c in copies]
+            shared = [c._replace(result=None) if isinstance(c, CopyToHost) else c for c in copies]
             self._hosts.send((list(map(self._update, chunks)), shared))
             return super().run(chunks, copies)
 
-    def _update(self, chunk: Chunk) -> _Update:
+    def _update(self, chunk: ScheduledRequest) -> _Update:
         request, fresh = chunk.request, None
         place = request.rank, request.slot
         own_pages, tokens, pages = self._sent.get(place, (None, 0, 0))
         if own_pages is not request.pages:
             fresh, tokens, pages = copy.copy(request), 0, 0
             fresh.text = fresh.guide = fresh.outgoing = None
-            fresh.token_ids, fresh.pages, fresh.page_keys = [], [], []
+            fresh.token_ids, fresh.pages, fresh.page_hashes = [], [], []
             fresh.logprobs, fresh.prompt_scores = [], []
         self._sent[place] = request.pages, len(request.token_ids), len(request.pages)
         guide = None
@@ -82,7 +84,7 @@ class LeadingRunner(Runner):
         )
 
 
-def follow(runner: Runner, hosts: Hosts) -> None:
+def run_follower(runner: ModelRunner, hosts: Hosts) -> None:
     """Until the first host leaves."""
     requests: dict[tuple[int, int], Request] = {}
     while (message := hosts.receive()) is not None:
@@ -97,5 +99,5 @@ def follow(runner: Runner, hosts: Hosts) -> None:
             request.pages += update.pages
             request.prompt_scores += [{}] * (update.scored - len(request.prompt_scores))
             vars(request).update(update.fields)
-            chunks.append(Chunk(request, update.start, update.end))
+            chunks.append(ScheduledRequest(request, update.start, update.end))
         runner.run(chunks, copies)

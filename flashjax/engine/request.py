@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from flashjax.cache.replay import Route
-from flashjax.cache.serialization import State
+from flashjax.cache.replay import ReplayPlan
+from flashjax.cache.serialization import HostKV
 from flashjax.completion import FinishReason, Logprobs
 from flashjax.errors import FlashjaxError
-from flashjax.inputs.detokenizer import TextStream
+from flashjax.inputs.detokenizer import IncrementalDetokenizer
 from flashjax.inputs.images import Span
-from flashjax.inputs.structured_output import Guide
+from flashjax.inputs.structured_output import GrammarState
 from flashjax.sampling_params import SamplingParams
 from flashjax.utils.log import logger
 
@@ -27,29 +27,29 @@ NO_TOKEN = -1
 """What the sampler gives for logits that are not finite."""
 
 
-class Drafts(NamedTuple):
+class DraftTokens(NamedTuple):
     """Guesses at the next tokens."""
 
     tokens: Sequence[int] = ()
-    chances: Sequence[float] = ()  # That each is accepted, if those before it are.
+    accept_probs: Sequence[float] = ()  # That each is accepted, if those before it are.
 
-    def first(self, count: int) -> "Drafts":
-        return Drafts(self.tokens[:count], self.chances[:count])
+    def first(self, count: int) -> "DraftTokens":
+        return DraftTokens(self.tokens[:count], self.accept_probs[:count])
 
 
-class Outcome(NamedTuple):
+class RunnerOutput(NamedTuple):
     """What a step found out for one request."""
 
     tokens: Sequence[int] = ()  # The accepted drafts, and then one more.
     logprobs: Sequence[Logprobs] = ()
-    drafts: Drafts = Drafts()
+    drafts: DraftTokens = DraftTokens()
     prompt_scores: Sequence[Logprobs | np.ndarray] = ()
 
 
-class Handed(NamedTuple):
+class RemoteKV(NamedTuple):
     """A prompt's state, from another engine."""
 
-    state: State
+    state: HostKV
     cached: int  # Tokens that were not run there either.
 
 
@@ -59,23 +59,23 @@ class Request:
     params: SamplingParams
     max_length: int  # Of both together.
     end_tokens: frozenset[int] = frozenset()
-    text: TextStream | None = None
+    text: IncrementalDetokenizer | None = None
     spans: Sequence[Span] = ()
-    guide: Guide | None = None
+    guide: GrammarState | None = None
     wants_logits: bool = False  # Of every prompt token, in place of a reply.
     recording: "Recording | None" = None  # Of what the layers do, in place of a reply.
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(64))
 
     # A hand-over is of the state before the prompt's last token, which has to run for its logits.
-    outgoing: Future[State] | None = None
-    incoming: Handed | None = None
+    outgoing: Future[HostKV] | None = None
+    incoming: RemoteKV | None = None
 
     finish_reason: FinishReason | None = None
     fault: Exception | None = None  # Why the engine aborted it.
     logprobs: list[Logprobs] = dataclasses.field(default_factory=list)
     # What each prompt position predicts: its logits, or the logprobs of the next token.
     prompt_scores: list[Logprobs | np.ndarray] = dataclasses.field(default_factory=list)
-    drafts: Drafts = dataclasses.field(default_factory=Drafts)
+    drafts: DraftTokens = dataclasses.field(default_factory=DraftTokens)
     cached: int | None = None  # As found when it was first admitted.
     drafted: int = 0
     accepted: int = 0
@@ -85,9 +85,9 @@ class Request:
     pages: list[int] = dataclasses.field(default_factory=list)
     rank: int = 0
     slot: int = -1
-    route: Route = dataclasses.field(default_factory=Route)
+    route: ReplayPlan = dataclasses.field(default_factory=ReplayPlan)
     pause_at: int | None = None  # No chunk may run past this position.
-    page_keys: list[bytes] = dataclasses.field(default_factory=list)
+    page_hashes: list[bytes] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.token_ids)
@@ -131,12 +131,12 @@ class Request:
 
     def keys_of_pages(self, first: int, last: int, block: int) -> list[bytes]:
         """A page's key covers the salt, every token up to its end, and their images' pixels."""
-        keys = self.page_keys
+        keys = self.page_hashes
         for start in range(len(keys) * block, last * block, block):
-            keys.append(self.key_of(start, start + block, keys[-1] if keys else None))
+            keys.append(self.hash_tokens(start, start + block, keys[-1] if keys else None))
         return keys[first:last]
 
-    def key_of(self, start: int, end: int, before: bytes | None = None) -> bytes:
+    def hash_tokens(self, start: int, end: int, before: bytes | None = None) -> bytes:
         """Cache files are named by this, so it is part of their format."""
         salt = ascii(self.params.cache_salt).encode()
         key = hashlib.sha256(before or hashlib.sha256(salt).digest())
@@ -145,8 +145,8 @@ class Request:
             key.update(span.start.to_bytes(8) + span.digest)
         return key.digest()
 
-    def begin(self, route: Route) -> None:
-        self.route, self.computed, self.drafts = route, route.start, Drafts()
+    def begin(self, route: ReplayPlan) -> None:
+        self.route, self.computed, self.drafts = route, route.start, DraftTokens()
         if self.cached is None:
             self.cached = self.incoming.cached if self.incoming else route.start
         self.incoming = None
@@ -158,7 +158,7 @@ class Request:
         wanted = 0 if self.params.prompt_logprobs is None else self.prompt_length - 1
         return range(len(self.prompt_scores), min(end, wanted))
 
-    def advance(self, end: int, outcome: Outcome) -> None:
+    def advance(self, end: int, outcome: RunnerOutput) -> None:
         """Take in a step that ran up to position `end`. Nothing is kept after the reply stops."""
         self.computed = min(end, len(self.token_ids))
         self.drafted += end - self.computed

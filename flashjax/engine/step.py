@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from flashjax.cache.serialization import State
+from flashjax.cache.serialization import HostKV
 
 
-class WindowCopy(NamedTuple):
+class CopySnapshot(NamedTuple):
     """Between a slot's rings and a snapshot of the window that ends at `border`."""
 
     slot: int
@@ -17,30 +17,30 @@ class WindowCopy(NamedTuple):
     rank: int = 0
 
 
-class TableRow(NamedTuple):
+class SetPageTable(NamedTuple):
     slot: int
     pages: list[int]
     rank: int = 0
 
 
-class StateRead(NamedTuple):
+class CopyToHost(NamedTuple):
     """To the host: these pages, and the slot's window if that has an end."""
 
     slot: int
     pages: Sequence[int]
     window_end: int | None
     decoder_start: int
-    result: Future[State] | None
+    result: Future[HostKV] | None
     rank: int = 0
 
 
-class StateWrite(NamedTuple):
+class CopyFromHost(NamedTuple):
     """From the host, into these pages and the slot's rings."""
 
     slot: int
     pages: Sequence[int]
-    state: State
+    state: HostKV
     rank: int = 0
 
 
-type Copy = WindowCopy | TableRow | StateRead | StateWrite
+type CacheOp = CopySnapshot | SetPageTable | CopyToHost | CopyFromHost

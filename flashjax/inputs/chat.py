@@ -36,7 +36,7 @@ type Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Wishes:
+class ChatOptions:
     """How to reply. The library refuses or ignores some of this, so it is applied afterwards."""
 
     thinking: bool = True
@@ -87,7 +87,7 @@ class ChatTemplate:
         request = self.convert(
             recipe.ChatCompletionRequest, {"messages": listed_messages, "tools": loose}
         )
-        wishes = Wishes(
+        chat_options = ChatOptions(
             thinking=thinking,
             effort=reasoning_effort,
             call_required=required,
@@ -96,7 +96,7 @@ class ChatTemplate:
             schema=schema,
         )
         return self.compose(
-            request.conversation, wishes, lambda source: images[int(source.data_url[-8:])]
+            request.conversation, chat_options, lambda source: images[int(source.data_url[-8:])]
         )
 
     def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.ConversationRequest:
@@ -116,21 +116,29 @@ class ChatTemplate:
             ) from error
 
     def compose(
-        self, given: recipe.Conversation, wishes: Wishes, image_of: Callable[[Any], ImageSource]
+        self,
+        given: recipe.Conversation,
+        chat_options: ChatOptions,
+        image_of: Callable[[Any], ImageSource],
     ) -> ChatPrompt:
-        check_effort(effort := wishes.effort)
-        thinking, messages = wishes.thinking and effort != "none", _messages(given, wishes)
+        check_effort(effort := chat_options.effort)
+        thinking, messages = (
+            chat_options.thinking and effort != "none",
+            _messages(given, chat_options),
+        )
         # With thinking off, the prompt opens the block of calls. With it on, the grammar does.
-        opened = wishes.call_required and not thinking and not messages[-1].prefix
-        use = _tool_use(given.tools, wishes, opened)
+        opened = chat_options.call_required and not thinking and not messages[-1].prefix
+        use = _tool_use(given.tools, chat_options, opened)
         conversation = _conversation(
             messages,
             thinking_mode=thinking,
-            tools=[t for t in given.tools if not opened or wishes.named_tool in (None, t.name)],
+            tools=[
+                t for t in given.tools if not opened or chat_options.named_tool in (None, t.name)
+            ],
             tool_choice="required" if opened else given.tool_choice,
             reasoning_effort=_EFFORTS[effort] if isinstance(effort, str) else "high",
-            response_format="json_object" if wishes.schema == {} else "text",
-            response_schema=wishes.schema or None,
+            response_format="json_object" if chat_options.schema == {} else "text",
+            response_schema=chat_options.schema or None,
         )
         rendered = self._encoding.render_conversation(conversation)
         stages = recipe.ThinkingInitialStage
@@ -193,17 +201,23 @@ def read_tool_choice(choice: Any) -> tuple[bool, str | None]:
     return True, f"{namespace}::{name}" if namespace else name
 
 
-def _tool_use(tools: list[recipe.ToolDefinition], wishes: Wishes, opened: bool) -> ToolUse | None:
+def _tool_use(
+    tools: list[recipe.ToolDefinition], chat_options: ChatOptions, opened: bool
+) -> ToolUse | None:
     allowed = [
-        Tool(tool.name, tool.parameters, tool.name in wishes.strict_tools)
+        Tool(tool.name, tool.parameters, tool.name in chat_options.strict_tools)
         for tool in tools
-        if wishes.named_tool in (None, tool.name)
+        if chat_options.named_tool in (None, tool.name)
     ]
-    if wishes.call_required and not allowed:
-        choice = wishes.named_tool or "required"
+    if chat_options.call_required and not allowed:
+        choice = chat_options.named_tool or "required"
         wanted = "one of the tools" if tools else "auto or none, with no tools"
         require(False, "tool_choice", choice, wanted)
-    return ToolUse(allowed, wishes.call_required, opened, wishes.single_call) if allowed else None
+    return (
+        ToolUse(allowed, chat_options.call_required, opened, chat_options.single_call)
+        if allowed
+        else None
+    )
 
 
 def _conversation(messages: list[recipe.Message], **settings: Any) -> recipe.Conversation:
@@ -213,10 +227,10 @@ def _conversation(messages: list[recipe.Message], **settings: Any) -> recipe.Con
         raise FlashjaxError(f"cannot render the schema ({first_line(error)}); mend it") from error
 
 
-def _messages(conversation: recipe.Conversation, wishes: Wishes) -> list[recipe.Message]:
+def _messages(conversation: recipe.Conversation, chat_options: ChatOptions) -> list[recipe.Message]:
     require(conversation.messages, "the conversation", [], "at least one message long")
     *earlier, last = conversation.messages
-    if not wishes.continues:
+    if not chat_options.continues:
         return [*earlier, last]
     if last.role != "assistant" or last.tool_calls:
         raise FlashjaxError("only an assistant's message with no tool calls can be continued")

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """A reply's text as its tokens arrive, cut at the first stop string.
 
     With no stop string, no step has to wait for the text, so whoever reads it decodes it.
@@ -40,7 +40,7 @@ class TextStream:
         return self._text
 
     @property
-    def settled(self) -> str:
+    def stable_text(self) -> str:
         """The text that no later stop string can take back."""
         text = self.text  # Read once: another thread may be taking a step.
         for start in range(max(len(text) - self._longest_stop + 1, 0), len(text)):

@@ -22,7 +22,7 @@ type Mask = UInt32[np.ndarray, " words"]
 """A bit for each token, the first in the lowest place; set if the token is allowed."""
 
 
-class GuideMaker:
+class GrammarCompiler:
     """What the guides of one vocabulary share."""
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
@@ -35,13 +35,15 @@ class GuideMaker:
 
     def make(
         self, prompt: Sequence[int], grammar: Grammar | None, thinking_budget: int | None
-    ) -> "Guide | None":
+    ) -> "GrammarState | None":
         if grammar is None and thinking_budget is None:
             return None
         marks = (token for token in reversed(prompt) if token in (self.think, self.end_think))
         thinking = self.end_think is not None and next(marks, -1) == self.think
         matcher = self._compile(grammar.lark) if grammar else None
-        return Guide(self, matcher, bool(grammar and grammar.on_markup), thinking, thinking_budget)
+        return GrammarState(
+            self, matcher, bool(grammar and grammar.on_markup), thinking, thinking_budget
+        )
 
     def _compile(self, lark: str) -> Any:
         import llguidance
@@ -83,17 +85,22 @@ class GuideMaker:
         return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
-class Guide:
+class GrammarState:
     """One reply's progress: through its reasoning, which is free, and then through its grammar."""
 
     def __init__(
-        self, maker: GuideMaker, matcher: Any, on_markup: bool, thinking: bool, budget: int | None
+        self,
+        maker: GrammarCompiler,
+        matcher: Any,
+        on_markup: bool,
+        thinking: bool,
+        budget: int | None,
     ) -> None:
         self._maker, self._matcher = maker, matcher
         self._awaits_markup, self._thinking = on_markup, thinking
         self._thoughts_left = math.inf if budget is None else budget
 
-    def fork(self) -> "Guide":
+    def fork(self) -> "GrammarState":
         twin = copy.copy(self)
         twin._matcher = self._matcher and self._matcher.deep_copy()
         return twin

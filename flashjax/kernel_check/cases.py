@@ -17,20 +17,20 @@ from flashjax.planning.flops import Work
 from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import MXFP4, Packed, RowFormat, Stored
-from pallas_kernels.hyper_connection import seam
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Seam
+from pallas_kernels.formats import MXFP4, MaybeQuantized, QuantizedArray, RowFormat
+from pallas_kernels.hyper_connection import hyper_connection
+from pallas_kernels.hyper_connection.types import HyperConnectionOutput, HyperSettings, HyperWeights
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries, Selector
-from pallas_kernels.matmul import dense_product, dense_products
+from pallas_kernels.matmul import matmul, matmuls
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.reference import float_experts
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store import finish_rows, store_rows
-from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.split_k import SplitKPartials
 
 type Operation = Callable[[Operands, int], Case | None]
 """Makes a case for some tokens, or None if the model does not have the operation."""
@@ -38,7 +38,7 @@ type Operation = Callable[[Operands, int], Case | None]
 _PAGE_ROWS = 64
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     """One launch of a layer's."""
 
     heights: tuple[int, ...]  # Of each weight.
@@ -47,43 +47,43 @@ class _Product(NamedTuple):
     after: str | None = None  # The product whose parts it reads. If that has two, as a SwiGLU.
 
 
-def _layer_products(make: Operands) -> dict[str, _Product]:
+def _layer_matmuls(make: Operands) -> dict[str, _Matmul]:
     config, hidden = make.config, make.config.hidden_size
     heads = make.share("heads", config.num_attention_heads) * config.head_dim
     groups = make.share("groups", config.o_groups)
     shared = make.share("shared_width", config.moe_intermediate_size * config.n_shared_experts)
     return {
-        "latents": _Product((config.q_lora_rank, config.head_dim), hidden),
-        "queries": _Product((heads,), config.q_lora_rank),
-        "output": _Product((groups * config.o_lora_rank,), heads // groups, groups),
-        "output-b": _Product((hidden,), groups * config.o_lora_rank, after="output"),
-        "shared-expert": _Product((shared, shared), hidden),
-        "shared-down": _Product((hidden,), shared, after="shared-expert"),
+        "latents": _Matmul((config.q_lora_rank, config.head_dim), hidden),
+        "queries": _Matmul((heads,), config.q_lora_rank),
+        "output": _Matmul((groups * config.o_lora_rank,), heads // groups, groups),
+        "output-b": _Matmul((hidden,), groups * config.o_lora_rank, after="output"),
+        "shared-expert": _Matmul((shared, shared), hidden),
+        "shared-down": _Matmul((hidden,), shared, after="shared-expert"),
     }
 
 
 def _fp8(name: str, make: Operands, tokens: int) -> Case:
-    products, dtype = _layer_products(make), make.numerics.dtype
-    heights, inner, groups, after = products[name]
+    launches, dtype = _layer_matmuls(make), make.execution.dtype
+    heights, inner, groups, after = launches[name]
 
-    def operands(of: _Product) -> tuple[Deferred, list[Packed]]:
-        x = Deferred.of(make.normal(tokens, of.groups * of.inner))
+    def operands(of: _Matmul) -> tuple[SplitKPartials, list[QuantizedArray]]:
+        x = SplitKPartials.of(make.normal(tokens, of.groups * of.inner))
         return x, [make.fp8(height, of.inner) for height in of.heights]
 
     # As in the model, only what is summed or gated next stays in float32.
     result_type = dtype if name in ("latents", "queries", "output") else "float32"
 
-    def run(x: Deferred, weights: Sequence[Packed], backend: Backend) -> list[Array]:
-        return [each.value() for each in dense_products(x, weights, backend, result_type)]
+    def run(x: SplitKPartials, weights: Sequence[QuantizedArray], backend: Backend) -> list[Array]:
+        return [each.value() for each in matmuls(x, weights, backend, result_type)]
 
-    x = Deferred.of(make.normal(tokens, groups * inner))
+    x = SplitKPartials.of(make.normal(tokens, groups * inner))
     if after:
-        earlier = functools.partial(dense_products, backend=make.numerics.backend, dtype=dtype)
-        shapes = [each.parts for each in jax.eval_shape(earlier, *operands(products[after]))]
+        earlier = functools.partial(matmuls, backend=make.execution.backend, dtype=dtype)
+        shapes = [each.parts for each in jax.eval_shape(earlier, *operands(launches[after]))]
         parts, *up = (
             make.normal(*s.shape, dtype=s.dtype if len(shapes) == 1 else "f4") for s in shapes
         )
-        x = Deferred(parts, x.dtype, up[0] if up else None, make.config.swiglu_limit)
+        x = SplitKPartials(parts, x.dtype, up[0] if up else None, make.config.swiglu_limit)
     copies = make.copies(lambda: [make.fp8(height, inner) for height in heights])
     shape = f"{'+'.join(map(str, heights))} x {inner}" + f" in {groups} groups" * (groups > 1)
     work = Work(size_of(copies[0]), 2 * tokens * sum(heights) * inner)
@@ -93,8 +93,11 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
 def _head(make: Operands, tokens: int) -> Case:
     out, inner = make.share("vocab", make.config.vocab_size), make.config.hidden_size
     x, weights = make.normal(tokens, 1, inner), make.copies(lambda: make.bf16(out, inner))
-    work, turns = Work(size_of(weights[0]), 2 * tokens * out * inner), [(x, w) for w in weights]
-    return Case(f"{out} x {inner}", dense_product, turns, work, size_of(weights))
+    work, operand_sets = (
+        Work(size_of(weights[0]), 2 * tokens * out * inner),
+        [(x, w) for w in weights],
+    )
+    return Case(f"{out} x {inner}", matmul, operand_sets, work, size_of(weights))
 
 
 def _experts(make: Operands, tokens: int) -> Case:
@@ -102,33 +105,35 @@ def _experts(make: Operands, tokens: int) -> Case:
     config, weights = make.config, make.experts
     tokens *= make.layout.data  # A device's experts see every rank's tokens.
     (held, width, _), hidden = weights.gate.data.shape, config.hidden_size
-    experts, active, limit = (
+    experts, top_k, limit = (
         config.n_routed_experts,
         config.num_experts_per_tok,
         config.swiglu_limit,
     )
 
     # Numbered from 0 up, the experts in use can be moved through the stack by adding to them.
-    drawn = make.rng.random((tokens, experts)).argsort(1)[:, :active]
+    drawn = make.rng.random((tokens, experts)).argsort(1)[:, :top_k]
     ids = np.unique(drawn, return_inverse=True)[1].reshape(drawn.shape)
     used, pairs = min(int(ids.max()) + 1, held), int((ids < held).sum())
 
-    def chosen(turn: int) -> Int32[Array, "tokens active"]:
-        return jax.device_put(np.where(ids < held, (ids + turn * used) % held, -1).astype(np.int32))
+    def topk_ids(index: int) -> Int32[Array, "tokens top_k"]:
+        return jax.device_put(
+            np.where(ids < held, (ids + index * used) % held, -1).astype(np.int32)
+        )
 
-    def plain(x: Array, chosen: Array, gates: Array, weights: ExpertWeights) -> Array:
+    def plain(x: Array, topk_ids: Array, topk_weights: Array, weights: ExpertWeights) -> Array:
         floats = ExpertWeights(*(MXFP4.dequantize(stack, jnp.float32) for stack in weights))
-        return float_experts(x.astype(jnp.float32), chosen, gates, floats, limit)
+        return float_experts(x.astype(jnp.float32), topk_ids, topk_weights, floats, limit)
 
-    x, gates = make.normal(tokens, hidden), make.normal(tokens, active, dtype="float32")
+    x, topk_weights = make.normal(tokens, hidden), make.normal(tokens, top_k, dtype="float32")
     read = used * size_of(weights) // held
-    turns = min(math.ceil(held / used), make.turns_for(read))
+    operand_sets = min(math.ceil(held / used), make.num_operand_sets(read))
     return Case(
         f"{used} of {experts}, {pairs} rows",
         functools.partial(routed_experts, limit=limit),
-        [(x, chosen(turn), gates, weights) for turn in range(turns)],
+        [(x, topk_ids(index), topk_weights, weights) for index in range(operand_sets)],
         Work(read, 2 * pairs * 3 * hidden * width),
-        min(turns * read, size_of(weights)),
+        min(operand_sets * read, size_of(weights)),
         plain=plain,
     )
 
@@ -148,46 +153,46 @@ def _attention(make: Operands, tokens: int) -> Case:
     pools = make.copies(
         lambda: make.cache(COMPRESSED_FORMAT, pages, _PAGE_ROWS, width), LEAST_CALLS
     )
-    queries, turn = Deferred.of(make.normal(tokens, heads, width)), make.turn(tokens)
+    queries, rope = SplitKPartials.of(make.normal(tokens, heads, width)), make.rope(tokens)
     sink = make.normal(heads, dtype="float32", scale=4)
     gathered = size_of(pools[0]) * min(tokens * topk / (pages * _PAGE_ROWS), 1)
     moved = 2 * size_of(queries) + size_of(window)
     return Case(
         f"{heads} heads, {ring}+{topk} rows",
         sparse_attention,
-        [(queries, turn, window, Groups(pool, selected) if topk else None, sink) for pool in pools],
+        [(queries, rope, window, Groups(pool, selected) if topk else None, sink) for pool in pools],
         Work(moved + gathered, 4 * tokens * heads * (ring + topk) * width),
         int(moved + gathered * len(pools)),
     )
 
 
-def _seam(make: Operands, tokens: int) -> Case:
+def _hyper_connection(make: Operands, tokens: int) -> Case:
     config, copies, hidden = make.config, make.config.hc_mult, make.config.hidden_size
     mixes, floats = copies * (copies + 2), functools.partial(make.normal, dtype="float32")
     settings = HyperSettings(config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
 
     def run(
-        stream: Array, output: Array, weights: HyperWeights, *rest: Any, backend: Backend
-    ) -> Seam:
+        residual: Array, output: Array, weights: HyperWeights, *rest: Any, backend: Backend
+    ) -> HyperConnectionOutput:
         norm, valid = rest
-        return seam(stream, output, weights, settings, norm, valid, backend)
+        return hyper_connection(residual, output, weights, settings, norm, valid, backend)
 
     def weights() -> HyperWeights:
         fn = floats(mixes, copies * hidden, scale=(copies * hidden) ** -0.5)
         return HyperWeights(fn, floats(mixes), floats(3))
 
-    stream, output = make.normal(tokens, copies, hidden), floats(tokens, hidden)
+    residual, output = make.normal(tokens, copies, hidden), floats(tokens, hidden)
     rest = make.norm(hidden), jax.device_put(np.ones(tokens, bool))
     each = make.copies(weights, LEAST_CALLS)
-    moved = (2 * copies + 1) * size_of(stream) // copies + size_of(output)
+    moved = (2 * copies + 1) * size_of(residual) // copies + size_of(output)
     work = Work(moved + size_of(each[0]), 2 * tokens * copies * hidden * (mixes + copies + 2))
-    turns = [(stream, output, own, *rest) for own in each]
-    return Case(f"{copies} x {hidden}", run, turns, work, moved + size_of(each))
+    operand_sets = [(residual, output, own, *rest) for own in each]
+    return Case(f"{copies} x {hidden}", run, operand_sets, work, moved + size_of(each))
 
 
 def _normed_rows(make: Operands, tokens: int) -> Case:
     width = make.config.q_lora_rank
-    rows = Rows(Deferred.of(make.normal(tokens, width)), make.norm(width))
+    rows = NormRopeInput(SplitKPartials.of(make.normal(tokens, width)), make.norm(width))
     work = Work(2 * size_of(rows.raw), 4 * tokens * width)
     return Case(f"{width} wide", finish_rows, [(rows,)], work, size_of(rows))
 
@@ -197,40 +202,46 @@ def _stored_rows(row_format: RowFormat, make: Operands, tokens: int) -> Case | N
     if row_format is not WINDOW_FORMAT and not config.kv_source_layer_ids:
         return None
     width = config.index_head_dim if row_format is INDEX_FORMAT else config.head_dim
-    rows = Rows(Deferred.of(make.normal(tokens, width)), make.norm(width), make.turn(tokens))
+    rows = NormRopeInput(
+        SplitKPartials.of(make.normal(tokens, width)), make.norm(width), make.rope(tokens)
+    )
     places = (tokens // _PAGE_ROWS + 2) * _PAGE_ROWS
     table = make.cache(row_format, places // _PAGE_ROWS, _PAGE_ROWS, width)
     ids = jax.device_put(make.rng.permutation(places)[:tokens].astype(np.int32))
 
-    def run(table: Stored, rows: Rows, ids: Array, backend: Backend) -> tuple[Stored, Stored]:
+    def run(
+        table: MaybeQuantized, rows: NormRopeInput, ids: Array, backend: Backend
+    ) -> tuple[MaybeQuantized, MaybeQuantized]:
         return store_rows(rows, row_format, table, ids, backend)
 
     work = Work(size_of(rows) + 2 * size_of(table) * tokens / places, 4 * tokens * width)
     error = functools.partial(stored_rows_error, table, rows, ids, row_format)
-    turns = [(table, rows, ids)]
-    return Case(f"{width} wide", run, turns, work, size_of(turns), error, in_place=True)
+    operand_sets = [(table, rows, ids)]
+    return Case(
+        f"{width} wide", run, operand_sets, work, size_of(operand_sets), error, in_place=True
+    )
 
 
 def _router(make: Operands, tokens: int) -> Case:
     """The scores are far enough apart for the choices to be compared exactly."""
     config, rng = make.config, make.rng
-    experts, active = config.n_routed_experts, config.num_experts_per_tok
+    experts, top_k = config.n_routed_experts, config.num_experts_per_tok
     levels = np.linspace(-4, 4, experts, dtype=np.float32)
     logits = rng.permuted(np.tile(levels, (tokens, 1)), axis=1)
     biases = 4 * rng.integers(0, 2, (2, experts)).astype(np.float32)
     flags = np.arange(tokens) % 3 == 1, np.arange(tokens) % 8 != 7
     routing = Routing(*jax.device_put((logits, *biases, *flags)))
-    choose = functools.partial(route, active=active, factor=config.routed_scaling_factor)
+    choose = functools.partial(route, top_k=top_k, factor=config.routed_scaling_factor)
     size = size_of(routing)
-    work = Work(size, tokens * experts * active)
-    return Case(f"{active} of {experts}", choose, [(routing,)], work, size, in_float32=True)
+    work = Work(size, tokens * experts * top_k)
+    return Case(f"{top_k} of {experts}", choose, [(routing,)], work, size, in_float32=True)
 
 
 def _indexer(
     make: Operands, tokens: int, chooses_blocks: bool = False, has_candidates: bool = False
 ) -> Case | None:
     """The last tokens of one sequence scan all its keys, or those of their candidate blocks."""
-    config, keys, numerics = make.config, make.context, make.numerics
+    config, keys, execution = make.config, make.context, make.execution
     if not config.index_source_layer_ids:
         return None
     if (chooses_blocks or has_candidates) and config.candidate_source_layer_id is None:
@@ -250,7 +261,7 @@ def _indexer(
         scored, candidates = np.minimum(visible, blocks * block), jax.device_put(listed)
     # The model's are rounded to MXFP4, so a kernel may hold them in bfloat16.
     values = np.asarray(make.normal(tokens, heads, width, dtype="bfloat16"))
-    narrow = numerics.packed_cache and not numerics.backend.on_cpu
+    narrow = execution.packed_cache and not execution.backend.on_cpu
     queries = Queries(
         jax.device_put(values if narrow else values.astype(np.float32)),
         make.normal(tokens, heads, dtype="float32"),
@@ -260,15 +271,15 @@ def _indexer(
     )
     table = jax.device_put(make.rng.permutation(pages).astype(np.int32)[None])
     selector = Selector(config.index_topk, block, blocks if chooses_blocks else 0)
-    turns = [(queries, PagedKeys(pool, table)) for pool in pools]
+    operand_sets = [(queries, PagedKeys(pool, table)) for pool in pools]
     read = size_of(pools[0]) * min(scored.sum() / keys, 1)
     return Case(
         f"{config.index_topk} of {scored.max()} keys",
         functools.partial(select, selector=selector),
-        turns,
+        operand_sets,
         Work(float(read), 2 * int(scored.sum()) * heads * width),
         size_of(pools),
-        functools.partial(selection_error, *turns[0], selector),
+        functools.partial(selection_error, *operand_sets[0], selector),
         in_float32=True,
     )
 
@@ -277,7 +288,7 @@ def _pages(make: Operands) -> int:
     return math.ceil(make.context / _PAGE_ROWS)
 
 
-PRODUCTS: dict[str, Operation] = {
+MATMULS: dict[str, Operation] = {
     **{
         f"fp8-{name}": functools.partial(_fp8, name)
         for name in ("latents", "queries", "output", "output-b", "shared-expert", "shared-down")
@@ -285,9 +296,9 @@ PRODUCTS: dict[str, Operation] = {
     "bf16-head": _head,
     "experts": _experts,
 }
-OPERATIONS: dict[str, Operation] = PRODUCTS | {
+OPERATIONS: dict[str, Operation] = MATMULS | {
     "attention": _attention,
-    "seam": _seam,
+    "seam": _hyper_connection,
     "rows-latent": _normed_rows,
     "rows-window": functools.partial(_stored_rows, WINDOW_FORMAT),
     "rows-compressed": functools.partial(_stored_rows, COMPRESSED_FORMAT),

@@ -10,7 +10,7 @@ from flashjax.config import ModelConfig
 from flashjax.errors import first_line
 from flashjax.kernel_check.cases import OPERATIONS
 from flashjax.kernel_check.operands import Case, Operands
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.device import free_device_memory
 from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import Backend
@@ -44,25 +44,27 @@ def jit_case(case: Case, backend: Backend) -> Callable[..., Any]:
     return jax.jit(function, compiler_options=compiler_options(backend))
 
 
-def tolerance(case: Case, numerics: Numerics) -> float:
+def tolerance(case: Case, execution: ExecutionConfig) -> float:
     """The largest error that a right kernel has."""
-    backend = numerics.backend
-    rounds = numerics.dtype == "bfloat16" or (
+    backend = execution.backend
+    rounds = execution.dtype == "bfloat16" or (
         backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
     )
     return _BFLOAT16_TOLERANCE if rounds and not case.in_float32 else _FLOAT32_TOLERANCE
 
 
-def compare(operation: Operation, config: ModelConfig, numerics: Numerics) -> Iterator[Comparison]:
+def compare(
+    operation: Operation, config: ModelConfig, execution: ExecutionConfig
+) -> Iterator[Comparison]:
     """A kernel that cannot compile or run fails. Any other trouble is raised.
 
     An operation that runs on its reference is compared with a plainer form, if it has one.
     """
-    backend = numerics.backend
+    backend = execution.backend
     is_reference = backend.is_reference(operation)
     # A GPU gets the whole stack of experts, whose offsets are the largest.
     room = _FEW_EXPERTS_BYTES if backend.on_cpu or is_reference else free_device_memory() // 4
-    make = Operands(config, numerics, _keys(config), 1, room, numerics.mesh)
+    make = Operands(config, execution, _keys(config), 1, room, execution.mesh.parallel)
     for name in (name for name in OPERATIONS if name.startswith(_CASES[operation])):
         if name.startswith("bf16") and not backend.on_cpu:  # That is XLA's own.
             continue
@@ -75,7 +77,7 @@ def compare(operation: Operation, config: ModelConfig, numerics: Numerics) -> It
                 standard = jax.jit(case.plain)
             else:
                 return
-            yield Comparison(f"{name}, batch {tokens}", *_judge(case, standard, numerics))
+            yield Comparison(f"{name}, batch {tokens}", *_judge(case, standard, execution))
 
 
 def describe(error: Exception) -> str:
@@ -87,13 +89,15 @@ def _keys(config: ModelConfig) -> int:
     return 2 * max(config.index_topk, config.candidate_topk_blocks * config.candidate_block_size)
 
 
-def _judge(case: Case, standard: Callable[..., Any], numerics: Numerics) -> tuple[bool, str]:
-    wanted = jax.block_until_ready(standard(*case.turns[0]))
+def _judge(
+    case: Case, standard: Callable[..., Any], execution: ExecutionConfig
+) -> tuple[bool, str]:
+    wanted = jax.block_until_ready(standard(*case.operand_sets[0]))
     try:
-        actual = jax.block_until_ready(jit_case(case, numerics.backend)(*case.turns[0]))
+        actual = jax.block_until_ready(jit_case(case, execution.backend)(*case.operand_sets[0]))
     except Exception as error:  # Importing, tracing, compiling and running have no common one.
         if "out of memory" in str(error).lower():  # That says nothing of the kernel.
             raise
         return False, describe(error)
     distance = case.error(actual, wanted)
-    return distance <= tolerance(case, numerics), f"relative error {distance:.1e}"
+    return distance <= tolerance(case, execution), f"relative error {distance:.1e}"

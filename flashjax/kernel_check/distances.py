@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.formats import Packed, RowFormat, Stored
+from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.indexer import reference
 from pallas_kernels.indexer.types import PagedKeys, Queries, Selection, Selector
-from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.norm_rope_store.types import NormRopeInput
 
 _NUDGE = 0.01  # More than a step of bfloat16, and less than one of any scale.
 
@@ -41,12 +41,12 @@ def _share(excess: float, of: np.ndarray) -> float:
 
 
 def stored_rows_error(
-    table: Stored,
-    rows: Rows,
+    table: MaybeQuantized,
+    rows: NormRopeInput,
     ids: Int32[Array, " tokens"],
     row_format: RowFormat,
-    actual: tuple[Stored, Stored],
-    wanted: tuple[Stored, Stored],
+    actual: tuple[MaybeQuantized, MaybeQuantized],
+    wanted: tuple[MaybeQuantized, MaybeQuantized],
 ) -> float:
     """The table must hold the rows at `ids`, and be otherwise unchanged.
 
@@ -59,7 +59,7 @@ def stored_rows_error(
         expected.reshape(-1, expected.shape[-1])[np.asarray(ids)] = new
         if not np.array_equal(after, expected):
             return math.inf
-    if not isinstance(own, Packed):
+    if not isinstance(own, QuantizedArray):
         return relative_error(own, wanted[0])
     excess, values = _beyond_rounding(own, rows, row_format)
     return _share(np.asarray(excess).max(), np.asarray(values))
@@ -67,7 +67,7 @@ def stored_rows_error(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _beyond_rounding(
-    own: Packed, rows: Rows, row_format: RowFormat
+    own: QuantizedArray, rows: NormRopeInput, row_format: RowFormat
 ) -> tuple[Float32[Array, "tokens width"], Float32[Array, "tokens width"]]:
     values = rows.value().astype(jnp.float32)
     nudged = values * jnp.array([1 - _NUDGE, 1, 1 + _NUDGE])[:, None, None]

@@ -12,24 +12,35 @@ from jaxtyping import Array, Float, UInt8
 
 from flashjax.config import ModelConfig
 from flashjax.kernel_check.distances import relative_error
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.planning.flops import Work
-from pallas_kernels.formats import BLOCK, FP4_16, FP8_ROWS, MXFP4, Packed, RowFormat, Stored
+from pallas_kernels.formats import (
+    BLOCK,
+    FP4_16,
+    FP8_ROWS,
+    MXFP4,
+    MaybeQuantized,
+    QuantizedArray,
+    RowFormat,
+)
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store.types import Norm
-from pallas_kernels.rope import Turn
-from sharding.parallel_config import Layout
+from pallas_kernels.rope import RopeCosSin
+from sharding.parallel_config import ParallelConfig
 
-_CPU_TURNS, _GPU_TURNS = 256, 64  # For a GPU they are compiled end to end, which takes time.
+_MOST_CPU_SETS, _MOST_GPU_SETS = (
+    256,
+    64,
+)  # For a GPU they are compiled end to end, which takes time.
 LEAST_CALLS = 16  # In one timed executable, end to end.
 _NOISE_BYTES = 2**22 + 1  # Repeated to fill larger arrays; odd, so that their rows differ.
-_WHOLE = Layout()
+_WHOLE = ParallelConfig()
 
 
 class Case(NamedTuple):
     shape: str
     function: Callable[..., Any]  # Takes a turn's operands, and `backend`.
-    turns: list[tuple[Any, ...]]  # Operands to take in turn, each reading other weights.
+    operand_sets: list[tuple[Any, ...]]  # Operands to take in turn, each reading other weights.
     work: Work  # Of a turn.
     rotated_bytes: int  # That all the turns read.
     error: Callable[[Any, Any], float] = relative_error  # Of the first turn's result and XLA's.
@@ -44,42 +55,45 @@ class Operands:
     def __init__(
         self,
         config: ModelConfig,
-        numerics: Numerics,
+        execution: ExecutionConfig,
         context: int,
         rotation: int,
         room: int,
-        layout: Layout = _WHOLE,
+        layout: ParallelConfig = _WHOLE,
     ) -> None:
         """Turns should read `rotation` bytes between them. A stack of experts may take `room`."""
-        self.config, self.numerics, self.context, self.layout = config, numerics, context, layout
+        self.config, self.execution, self.context, self.layout = config, execution, context, layout
         self.rotation, self.room, self.rng = rotation, room, np.random.default_rng(0)
         self._noise = self.rng.integers(0, 256, _NOISE_BYTES, np.uint8)
 
     def share(self, axis: str, size: int) -> int:
         return size // self.layout.parts(axis)
 
-    def turns_for(self, size: float) -> int:
-        most = _CPU_TURNS if self.numerics.backend.on_cpu else _GPU_TURNS
+    def num_operand_sets(self, size: float) -> int:
+        most = _MOST_CPU_SETS if self.execution.backend.on_cpu else _MOST_GPU_SETS
         return min(math.ceil(self.rotation / size), most)
 
-    def copies[T](self, make: Callable[[], T], most: int = _CPU_TURNS) -> list[T]:
+    def copies[T](self, make: Callable[[], T], most: int = _MOST_CPU_SETS) -> list[T]:
         first = make()
-        return [first, *(make() for _ in range(min(self.turns_for(size_of(first)), most) - 1))]
+        return [
+            first,
+            *(make() for _ in range(min(self.num_operand_sets(size_of(first)), most) - 1)),
+        ]
 
     def normal(self, *shape: int, dtype: Any = None, scale: float = 1) -> Float[Array, "..."]:
         values = self.rng.standard_normal(min(math.prod(shape), _NOISE_BYTES), np.float32) * scale
-        values = values.astype(jnp.dtype(dtype or self.numerics.dtype))
+        values = values.astype(jnp.dtype(dtype or self.execution.dtype))
         return jax.device_put(np.resize(values, shape))
 
     def norm(self, width: int) -> Norm:
         weight = self.rng.uniform(0.5, 1.5, width).astype(jnp.bfloat16)
         return Norm(jax.device_put(weight), self.config.rms_norm_eps)
 
-    def turn(self, tokens: int) -> Turn:
+    def rope(self, tokens: int) -> RopeCosSin:
         angles = 7 * self.rng.random((tokens, self.config.qk_rope_head_dim // 2), np.float32)
-        return Turn(*jax.device_put((np.cos(angles), np.sin(angles))))
+        return RopeCosSin(*jax.device_put((np.cos(angles), np.sin(angles))))
 
-    def fp8(self, out: int, inner: int) -> Packed:
+    def fp8(self, out: int, inner: int) -> QuantizedArray:
         tiles = math.ceil(out / BLOCK), math.ceil(inner / BLOCK)
         return self._packed(self._e4m3(out, inner), tiles, 119)
 
@@ -89,12 +103,12 @@ class Operands:
         bits |= 0x3C00  # Around 0.03; subnormals and NaNs could change the speed.
         return jax.device_put(bits.view(jnp.bfloat16))
 
-    def mxfp4(self, *shape: int) -> Packed:
+    def mxfp4(self, *shape: int) -> QuantizedArray:
         return self._packed(self._e2m1(*shape), (*shape[:-1], shape[-1] // BLOCK), 119)
 
-    def cache(self, row_format: RowFormat, *shape: int) -> Stored:
+    def cache(self, row_format: RowFormat, *shape: int) -> MaybeQuantized:
         """Rows of values around 1."""
-        if not self.numerics.packed_cache:
+        if not self.execution.packed_cache:
             return self.normal(*shape, dtype="float32")
         data = self._e4m3(*shape) if row_format is FP8_ROWS else self._e2m1(*shape)
         least_scale = {FP8_ROWS: 128, FP4_16: 0x2A, MXFP4: 125}[row_format]
@@ -111,9 +125,13 @@ class Operands:
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return ExpertWeights(*(self.mxfp4(held, *shape) for shape in shapes))
 
-    def _packed(self, data: np.ndarray, scales: tuple[int, ...], least_scale: int) -> Packed:
+    def _packed(
+        self, data: np.ndarray, scales: tuple[int, ...], least_scale: int
+    ) -> QuantizedArray:
         """The scales vary, so that a check notices a kernel that takes the wrong one."""
-        return Packed(*jax.device_put((data, (self._bytes(*scales) & 1) + np.uint8(least_scale))))
+        return QuantizedArray(
+            *jax.device_put((data, (self._bytes(*scales) & 1) + np.uint8(least_scale)))
+        )
 
     def _e4m3(self, *shape: int) -> UInt8[np.ndarray, "..."]:
         data = self._bytes(*shape)

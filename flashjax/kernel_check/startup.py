@@ -13,7 +13,7 @@ import pallas_kernels
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.kernel_check.compare import compare, describe
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.options import Options
 from flashjax.runtime import compile_cache
 from flashjax.runtime.device import hosts_of
@@ -28,16 +28,18 @@ type Faults = dict[Operation, str | None]
 """For each operation that has been checked, what is wrong with its kernel."""
 
 
-def with_checked_kernels(config: ModelConfig, numerics: Numerics, options: Options) -> Numerics:
+def with_checked_kernels(
+    config: ModelConfig, execution: ExecutionConfig, options: Options
+) -> ExecutionConfig:
     """With the reference in place of each kernel that fails on any host."""
-    backend, hosts = numerics.backend, hosts_of(options)
+    backend, hosts = execution.backend, hosts_of(options)
     if backend.on_cpu and backend.kernels != "pallas":  # The tests run these very kernels.
-        return numerics
+        return execution
 
     def of_every_host(own: Faults) -> list[Faults]:
         return hosts.gather(own) if hosts else [own]
 
-    path = _file_for(config, numerics)
+    path = _file_for(config, execution)
     faults = _read(path)
     # Hosts may wait for one another inside a compile, so they all check the same operations.
     known = of_every_host(faults)
@@ -46,7 +48,7 @@ def with_checked_kernels(config: ModelConfig, numerics: Numerics, options: Optio
         logger.info("checking each kernel against its reference, once for this device and model")
         with progress("Checking kernels", len(unchecked)) as advance:
             for operation in unchecked:
-                faults |= _check(operation, config, numerics, options.kernels == "pallas")
+                faults |= _check(operation, config, execution, options.kernels == "pallas")
                 _write(path, faults)  # Now, as a faulty kernel may leave the GPU unusable.
                 if operation not in faults or faults[operation]:
                     _require_a_working_device(operation, faults.get(operation), path)
@@ -62,12 +64,14 @@ def with_checked_kernels(config: ModelConfig, numerics: Numerics, options: Optio
             )
         logger.warning("%s, so its slower reference is in use%s; %s", failure, again, _REPORT)
     replaced = tuple(operation for operation in OPERATIONS if operation in found)
-    return dataclasses.replace(numerics, backend=dataclasses.replace(backend, replaced=replaced))
+    return dataclasses.replace(execution, backend=dataclasses.replace(backend, replaced=replaced))
 
 
-def _check(operation: Operation, config: ModelConfig, numerics: Numerics, strict: bool) -> Faults:
+def _check(
+    operation: Operation, config: ModelConfig, execution: ExecutionConfig, strict: bool
+) -> Faults:
     try:
-        failed = next((c for c in compare(operation, config, numerics) if not c.passed), None)
+        failed = next((c for c in compare(operation, config, execution) if not c.passed), None)
     except Exception as error:  # It says nothing of the kernel, so it need not cost the start.
         trouble = f"the kernel for {operation} could not be checked ({describe(error)})"
         if strict:
@@ -84,22 +88,32 @@ def _require_a_working_device(operation: Operation, fault: str | None, path: Pat
     try:
         jax.device_get(jax.device_put(1) + 1)
     except Exception as error:
-        cure = (
+        fix = (
             "start again, and auto will use its reference" if fault and path else "use xla kernels"
         )
         raise FlashjaxError(
             f"checking the kernel for {operation} left the device unusable "
-            f"({fault or describe(error)}); {cure}, and {_REPORT}"
+            f"({fault or describe(error)}); {fix}, and {_REPORT}"
         ) from error
 
 
-def _file_for(config: ModelConfig, numerics: Numerics) -> Path | None:
+def _file_for(config: ModelConfig, execution: ExecutionConfig) -> Path | None:
     """Named after everything that could change a result."""
     if (folder := compile_cache.local_folder()) is None:
         return None
-    device, mesh = jax.local_devices()[0], numerics.mesh
+    device, mesh = jax.local_devices()[0], execution.mesh
     facts = [device.device_kind, driver_version(), package_versions(), os.environ.get("XLA_FLAGS")]
-    facts += [repr((config, numerics.dtype, numerics.packed_cache, numerics.backend, mesh.flags))]
+    facts += [
+        repr(
+            (
+                config,
+                execution.dtype,
+                execution.packed_cache,
+                execution.backend,
+                mesh.parallel.flags,
+            )
+        )
+    ]
     digest = hashlib.sha256(ascii(facts).encode())
     for package in Path(pallas_kernels.__file__).parent, Path(__file__).parent:
         for source in sorted(package.rglob("*.py")):

@@ -9,9 +9,9 @@ from flashjax.model.context import Context
 from flashjax.model.layers import Linear, RMSNorm, apply_each, declare
 from flashjax.model.rope import Rope
 from pallas_kernels.norm_rope_store import finish_rows
-from pallas_kernels.norm_rope_store.types import Rows
-from pallas_kernels.split_k import Deferred
-from sharding.collectives import sum_shards
+from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.split_k import SplitKPartials
+from sharding.collectives import all_reduce
 
 
 class Attention(nnx.Module):
@@ -29,14 +29,16 @@ class Attention(nnx.Module):
         self.wo_a = Linear(all_heads // config.o_groups, all_groups, ("groups", None))
         self.wo_b = Linear(all_groups, hidden, ("hidden", "groups"))
 
-    def project(self, x: Float[Array, "tokens hidden"], context: Context) -> tuple[Array, Rows]:
+    def project(
+        self, x: Float[Array, "tokens hidden"], context: Context
+    ) -> tuple[Array, NormRopeInput]:
         """The queries' latent, and the token's row of the window."""
         latent, row = apply_each([self.wq_a, self.wkv], x, context.backend, x.dtype)
-        latent_rows = Rows(latent, self.q_norm.operand)
+        latent_rows = NormRopeInput(latent, self.q_norm.operand)
         return finish_rows(latent_rows, context.backend), self._window_rows(row, context)
 
-    def window_rows(self, x: Float[Array, "tokens hidden"], context: Context) -> Rows:
-        return self._window_rows(self.wkv.deferred(x, context.backend), context)
+    def window_rows(self, x: Float[Array, "tokens hidden"], context: Context) -> NormRopeInput:
+        return self._window_rows(self.wkv.partials(x, context.backend), context)
 
     @jax.named_scope("attention")
     def __call__(
@@ -48,16 +50,16 @@ class Attention(nnx.Module):
         config, backend = self.config, context.backend
         latent, rows = self.project(x, context)
         heads = context.attend(
-            self.wq_b.deferred(latent, backend).reshape(len(x), -1, config.head_dim),
+            self.wq_b.partials(latent, backend).reshape(len(x), -1, config.head_dim),
             self.rope.at(context.positions),
             rows,
             groups if self.compressed else None,
             self.attn_sink[...],
             config.sliding_window,
         )
-        partial = self.wo_b.in_float32(self.wo_a.deferred(heads, backend), backend)
-        return sum_shards(context.mesh, partial)
+        partial = self.wo_b.in_float32(self.wo_a.partials(heads, backend), backend)
+        return all_reduce(context.parallel, partial)
 
-    def _window_rows(self, raw: Deferred, context: Context) -> Rows:
+    def _window_rows(self, raw: SplitKPartials, context: Context) -> NormRopeInput:
         """One row is key and value for every head."""
-        return Rows(raw, self.kv_norm.operand, self.rope.at(context.positions))
+        return NormRopeInput(raw, self.kv_norm.operand, self.rope.at(context.positions))

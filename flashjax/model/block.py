@@ -37,19 +37,19 @@ class Block(nnx.Module):
     def stages(self, following: RMSNorm, first: bool) -> Iterator[Stage]:
         """`following` is the norm of whatever reads the stream next."""
         if hasattr(self, "engram"):
-            yield Stage(stages.recall, self.engram, self.layer)
+            yield Stage(stages.engram, self.engram, self.layer)
         if first or hasattr(self, "engram"):
-            yield Stage(stages.enter, self.attn_norm, self.layer)
+            yield Stage(stages.input_norm, self.attn_norm, self.layer)
         if self.tapped:
-            yield Stage(stages.tap, None, self.layer)
+            yield Stage(stages.capture_aux_hidden, None, self.layer)
         if self.role.writes:
             yield Stage(stages.compress, (self.compressor, self.indexer), self.layer)
         if self.role.selects:
             yield Stage(stages.select, (self.attn, self.indexer), self.layer)
         yield Stage(stages.attend, self.attn, self.layer)
-        yield Stage(stages.connect, (self.hc_attn, self.ffn_norm), self.layer)
+        yield Stage(stages.hyper_connection, (self.hc_attn, self.ffn_norm), self.layer)
         yield Stage(stages.feed_forward, self.ffn, self.layer)
-        yield Stage(stages.connect, (self.hc_ffn, following), self.layer)
+        yield Stage(stages.hyper_connection, (self.hc_ffn, following), self.layer)
 
 
 def stages_of(blocks: Sequence[Block], last: RMSNorm) -> list[Stage]:

@@ -6,35 +6,35 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.indexer.types import Selection, Selector
-from pallas_kernels.norm_rope_store.types import Rows
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
-from sharding.parallel_config import Layout
+from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
+from sharding.parallel_config import ParallelConfig
 
 
 class Carry(NamedTuple):
     """What one stage hands to the next."""
 
-    stream: Float[Array, "tokens copies hidden"]
+    residual: Float[Array, "tokens copies hidden"]
     pre: Float32[Array, "tokens copies"]  # How the next sublayer mixes the copies.
     input: Float[Array, "tokens hidden"]  # The next sublayer's: that mix, normalised.
     output: Float32[Array, "tokens hidden"]  # The latest sublayer's.
-    groups: Int32[Array, "tokens topk"]  # The latest selection.
+    topk_indices: Int32[Array, "tokens topk"]  # The latest selection.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
-    taps: Float[Array, "tokens targets hidden"]  # What the drafter is shown of the stream.
+    aux_hidden: Float[Array, "tokens targets hidden"]  # What the drafter is shown of the stream.
 
 
 class Context(Protocol):
     """The tokens being run and everything that they can look back on.
 
-    `PagedContext` serves the engine. `WholeContext` is the plain, differentiable form.
+    `PagedContext` serves the engine. `DenseContext` is the plain, differentiable form.
     """
 
     @property
     def backend(self) -> Backend: ...
 
     @property
-    def mesh(self) -> Layout: ...
+    def parallel(self) -> ParallelConfig: ...
 
     @property
     def positions(self) -> Int32[Array, " tokens"]: ...
@@ -51,7 +51,7 @@ class Context(Protocol):
     ) -> Float32[Array, "tokens ratio width"]:
         """Each token's row and those just before it: its group, if it closes one."""
 
-    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
+    def write_groups(self, kv: NormRopeInput, keys: NormRopeInput, ratio: int) -> None:
         """Keep the compressed row and index key of each token that closes a group."""
 
     def select(
@@ -66,9 +66,9 @@ class Context(Protocol):
 
     def attend(
         self,
-        queries: Deferred,
-        turn: Turn,
-        kv: Rows,
+        queries: SplitKPartials,
+        rope: RopeCosSin,
+        kv: NormRopeInput,
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,

@@ -12,18 +12,18 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 from pallas_kernels.attention.reference import softmax_with_sink
-from pallas_kernels.backend import Backend, contract
+from pallas_kernels.backend import Backend, einsum_f32
 from pallas_kernels.formats import RowFormat
 from pallas_kernels.indexer.types import Selection, Selector
-from pallas_kernels.norm_rope_store.types import Rows
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
-from sharding.parallel_config import Layout
+from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
+from sharding.parallel_config import ParallelConfig
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
-class WholeContext:
+class DenseContext:
     backend: Backend = dataclasses.field(metadata={"static": True})
     packed: bool = dataclasses.field(metadata={"static": True})  # Round as the packed cache does.
     length: int = dataclasses.field(metadata={"static": True})
@@ -31,8 +31,8 @@ class WholeContext:
     index_keys: Float[Array, "groups key"] | None = None
 
     @property
-    def mesh(self) -> Layout:
-        return Layout()
+    def parallel(self) -> ParallelConfig:
+        return ParallelConfig()
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:
@@ -51,7 +51,7 @@ class WholeContext:
     ) -> Float32[Array, "tokens ratio width"]:
         return rows[jnp.maximum(jnp.arange(self.length)[:, None] + jnp.arange(1 - ratio, 1), 0)]
 
-    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
+    def write_groups(self, kv: NormRopeInput, keys: NormRopeInput, ratio: int) -> None:
         # A last group that is still open is never visible, and keeps the arrays from being empty.
         closers = jnp.minimum(jnp.arange(0, self.length, ratio) + ratio - 1, self.length - 1)
         self.kv = self._round(COMPRESSED_FORMAT, kv.value()[closers])
@@ -82,9 +82,9 @@ class WholeContext:
 
     def attend(
         self,
-        queries: Deferred,
-        turn: Turn,
-        kv: Rows,
+        queries: SplitKPartials,
+        rope: RopeCosSin,
+        kv: NormRopeInput,
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,
@@ -94,9 +94,9 @@ class WholeContext:
             assert self.kv is not None
             rows = jnp.concatenate([rows, self.kv])
             seen = jnp.concatenate([seen, self.sees_selection(groups)], 1)
-        scores = contract("thd,rd->thr", turn(queries.value()), rows) * queries.shape[-1] ** -0.5
+        scores = einsum_f32("thd,rd->thr", rope(queries.value()), rows) * queries.shape[-1] ** -0.5
         weights = self.weigh(scores, seen, sink).astype(rows.dtype)
-        return turn.back(contract("thr,rd->thd", weights, rows).astype(queries.dtype))
+        return rope.inverse(einsum_f32("thr,rd->thd", weights, rows).astype(queries.dtype))
 
     # A trainer overrides these, to pack several texts into a sequence and to teach the indexer.
 
@@ -116,7 +116,7 @@ class WholeContext:
         self, heads: Float[Array, "tokens heads key"], weights: Float32[Array, "tokens heads"]
     ) -> Float32[Array, "tokens groups"]:
         assert self.index_keys is not None
-        matches = contract("thd,gd->thg", self._round(INDEX_FORMAT, heads), self.index_keys)
+        matches = einsum_f32("thd,gd->thg", self._round(INDEX_FORMAT, heads), self.index_keys)
         return (jax.nn.relu(matches) * weights[..., None]).sum(1)
 
     def weigh(

@@ -19,12 +19,12 @@ from flashjax.model.layers import Linear, Matrix, RMSNorm
 from flashjax.model.paged_context import PagedContext
 from flashjax.model.stages import Stage
 from pallas_kernels.backend import Backend
-from sharding.collectives import whole_vocabulary
+from sharding.collectives import all_gather_logits
 from sharding.mesh import ONE_DEVICE
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 
-class Draft(NamedTuple):
+class DrafterOutput(NamedTuple):
     tokens: Int32[Array, "sequences block"]
     confidence: Float32[Array, "sequences block"]  # The logit of each token's being accepted.
     logits: Float32[Array, "sequences block vocab"]
@@ -50,21 +50,23 @@ class DraftHead(nnx.Module):
         first: Int32[Array, " sequences"],
         choose: Callable[[Array, Array], Array],
         backend: Backend,
-        mesh: Layout = ONE_DEVICE,
-    ) -> Draft:
+        parallel: ParallelConfig = ONE_DEVICE.parallel,
+    ) -> DrafterOutput:
         """`choose(logits, index)` picks each draft, which then biases the next one's logits."""
         hidden = collapse(carry)
-        rows = hidden, whole_vocabulary(mesh, head.in_float32(carry.input, backend))
+        rows = hidden, all_gather_logits(parallel, head.in_float32(carry.input, backend))
         hidden, logits = (a.reshape(len(first), -1, a.shape[1]).swapaxes(0, 1) for a in rows)
 
-        def draft(previous: Array, place: tuple[Array, Array, Array]) -> tuple[Array, Draft]:
+        def draft(
+            previous: Array, place: tuple[Array, Array, Array]
+        ) -> tuple[Array, DrafterOutput]:
             index, hidden, logits = place
             memory = self.markov_head["embed"].stored[previous].astype(hidden.dtype)
             logits += self.markov_head["head"].in_float32(memory, backend)
             both = jnp.concatenate([hidden, memory], 1)
             confidence = self.confidence_head["proj"].in_float32(both, backend)[:, 0]
             token = choose(logits, index)
-            return token, Draft(token, confidence, logits)
+            return token, DrafterOutput(token, confidence, logits)
 
         _, drafts = lax.scan(draft, first, (jnp.arange(len(hidden)), hidden, logits))
         return jax.tree.map(lambda array: array.swapaxes(0, 1), drafts)
@@ -87,22 +89,22 @@ class Drafter(nnx.Module):
 
     def context_stages(self) -> list[Stage]:
         """These follow the decoder, and fill the drafter's windows from what it computed."""
-        summary = Stage(summarize, (self.main_proj, self.main_norm), self.blocks[0].layer)
-        return [summary, *(Stage(remember, block.attn, block.layer) for block in self.blocks)]
+        summary = Stage(project_aux_hidden, (self.main_proj, self.main_norm), self.blocks[0].layer)
+        return [summary, *(Stage(write_draft_kv, block.attn, block.layer) for block in self.blocks)]
 
     def stages(self) -> list[Stage]:
         return stages_of(self.blocks, self.head.norm)
 
 
-def summarize(
+def project_aux_hidden(
     modules: tuple[Linear, RMSNorm], carry: Carry, context: PagedContext, _: None
 ) -> Carry:
     """Its result takes the place of `output`, which no later stage needs."""
     project, norm = modules
-    taps = carry.taps.reshape(len(carry.taps), -1)
-    return carry._replace(output=norm(project(taps, context.backend)).astype(jnp.float32))
+    aux_hidden = carry.aux_hidden.reshape(len(carry.aux_hidden), -1)
+    return carry._replace(output=norm(project(aux_hidden, context.backend)).astype(jnp.float32))
 
 
-def remember(attention: Attention, carry: Carry, context: PagedContext, _: None) -> Carry:
+def write_draft_kv(attention: Attention, carry: Carry, context: PagedContext, _: None) -> Carry:
     context.write_window(attention.window_rows(carry.output.astype(carry.input.dtype), context))
     return carry

@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Float32, Int32, Int64, Integer
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
 from flashjax.model.layers import Linear, Matrix, declare
-from pallas_kernels.formats import FP8_ROWS, Packed, Stored
+from pallas_kernels.formats import FP8_ROWS, MaybeQuantized, QuantizedArray
 from pallas_kernels.norm_rope_store.types import inverse_rms
-from sharding.collectives import look_up
+from sharding.collectives import sharded_gather
 
-type EngramInput = Int32[Array, "tokens rows"] | Packed
+type EngramInput = Int32[Array, "tokens rows"] | QuantizedArray
 """Row ids for a table on the device. For one kept elsewhere, the rows themselves."""
 
 
@@ -30,22 +30,22 @@ class Engram(nnx.Module):
 
     @jax.named_scope("engram")
     def __call__(
-        self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
+        self, residual: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
     ) -> Float[Array, "tokens copies hidden"]:
-        gate, value = self.gated_value(stream, lookup, context)
-        return (stream.astype(jnp.float32) + gate[..., None] * value).astype(stream.dtype)
+        gate, value = self.gated_value(residual, lookup, context)
+        return (residual.astype(jnp.float32) + gate[..., None] * value).astype(residual.dtype)
 
     def gated_value(
-        self, stream: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
+        self, residual: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
     ) -> tuple[Float32[Array, "tokens copies"], Float32[Array, "tokens 1 hidden"]]:
-        tokens, _, hidden = stream.shape
-        rows: Stored = lookup
-        if not isinstance(lookup, Packed):
-            rows = look_up(context.mesh, self.embed.stored, lookup, "engram_rows")
-        rows = FP8_ROWS.dequantize(rows, stream.dtype).reshape(tokens, -1)
+        tokens, _, hidden = residual.shape
+        rows: MaybeQuantized = lookup
+        if not isinstance(lookup, QuantizedArray):
+            rows = sharded_gather(context.parallel, self.embed.stored, lookup, "engram_rows")
+        rows = FP8_ROWS.dequantize(rows, residual.dtype).reshape(tokens, -1)
         rows = jnp.where(context.valid[:, None], rows, 0)  # The CPU's kernels skip zeros.
         projected = self.wkv(rows, context.backend).astype(jnp.float32).reshape(tokens, -1, hidden)
-        keys, value, wide = projected[:, :-1], projected[:, -1:], stream.astype(jnp.float32)
+        keys, value, wide = projected[:, :-1], projected[:, -1:], residual.astype(jnp.float32)
 
         weight = self.q_weight[...].astype(jnp.float32) * self.k_weight[...].astype(jnp.float32)
         match = (wide * weight * keys).sum(-1) * hidden**-0.5
@@ -57,7 +57,7 @@ class Engram(nnx.Module):
 class HostTable(Protocol):
     """A table kept off the device."""
 
-    def __call__(self, ids: Integer[np.ndarray, "*shape"], /) -> Packed: ...
+    def __call__(self, ids: Integer[np.ndarray, "*shape"], /) -> QuantizedArray: ...
 
 
 class HashConstants(Protocol):

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from flashjax.config import ModelConfig
 from flashjax.model.context import Carry, Context
 from flashjax.model.layers import RMSNorm, declare
-from pallas_kernels.hyper_connection import reference, seam
+from pallas_kernels.hyper_connection import hyper_connection, reference
 from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Mixes
 
 
@@ -26,13 +26,15 @@ class HyperConnection(nnx.Module):
     @jax.named_scope("hyper_connection")
     def __call__(self, carry: Carry, norm: RMSNorm, context: Context) -> Carry:
         """Write a sublayer's output into the stream that it read. `norm` is the next one's."""
-        operands = carry.stream, carry.output, self.weights, self.settings, norm.operand
-        return carry._replace(**seam(*operands, context.valid, context.backend)._asdict())
+        operands = carry.residual, carry.output, self.weights, self.settings, norm.operand
+        return carry._replace(
+            **hyper_connection(*operands, context.valid, context.backend)._asdict()
+        )
 
-    def mixes(self, stream: Float[Array, "tokens copies hidden"]) -> Mixes:
-        return reference.mixes(stream, self.weights, self.settings)
+    def mixes(self, residual: Float[Array, "tokens copies hidden"]) -> Mixes:
+        return reference.mixes(residual, self.weights, self.settings)
 
 
 def collapse(carry: Carry) -> Float[Array, "tokens hidden"]:
     """The mix of the copies that a sublayer reads."""
-    return reference.collapse(carry.stream, carry.pre)
+    return reference.collapse(carry.residual, carry.pre)

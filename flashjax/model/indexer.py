@@ -4,17 +4,17 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from flashjax.config import ModelConfig, Role
+from flashjax.config import LayerRole, ModelConfig
 from flashjax.model.context import Carry, Context
 from flashjax.model.layers import Linear, RMSNorm
 from flashjax.model.rope import Rope
 from pallas_kernels.indexer.types import Selector
-from pallas_kernels.norm_rope_store.types import Rows
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.split_k import SplitKPartials
 
 
 class Indexer(nnx.Module):
-    def __init__(self, config: ModelConfig, role: Role) -> None:
+    def __init__(self, config: ModelConfig, role: LayerRole) -> None:
         self.config, self.role, self.rope = config, role, Rope.of(config, compressed=True)
         heads, width = config.index_n_heads, config.index_head_dim
         self.wq_b = Linear(config.q_lora_rank, heads * width, ("index_heads", None))
@@ -26,9 +26,11 @@ class Indexer(nnx.Module):
     @jax.named_scope("write_groups")
     def write_groups(self, latent: Float[Array, "tokens width"], context: Context) -> None:
         """Keep the compressed row and the index key of each group that closes."""
-        turn = self.rope.at(context.positions + 1 - self.role.ratio)
-        keys = Rows(self.wk.deferred(latent, context.backend), self.k_norm.operand, turn)
-        context.write_groups(Rows(Deferred.of(latent), turn=turn), keys, self.role.ratio)
+        rope = self.rope.at(context.positions + 1 - self.role.ratio)
+        keys = NormRopeInput(self.wk.partials(latent, context.backend), self.k_norm.operand, rope)
+        context.write_groups(
+            NormRopeInput(SplitKPartials.of(latent), rope=rope), keys, self.role.ratio
+        )
 
     @jax.named_scope("indexer")
     def __call__(
@@ -54,4 +56,4 @@ class Indexer(nnx.Module):
         )
         if selection.candidates is not None:
             carry = carry._replace(candidates=selection.candidates)
-        return carry._replace(groups=selection.groups)
+        return carry._replace(topk_indices=selection.groups)

@@ -21,18 +21,18 @@ from pallas_kernels.formats import (
     CODES_PER_WORD,
     FP8_ROWS,
     MXFP4,
-    Packed,
-    Stored,
+    MaybeQuantized,
+    QuantizedArray,
     dequantize_tiles,
     quantize_tiles,
 )
-from pallas_kernels.matmul import dense_products
+from pallas_kernels.matmul import matmuls
 from pallas_kernels.norm_rope_store.types import Norm
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.split_k import SplitKPartials
 from sharding.parallel_config import Axes
 
 type Format = Literal["bfloat16", "fp8_tiles", "fp8_rows", "mxfp4"]
-type Input = Float[Array, "tokens *groups inner"] | Deferred
+type Input = Float[Array, "tokens *groups inner"] | SplitKPartials
 
 
 class Quantized(nnx.Variable[Any]):
@@ -40,7 +40,7 @@ class Quantized(nnx.Variable[Any]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Declaration:
+class WeightSpec:
     """A weight's metadata. `axes` names its dimensions for sharding."""
 
     stored: str  # The safetensors type.
@@ -54,12 +54,12 @@ _TYPES: dict[str, DTypeLike] = {
     "F8_E8M0": jnp.uint8,
     "I8": jnp.uint32,
 }
-_DEQUANTIZE: dict[Format, Callable[[Packed, DTypeLike], Array]] = {
+_DEQUANTIZE: dict[Format, Callable[[QuantizedArray, DTypeLike], Array]] = {
     "fp8_tiles": dequantize_tiles,
     "fp8_rows": FP8_ROWS.dequantize,
     "mxfp4": MXFP4.dequantize,
 }
-_QUANTIZE: dict[Format, Callable[[Array], Packed]] = {
+_QUANTIZE: dict[Format, Callable[[Array], QuantizedArray]] = {
     "fp8_tiles": quantize_tiles,
     "fp8_rows": FP8_ROWS.quantize,
     "mxfp4": MXFP4.quantize,
@@ -68,8 +68,8 @@ _QUANTIZE: dict[Format, Callable[[Array], Packed]] = {
 
 def declare(stored: str, shape: tuple[int, ...], axes: Axes | None = None) -> nnx.Variable[Any]:
     kind = nnx.Param if stored in ("F32", "BF16") else Quantized
-    declaration = Declaration(stored, axes or (None,) * len(shape))
-    return kind(jax.ShapeDtypeStruct(shape, _TYPES[stored]), declaration=declaration)
+    weight_spec = WeightSpec(stored, axes or (None,) * len(shape))
+    return kind(jax.ShapeDtypeStruct(shape, _TYPES[stored]), weight_spec=weight_spec)
 
 
 class Matrix(nnx.Module):
@@ -90,27 +90,27 @@ class Matrix(nnx.Module):
         self.scale = declare("F8_E8M0", (*rows, math.ceil(inner / BLOCK)), axes)
 
     @property
-    def stored(self) -> Stored:
+    def stored(self) -> MaybeQuantized:
         weight: Array = self.weight.get_value()
         if isinstance(self.weight, Quantized):
-            return Packed(weight, self.scale.get_value())
+            return QuantizedArray(weight, self.scale.get_value())
         return weight
 
     def dequantize(self) -> None:
         """Hold the same values as a float32 parameter."""
         stored = self.stored
-        if isinstance(stored, Packed):
+        if isinstance(stored, QuantizedArray):
             values = jax.jit(_DEQUANTIZE[self.format], static_argnums=1)(stored, jnp.float32)
-            self.weight = nnx.Param(values, declaration=self.weight.declaration)
+            self.weight = nnx.Param(values, weight_spec=self.weight.weight_spec)
             del self.scale
 
     def quantize(self) -> None:
         """Hold the nearest values that the checkpoint's format has, packed."""
         if self.format != "bfloat16" and not isinstance(self.weight, Quantized):
             data, scale = jax.jit(_QUANTIZE[self.format])(self.weight[...])
-            declaration = self.weight.declaration
-            self.weight = Quantized(data, declaration=declaration)
-            self.scale = Quantized(scale, declaration=Declaration("F8_E8M0", declaration.axes))
+            weight_spec = self.weight.weight_spec
+            self.weight = Quantized(data, weight_spec=weight_spec)
+            self.scale = Quantized(scale, weight_spec=WeightSpec("F8_E8M0", weight_spec.axes))
 
 
 class Linear(Matrix):
@@ -120,9 +120,9 @@ class Linear(Matrix):
         super().__init__((out, inner), axes, format)
 
     def __call__(self, x: Input, backend: Backend) -> Float[Array, "tokens out"]:
-        return self.deferred(x, backend).value()
+        return self.partials(x, backend).value()
 
-    def deferred(self, x: Input, backend: Backend) -> Deferred:
+    def partials(self, x: Input, backend: Backend) -> SplitKPartials:
         return apply_each([self], x, backend, x.dtype)[0]
 
     def in_float32(self, x: Input, backend: Backend) -> Float32[Array, "tokens out"]:
@@ -131,9 +131,9 @@ class Linear(Matrix):
 
 def apply_each(
     linears: Sequence[Linear], x: Input, backend: Backend, dtype: DTypeLike
-) -> list[Deferred]:
+) -> list[SplitKPartials]:
     """On a GPU, this is one launch."""
-    return dense_products(Deferred.of(x), [each.stored for each in linears], backend, dtype)
+    return matmuls(SplitKPartials.of(x), [each.stored for each in linears], backend, dtype)
 
 
 class RMSNorm(nnx.Module):

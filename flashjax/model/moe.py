@@ -15,8 +15,8 @@ from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
-from pallas_kernels.split_k import Deferred
-from sharding.collectives import dispatch, sum_shards
+from pallas_kernels.split_k import SplitKPartials
+from sharding.collectives import all_reduce, dispatch
 
 
 class Router(Linear):
@@ -30,7 +30,7 @@ class Router(Linear):
     @jax.named_scope("router")
     def route(
         self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
+    ) -> tuple[Int32[Array, "tokens top_k"], Float32[Array, "tokens top_k"]]:
         config, logits = self.config, self.in_float32(x, context.backend)
         biases = self.bias[...], (self.bias_vl if config.vision else self.bias)[...]
         routing = Routing(logits, *biases, context.in_image, context.valid)
@@ -80,7 +80,9 @@ class SharedExpert(nnx.Module):
         self, x: Float[Array, "tokens hidden"], backend: Backend
     ) -> Float32[Array, "tokens hidden"]:
         gate, up = apply_each([self.w1, self.w3], x, backend, jnp.float32)
-        return self.w2.in_float32(Deferred(gate.parts, x.dtype, up.parts, self.limit), backend)
+        return self.w2.in_float32(
+            SplitKPartials(gate.parts, x.dtype, up.parts, self.limit), backend
+        )
 
 
 class MoE(nnx.Module):
@@ -95,10 +97,12 @@ class MoE(nnx.Module):
         self, x: Float[Array, "tokens hidden"], context: Context
     ) -> Float32[Array, "tokens hidden"]:
         backend = context.backend
-        chosen, gates = self.gate.route(x, context)
+        topk_ids, topk_weights = self.gate.route(x, context)
         with jax.named_scope("routed_experts"):
             experts = functools.partial(
                 routed_experts, weights=self.experts.weights, limit=self.limit, backend=backend
             )
-            routed = dispatch(context.mesh, experts, self.experts.count, x, chosen, gates)
-        return sum_shards(context.mesh, routed + self.shared_experts(x, backend))
+            routed = dispatch(
+                context.parallel, experts, self.experts.count, x, topk_ids, topk_weights
+            )
+        return all_reduce(context.parallel, routed + self.shared_experts(x, backend))

@@ -12,18 +12,18 @@ from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed
+from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.types import PagedKeys, Queries, Selection, Selector
 from pallas_kernels.norm_rope_store import store_rows
 from pallas_kernels.norm_rope_store.reference import scatter
-from pallas_kernels.norm_rope_store.types import Rows
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
-from sharding.parallel_config import Layout
+from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
+from sharding.parallel_config import ParallelConfig
 
 
-class Tokens(NamedTuple):
+class TokenMetadata(NamedTuple):
     """A row for each token of a step. A sequence's rows are adjacent and in order."""
 
     id: Int32[Array, " tokens"]
@@ -52,11 +52,11 @@ class PagedContext:
     """Lives while one stage is traced, and leaves the updated arrays in `cache`."""
 
     backend: Backend
-    tokens: Tokens
+    tokens: TokenMetadata
     cache: LayerCache
     # If set, each chunk is a block of this many drafts, which all see one another and are not kept.
     draft_block: int = 0
-    mesh: Layout = dataclasses.field(default_factory=Layout)
+    parallel: ParallelConfig = dataclasses.field(default_factory=ParallelConfig)
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:
@@ -79,7 +79,7 @@ class PagedContext:
         self.cache = self.cache._replace(open_groups=scatter(ring, self._ring_ids(ring), rows))
         return groups
 
-    def write_groups(self, kv: Rows, keys: Rows, ratio: int) -> None:
+    def write_groups(self, kv: NormRopeInput, keys: NormRopeInput, ratio: int) -> None:
         pages: Pages = self.cache.pages
         closes = self.valid & (self.tokens.page >= 0) & ((self.positions + 1) % ratio == 0)
         ids = self.tokens.page * _rows_in(pages) + self.positions // ratio % _rows_in(pages)
@@ -97,7 +97,7 @@ class PagedContext:
         ratio: int,
     ) -> Selection:
         keys = PagedKeys(self.cache.pages.index_keys, self.cache.page_table)
-        if isinstance(keys.pool, Packed):
+        if isinstance(keys.pool, QuantizedArray):
             # MXFP4 values are exact in bfloat16, which is the faster type on a GPU only.
             dtype = jnp.float32 if self.backend.on_cpu else jnp.bfloat16
             heads = INDEX_FORMAT.round(heads).astype(dtype)
@@ -109,9 +109,9 @@ class PagedContext:
 
     def attend(
         self,
-        queries: Deferred,
-        turn: Turn,
-        kv: Rows,
+        queries: SplitKPartials,
+        rope: RopeCosSin,
+        kv: NormRopeInput,
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,
@@ -125,7 +125,7 @@ class PagedContext:
         own, ring = store_rows(kv, WINDOW_FORMAT, ring, ids, self.backend)
         recent = self._window(ring, own if ids is None else None, last_seen, window)
         selected = None if groups is None else self._selected(groups)
-        out = sparse_attention(queries, turn, recent, selected, sink, self.backend)
+        out = sparse_attention(queries, rope, recent, selected, sink, self.backend)
         if ids is None and not self.draft_block:
             # Unless the write is ordered after the reads, XLA copies the ring.
             out, ring = lax.optimization_barrier((out, ring))
@@ -133,7 +133,7 @@ class PagedContext:
         self.cache = self.cache._replace(window=ring)
         return out
 
-    def write_window(self, kv: Rows) -> None:
+    def write_window(self, kv: NormRopeInput) -> None:
         """Add the tokens' rows to the window without attending."""
         ring = self.cache.window
         _, ring = store_rows(kv, WINDOW_FORMAT, ring, self._ring_ids(ring), self.backend)
@@ -165,7 +165,7 @@ class PagedContext:
         self, rings: Any, own: Any, last_seen: Int32[Array, " tokens"], window: int
     ) -> Window:
         slots, size = jax.tree.leaves(rings)[0].shape[:2]
-        last: Tokens = jax.tree.map(lambda field: field[last_seen, None], self.tokens)
+        last: TokenMetadata = jax.tree.map(lambda field: field[last_seen, None], self.tokens)
         offsets = jnp.arange(1 - window, 1)
         position = last.position + offsets
         ids = last.slot * size + position % size

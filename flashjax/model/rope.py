@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig, Yarn
-from pallas_kernels.rope import Turn
+from pallas_kernels.rope import RopeCosSin
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +43,9 @@ class Rope:
         stretched: np.ndarray = plain / yarn.factor * (1 - kept) + plain * kept
         return stretched
 
-    def at(self, positions: Int32[Array, " tokens"]) -> Turn:
+    def at(self, positions: Int32[Array, " tokens"]) -> RopeCosSin:
         angles = positions.astype(jnp.float32)[:, None] * self.frequencies()
-        return Turn(jnp.cos(angles), jnp.sin(angles))
+        return RopeCosSin(jnp.cos(angles), jnp.sin(angles))
 
     def __call__(
         self, x: Float[Array, "tokens *heads width"], positions: Int32[Array, " tokens"]

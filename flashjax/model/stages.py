@@ -22,9 +22,9 @@ from flashjax.model.indexer import Indexer
 from flashjax.model.layers import RMSNorm
 from flashjax.model.moe import MoE
 from pallas_kernels.hyper_connection.reference import sublayer_input
-from sharding.collectives import look_up
+from sharding.collectives import sharded_gather
 from sharding.mesh import ONE_DEVICE
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 
 class Stage(NamedTuple):
@@ -41,35 +41,39 @@ def embed(
     token_ids: Integer[Array, " tokens"],
     config: ModelConfig,
     dtype: DTypeLike,
-    mesh: Layout = ONE_DEVICE,
+    parallel: ParallelConfig = ONE_DEVICE.parallel,
 ) -> Carry:
     tokens, copies = len(token_ids), config.hc_mult
-    embeddings = look_up(mesh, table, token_ids, "vocab").astype(dtype)
+    embeddings = sharded_gather(parallel, table, token_ids, "vocab").astype(dtype)
     return Carry(
-        stream=embeddings[:, None].repeat(copies, 1),
+        residual=embeddings[:, None].repeat(copies, 1),
         pre=jnp.zeros((tokens, copies), jnp.float32).at[:, 0].set(1),
         input=embeddings,
         output=jnp.zeros(embeddings.shape, jnp.float32),
-        groups=jnp.full((tokens, config.index_topk), -1, jnp.int32),
+        topk_indices=jnp.full((tokens, config.index_topk), -1, jnp.int32),
         candidates=jnp.zeros((tokens, config.candidate_topk_blocks), jnp.int32),
-        taps=jnp.zeros((tokens, len(config.dspark_target_layer_ids), config.hidden_size), dtype),
+        aux_hidden=jnp.zeros(
+            (tokens, len(config.dspark_target_layer_ids), config.hidden_size), dtype
+        ),
     )
 
 
-def recall(engram: Engram, carry: Carry, context: Context, lookup: EngramInput) -> Carry:
-    written = engram(carry.stream, lookup, context)
-    return carry._replace(stream=jnp.where(context.in_image[:, None, None], carry.stream, written))
-
-
-def tap(_: None, carry: Carry, context: Context, __: None) -> Carry:
-    mean = carry.stream.astype(jnp.float32).mean(1, keepdims=True).astype(carry.taps.dtype)
-    return carry._replace(taps=jnp.concatenate([carry.taps[:, 1:], mean], 1))
-
-
-def enter(norm: RMSNorm, carry: Carry, context: Context, _: None) -> Carry:
-    """Where no `connect` has made a layer's input: at the start, and after Engram."""
+def engram(module: Engram, carry: Carry, context: Context, lookup: EngramInput) -> Carry:
+    written = module(carry.residual, lookup, context)
     return carry._replace(
-        input=sublayer_input(carry.stream, carry.pre, norm.operand, context.valid)
+        residual=jnp.where(context.in_image[:, None, None], carry.residual, written)
+    )
+
+
+def capture_aux_hidden(_: None, carry: Carry, context: Context, __: None) -> Carry:
+    mean = carry.residual.astype(jnp.float32).mean(1, keepdims=True).astype(carry.aux_hidden.dtype)
+    return carry._replace(aux_hidden=jnp.concatenate([carry.aux_hidden[:, 1:], mean], 1))
+
+
+def input_norm(norm: RMSNorm, carry: Carry, context: Context, _: None) -> Carry:
+    """Where no `hyper_connection` has made a layer's input: at the start, and after Engram."""
+    return carry._replace(
+        input=sublayer_input(carry.residual, carry.pre, norm.operand, context.valid)
     )
 
 
@@ -86,14 +90,14 @@ def select(modules: tuple[Attention, Indexer], carry: Carry, context: Context, _
 
 
 def attend(attention: Attention, carry: Carry, context: Context, _: None) -> Carry:
-    return carry._replace(output=attention(carry.input, carry.groups, context))
+    return carry._replace(output=attention(carry.input, carry.topk_indices, context))
 
 
 def feed_forward(moe: MoE, carry: Carry, context: Context, _: None) -> Carry:
     return carry._replace(output=moe(carry.input, context))
 
 
-def connect(
+def hyper_connection(
     modules: tuple[HyperConnection, RMSNorm], carry: Carry, context: Context, _: None
 ) -> Carry:
     connection, norm = modules

@@ -17,24 +17,24 @@ from flashjax.errors import FlashjaxError
 from flashjax.model import stages
 from flashjax.model.block import Block, stages_of
 from flashjax.model.context import Carry
-from flashjax.model.dense_context import WholeContext
+from flashjax.model.dense_context import DenseContext
 from flashjax.model.dspark import Drafter
 from flashjax.model.engram import EngramInput, HashConstants, HostTable, traced_row_ids
 from flashjax.model.layers import Linear, Matrix, RMSNorm, declare
 from flashjax.model.stages import Stage
 from flashjax.model.vision import Aligner, VisionTower
 from pallas_kernels.backend import Backend
-from sharding.mesh import ONE_DEVICE, Mesh
+from sharding.mesh import ONE_DEVICE, DeviceMesh
 
 
 @dataclasses.dataclass(frozen=True)
-class Numerics:
+class ExecutionConfig:
     """How the model computes."""
 
     dtype: str = "float32"
     packed_cache: bool = False
     backend: Backend = dataclasses.field(default=Backend("xla", "cpu"))
-    mesh: Mesh = ONE_DEVICE
+    mesh: DeviceMesh = ONE_DEVICE
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class EngramHost:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Origin:
+class CheckpointAssets:
     """What else came with the weights, and is needed to serve or save them."""
 
     name: str
@@ -57,10 +57,10 @@ class Origin:
 class Transformer(nnx.Module):
     """DeepSeek-V4.1-Flash. Call it on the token ids of a text to get logits."""
 
-    def __init__(self, config: ModelConfig, numerics: Numerics | None = None) -> None:
-        self.config, self.numerics = config, numerics or Numerics()
+    def __init__(self, config: ModelConfig, execution: ExecutionConfig | None = None) -> None:
+        self.config, self.execution = config, execution or ExecutionConfig()
         self.engram_host: EngramHost | None = None  # Set by loading, as it needs the tokenizer.
-        self.origin: Origin | None = None
+        self.assets: CheckpointAssets | None = None
         self.embed = Matrix(
             (config.vocab_size, config.hidden_size), ("vocab", "hidden"), "bfloat16"
         )
@@ -76,6 +76,10 @@ class Transformer(nnx.Module):
                 declare("BF16", (config.hidden_size,)) for _ in range(3)
             )
 
+    # Programs may read these two under their released names.
+    numerics = property(lambda self: self.execution)
+    origin = property(lambda self: self.assets)
+
     def stages(self) -> list[Stage]:
         return stages_of(self.layers, self.norm)
 
@@ -86,18 +90,18 @@ class Transformer(nnx.Module):
         ids = self._checked(token_ids)
         if ids.ndim > 1:
             return jax.vmap(self)(ids)
-        numerics, lookups = self.numerics, self._engram_lookups(ids)
-        context = WholeContext(numerics.backend, numerics.packed_cache, len(ids))
-        carry = _embed(self.embed.stored, ids, self.config, numerics.dtype)
+        execution, lookups = self.execution, self._engram_lookups(ids)
+        context = DenseContext(execution.backend, execution.packed_cache, len(ids))
+        carry = _embed(self.embed.stored, ids, self.config, execution.dtype)
         for run, modules, layer in self.stages():
-            lookup = lookups[layer] if run is stages.recall else None
+            lookup = lookups[layer] if run is stages.engram else None
             carry, context = _run_stage(run, modules, carry, context, lookup)
         in_range = ((ids >= 0) & (ids < self.config.vocab_size)).all()
-        return jnp.where(in_range, _logits(self.head, carry, numerics.backend), jnp.nan)
+        return jnp.where(in_range, _logits(self.head, carry, execution.backend), jnp.nan)
 
     def dequantize(self) -> None:
         """Hold every weight as a float32 parameter, which `grad` can reach through XLA."""
-        self.numerics = dataclasses.replace(self.numerics, backend=self.numerics.backend.xla)
+        self.execution = dataclasses.replace(self.execution, backend=self.execution.backend.xla)
         for _, node in list(nnx.iter_graph(self)):
             if isinstance(node, Matrix):
                 node.dequantize()
@@ -109,7 +113,7 @@ class Transformer(nnx.Module):
         for _, node in list(nnx.iter_graph(self)):
             if isinstance(node, Matrix):
                 node.quantize()
-            elif isinstance(node, nnx.Param) and node.declaration.stored == "BF16":
+            elif isinstance(node, nnx.Param) and node.weight_spec.stored == "BF16":
                 node.set_value(node[...].astype(jnp.bfloat16))
 
     def _checked(self, token_ids: ArrayLike) -> Array:
@@ -139,8 +143,8 @@ _row_ids = jax.jit(traced_row_ids, static_argnums=0)
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_stage(
-    run: Callable[..., Carry], modules: Any, carry: Carry, context: WholeContext, lookup: Any
-) -> tuple[Carry, WholeContext]:
+    run: Callable[..., Carry], modules: Any, carry: Carry, context: DenseContext, lookup: Any
+) -> tuple[Carry, DenseContext]:
     return run(modules, carry, context, lookup), context
 
 

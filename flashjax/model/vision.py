@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.config import VisionConfig
 from flashjax.model.layers import Input, Linear, RMSNorm, declare
-from pallas_kernels.backend import Backend, contract, largest_divisor
+from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 
 _EPS = 1e-6
 _QUERY_TILE = 256  # All of a large image's scores at once would take 5 GB.
@@ -55,13 +55,16 @@ class VisionBlock(nnx.Module):
             fused.reshape(len(x), 3, self.config.num_attention_heads, -1), axis=1
         )
         heads = _attend(
-            self._turn(queries, place), self._turn(keys, place), values, place[:, 0] >= 0
+            self._apply_rope(queries, place),
+            self._apply_rope(keys, place),
+            values,
+            place[:, 0] >= 0,
         )
         x += self.attn["wo"](heads.reshape(x.shape), backend)
         gate, up = jnp.split(self.mlp["w1"](self.norm2(x), backend), 2, 1)
         return x + self.mlp["w2"](jax.nn.silu(gate) * up, backend)
 
-    def _turn(self, x: Float[Array, "patches heads width"], place: Array) -> Array:
+    def _apply_rope(self, x: Float[Array, "patches heads width"], place: Array) -> Array:
         """2-D RoPE. It pairs the halves of a head, with angles by row and then by column."""
         half = x.shape[-1] // 2
         frequencies = (self.config.rope_theta ** (-np.arange(0, half, 2) / half)).astype(np.float32)
@@ -72,9 +75,9 @@ class VisionBlock(nnx.Module):
 
 def _attend(queries: Array, keys: Array, values: Array, real: Bool[Array, " patches"]) -> Array:
     def attend_patch(query: Float[Array, "heads width"]) -> Float32[Array, "heads width"]:
-        scores = contract("hd,phd->hp", query, keys) * query.shape[-1] ** -0.5
+        scores = einsum_f32("hd,phd->hp", query, keys) * query.shape[-1] ** -0.5
         weights = jax.nn.softmax(jnp.where(real, scores, -jnp.inf))
-        return contract("hp,phd->hd", weights.astype(values.dtype), values)
+        return einsum_f32("hp,phd->hd", weights.astype(values.dtype), values)
 
     tile = largest_divisor(len(queries), _QUERY_TILE)
     return lax.map(attend_patch, queries, batch_size=tile).astype(queries.dtype)

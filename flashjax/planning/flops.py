@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from flashjax.cache.replay import Hit, Replay
+from flashjax.cache.replay import PrefixHit, Replay
 from flashjax.checkpoint.manifest import Weight, weights_of
 from flashjax.model.transformer import Transformer
 
@@ -72,7 +72,7 @@ class ModelWork:
         """Prompts, each as its length and how much of it is cached, in one ideal step."""
         encoder = decoder = head = 0
         for length, cached in prompts:
-            route = self._replay.route(length, length, Hit(cached, cached))
+            route = self._replay.route(length, length, PrefixHit(cached, cached))
             encoder += length - route.start
             decoder += length - route.decoder_from
             head += 1

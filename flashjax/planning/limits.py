@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Limits(NamedTuple):
+class SchedulerConfig(NamedTuple):
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int

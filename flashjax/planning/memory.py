@@ -10,9 +10,9 @@ from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.utils.log import logger, size_text
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 TABLE_SHARE = 0.8  # Of the memory that is left, the most that `auto` gives to the Engram tables.
 _SCRATCH_MARGIN = 1.25  # For an allocator's gaps.
@@ -22,10 +22,10 @@ _LEAST_SNAPSHOTS = 32
 _SAMPLER_BYTES = 9  # Kept for each slot and token of the vocabulary.
 
 
-def _limits_without_pages(model: Transformer, options: Options) -> Limits:
-    config, numerics = model.config, model.numerics
+def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConfig:
+    config, execution = model.config, model.execution
     on_cpu, group, trained = (
-        numerics.backend.on_cpu,
+        execution.backend.on_cpu,
         config.whole_groups,
         config.max_position_embeddings,
     )
@@ -40,7 +40,7 @@ def _limits_without_pages(model: Transformer, options: Options) -> Limits:
     )
     require(2 <= length <= trained, "max_model_len", length, f"from 2 to the model's {trained}")
     seqs = options.max_num_seqs or (32 if on_cpu else 256)
-    return Limits(
+    return SchedulerConfig(
         max_model_len=length,
         max_num_seqs=seqs,
         max_num_batched_tokens=options.max_num_batched_tokens or (512 if on_cpu else 4096),
@@ -63,9 +63,11 @@ def tables_fit_on_device(model: Transformer, options: Options, shards: int, free
     )
 
 
-def choose_limits(model: Transformer, options: Options, free: int, warn: bool = True) -> Limits:
+def choose_limits(
+    model: Transformer, options: Options, free: int, warn: bool = True
+) -> SchedulerConfig:
     """`free` is each device's memory once the weights are loaded."""
-    on_cpu = model.numerics.backend.on_cpu
+    on_cpu = model.execution.backend.on_cpu
     limits = _limits_without_pages(model, options)
     length, block_size = limits.max_model_len, limits.block_size
     layout = cache_layout(model, limits._replace(ranks=1))
@@ -84,7 +86,7 @@ def choose_limits(model: Transformer, options: Options, free: int, warn: bool = 
     wanted = max(_CPU_POOL_BYTES // page, one_context) if on_cpu else room
     pages = options.num_pages or min(wanted, room, 2**31 - 1)
 
-    if not on_cpu and model.numerics.backend.kernels == "pallas":
+    if not on_cpu and model.execution.backend.kernels == "pallas":
         wanted, pages = pages, addressable_pages(layout, pages)
         if warn and pages < wanted:
             logger.warning("the kernels can address %d pages, and not %d", pages, wanted)
@@ -100,10 +102,14 @@ def choose_limits(model: Transformer, options: Options, free: int, warn: bool = 
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
 
 
-def engine_bytes(model: Transformer, limits: Limits) -> int:
+def engine_bytes(model: Transformer, limits: SchedulerConfig) -> int:
     """What a device needs beside its weights."""
     pages = cache_layout(model, limits._replace(ranks=1)).bytes_per_page * limits.num_pages
-    return pages + slot_bytes(model, limits) + scratch_estimate(model, limits, model.numerics.mesh)
+    return (
+        pages
+        + slot_bytes(model, limits)
+        + scratch_estimate(model, limits, model.execution.mesh.parallel)
+    )
 
 
 def addressable_pages(layout: CacheLayout, pages: int) -> int:
@@ -118,17 +124,17 @@ def addressable_pages(layout: CacheLayout, pages: int) -> int:
 def _drafts_per_step(config: ModelConfig, options: Options) -> int:
     count, most = options.num_speculative_tokens, config.max_drafts
     if options.speculative_method == "dspark" and not config.draft_layers:
-        cure = '0, as this checkpoint has no drafter; or set speculative_method to "ngram"'
-        require(not count, "num_speculative_tokens", count, cure)
+        fix = '0, as this checkpoint has no drafter; or set speculative_method to "ngram"'
+        require(not count, "num_speculative_tokens", count, fix)
         return 0
     require(count is None or count <= most, "num_speculative_tokens", count, f"at most {most}")
     return most if count is None else count
 
 
-def cache_layout(model: Transformer, limits: Limits) -> CacheLayout:
+def cache_layout(model: Transformer, limits: SchedulerConfig) -> CacheLayout:
     return CacheLayout(
         model.config,
-        packed=model.numerics.packed_cache,
+        packed=model.execution.packed_cache,
         block_size=limits.block_size,
         num_pages=limits.num_pages,
         num_slots=limits.max_num_seqs,
@@ -139,7 +145,7 @@ def cache_layout(model: Transformer, limits: Limits) -> CacheLayout:
     )
 
 
-def slot_bytes(model: Transformer, limits: Limits) -> int:
+def slot_bytes(model: Transformer, limits: SchedulerConfig) -> int:
     """What a device keeps beside its weights and pages."""
     layout = cache_layout(model, limits._replace(ranks=1))
     history = limits.max_num_seqs * model.config.vocab_size * _SAMPLER_BYTES
@@ -148,21 +154,21 @@ def slot_bytes(model: Transformer, limits: Limits) -> int:
     )
 
 
-def scratch_estimate(model: Transformer, limits: Limits, mesh: Layout) -> int:
+def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:
     """Bytes to leave for the largest step. Its parts run in turn, so the largest of them counts."""
     config, tokens = model.config, limits.max_num_batched_tokens
-    hidden, size = config.hidden_size, 2 if model.numerics.dtype == "bfloat16" else 4
+    hidden, size = config.hidden_size, 2 if model.execution.dtype == "bfloat16" else 4
     vectors = config.hc_mult + 1 + len(config.dspark_target_layer_ids)
     carry = vectors * hidden * size + 4 * (
         hidden + config.index_topk + config.candidate_topk_blocks
     )
 
-    queries = tokens * config.num_attention_heads // mesh.tensor * (2 * size + 4)
+    queries = tokens * config.num_attention_heads // parallel.tensor * (2 * size + 4)
     attention = (queries + 256 * 4 * (config.sliding_window + config.index_topk)) * config.head_dim
-    width = config.moe_intermediate_size // mesh.parts("expert_width")
+    width = config.moe_intermediate_size // parallel.parts("expert_width")
     # A device's experts see every rank's tokens.
     experts = config.num_experts_per_tok * (hidden + width) * size + hidden * (size + 4)
     engram = (config.hc_mult + 1) * hidden * config.engram_rows_per_token * config.engram_head_dim
-    layers = max(attention, mesh.data * tokens * experts) + 4 * engram
+    layers = max(attention, parallel.data * tokens * experts) + 4 * engram
     sampler = limits.sampled_rows * 6 * 4 * config.vocab_size
     return int(_SCRATCH_MARGIN * (3 * tokens * carry + max(layers, sampler)))

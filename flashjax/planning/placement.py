@@ -8,7 +8,7 @@ from flashjax.checkpoint.manifest import Weight, weights_of
 from flashjax.errors import FlashjaxError
 from flashjax.model.transformer import Transformer
 from pallas_kernels.formats import BLOCK
-from sharding.parallel_config import PADDED, Layout, layouts_of
+from sharding.parallel_config import PADDED, ParallelConfig, layouts_of
 
 _FLOAT32_SIZES = {"F32": 1, "BF16": 2, "F8_E4M3": 4, "I8": 8, "F8_E8M0": 0}
 
@@ -21,10 +21,10 @@ class Footprint(NamedTuple):
     tables: int  # Whole.
 
 
-def footprint(model: Transformer, layout: Layout, dequantize: bool = False) -> Footprint:
+def footprint(model: Transformer, layout: ParallelConfig, dequantize: bool = False) -> Footprint:
     weights = table_shards = tables = 0
     for weight in weights_of(model):
-        array, axes = weight.variable.get_value(), weight.variable.declaration.axes
+        array, axes = weight.variable.get_value(), weight.variable.weight_spec.axes
         share = math.prod(layout.shard_shape(array.shape, axes)) * array.dtype.itemsize
         share *= _FLOAT32_SIZES[weight.spec.dtype] if dequantize else 1
         if axes[0] == PADDED:
@@ -34,12 +34,12 @@ def footprint(model: Transformer, layout: Layout, dequantize: bool = False) -> F
     return Footprint(weights, table_shards, tables)
 
 
-def workable_layouts(model: Transformer, devices: int) -> list[Layout]:
+def workable_layouts(model: Transformer, devices: int) -> list[ParallelConfig]:
     weights = list(weights_of(model))
     return [each for each in layouts_of(devices) if not any(_faults(model, weights, each))]
 
 
-def check_layout(model: Transformer, layout: Layout) -> None:
+def check_layout(model: Transformer, layout: ParallelConfig) -> None:
     if layout.size > 1 and (fault := next(_faults(model, list(weights_of(model)), layout), None)):
         devices = next(n for n in range(layout.size, 0, -1) if workable_layouts(model, n))
         choices = " or ".join(f"`{each.flags}`" for each in workable_layouts(model, devices))
@@ -49,11 +49,11 @@ def check_layout(model: Transformer, layout: Layout) -> None:
         )
 
 
-def _faults(model: Transformer, weights: list[Weight], layout: Layout) -> Iterator[str]:
+def _faults(model: Transformer, weights: list[Weight], layout: ParallelConfig) -> Iterator[str]:
     if (groups := model.config.o_groups) % layout.tensor:
         yield f"its {groups} output groups do not split {layout.tensor} ways"
     for variable, (name, *_), spec in weights:
-        for size, axis in zip(variable.get_value().shape, variable.declaration.axes, strict=True):
+        for size, axis in zip(variable.get_value().shape, variable.weight_spec.axes, strict=True):
             # A shard must hold whole scaled blocks.
             unit = BLOCK if spec.dtype == "F8_E4M3" else 1
             if axis != PADDED and (parts := layout.parts(axis)) > 1 and size % (parts * unit):

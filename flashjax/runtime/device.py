@@ -21,7 +21,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
 from pallas_kernels.pallas_triton.configs import nearest_gpu
 from sharding import multihost
-from sharding.mesh import ONE_DEVICE, Mesh
+from sharding.mesh import ONE_DEVICE, DeviceMesh
 
 DEFAULT_SHARE = 0.9
 MOST_SHARE = 0.93  # The CUDA context, NCCL and the kernels' code live outside JAX's pool.
@@ -90,10 +90,10 @@ def _cpu_backend(options: Options) -> Backend:
         exact = "float32" in (options.dtype, options.kv_cache_dtype)
         return library.fastest(full_precision=exact)
     except library.Unavailable as reason:
-        cure = "install a C++ compiler and run `python -m pallas_kernels.cpp.build`"
+        fix = "install a C++ compiler and run `python -m pallas_kernels.cpp.build`"
         if options.kernels == "cpp":
-            raise FlashjaxError(f"kernels is cpp, but {reason}; {cure}") from reason
-        logger.warning("XLA is in use and not the faster C++ kernels, as %s; %s", reason, cure)
+            raise FlashjaxError(f"kernels is cpp, but {reason}; {fix}") from reason
+        logger.warning("XLA is in use and not the faster C++ kernels, as %s; %s", reason, fix)
         return Backend("xla", "cpu")
 
 
@@ -116,16 +116,16 @@ def _joining(options: Options) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, OSError) as error:
-        cure = "check the address and each host's flags, and start before anything else uses JAX"
+        fix = "check the address and each host's flags, and start before anything else uses JAX"
         if isinstance(error, TimeoutError):
-            cure = "start every host with that address, or raise distributed_timeout_seconds"
+            fix = "start every host with that address, or raise distributed_timeout_seconds"
         raise FlashjaxError(
             f"cannot join the hosts at {options.master_addr}:{options.master_port} "
-            f"({first_line(error)}); {cure}"
+            f"({first_line(error)}); {fix}"
         ) from error
 
 
-def make_mesh(options: Options) -> Mesh:
+def make_mesh(options: Options) -> DeviceMesh:
     """From the same number of each host's devices."""
     layout, each = options.layout, options.layout.size // options.nnodes
     devices = []
@@ -139,7 +139,7 @@ def make_mesh(options: Options) -> Mesh:
         devices += own[:each]
     if options.mm_encoder_tp_mode == "weights" and layout.tensor > 1:
         logger.info("mm_encoder_tp_mode is weights, but the vision tower runs data-parallel")
-    return Mesh.of(layout, devices)
+    return DeviceMesh.of(layout, devices)
 
 
 def _claim_gpu_share(share: float | None) -> None:
@@ -189,7 +189,7 @@ def _own_cgroups() -> Iterator[tuple[Path, str, str]]:
             yield _CGROUP / controller / folder, limit_file, resident
 
 
-def free_device_memory(mesh: Mesh = ONE_DEVICE) -> int:
+def free_device_memory(mesh: DeviceMesh = ONE_DEVICE) -> int:
     """On the fullest device. A host's CPU devices share its memory."""
     devices = _own_devices(mesh)
     stats = [device.memory_stats() or {} for device in devices]
@@ -197,10 +197,10 @@ def free_device_memory(mesh: Mesh = ONE_DEVICE) -> int:
         free = min(int(each["bytes_limit"] - each["bytes_in_use"]) for each in stats)
     else:
         free = free_host_memory() // len(devices)
-    return multihost.least(free) if mesh.devices else free
+    return multihost.min_over_hosts(free) if mesh.devices else free
 
 
-def require_memory_limit(mesh: Mesh) -> None:
+def require_memory_limit(mesh: DeviceMesh) -> None:
     """Without one, a GPU's cache would be sized from the host's memory."""
     if not all("bytes_limit" in (gpu.memory_stats() or {}) for gpu in _own_devices(mesh)):
         raise FlashjaxError(
@@ -209,7 +209,7 @@ def require_memory_limit(mesh: Mesh) -> None:
         )
 
 
-def require_gpu_memory(mesh: Mesh, size: int) -> None:
+def require_gpu_memory(mesh: DeviceMesh, size: int) -> None:
     """JAX reports its share of a GPU whatever else is on it. Only taking it shows what is there."""
     if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0"):
         return  # The pool would grow in pieces too small for the cache.
@@ -237,5 +237,5 @@ def _filler(gpu: Any) -> Any:
     )
 
 
-def _own_devices(mesh: Mesh) -> list[Any]:
+def _own_devices(mesh: DeviceMesh) -> list[Any]:
     return mesh.devices.local_devices if mesh.devices else jax.local_devices()[:1]

@@ -9,10 +9,10 @@ from typing import Any
 from flashjax.errors import FlashjaxError, first_line, is_integer
 from flashjax.utils.log import logger
 from flashjax.utils.paths import cache_folder
-from pallas_kernels.pallas_triton.configs import Site, Tile
+from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 
 FORMAT = 1
-type _ByDevice = dict[str, dict[Site, Tile]]
+type _ByDevice = dict[str, dict[TuningKey, Tile]]
 
 
 class _Damaged(FlashjaxError):
@@ -23,7 +23,7 @@ def tiles_file() -> Path:
     return cache_folder() / "tiles.json"
 
 
-def load_tiles(device_kind: str) -> dict[Site, Tile]:
+def load_tiles(device_kind: str) -> dict[TuningKey, Tile]:
     try:
         found = _read().get(device_kind, {})
     except FlashjaxError as error:
@@ -34,7 +34,7 @@ def load_tiles(device_kind: str) -> dict[Site, Tile]:
     return found
 
 
-def save_tiles(device_kind: str, tiles: Mapping[Site, Tile]) -> None:
+def save_tiles(device_kind: str, tiles: Mapping[TuningKey, Tile]) -> None:
     """Add to those that are there. A damaged file is replaced, but a newer one is refused."""
     path = tiles_file()
     try:
@@ -77,8 +77,8 @@ def _read() -> _ByDevice:
     raise FlashjaxError(f"{path} has the newer format {version}; upgrade flashjax or delete it")
 
 
-def _entry(entry: dict[str, Any]) -> tuple[Site, Tile]:
-    site = Site(entry["kernel"], entry["tokens"], tuple(entry["shape"]), entry["dtype"])
+def _entry(entry: dict[str, Any]) -> tuple[TuningKey, Tile]:
+    site = TuningKey(entry["kernel"], entry["tokens"], tuple(entry["shape"]), entry["dtype"])
     tile = Tile._make(entry["tile"][name] for name in Tile._fields)
     for name, size in tile._asdict().items():
         if not is_integer(size) or size < 1 or (name != "stages" and size.bit_count() > 1):

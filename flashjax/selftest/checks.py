@@ -12,7 +12,7 @@ from PIL import Image
 from flashjax.api import LLM
 from flashjax.config import ModelConfig
 from flashjax.kernel_check.compare import compare, describe
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.platforms import driver_version, package_versions, unused_gpu
 from flashjax.sampling_params import SamplingParams
 from pallas_kernels.table import OPERATIONS
@@ -55,10 +55,10 @@ def check_machine(report: Report, device: str) -> None:
         report.add("device", False, f"the GPU is not in use, as {reason}")
 
 
-def check_kernels(report: Report, config: ModelConfig, numerics: Numerics) -> None:
+def check_kernels(report: Report, config: ModelConfig, execution: ExecutionConfig) -> None:
     for operation in OPERATIONS:
         try:
-            for comparison in compare(operation, config, numerics):
+            for comparison in compare(operation, config, execution):
                 report.add(*comparison)
         except Exception as error:
             report.add(operation, False, describe(error))

@@ -77,7 +77,7 @@ def _check(llm: LLM, reply: Reply, ids: dict[bytes, int], sees: bool) -> tuple[b
         temperature=0, max_tokens=len(tokens), logprobs=_RANKED, ignore_eos=True
     )
     try:
-        (request,) = llm._requests.for_reply(prompt.token_ids, params, "the prompt", prompt.images)
+        (request,) = llm._requests.process(prompt.token_ids, params, "the prompt", prompt.images)
     except PromptTooLong as error:
         return None, str(error)
     forced: Any = _Forced(tokens, llm._requests.config.vocab_size)

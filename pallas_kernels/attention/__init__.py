@@ -4,13 +4,13 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 
 
 def sparse_attention(
-    queries: Deferred,
-    turn: Turn,
+    queries: SplitKPartials,
+    rope: RopeCosSin,
     window: Window,
     groups: Groups | None,
     sink: Float32[Array, " heads"],
@@ -20,4 +20,4 @@ def sparse_attention(
 
     Each row is both key and value. Rows that no id names may hold anything, NaN included.
     """
-    return backend.implementation("attention").attend(queries, turn, window, groups, sink, backend)
+    return backend.implementation("attention").attend(queries, rope, window, groups, sink, backend)

@@ -6,13 +6,13 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 
 
 def attend(
-    queries: Deferred,
-    turn: Turn,
+    queries: SplitKPartials,
+    rope: RopeCosSin,
     window: Window,
     groups: Groups | None,
     sink: Float32[Array, " heads"],
@@ -25,6 +25,6 @@ def attend(
     rows = (array for table in tables for array in data_and_scale(table))
     # In the shape in which it was made, or XLA would copy it.
     flat = queries.value().astype(jnp.float32).reshape(tokens, -1)
-    operands = flat, *turn, sink, window.ids, selected, *rows
+    operands = flat, *rope, sink, window.ids, selected, *rows
     out = call("attention", backend, flat.shape, *operands, in_place=True)
     return out.reshape(queries.shape).astype(queries.dtype)

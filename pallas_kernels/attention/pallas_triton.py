@@ -17,18 +17,25 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import FP4_16, FP8_ROWS, RowFormat
-from pallas_kernels.pallas_triton.configs import Tile, split_to_fill, tile_for
-from pallas_kernels.pallas_triton.indexing import Lanes, every, picked, read, stretch, write
+from pallas_kernels.pallas_triton.configs import Tile, choose_split_k, tile_for
+from pallas_kernels.pallas_triton.indexing import (
+    MaskedIndex,
+    block_range,
+    full_range,
+    gather_index,
+    read,
+    write,
+)
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import (
+    apply_rope,
+    dequantize_tile,
     dot_rows,
-    expand,
-    read_deferred,
+    read_partials,
     read_stored,
-    turned,
 )
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 
 _LOWEST = -1e30  # A peak from which differences are still finite.
 
@@ -47,9 +54,9 @@ class _Source(NamedTuple):
     ids: Any
     first_id: int = 0
 
-    def rows(self, token: Array, places: Lanes) -> Lanes:
+    def rows(self, token: Array, places: MaskedIndex) -> MaskedIndex:
         row = read(self.ids, token, places, other=-1) - self.first_id
-        return picked(row, (row >= 0) & (row < _height(self.table)))
+        return gather_index(row, (row >= 0) & (row < _height(self.table)))
 
 
 def _sources(window: Window, groups: Groups | None) -> list[_Source]:
@@ -64,8 +71,8 @@ def _height(table: Any) -> int:
 
 
 def attend(
-    queries: Deferred,
-    turn: Turn,
+    queries: SplitKPartials,
+    rope: RopeCosSin,
     window: Window,
     groups: Groups | None,
     sink: Float32[Array, " heads"],
@@ -77,12 +84,12 @@ def attend(
     tile = tile_for(backend, "attention", tokens, (heads, width, *counts), queries.dtype)
     grid = pl.cdiv(heads, tile.inner), tokens
     steps = sum(pl.cdiv(count, tile.rows) for count in counts)
-    parts, each = split_to_fill(backend, tile, grid[0] * grid[1], steps)
+    parts, each = choose_split_k(backend, tile, grid[0] * grid[1], steps)
     whole = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
     shapes = [(tokens, heads, parts)] * 2 + [(tokens, heads, parts, width)]
     result = launch(
         functools.partial(_kernel, tile=tile, each=each),
-        *(queries.if_small(), turn, sink),
+        *(queries.if_small(), rope, sink),
         *flat,
         out=whole if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes),
         grid=(*grid, parts),
@@ -94,7 +101,7 @@ def attend(
         return result
     return launch(
         _merge_kernel,
-        *(result, turn, sink),
+        *(result, rope, sink),
         out=whole,
         grid=(heads, tokens),
         tile=tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype),
@@ -104,8 +111,8 @@ def attend(
 
 
 def _kernel(
-    queries: Deferred,
-    turn: Any,
+    queries: SplitKPartials,
+    rope: Any,
     sink: Any,
     window: Any,
     groups: Any,
@@ -115,18 +122,20 @@ def _kernel(
     each: int,
 ) -> None:
     token, part, dtype = pl.program_id(1), pl.program_id(2), queries.dtype
-    heads, width = stretch(pl.program_id(0), tile.inner, queries.shape[1]), queries.shape[2]
-    columns = every(width)
+    heads, width = block_range(pl.program_id(0), tile.inner, queries.shape[1]), queries.shape[2]
+    columns = full_range(width)
     size = len(columns.ids)
-    query = turned(
-        read_deferred(queries, token, heads, columns).astype(jnp.float32), turn, token, width
+    query = apply_rope(
+        read_partials(queries, token, heads, columns).astype(jnp.float32), rope, token, width
     )
     query = query.astype(dtype)
 
     def fold(source: _Source, step: Array, so_far: _Softmax) -> _Softmax:
-        rows = source.rows(token, stretch(step, tile.rows, source.ids.shape[1]))
+        rows = source.rows(token, block_range(step, tile.rows, source.ids.shape[1]))
         seen = jnp.asarray(rows.inside)
-        keys = expand(read_stored(source.table, source.format, rows, size), source.format, dtype)
+        keys = dequantize_tile(
+            read_stored(source.table, source.format, rows, size), source.format, dtype
+        )
         scores = jnp.where(seen[None], dot_rows(query, keys) * width**-0.5, -jnp.inf)
         peak = jnp.maximum(so_far.peak, scores.max(1))
         kept, weights = jnp.exp(so_far.peak - peak), jnp.exp(scores - peak[:, None])
@@ -138,7 +147,7 @@ def _kernel(
     first = part * each
     for source in _sources(window, groups):
         # Only this part's steps, and of those only from the first that has a row to the last.
-        places = every(count := source.ids.shape[1])
+        places = full_range(count := source.ids.shape[1])
         seen, step = jnp.asarray(source.rows(token, places).inside), quotient(places.ids, tile.rows)
         seen &= (step >= first) & (step < first + each)
         bounds = jnp.where(seen, step, count).min(), jnp.where(seen, step + 1, 0).max()
@@ -150,23 +159,33 @@ def _kernel(
         write(out.weight, token, heads, part, value=softmax.weight)
         write(out.values, token, heads, part, columns, value=softmax.values)
     else:
-        _finish(softmax, turn, sink, token, heads, out)
+        _finish(softmax, rope, sink, token, heads, out)
 
 
-def _merge_kernel(parts: Any, turn: Any, sink: Any, out: Any) -> None:
-    token, head = pl.program_id(1), stretch(pl.program_id(0), 1, out.shape[1])
-    part = every(parts.peak.shape[2])
+def _merge_kernel(parts: Any, rope: Any, sink: Any, out: Any) -> None:
+    token, head = pl.program_id(1), block_range(pl.program_id(0), 1, out.shape[1])
+    part = full_range(parts.peak.shape[2])
     peaks = read(parts.peak, token, head, part, other=_LOWEST)
     kept = jnp.exp(peaks - peaks.max(1)[:, None])
     weight = (read(parts.weight, token, head, part) * kept).sum(1)
-    values = (read(parts.values, token, head, part, every(out.shape[2])) * kept[:, :, None]).sum(1)
-    _finish(_Softmax(peaks.max(1), weight, values), turn, sink, token, head, out)
+    values = (
+        read(parts.values, token, head, part, full_range(out.shape[2])) * kept[:, :, None]
+    ).sum(1)
+    _finish(_Softmax(peaks.max(1), weight, values), rope, sink, token, head, out)
 
 
-def _finish(softmax: _Softmax, turn: Any, sink: Any, token: Array, heads: Lanes, out: Any) -> None:
+def _finish(
+    softmax: _Softmax, rope: Any, sink: Any, token: Array, heads: MaskedIndex, out: Any
+) -> None:
     """The sink takes its share of the weight, and the values are turned back."""
     logit, width = read(sink, heads), out.shape[2]
     peak = jnp.maximum(softmax.peak, logit)
     kept = jnp.exp(softmax.peak - peak)
     values = softmax.values * (kept / (softmax.weight * kept + jnp.exp(logit - peak)))[:, None]
-    write(out, token, heads, every(width), value=turned(values, turn, token, width, back=True))
+    write(
+        out,
+        token,
+        heads,
+        full_range(width),
+        value=apply_rope(values, rope, token, width, inverse=True),
+    )

@@ -6,10 +6,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.attention.types import Groups, Window
-from pallas_kernels.backend import Backend, contract, largest_divisor
+from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 from pallas_kernels.formats import FP4_16, FP8_ROWS
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 
 _CPU_TILE, _GPU_TILE = 8, 256  # For the release, each token's rows take 1.3 MB.
 
@@ -27,8 +27,8 @@ def softmax_with_sink(
 
 
 def attend(
-    queries: Deferred,
-    turn: Turn,
+    queries: SplitKPartials,
+    rope: RopeCosSin,
     window: Window,
     groups: Groups | None,
     sink: Float32[Array, " heads"],
@@ -51,13 +51,13 @@ def attend(
             rows = jnp.concatenate([rows, FP4_16.dequantize(stored, query.dtype)])
             seen = jnp.concatenate([seen, selected >= 0])
         rows = jnp.where(seen[:, None], rows, 0)
-        scores = contract("hd,rd->hr", query, rows) * query.shape[-1] ** -0.5
+        scores = einsum_f32("hd,rd->hr", query, rows) * query.shape[-1] ** -0.5
         weights = softmax_with_sink(scores, seen, sink).astype(rows.dtype)
-        return contract("hr,rd->hd", weights, rows).astype(query.dtype)
+        return einsum_f32("hr,rd->hd", weights, rows).astype(query.dtype)
 
     tile = largest_divisor(queries.shape[0], _CPU_TILE if backend.on_cpu else _GPU_TILE)
-    tokens = turn(queries.value()), window.ids, groups and groups.ids
-    return turn.back(lax.map(attend_token, tokens, batch_size=tile))
+    tokens = rope(queries.value()), window.ids, groups and groups.ids
+    return rope.inverse(lax.map(attend_token, tokens, batch_size=tile))
 
 
 def _rows(array: Array, ids: Int32[Array, " rows"]) -> Array:

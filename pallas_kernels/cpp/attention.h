@@ -39,7 +39,7 @@ class Heads {
     }
   }
 
-  void turn(const float* cos, const float* sin, int64_t pairs) {
+  void apply_rope(const float* cos, const float* sin, int64_t pairs) {
     float* even = transposed_ + (width_ - 2 * pairs) * columns_;
     for (int64_t i = 0; i < pairs; ++i, even += 2 * columns_) {
       for (float* at = even; at < even + columns_; at += kLanes) {
@@ -86,7 +86,7 @@ inline void attend(const Attention& op, int64_t token, int64_t first_head, int c
   const float *cos = op.cos + token * op.pairs, *sin = op.sin + token * op.pairs;
   thread_local Heads heads;
   heads.begin(op.queries + offset, count, width);
-  heads.turn(cos, sin, op.pairs);
+  heads.apply_rope(cos, sin, op.pairs);
   std::fill_n(op.out + offset, count * width, 0.0f);
   float peak[kTileColumns] = {}, total[kTileColumns], factor[kTileColumns];
   float* out[kTileColumns];

@@ -151,19 +151,20 @@ ffi::Error dense(ffi::ThreadPool pool, std::string_view instructions, Floats x, 
   });
 }
 
-Experts routing(const Floats& x, const Ids& chosen, const Floats& shares, int64_t count,
+Experts routing(const Floats& x, const Ids& topk_ids, const Floats& topk_weights, int64_t count,
                 float limit, Floats& out) {
-  const int64_t tokens = size_of(x, 0, 2), active = size_of(chosen, 1, 2);
-  require(has_shape(chosen, {tokens, active}) && has_shape(shares, {tokens, active}),
+  const int64_t tokens = size_of(x, 0, 2), top_k = size_of(topk_ids, 1, 2);
+  require(has_shape(topk_ids, {tokens, top_k}) && has_shape(topk_weights, {tokens, top_k}),
           "there is not one choice and one share for each token");
   require(has_shape(out, {tokens, size_of(x, 1, 2)}), "the result has the wrong shape");
-  require(count > 0 && all_within(chosen, -1, count), "an expert id is out of range");
-  return {x.typed_data(), chosen.typed_data(), shares.typed_data(), tokens, active, {}, limit,
-          false,          out.typed_data()};
+  require(count > 0 && all_within(topk_ids, -1, count), "an expert id is out of range");
+  return {
+      x.typed_data(), topk_ids.typed_data(), topk_weights.typed_data(), tokens, top_k, {}, limit,
+      false,          out.typed_data()};
 }
 
-ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x, Ids chosen,
-                   Floats shares, AnyBuffer gate, AnyBuffer gate_scale, AnyBuffer up,
+ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x, Ids topk_ids,
+                   Floats topk_weights, AnyBuffer gate, AnyBuffer gate_scale, AnyBuffer up,
                    AnyBuffer up_scale, AnyBuffer down, AnyBuffer down_scale, float limit,
                    ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
@@ -183,16 +184,16 @@ ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x
     const auto gates = stack(gate, gate_scale, width, hidden),
                ups = stack(up, up_scale, width, hidden),
                downs = stack(down, down_scale, hidden, width);
-    Experts op = routing(x, chosen, shares, count, limit, *out);
+    Experts op = routing(x, topk_ids, topk_weights, count, limit, *out);
     op.expert = [&](int id) { return Expert{gates(id), ups(id), downs(id)}; };
     kernels.experts(threads, op);
   });
 }
 
 // `places` is [experts, 3 matrices, data and scales, row and column of `files`].
-ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, Floats x, Ids chosen,
-                          Floats shares, ffi::Buffer<ffi::U8> files, Ids places, int64_t width,
-                          bool read_ahead, float limit, ffi::Result<Floats> out) {
+ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, Floats x,
+                          Ids topk_ids, Floats topk_weights, ffi::Buffer<ffi::U8> files, Ids places,
+                          int64_t width, bool read_ahead, float limit, ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
     const int64_t count = size_of(places, 0, 4), hidden = size_of(x, 1, 2),
                   row = size_of(files, 1, 2);
@@ -207,7 +208,7 @@ ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, F
       require(offset(i) >= 0 && offset(i) + size <= int64_t(files.element_count()),
               "an expert lies outside the mapped files");
     }
-    Experts op = routing(x, chosen, shares, count, limit, *out);
+    Experts op = routing(x, topk_ids, topk_weights, count, limit, *out);
     op.read_ahead = read_ahead;
     op.expert = [&](int id) {
       const auto matrix = [&](int which, int64_t rows, int64_t inner) -> Matrix {
@@ -246,7 +247,7 @@ ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats
     require(op.ring.width == width && op.pool.width == width, "the cache's rows differ in width");
     require(has_shape(cos, {tokens, op.pairs}) && has_shape(sin, {tokens, op.pairs}) &&
                 2 * op.pairs <= width,
-            "the turn does not match the queries");
+            "the RoPE angles do not match the queries");
     require(has_shape(queries, {tokens, heads * width}) && has_shape(recent, {tokens, op.window}) &&
                 has_shape(selected, {tokens, op.topk}) && has_shape(*out, {tokens, heads * width}),
             "the operands of attention do not match the queries");
@@ -304,23 +305,25 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
   });
 }
 
-ffi::Error connect(ffi::ThreadPool pool, std::string_view instructions, Floats stream,
-                   Floats output, Floats fn, Floats base, Floats scale, float norm_eps, float eps,
-                   int64_t sinkhorn_iters, ffi::Result<Floats> written, ffi::Result<Floats> pre) {
+ffi::Error mix_residual(ffi::ThreadPool pool, std::string_view instructions, Floats residual,
+                        Floats output, Floats fn, Floats base, Floats scale, float norm_eps,
+                        float eps, int64_t sinkhorn_iters, ffi::Result<Floats> written,
+                        ffi::Result<Floats> pre) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
-    const int64_t tokens = size_of(stream, 0, 3), copies = size_of(stream, 1, 3),
-                  hidden = size_of(stream, 2, 3);
+    const int64_t tokens = size_of(residual, 0, 3), copies = size_of(residual, 1, 3),
+                  hidden = size_of(residual, 2, 3);
     const int64_t mixes = copies * (copies + 2);
     require(copies > 0 && hidden > 0 && hidden % kBlock == 0, "a width is not a multiple of 32");
     require(has_shape(output, {tokens, hidden}) && has_shape(fn, {mixes, copies * hidden}) &&
                 has_shape(base, {mixes}) && has_shape(scale, {3}) &&
                 has_shape(*written, {tokens, copies, hidden}) && has_shape(*pre, {tokens, copies}),
-            "the operands of a hyper-connection do not match the stream");
+            "the operands of a hyper-connection do not match the residual stream");
     const Matrix weight = {Format::kFloat32, static_cast<const uint8_t*>(fn.untyped_data()),
                            nullptr, mixes, copies * hidden};
-    kernels.connect(threads, {stream.typed_data(), output.typed_data(), weight, base.typed_data(),
-                              scale.typed_data(), tokens, copies, sinkhorn_iters, norm_eps, eps,
-                              written->typed_data(), pre->typed_data()});
+    kernels.mix_residual(
+        threads,
+        {residual.typed_data(), output.typed_data(), weight, base.typed_data(), scale.typed_data(),
+         tokens, copies, sinkhorn_iters, norm_eps, eps, written->typed_data(), pre->typed_data()});
   });
 }
 
@@ -367,15 +370,15 @@ HANDLER(index_scores, Arg<Floats>()
                           .Arg<Ids>()
                           .STORED.Attr<int64_t>("block_size")
                           .Ret<Floats>())
-HANDLER(connect, Arg<Floats>()
-                     .Arg<Floats>()
-                     .Arg<Floats>()
-                     .Arg<Floats>()
-                     .Arg<Floats>()
-                     .Attr<float>("norm_eps")
-                     .Attr<float>("eps")
-                     .Attr<int64_t>("sinkhorn_iters")
-                     .Ret<Floats>()
-                     .Ret<Floats>())
+HANDLER(mix_residual, Arg<Floats>()
+                          .Arg<Floats>()
+                          .Arg<Floats>()
+                          .Arg<Floats>()
+                          .Arg<Floats>()
+                          .Attr<float>("norm_eps")
+                          .Attr<float>("eps")
+                          .Attr<int64_t>("sinkhorn_iters")
+                          .Ret<Floats>()
+                          .Ret<Floats>())
 
 }  // namespace flashjax

@@ -1,4 +1,5 @@
-// Hyper-connections: a few tokens' mixes, and then their new stream while it is still cached.
+// Hyper-connections: a few tokens' mixes, and then their new residual stream while it is still
+// cached.
 #pragma once
 
 #include <cmath>
@@ -8,7 +9,7 @@
 namespace flashjax::INSTRUCTIONS {
 
 // Turns `comb`, of [source, target] logits, into a matrix whose rows and columns sum to one.
-inline void sinkhorn(const Connect& op, float* comb) {
+inline void sinkhorn(const MixResidual& op, float* comb) {
   const int64_t n = op.copies;
   const auto normalize = [&](int64_t across, int64_t along, float eps) {
     for (float* line = comb; line != comb + n * across; line += across) {
@@ -30,11 +31,11 @@ inline void sinkhorn(const Connect& op, float* comb) {
 }
 
 // `mixes` holds the token's products with `fn`.
-inline void connect_token(const Connect& op, int64_t token, float* mixes) {
+inline void mix_token(const MixResidual& op, int64_t token, float* mixes) {
   const int64_t n = op.copies, width = op.fn.width, hidden = width / n;
-  const float* stream = op.stream + token * width;
+  const float* residual = op.residual + token * width;
   Floats squares = {};
-  for (int64_t k = 0; k < width; k += kLanes) squares += load(stream + k) * load(stream + k);
+  for (int64_t k = 0; k < width; k += kLanes) squares += load(residual + k) * load(residual + k);
   const float inverse_rms = 1 / std::sqrt(sum(squares) / width + op.norm_eps);
   for (int64_t i = 0; i < op.fn.rows; ++i) {
     mixes[i] = mixes[i] * inverse_rms * op.scale[std::min<int64_t>(i / n, 2)] + op.base[i];
@@ -49,7 +50,7 @@ inline void connect_token(const Connect& op, int64_t token, float* mixes) {
   thread_local Scratch room;
   float* sources = room.take(n * kLanes);  // Set aside, as the result may overwrite them.
   for (int64_t k = 0; k < hidden; k += kLanes) {
-    for (int64_t i = 0; i < n; ++i) store(sources + i * kLanes, load(stream + i * hidden + k));
+    for (int64_t i = 0; i < n; ++i) store(sources + i * kLanes, load(residual + i * hidden + k));
     for (int64_t target = 0; target < n; ++target) {
       Floats total = load(op.output + token * hidden + k) * post[target];
       for (int64_t i = 0; i < n; ++i) total += load(sources + i * kLanes) * comb[i * n + target];
@@ -58,7 +59,7 @@ inline void connect_token(const Connect& op, int64_t token, float* mixes) {
   }
 }
 
-inline void connect(Threads& threads, const Connect& op) {
+inline void mix_residual(Threads& threads, const MixResidual& op) {
   const int64_t count = op.fn.rows,
                 each = std::min<int64_t>(kDotTokens, ceil_div(op.tokens, threads.count()));
   if (!op.tokens) return;
@@ -68,11 +69,11 @@ inline void connect(Threads& threads, const Connect& op) {
     const float* in[kDotTokens];
     float* out[kDotTokens];
     for (int t = 0; t < tokens; ++t) {
-      in[t] = op.stream + (task * each + t) * op.fn.width;
+      in[t] = op.residual + (task * each + t) * op.fn.width;
       out[t] = &mixes[t * count];
     }
     multiply<Float32, Float32Rows>({op.fn, 0, int(count), in, out, tokens, 0});
-    for (int t = 0; t < tokens; ++t) connect_token(op, task * each + t, out[t]);
+    for (int t = 0; t < tokens; ++t) mix_token(op, task * each + t, out[t]);
   });
 }
 

@@ -40,10 +40,10 @@ struct Expert {
 };
 
 struct Experts {
-  const float* x;         // [tokens, hidden]
-  const int32_t* chosen;  // [tokens, active]; -1 is skipped.
-  const float* shares;    // [tokens, active]
-  int64_t tokens, active;
+  const float* x;             // [tokens, hidden]
+  const int32_t* topk_ids;    // [tokens, top_k]; -1 is skipped.
+  const float* topk_weights;  // [tokens, top_k]
+  int64_t tokens, top_k;
   std::function<Expert(int)> expert;
   float limit;
   bool read_ahead;  // The weights are mapped from files, and may not be in memory.
@@ -52,7 +52,7 @@ struct Experts {
 
 struct Attention {
   const float* queries;    // [tokens, heads, width]
-  const float *cos, *sin;  // [tokens, pairs]: the turn of the last channels.
+  const float *cos, *sin;  // [tokens, pairs]: RoPE for the last channels.
   const float* sink;       // [heads]
   int64_t tokens, heads, pairs;
   Matrix ring, own, pool;
@@ -72,14 +72,14 @@ struct IndexScores {
   float* out;  // [rows, span]
 };
 
-struct Connect {
-  const float* stream;  // [tokens, copies, hidden]
-  const float* output;  // [tokens, hidden]
+struct MixResidual {
+  const float* residual;  // [tokens, copies, hidden]
+  const float* output;    // [tokens, hidden]
   Matrix fn;
   const float *base, *scale;
   int64_t tokens, copies, sinkhorn_iters;
   float norm_eps, eps;
-  float* written;  // Like the stream, which it may overwrite.
+  float* written;  // Like the residual stream, which it may overwrite.
   float* pre;      // [tokens, copies]
 };
 
@@ -88,7 +88,7 @@ struct Kernels {
   void (*experts)(Threads&, const Experts&);
   void (*attention)(Threads&, const Attention&);
   void (*index_scores)(Threads&, const IndexScores&);
-  void (*connect)(Threads&, const Connect&);
+  void (*mix_residual)(Threads&, const MixResidual&);
 };
 
 namespace portable {
@@ -99,7 +99,7 @@ extern const Kernels kFloat32;
 }
 namespace avx512 {
 extern const Kernels kFloat32;
-extern const Kernels kBfloat16;  // Rounds the inputs of large products, and takes half the time.
+extern const Kernels kBfloat16;  // Rounds the inputs of large matmuls, and takes half the time.
 }  // namespace avx512
 
 }  // namespace flashjax

@@ -12,12 +12,12 @@ import numpy as np
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.build import library_path
-from pallas_kernels.formats import Packed, Stored
+from pallas_kernels.formats import MaybeQuantized, QuantizedArray
 
 ROUNDING = "avx512_bf16"
 """The instruction set that rounds the inputs of large products to bfloat16."""
 
-_HANDLERS = ("dense", "experts", "mapped_experts", "attention", "index_scores", "connect")
+_HANDLERS = ("dense", "experts", "mapped_experts", "attention", "index_scores", "mix_residual")
 
 
 class Unavailable(Exception):
@@ -69,8 +69,8 @@ def call(
     return function(*operands, instructions=backend.target, **attributes)
 
 
-def data_and_scale(stored: Stored) -> tuple[Any, Any]:
-    return stored if isinstance(stored, Packed) else (stored, np.zeros(0, np.uint8))
+def data_and_scale(stored: MaybeQuantized) -> tuple[Any, Any]:
+    return stored if isinstance(stored, QuantizedArray) else (stored, np.zeros(0, np.uint8))
 
 
 def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-// One thread's share of a product. Rows are passed as pointers, so gathering them is free, and
+// One thread's share of a matmul. Rows are passed as pointers, so gathering them is free, and
 // every result is added to what is there.
 #pragma once
 
@@ -106,8 +106,8 @@ struct Strip {
 };
 
 #ifdef __AVX512BF16__
-// `dot_products` for MXFP4, where a block at a time takes too many instructions to keep up with
-// memory. One load has four blocks. Four shifts each take every fourth code, so the tokens are
+// `dot_products` for MXFP4, where a block at a time takes too many instructions to keep up
+// with memory. One load has four blocks. Four shifts each take every fourth code, so the tokens are
 // dealt out likewise, and each lane then sums within one block and is scaled once.
 template <int kTokens>
 void wide_dot_products(const Strip& strip, int token) {

@@ -1,4 +1,4 @@
-// The products with weights: dense, and the routed experts.
+// The matmuls with weights: dense, and the routed experts.
 #pragma once
 
 #include <sys/mman.h>
@@ -115,11 +115,11 @@ template <class Math>
 void experts_as(Threads& threads, const Experts& op) {
   const int64_t width = op.expert(0).gate.rows, hidden = op.expert(0).gate.width;
   std::vector<int64_t> pairs;  // Of a token and an expert, sorted by expert.
-  for (int64_t i = 0; i < op.tokens * op.active; ++i) {
-    if (op.chosen[i] >= 0) pairs.push_back(i);
+  for (int64_t i = 0; i < op.tokens * op.top_k; ++i) {
+    if (op.topk_ids[i] >= 0) pairs.push_back(i);
   }
   std::stable_sort(pairs.begin(), pairs.end(),
-                   [&](int64_t a, int64_t b) { return op.chosen[a] < op.chosen[b]; });
+                   [&](int64_t a, int64_t b) { return op.topk_ids[a] < op.topk_ids[b]; });
 
   struct Run {
     Expert expert;
@@ -131,12 +131,12 @@ void experts_as(Threads& threads, const Experts& op) {
   std::vector<const float*> x_rows, inner_rows;
   std::vector<float*> out_rows;
   for (size_t i = 0; i < pairs.size(); ++i) {
-    const int id = op.chosen[pairs[i]];
-    if (i == 0 || id != op.chosen[pairs[i - 1]]) runs.push_back({op.expert(id), int64_t(i), 0});
+    const int id = op.topk_ids[pairs[i]];
+    if (i == 0 || id != op.topk_ids[pairs[i - 1]]) runs.push_back({op.expert(id), int64_t(i), 0});
     ++runs.back().count;
-    x_rows.push_back(x[pairs[i] / op.active]);
+    x_rows.push_back(x[pairs[i] / op.top_k]);
     inner_rows.push_back(inner[i]);
-    out_rows.push_back(op.out + pairs[i] / op.active * hidden);
+    out_rows.push_back(op.out + pairs[i] / op.top_k * hidden);
   }
   share_out(threads, op.tokens, op.tokens * hidden, [&](int64_t t) {
     x.write(t, 0, op.x + t * hidden, hidden);
@@ -164,7 +164,7 @@ void experts_as(Threads& threads, const Experts& op) {
     for (int i = 0; i < count; ++i) {
       for (float* at = sums[i]; at < sums[i] + rows; at += kLanes) {
         Floats gate = min(load(at), limit), up = max(min(load(at + rows), limit), -limit);
-        store(at, gate / (1.0f + exp(-gate)) * up * op.shares[pairs[first + i]]);
+        store(at, gate / (1.0f + exp(-gate)) * up * op.topk_weights[pairs[first + i]]);
       }
       inner.write(first + i, row, sums[i], rows);
     }

@@ -3,19 +3,19 @@
 from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Seam
+from pallas_kernels.hyper_connection.types import HyperConnectionOutput, HyperSettings, HyperWeights
 from pallas_kernels.norm_rope_store.types import Norm
 
 
-def seam(
-    stream: Float[Array, "tokens copies hidden"],
+def hyper_connection(
+    residual: Float[Array, "tokens copies hidden"],
     output: Float32[Array, "tokens hidden"],
     weights: HyperWeights,
     settings: HyperSettings,
     norm: Norm,
     valid: Bool[Array, " tokens"],
     backend: Backend,
-) -> Seam:
+) -> HyperConnectionOutput:
     """`norm` is the next sublayer's."""
     kernels = backend.implementation("hyper_connection")
-    return kernels.seam(stream, output, weights, settings, norm, valid, backend)
+    return kernels.hyper_connection(residual, output, weights, settings, norm, valid, backend)

@@ -10,44 +10,46 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, with_derivative_of
 from pallas_kernels.formats import BLOCK
 from pallas_kernels.hyper_connection import reference
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Seam
+from pallas_kernels.hyper_connection.types import HyperConnectionOutput, HyperSettings, HyperWeights
 from pallas_kernels.norm_rope_store.types import Norm
 
 
-def seam(
-    stream: Float[Array, "tokens copies hidden"],
+def hyper_connection(
+    residual: Float[Array, "tokens copies hidden"],
     output: Float32[Array, "tokens hidden"],
     weights: HyperWeights,
     settings: HyperSettings,
     norm: Norm,
     valid: Bool[Array, " tokens"],
     backend: Backend,
-) -> Seam:
-    if stream.shape[2] % BLOCK:
-        return reference.seam(stream, output, weights, settings, norm, valid, backend)
-    stream, pre = connect(stream, output, weights, settings, backend)
-    return Seam(stream, pre, reference.sublayer_input(stream, pre, norm, valid))
+) -> HyperConnectionOutput:
+    if residual.shape[2] % BLOCK:
+        return reference.hyper_connection(residual, output, weights, settings, norm, valid, backend)
+    residual, pre = mix_residual(residual, output, weights, settings, backend)
+    return HyperConnectionOutput(
+        residual, pre, reference.sublayer_input(residual, pre, norm, valid)
+    )
 
 
-def connect(
-    stream: Float[Array, "tokens copies hidden"],
+def mix_residual(
+    residual: Float[Array, "tokens copies hidden"],
     output: Float[Array, "tokens hidden"],
     weights: HyperWeights,
     settings: HyperSettings,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens copies hidden"], Float32[Array, "tokens copies"]]:
-    def fast(stream: Array, output: Array, weights: HyperWeights) -> tuple[Array, Array]:
+    def fast(residual: Array, output: Array, weights: HyperWeights) -> tuple[Array, Array]:
         written, pre = call(
-            "connect",
+            "mix_residual",
             backend,
-            [stream.shape, stream.shape[:2]],
-            *(array.astype(jnp.float32) for array in (stream, output, *weights)),
+            [residual.shape, residual.shape[:2]],
+            *(array.astype(jnp.float32) for array in (residual, output, *weights)),
             in_place=True,
             norm_eps=np.float32(settings.norm_eps),
             eps=np.float32(settings.eps),
             sinkhorn_iters=settings.sinkhorn_iters,
         )
-        return written.astype(stream.dtype), pre
+        return written.astype(residual.dtype), pre
 
-    plain = functools.partial(reference.connect, settings=settings)
-    return with_derivative_of(plain, fast)(stream, output, weights)
+    plain = functools.partial(reference.mix_residual, settings=settings)
+    return with_derivative_of(plain, fast)(residual, output, weights)

@@ -14,30 +14,30 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Seam
+from pallas_kernels.hyper_connection.types import HyperConnectionOutput, HyperSettings, HyperWeights
 from pallas_kernels.norm_rope_store.types import Norm
-from pallas_kernels.pallas_triton.configs import Tile, split_to_fill, tile_for
-from pallas_kernels.pallas_triton.indexing import Lanes, every, read, stretch, write
+from pallas_kernels.pallas_triton.configs import Tile, choose_split_k, tile_for
+from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import MIN_DOT_SIZE, dot_rows, steps_of
 
 
-def seam(
-    stream: Float[Array, "tokens copies hidden"],
+def hyper_connection(
+    residual: Float[Array, "tokens copies hidden"],
     output: Float32[Array, "tokens hidden"],
     weights: HyperWeights,
     settings: HyperSettings,
     norm: Norm,
     valid: Bool[Array, " tokens"],
     backend: Backend,
-) -> Seam:
-    (tokens, copies, hidden), dtype = stream.shape, stream.dtype
+) -> HyperConnectionOutput:
+    (tokens, copies, hidden), dtype = residual.shape, residual.dtype
     tile = tile_for(backend, "hyper_products", tokens, weights.fn.shape, dtype)
     programs = pl.cdiv(tokens, tile.tokens)
-    parts, each = split_to_fill(backend, tile, programs, pl.cdiv(copies * hidden, tile.inner))
-    products = launch(
-        functools.partial(_products_kernel, tile=tile, each=each),
-        *(stream.reshape(tokens, -1), weights.fn),
+    parts, each = choose_split_k(backend, tile, programs, pl.cdiv(copies * hidden, tile.inner))
+    projections = launch(
+        functools.partial(_projection_kernel, tile=tile, each=each),
+        *(residual.reshape(tokens, -1), weights.fn),
         out=jax.ShapeDtypeStruct((tokens, parts, len(weights.fn) + 1), jnp.float32),
         grid=(programs, parts),
         tile=tile,
@@ -45,13 +45,21 @@ def seam(
         backend=backend,
     )
     tile = tile_for(backend, "seam", tokens, (copies, hidden), dtype)
-    results = [(stream.shape, dtype), ((tokens, copies), jnp.float32), (output.shape, dtype)]
+    results = [(residual.shape, dtype), ((tokens, copies), jnp.float32), (output.shape, dtype)]
     return launch(
         functools.partial(
-            _seam_kernel, settings=settings, size=min(tile.inner, pl.next_power_of_2(hidden))
+            _mix_kernel, settings=settings, size=min(tile.inner, pl.next_power_of_2(hidden))
         ),
-        *(stream, output, products, weights.base, weights.scale, norm, valid.astype(jnp.int32)),
-        out=Seam._make(jax.ShapeDtypeStruct(*result) for result in results),
+        *(
+            residual,
+            output,
+            projections,
+            weights.base,
+            weights.scale,
+            norm,
+            valid.astype(jnp.int32),
+        ),
+        out=HyperConnectionOutput._make(jax.ShapeDtypeStruct(*result) for result in results),
         grid=(tokens,),
         tile=tile,
         name="seam",
@@ -59,56 +67,56 @@ def seam(
     )
 
 
-def _products_kernel(stream: Any, fn: Any, out: Any, *, tile: Tile, each: int) -> None:
+def _projection_kernel(residual: Any, fn: Any, out: Any, *, tile: Tile, each: int) -> None:
     """The last column is the stream's sum of squares."""
     (count, width), part = fn.shape, pl.program_id(1)
     tokens, mixes = (
-        stretch(pl.program_id(0), tile.tokens, stream.shape[0]),
-        every(count, MIN_DOT_SIZE),
+        block_range(pl.program_id(0), tile.tokens, residual.shape[0]),
+        full_range(count, MIN_DOT_SIZE),
     )
 
     def accumulate(step: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        columns, (products, squares) = stretch(step, tile.inner, width), sums
-        x, rest = read(stream, tokens, columns), read(fn, mixes, columns)
+        columns, (projections, squares) = block_range(step, tile.inner, width), sums
+        x, rest = read(residual, tokens, columns), read(fn, mixes, columns)
         if x.dtype == jnp.float32:
-            products += dot_rows(x, rest)
+            projections += dot_rows(x, rest)
         # Three pieces in bfloat16 hold every bit of a float32, and get matrix instructions.
         for _ in range(0 if x.dtype == jnp.float32 else 3):
             piece = lax.bitcast_convert_type(
                 lax.bitcast_convert_type(rest, jnp.int32) & -(2**16), jnp.float32
             )
-            products, rest = products + dot_rows(x, piece.astype(x.dtype)), rest - piece
+            projections, rest = projections + dot_rows(x, piece.astype(x.dtype)), rest - piece
         wide = x.astype(jnp.float32)
-        return products, squares + (wide * wide).sum(1)
+        return projections, squares + (wide * wide).sum(1)
 
     zeros = (
         jnp.zeros((tile.tokens, len(mixes.ids)), jnp.float32),
         jnp.zeros(tile.tokens, jnp.float32),
     )
-    products, squares = lax.fori_loop(
+    projections, squares = lax.fori_loop(
         *steps_of(part, each, pl.cdiv(width, tile.inner)), accumulate, zeros
     )
-    write(out, tokens, part, mixes, value=products)
+    write(out, tokens, part, mixes, value=projections)
     write(out, tokens, part, count, value=squares)
 
 
 def _mixes(
-    products: Any, base: Any, scale: Any, token: Array, stream: Any, settings: HyperSettings
+    projections: Any, base: Any, scale: Any, token: Array, residual: Any, settings: HyperSettings
 ) -> tuple[Array, Array, Array]:
     """As `reference.mixes`, but padded with zeros to a power of two."""
-    (_, copies, hidden), eps = stream.shape, settings.eps
-    parts, lanes = every(products.shape[1]), pl.next_power_of_2(copies)
-    squares = read(products, token, parts, products.shape[2] - 1).sum()
+    (_, copies, hidden), eps = residual.shape, settings.eps
+    parts, lanes = full_range(projections.shape[1]), pl.next_power_of_2(copies)
+    squares = read(projections, token, parts, projections.shape[2] - 1).sum()
     inverse_rms = lax.rsqrt(squares / (copies * hidden) + settings.norm_eps)
 
-    def logits(kind: int, columns: Lanes) -> Array:
-        raw = read(products, token, parts, columns.plus(kind * copies)).sum(0) * inverse_rms
+    def logits(kind: int, columns: MaskedIndex) -> Array:
+        raw = read(projections, token, parts, columns.plus(kind * copies)).sum(0) * inverse_rms
         return raw * read(scale, kind) + read(base, columns.plus(kind * copies))
 
-    pre, post = (lax.logistic(logits(kind, every(copies))) for kind in range(2))
+    pre, post = (lax.logistic(logits(kind, full_range(copies))) for kind in range(2))
     source, target = (lax.broadcasted_iota(jnp.int32, (lanes, lanes), axis) for axis in range(2))
     real = (source < copies) & (target < copies)
-    comb = logits(2, Lanes((source * copies + target).reshape(-1), real.reshape(-1))).reshape(
+    comb = logits(2, MaskedIndex((source * copies + target).reshape(-1), real.reshape(-1))).reshape(
         lanes, lanes
     )
     comb = jnp.where(target < copies, comb, -jnp.inf)
@@ -126,10 +134,10 @@ def _mixes(
     )
 
 
-def _seam_kernel(
-    stream: Any,
+def _mix_kernel(
+    residual: Any,
     output: Any,
-    products: Any,
+    projections: Any,
     base: Any,
     scale: Any,
     norm: Norm,
@@ -139,9 +147,9 @@ def _seam_kernel(
     settings: HyperSettings,
     size: int,
 ) -> None:
-    token, (_, copies, hidden), dtype = pl.program_id(0), stream.shape, stream.dtype
-    mixes = _mixes(products, base, scale, token, stream, settings)
-    write(out.pre, token, every(copies), value=mixes[0])
+    token, (_, copies, hidden), dtype = pl.program_id(0), residual.shape, residual.dtype
+    mixes = _mixes(projections, base, scale, token, residual, settings)
+    write(out.pre, token, full_range(copies), value=mixes[0])
 
     def entry(vector: Array, index: int) -> Array:
         return jnp.where(jnp.arange(len(vector)) == index, vector, 0).sum()
@@ -149,13 +157,13 @@ def _seam_kernel(
     each = range(copies)
     pre, post = ([entry(vector, i) for i in each] for vector in mixes[:2])
     comb = [[entry(mixes[2].reshape(-1), i * len(mixes[2]) + j) for j in each] for i in each]
-    pieces, inputs = [stretch(i, size, hidden) for i in range(pl.cdiv(hidden, size))], []
+    pieces, inputs = [block_range(i, size, hidden) for i in range(pl.cdiv(hidden, size))], []
     for columns in pieces:
-        sources = [read(stream, token, i, columns).astype(jnp.float32) for i in each]
+        sources = [read(residual, token, i, columns).astype(jnp.float32) for i in each]
         added, collapsed = read(output, token, columns), jnp.zeros(size, jnp.float32)
         for j in each:
             copy = sum((comb[i][j] * sources[i] for i in each), post[j] * added).astype(dtype)
-            write(out.stream, token, j, columns, value=copy)
+            write(out.residual, token, j, columns, value=copy)
             collapsed += pre[j] * copy.astype(jnp.float32)
         inputs.append(collapsed.astype(dtype).astype(jnp.float32))
     inverse_rms = lax.rsqrt(jnp.asarray(sum(x * x for x in inputs)).sum() / hidden + norm.eps)

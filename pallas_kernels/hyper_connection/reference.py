@@ -5,30 +5,35 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32
 
-from pallas_kernels.backend import Backend, contract
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Mixes, Seam
+from pallas_kernels.backend import Backend, einsum_f32
+from pallas_kernels.hyper_connection.types import (
+    HyperConnectionOutput,
+    HyperSettings,
+    HyperWeights,
+    Mixes,
+)
 from pallas_kernels.norm_rope_store.types import Norm, inverse_rms
 
 
-def seam(
-    stream: Float[Array, "tokens copies hidden"],
+def hyper_connection(
+    residual: Float[Array, "tokens copies hidden"],
     output: Float32[Array, "tokens hidden"],
     weights: HyperWeights,
     settings: HyperSettings,
     norm: Norm,
     valid: Bool[Array, " tokens"],
     backend: Backend,
-) -> Seam:
-    stream, pre = connect(stream, output, weights, settings)
-    return Seam(stream, pre, sublayer_input(stream, pre, norm, valid))
+) -> HyperConnectionOutput:
+    residual, pre = mix_residual(residual, output, weights, settings)
+    return HyperConnectionOutput(residual, pre, sublayer_input(residual, pre, norm, valid))
 
 
 def mixes(
-    stream: Float[Array, "tokens copies hidden"], weights: HyperWeights, settings: HyperSettings
+    residual: Float[Array, "tokens copies hidden"], weights: HyperWeights, settings: HyperSettings
 ) -> Mixes:
-    copies, eps = stream.shape[1], settings.eps
-    flat = stream.reshape(len(stream), -1).astype(jnp.float32)
-    raw = contract("tv,mv->tm", flat, weights.fn)
+    copies, eps = residual.shape[1], settings.eps
+    flat = residual.reshape(len(residual), -1).astype(jnp.float32)
+    raw = einsum_f32("tv,mv->tm", flat, weights.fn)
     raw *= inverse_rms(flat, settings.norm_eps)[:, None]
     scale = weights.scale[jnp.minimum(jnp.arange(raw.shape[1]) // copies, 2)]
     pre, post, comb = jnp.split(raw * scale + weights.base, [copies, 2 * copies], 1)
@@ -42,31 +47,31 @@ def mixes(
     return Mixes(jax.nn.sigmoid(pre) + eps, 2 * jax.nn.sigmoid(post), comb)
 
 
-def connect(
-    stream: Float[Array, "tokens copies hidden"],
+def mix_residual(
+    residual: Float[Array, "tokens copies hidden"],
     output: Float[Array, "tokens hidden"],
     weights: HyperWeights,
     settings: HyperSettings,
 ) -> tuple[Float[Array, "tokens copies hidden"], Float32[Array, "tokens copies"]]:
-    pre, post, comb = mixes(stream, weights, settings)
+    pre, post, comb = mixes(residual, weights, settings)
     written = post[..., None] * output[:, None]
-    for source in range(stream.shape[1]):
-        written += comb[:, source, :, None] * stream[:, source, None]
-    return written.astype(stream.dtype), pre
+    for source in range(residual.shape[1]):
+        written += comb[:, source, :, None] * residual[:, source, None]
+    return written.astype(residual.dtype), pre
 
 
 def collapse(
-    stream: Float[Array, "tokens copies hidden"], pre: Float32[Array, "tokens copies"]
+    residual: Float[Array, "tokens copies hidden"], pre: Float32[Array, "tokens copies"]
 ) -> Float[Array, "tokens hidden"]:
-    terms = (pre[:, i, None] * stream[:, i] for i in range(pre.shape[1]))
-    return jnp.asarray(sum(terms), stream.dtype)
+    terms = (pre[:, i, None] * residual[:, i] for i in range(pre.shape[1]))
+    return jnp.asarray(sum(terms), residual.dtype)
 
 
 def sublayer_input(
-    stream: Float[Array, "tokens copies hidden"],
+    residual: Float[Array, "tokens copies hidden"],
     pre: Float32[Array, "tokens copies"],
     norm: Norm,
     valid: Bool[Array, " tokens"],
 ) -> Float[Array, "tokens hidden"]:
     """Padding is zeros, which the CPU's kernels skip."""
-    return jnp.where(valid[:, None], norm(collapse(stream, pre)), 0)
+    return jnp.where(valid[:, None], norm(collapse(residual, pre)), 0)

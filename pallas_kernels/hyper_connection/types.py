@@ -23,7 +23,7 @@ class Mixes(NamedTuple):
     comb: Float32[Array, "tokens source target"]
 
 
-class Seam(NamedTuple):
-    stream: Float[Array, "tokens copies hidden"]
+class HyperConnectionOutput(NamedTuple):
+    residual: Float[Array, "tokens copies hidden"]
     pre: Float32[Array, "tokens copies"]
     input: Float[Array, "tokens hidden"]  # The next sublayer's.

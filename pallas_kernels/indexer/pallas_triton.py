@@ -19,9 +19,21 @@ from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.top_k import top_k
 from pallas_kernels.indexer.types import PagedKeys, Queries
 from pallas_kernels.pallas_triton.configs import Tile, tile_for
-from pallas_kernels.pallas_triton.indexing import Lanes, every, picked, read, stretch, write
+from pallas_kernels.pallas_triton.indexing import (
+    MaskedIndex,
+    block_range,
+    full_range,
+    gather_index,
+    read,
+    write,
+)
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import MIN_DOT_SIZE, dot_rows, expand, read_stored
+from pallas_kernels.pallas_triton.tile_ops import (
+    MIN_DOT_SIZE,
+    dequantize_tile,
+    dot_rows,
+    read_stored,
+)
 
 __all__ = ["TOP_K_SORTS", "score", "top_k"]
 
@@ -57,8 +69,8 @@ def score(
 def _scan_kernel(
     start: Any, queries: Any, keys: Any, out: Any, *, tile: Tile, page_rows: int
 ) -> None:
-    columns = stretch(pl.program_id(0), tile.rows, out.shape[1])
-    rows = stretch(pl.program_id(1), tile.tokens, out.shape[0])
+    columns = block_range(pl.program_id(0), tile.rows, out.shape[1])
+    rows = block_range(pl.program_id(1), tile.tokens, out.shape[0])
     group, last = read(start, 0) + columns.ids, (pl.program_id(1) + 1) * tile.tokens
     slots, visible = read(queries.slot, rows), read(queries.visible, rows)
 
@@ -90,11 +102,13 @@ def _scan_kernel(
 def _candidates_kernel(
     start: Any, queries: Any, keys: Any, out: Any, *, tile: Tile, page_rows: int, block_size: int
 ) -> None:
-    row, columns = pl.program_id(1), stretch(pl.program_id(0), tile.rows, out.shape[1])
+    row, columns = pl.program_id(1), block_range(pl.program_id(0), tile.rows, out.shape[1])
     column = read(start, 0) + columns.ids
     entry = quotient(column, block_size)
     listed = entry < queries.candidates.shape[1]
-    group = (read(queries.candidates, row, Lanes(entry, listed)) - entry) * block_size + column
+    group = (
+        read(queries.candidates, row, MaskedIndex(entry, listed)) - entry
+    ) * block_size + column
     seen = listed & (group < read(queries.visible, row))
     block = _read_keys(keys, page_rows, read(queries.slot, row), group, seen, queries.heads)
     write(out, row, columns, value=_score_row(block, queries, row, seen))
@@ -105,13 +119,15 @@ def _read_keys(
 ) -> Float[Array, "columns width"]:
     """A sequence's keys, in the type of the query heads."""
     entry = quotient(group, page_rows)
-    ids = (read(keys.page_table, slot, Lanes(entry, seen)) - entry) * page_rows + group
+    ids = (read(keys.page_table, slot, MaskedIndex(entry, seen)) - entry) * page_rows + group
     size = pl.next_power_of_2(heads.shape[2])
-    return expand(read_stored(keys.pool, MXFP4, picked(ids, seen), size), MXFP4, heads.dtype)
+    return dequantize_tile(
+        read_stored(keys.pool, MXFP4, gather_index(ids, seen), size), MXFP4, heads.dtype
+    )
 
 
 def _score_row(block: Array, queries: Any, row: Array, seen: Array) -> Float32[Array, " columns"]:
-    heads = every(queries.heads.shape[1], MIN_DOT_SIZE)
-    matches = dot_rows(block, read(queries.heads, row, heads, every(queries.heads.shape[2])))
+    heads = full_range(queries.heads.shape[1], MIN_DOT_SIZE)
+    matches = dot_rows(block, read(queries.heads, row, heads, full_range(queries.heads.shape[2])))
     scores = (jnp.maximum(matches, 0.0) * read(queries.weights, row, heads)[None]).sum(1)
     return jnp.where(seen, scores, -jnp.inf)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.backend import Backend, contract, largest_divisor
+from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.types import PagedKeys, Queries, groups_at
 
@@ -41,8 +41,8 @@ def score(
     def score_row(query: Queries, shared: Array | None) -> Array:
         group = groups_at(columns, query.candidates, block_size)
         own = load(query.slot, group) if shared is None else shared
-        matches = jax.nn.relu(contract("hd,gd->hg", query.heads, own))
-        scores = contract("h,hg->g", query.weights, matches)
+        matches = jax.nn.relu(einsum_f32("hd,gd->hg", query.heads, own))
+        scores = einsum_f32("h,hg->g", query.weights, matches)
         return jnp.where(group < query.visible, scores, -jnp.inf)
 
     def score_rows(shared: Array | None) -> Array:

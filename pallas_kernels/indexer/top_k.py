@@ -15,7 +15,7 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.pallas_triton.configs import tile_for
-from pallas_kernels.pallas_triton.indexing import picked, read, stretch, write
+from pallas_kernels.pallas_triton.indexing import block_range, gather_index, read, write
 from pallas_kernels.pallas_triton.launch import launch
 
 
@@ -43,7 +43,7 @@ def top_k(
 
 def _kernel(scores: Any, columns: Any, outs: Any, *, size: int, k: int) -> None:
     chunk, row = pl.program_id(0), pl.program_id(1)
-    lanes = stretch(chunk, size, scores.shape[1])
+    lanes = block_range(chunk, size, scores.shape[1])
     values = read(scores, row, lanes, other=-jnp.inf)
     bits = lax.bitcast_convert_type(values, jnp.int32)
     keys = bits ^ (bits >> 31 & 0x7FFFFFFF)  # These order as the floats do.
@@ -55,6 +55,6 @@ def _kernel(scores: Any, columns: Any, outs: Any, *, size: int, k: int) -> None:
     cut = lax.fori_loop(0, 32, refine, jnp.int32(-(2**31)))
     above, tied = keys > cut, keys == cut
     kept = above | (tied & (jnp.cumsum(tied.astype(jnp.int32)) <= k - above.sum()))
-    places = picked(chunk * k + jnp.cumsum(kept.astype(jnp.int32)) - 1, kept)
+    places = gather_index(chunk * k + jnp.cumsum(kept.astype(jnp.int32)) - 1, kept)
     write(outs[0], row, places, value=values)
     write(outs[1], row, places, value=lanes.ids if columns is None else read(columns, row, lanes))

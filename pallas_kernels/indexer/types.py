@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.formats import Stored
+from pallas_kernels.formats import MaybeQuantized
 
 NEVER_VISIBLE = 2**30  # A group id past the end of any sequence.
 
@@ -22,7 +22,7 @@ class Queries(NamedTuple):
 
 
 class PagedKeys(NamedTuple):
-    pool: Stored  # [pages, groups in a page, width], as MXFP4 or float32.
+    pool: MaybeQuantized  # [pages, groups in a page, width], as MXFP4 or float32.
     page_table: Int32[Array, "slots pages"]
 
 

@@ -7,19 +7,19 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Stored
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.formats import MaybeQuantized
+from pallas_kernels.split_k import SplitKPartials
 
 
-def dense_product(
-    x: Float[Array, "tokens groups inner"], weight: Stored, backend: Backend
+def matmul(
+    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized, backend: Backend
 ) -> Float32[Array, "tokens out"]:
     """x times an [out, inner] weight, whose rows fall into equal runs, one for each group of x."""
-    return dense_products(Deferred.of(x), [weight], backend, jnp.float32)[0].value()
+    return matmuls(SplitKPartials.of(x), [weight], backend, jnp.float32)[0].value()
 
 
-def dense_products(
-    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
-) -> list[Deferred]:
+def matmuls(
+    x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
     """The same for several weights of one width. A token's groups may be laid end to end."""
-    return backend.implementation("matmul").products(x, weights, backend, dtype)
+    return backend.implementation("matmul").matmuls(x, weights, backend, dtype)

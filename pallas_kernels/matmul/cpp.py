@@ -8,19 +8,19 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale, with_derivative_of
-from pallas_kernels.formats import BLOCK, Stored
+from pallas_kernels.formats import BLOCK, MaybeQuantized
 from pallas_kernels.matmul import reference, xla
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.split_k import SplitKPartials
 
 
-def products(
-    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
-) -> list[Deferred]:
-    def multiply(x: Array, weight: Stored) -> Array:
+def matmuls(
+    x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
+    def one_matmul(x: Array, weight: MaybeQuantized) -> Array:
         fits = takes(x, data_and_scale(weight)[0])
-        return (product if fits else xla.product)(x, weight, backend)
+        return (matmul if fits else xla.matmul)(x, weight, backend)
 
-    return reference.in_turn(multiply, x, weights, dtype)
+    return reference.one_by_one(one_matmul, x, weights, dtype)
 
 
 def takes(x: Float[Array, "tokens groups inner"], data: Array) -> bool:
@@ -30,11 +30,11 @@ def takes(x: Float[Array, "tokens groups inner"], data: Array) -> bool:
     return whole and data.dtype not in (jnp.float16, jnp.float64)
 
 
-def product(
-    x: Float[Array, "tokens groups inner"], weight: Stored, backend: Backend
+def matmul(
+    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized, backend: Backend
 ) -> Float32[Array, "tokens out"]:
-    def fast(x: Array, weight: Stored) -> Array:
+    def fast(x: Array, weight: MaybeQuantized) -> Array:
         data, scale = data_and_scale(weight)
         return call("dense", backend, (len(x), len(data)), x.astype(jnp.float32), data, scale)
 
-    return with_derivative_of(reference.product, fast)(x, weight)
+    return with_derivative_of(reference.matmul, fast)(x, weight)

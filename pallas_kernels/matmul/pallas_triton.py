@@ -15,27 +15,27 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, quotient
-from pallas_kernels.formats import BLOCK, Packed, Stored
+from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import xla
-from pallas_kernels.pallas_triton.configs import Tile, gpu_of, split_to_fill, tile_for
-from pallas_kernels.pallas_triton.indexing import stretch, write
+from pallas_kernels.pallas_triton.configs import Tile, choose_split_k, gpu_of, tile_for
+from pallas_kernels.pallas_triton.indexing import block_range, write
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import multiply, read_deferred, steps_of
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.pallas_triton.tile_ops import matmul_loop, read_partials, steps_of
+from pallas_kernels.split_k import SplitKPartials
 
 
-def products(
-    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
-) -> list[Deferred]:
-    packed = [weight for weight in weights if isinstance(weight, Packed)]
+def matmuls(
+    x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
+    packed = [weight for weight in weights if isinstance(weight, QuantizedArray)]
     if len(packed) < len(weights):  # XLA's own is as good for a weight that needs no unpacking.
-        return xla.products(x, weights, backend, dtype)
+        return xla.matmuls(x, weights, backend, dtype)
     return _fp8_products(x.reshape(x.shape[0], -1), packed, backend, dtype)
 
 
 def _fp8_products(
-    x: Deferred, weights: Sequence[Packed], backend: Backend, dtype: DTypeLike
-) -> list[Deferred]:
+    x: SplitKPartials, weights: Sequence[QuantizedArray], backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
     (tokens, width), inner = x.shape, weights[0].data.shape[1]
     groups, heights = width // inner, [len(weight.data) for weight in weights]
     x = x.if_small()
@@ -49,7 +49,7 @@ def _fp8_products(
     tile = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
     strips = [groups * pl.cdiv(height // groups, tile.rows) for height in heights]
     grid = pl.cdiv(tokens, tile.tokens), sum(strips)
-    parts, each = split_to_fill(backend, tile, grid[0] * grid[1], pl.cdiv(inner, tile.inner))
+    parts, each = choose_split_k(backend, tile, grid[0] * grid[1], pl.cdiv(inner, tile.inner))
     # As the left operand of NVIDIA's wide instructions, bytes would be loaded only 8 at a time.
     tokens_left = tile.tokens >= 64 and not gpu_of(backend).startswith("mi")
     results = launch(
@@ -64,11 +64,11 @@ def _fp8_products(
         name="fp8_product",
         backend=backend,
     )
-    return [Deferred(result, dtype) for result in results]
+    return [SplitKPartials(result, dtype) for result in results]
 
 
 def _kernel(
-    x: Deferred,
+    x: SplitKPartials,
     weights: Any,
     outs: Any,
     *,
@@ -77,7 +77,7 @@ def _kernel(
     each: int,
     tokens_left: bool,
 ) -> None:
-    tokens = stretch(pl.program_id(0), tile.tokens, x.shape[0])
+    tokens = block_range(pl.program_id(0), tile.tokens, x.shape[0])
     program, part = pl.program_id(1), pl.program_id(2)
 
     def run(weight: Any, out: Any, strip: jax.Array) -> None:
@@ -85,17 +85,17 @@ def _kernel(
         group_rows = height // (x.shape[1] // inner)
         in_group = pl.cdiv(group_rows, tile.rows)
         group = quotient(strip, in_group) if group_rows < height else 0
-        rows = stretch(strip - group * in_group, tile.rows, group_rows).plus(group * group_rows)
-        (product,) = multiply(
+        rows = block_range(strip - group * in_group, tile.rows, group_rows).plus(group * group_rows)
+        (total,) = matmul_loop(
             [weight],
             rows,
-            lambda columns: read_deferred(x, tokens, columns.plus(group * inner)),
+            lambda columns: read_partials(x, tokens, columns.plus(group * inner)),
             steps_of(part, each, pl.cdiv(inner, tile.inner)),
             tile.tokens,
             tile.inner,
             tokens_left,
         )
-        write(out, part, tokens, rows, value=product)
+        write(out, part, tokens, rows, value=total)
 
     borders = itertools.pairwise(itertools.accumulate(strips, initial=0))
     for weight, out, (first, end) in zip(weights, outs, borders, strict=True):

@@ -8,27 +8,31 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import BLOCK, Packed, Stored
+from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import reference, xla_cpu, xla_gpu
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.split_k import SplitKPartials
 
 _SMALL_WEIGHT = 2**19  # Elements. Expanded whole, such a weight still fits a CPU's cache.
 
 
-def products(
-    x: Deferred, weights: Sequence[Stored], backend: Backend, dtype: DTypeLike
-) -> list[Deferred]:
-    return reference.in_turn(lambda x, weight: product(x, weight, backend), x, weights, dtype)
+def matmuls(
+    x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
+    return reference.one_by_one(lambda x, weight: matmul(x, weight, backend), x, weights, dtype)
 
 
-def product(
-    x: Float[Array, "tokens groups inner"], weight: Stored, backend: Backend
+def matmul(
+    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized, backend: Backend
 ) -> Float32[Array, "tokens out"]:
-    data = weight.data if isinstance(weight, Packed) else weight
+    data = weight.data if isinstance(weight, QuantizedArray) else weight
     if backend.on_cpu and data.dtype != jnp.float32 and data.size > _SMALL_WEIGHT:
-        return xla_cpu.product(x, weight)
+        return xla_cpu.matmul(x, weight)
     fuses = not backend.on_cpu and x.dtype == jnp.bfloat16 and x.shape[-1] % BLOCK == 0
     # XLA cannot compile its fused product in a program for several devices.
-    if fuses and isinstance(weight, Packed) and not jax.sharding.get_abstract_mesh().manual_axes:
-        return xla_gpu.product(x, weight)
-    return reference.product(x, weight)
+    if (
+        fuses
+        and isinstance(weight, QuantizedArray)
+        and not jax.sharding.get_abstract_mesh().manual_axes
+    ):
+        return xla_gpu.matmul(x, weight)
+    return reference.matmul(x, weight)

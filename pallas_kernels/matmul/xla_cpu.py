@@ -12,18 +12,27 @@ from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import largest_divisor
-from pallas_kernels.formats import BLOCK, E4M3_SHORTFALL, Packed, Stored, decode_e8m0, e4m3_reduced
+from pallas_kernels.formats import (
+    BLOCK,
+    E4M3_SHORTFALL,
+    MaybeQuantized,
+    QuantizedArray,
+    decode_e8m0,
+    e4m3_reduced,
+)
 from pallas_kernels.matmul import reference
 
 BLOCK_ELEMENTS = 2**21  # Of a weight, expanded at a time.
 _FOLDS = 20  # At most this many stretches of a row are added up before the sum along it.
 
 
-def product(x: Float[Array, "tokens groups inner"], weight: Stored) -> Float32[Array, "tokens out"]:
+def matmul(
+    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized
+) -> Float32[Array, "tokens out"]:
     tokens, groups, inner = x.shape
-    out = (weight.data if isinstance(weight, Packed) else weight).shape[0]
+    out = (weight.data if isinstance(weight, QuantizedArray) else weight).shape[0]
     if out // groups % BLOCK or inner % BLOCK:
-        return reference.product(x, weight)
+        return reference.matmul(x, weight)
     x = x.astype(jnp.float32)
     if tokens == 1:
         return _one_token(x[0], weight, out)[None]
@@ -32,9 +41,9 @@ def product(x: Float[Array, "tokens groups inner"], weight: Stored) -> Float32[A
     blocks = jax.tree.map(lambda a: a.reshape(out // rows, -1, a.shape[-1]), weight)
     by_group = x.swapaxes(0, 1)
 
-    def block_product(group_and_block: tuple[Array, Stored]) -> Array:
+    def block_product(group_and_block: tuple[Array, MaybeQuantized]) -> Array:
         group, block = group_and_block
-        if isinstance(block, Packed):
+        if isinstance(block, QuantizedArray):
             matrix = e4m3_reduced(block.data).reshape(-1, BLOCK, inner) * barrier(_scales(block))
         else:
             matrix = block.astype(jnp.float32)
@@ -44,16 +53,16 @@ def product(x: Float[Array, "tokens groups inner"], weight: Stored) -> Float32[A
     return lax.map(block_product, (group_of_block, blocks)).reshape(out, tokens).T
 
 
-def _scales(weight: Packed) -> Float32[Array, "tile_rows 1 inner"]:
+def _scales(weight: QuantizedArray) -> Float32[Array, "tile_rows 1 inner"]:
     return (decode_e8m0(weight.scale) * E4M3_SHORTFALL).repeat(BLOCK, 1)[:, None]
 
 
 def _one_token(
-    x: Float32[Array, "groups inner"], weight: Stored, out: int
+    x: Float32[Array, "groups inner"], weight: MaybeQuantized, out: int
 ) -> Float32[Array, "out"]:
     groups, inner = x.shape
     factors = x.repeat(out // groups // BLOCK, 0)[:, None]  # One row for each row of tiles.
-    if isinstance(weight, Packed):
+    if isinstance(weight, QuantizedArray):
         data, widen, factors = weight.data, e4m3_reduced, factors * _scales(weight)
     else:
         data, widen = weight, _widen_bfloat16

@@ -5,11 +5,11 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Float32
 
-from pallas_kernels.formats import BLOCK, Packed
+from pallas_kernels.formats import BLOCK, QuantizedArray
 
 
-def product(
-    x: BFloat16[Array, "tokens groups inner"], weight: Packed
+def matmul(
+    x: BFloat16[Array, "tokens groups inner"], weight: QuantizedArray
 ) -> Float32[Array, "tokens out"]:
     tokens, groups, _ = x.shape
 

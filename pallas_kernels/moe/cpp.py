@@ -16,8 +16,8 @@ from pallas_kernels.moe.types import ExpertWeights, MappedExperts
 
 def packed_experts(
     x: Float[Array, "tokens hidden"],
-    chosen: Int32[Array, "tokens active"],
-    gates: Float32[Array, "tokens active"],
+    topk_ids: Int32[Array, "tokens top_k"],
+    topk_weights: Float32[Array, "tokens top_k"],
     weights: ExpertWeights | MappedExperts,
     limit: float,
     backend: Backend,
@@ -27,8 +27,8 @@ def packed_experts(
         return call(name, backend, x.shape, x, *operands, limit=np.float32(limit), **attributes)
 
     if isinstance(weights, MappedExperts):
-        operands = x, chosen, gates, weights.files, weights.places
+        operands = x, topk_ids, topk_weights, weights.files, weights.places
         return run("mapped_experts", *operands, width=weights.width, read_ahead=weights.read_ahead)
     plain = functools.partial(reference.packed_experts, limit=limit)
-    product = with_derivative_of(plain, lambda *inputs: run("experts", *jax.tree.leaves(inputs)))
-    return product(x, chosen, gates, weights)
+    matmul = with_derivative_of(plain, lambda *inputs: run("experts", *jax.tree.leaves(inputs)))
+    return matmul(x, topk_ids, topk_weights, weights)

@@ -14,14 +14,21 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend, quotient
-from pallas_kernels.formats import BLOCK, Packed
+from pallas_kernels.formats import BLOCK, QuantizedArray
 from pallas_kernels.moe.sort import Tiles, combine, sort_into_tiles
 from pallas_kernels.moe.types import ExpertWeights
-from pallas_kernels.pallas_triton.configs import Tile, split_to_fill, tile_for
-from pallas_kernels.pallas_triton.indexing import Lanes, every, picked, read, stretch, write
+from pallas_kernels.pallas_triton.configs import Tile, choose_split_k, tile_for
+from pallas_kernels.pallas_triton.indexing import (
+    MaskedIndex,
+    block_range,
+    full_range,
+    gather_index,
+    read,
+    write,
+)
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import multiply, read_deferred, steps_of
-from pallas_kernels.split_k import Deferred, clamped_swiglu
+from pallas_kernels.pallas_triton.tile_ops import matmul_loop, read_partials, steps_of
+from pallas_kernels.split_k import SplitKPartials, clamped_swiglu
 
 FEW_PAIRS = 256
 _FEW_PARTS = 4
@@ -32,30 +39,32 @@ class _Work(NamedTuple):
 
     exists: Bool[Array, ""]
     expert: Int32[Array, ""]
-    tokens: Lanes
-    pairs: Lanes  # Their rows in the results.
+    tokens: MaskedIndex
+    pairs: MaskedIndex  # Their rows in the results.
 
 
 def packed_experts(
     x: Float[Array, "tokens hidden"],
-    chosen: Int32[Array, "tokens active"],
-    gates: Float32[Array, "tokens active"],
+    topk_ids: Int32[Array, "tokens top_k"],
+    topk_weights: Float32[Array, "tokens top_k"],
     weights: ExpertWeights,
     limit: float,
     backend: Backend,
 ) -> Float32[Array, "tokens hidden"]:
-    (experts, width, _), (tokens, hidden), active = (
+    (experts, width, _), (tokens, hidden), top_k = (
         weights.gate.data.shape,
         x.shape,
-        chosen.shape[1],
+        topk_ids.shape[1],
     )
-    shape = experts, width, hidden, chosen.size
-    tile = tile_for(backend, "experts", pl.cdiv(chosen.size, experts), shape, x.dtype)
-    tiles = sort_into_tiles(chosen, experts, tile.tokens) if chosen.size > FEW_PAIRS else None
-    programs, rows = (len(tiles.expert), len(tiles.token)) if tiles else (chosen.size,) * 2
-    plan = chosen.reshape(-1) if tiles is None else tiles._replace(used=tiles.used[None], row=None)  # type: ignore[arg-type]
+    shape = experts, width, hidden, topk_ids.size
+    tile = tile_for(backend, "experts", pl.cdiv(topk_ids.size, experts), shape, x.dtype)
+    tiles = sort_into_tiles(topk_ids, experts, tile.tokens) if topk_ids.size > FEW_PAIRS else None
+    programs, rows = (len(tiles.expert), len(tiles.token)) if tiles else (topk_ids.size,) * 2
+    plan: Any = topk_ids.reshape(-1)
+    if tiles:
+        plan = tiles._replace(used=tiles.used[None], row=None)  # type: ignore[arg-type]
 
-    def run(name: str, inputs: Deferred, *stacks: Packed) -> list[Array]:
+    def run(name: str, inputs: SplitKPartials, *stacks: QuantizedArray) -> list[Array]:
         out, inner, gated = stacks[0].data.shape[1], inputs.shape[1], len(stacks) == 2
         fitted = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
         if len(inputs.parts) > _FEW_PARTS and tile.warps < 8:  # More threads, or they would spill.
@@ -63,11 +72,11 @@ def packed_experts(
         strips, steps = pl.cdiv(out, fitted.rows), pl.cdiv(inner, fitted.inner)
         busy = strips * min(programs, experts)
         parts, each = (
-            split_to_fill(backend, tile, busy, steps) if gated and not tiles else (1, steps)
+            choose_split_k(backend, tile, busy, steps) if gated and not tiles else (1, steps)
         )
         whole, partial = (jax.ShapeDtypeStruct((parts, rows, out), t) for t in (x.dtype, "float32"))
         return launch(
-            functools.partial(_kernel, tile=fitted, each=each, limit=limit, active=active),
+            functools.partial(_kernel, tile=fitted, each=each, limit=limit, top_k=top_k),
             *(plan, inputs, jax.tree.map(lambda a: a.reshape(experts * out, -1), stacks)),
             out=[whole] if parts == 1 else [partial] * 2,
             grid=(strips, programs, parts),
@@ -76,61 +85,64 @@ def packed_experts(
             backend=backend,
         )
 
-    gate, *up = run("experts_swiglu", Deferred.of(x), weights.gate, weights.up)
-    inner = Deferred(gate, x.dtype, up[0] if up else None, limit)
+    gate, *up = run("experts_swiglu", SplitKPartials.of(x), weights.gate, weights.up)
+    inner = SplitKPartials(gate, x.dtype, up[0] if up else None, limit)
     ((outputs,),) = run("experts_down", inner, weights.down)
     if tiles:
-        return combine(outputs, tiles, gates)
-    outputs = jnp.where(chosen[..., None] >= 0, outputs.reshape(tokens, active, hidden), 0)
+        return combine(outputs, tiles, topk_weights)
+    outputs = jnp.where(topk_ids[..., None] >= 0, outputs.reshape(tokens, top_k, hidden), 0)
     # Written out, so that XLA fuses it with what follows.
-    return jnp.asarray(sum(outputs[:, i] * gates[:, i, None] for i in range(active)))
+    return jnp.asarray(sum(outputs[:, i] * topk_weights[:, i, None] for i in range(top_k)))
 
 
 def _sorted_work(tiles: Any, index: Array, size: int) -> _Work:
-    rows = stretch(index, size, tiles.token.shape[0])
+    rows = block_range(index, size, tiles.token.shape[0])
     exists = index < read(tiles.used, 0)
-    return _Work(exists, read(tiles.expert, index), Lanes(read(tiles.token, rows)), rows)
+    return _Work(exists, read(tiles.expert, index), MaskedIndex(read(tiles.token, rows)), rows)
 
 
-def _found_work(chosen: Any, index: Array, size: int, active: int) -> _Work:
+def _found_work(topk_ids: Any, index: Array, size: int, top_k: int) -> _Work:
     """Of an expert's pairs, every `size`th leads a tile: itself and those that follow."""
-    expert, pairs = read(chosen, index), every(chosen.shape[0])
-    same = read(chosen, pairs, other=-1) == expert
+    expert, pairs = read(topk_ids, index), full_range(topk_ids.shape[0])
+    same = read(topk_ids, pairs, other=-1) == expert
     before = (same & (pairs.ids < index)).sum()
     place = jnp.where(same, jnp.cumsum(same.astype(jnp.int32)) - 1 - before, -1)
     found = jnp.where(place[None] == jnp.arange(size)[:, None], pairs.ids[None], -1).max(1)
     exists = (expert >= 0) & (before & (size - 1) == 0)
     return _Work(
-        exists, expert, picked(quotient(found, active), found >= 0), picked(found, found >= 0)
+        exists,
+        expert,
+        gather_index(quotient(found, top_k), found >= 0),
+        gather_index(found, found >= 0),
     )
 
 
 def _kernel(
     plan: Any,
-    x: Deferred,
+    x: SplitKPartials,
     stacks: Any,
     outs: Any,
     *,
     tile: Tile,
     each: int,
     limit: float,
-    active: int,
+    top_k: int,
 ) -> None:
     """Two stacks take tokens and give their SwiGLU, or its parts. One takes that."""
     strip, index, part = map(pl.program_id, range(3))
     if isinstance(plan, Tiles):
         work = _sorted_work(plan, index, tile.tokens)
     else:
-        work = _found_work(plan, index, tile.tokens, active)
+        work = _found_work(plan, index, tile.tokens, top_k)
 
     @pl.when(work.exists)
     def _() -> None:
         height, sources = outs[0].shape[2], work.tokens if len(stacks) == 2 else work.pairs
-        rows = stretch(strip, tile.rows, height)
-        sums = multiply(
+        rows = block_range(strip, tile.rows, height)
+        sums = matmul_loop(
             stacks,
             rows.plus(work.expert * height),
-            functools.partial(read_deferred, x, sources),
+            functools.partial(read_partials, x, sources),
             steps_of(part, each, pl.cdiv(x.shape[1], tile.inner)),
             tile.tokens,
             tile.inner,

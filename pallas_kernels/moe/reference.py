@@ -5,14 +5,14 @@ from jax import lax
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.backend import Backend, contract, largest_divisor
+from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 from pallas_kernels.formats import (
     BLOCK,
     CODES_PER_WORD,
-    E2M1_SHORTFALL,
-    Packed,
+    E2M1_RESCALE,
+    QuantizedArray,
     decode_e8m0,
-    e2m1_reduced,
+    e2m1_unscaled,
 )
 from pallas_kernels.matmul.xla_cpu import BLOCK_ELEMENTS
 from pallas_kernels.moe.sort import combine, sort_into_tiles
@@ -25,53 +25,57 @@ _FEW_TOKENS = 8  # Expanding an expert takes about as long as this many one-toke
 
 def float_experts(
     x: Float[Array, "tokens hidden"],
-    chosen: Int32[Array, "tokens active"],
-    gates: Float32[Array, "tokens active"],
+    topk_ids: Int32[Array, "tokens top_k"],
+    topk_weights: Float32[Array, "tokens top_k"],
     weights: ExpertWeights,
     limit: float,
 ) -> Float32[Array, "tokens hidden"]:
     """Every expert on every token: wasteful, but plain and differentiable."""
     gate, up, down = (stack.astype(x.dtype) for stack in weights)
-    shares = (gates[..., None] * (chosen[..., None] == jnp.arange(len(gate)))).sum(1)
-    inner = clamped_swiglu(contract("th,eih->tei", x, gate), contract("th,eih->tei", x, up), limit)
-    return contract("tei,ehi->th", (inner * shares[..., None]).astype(x.dtype), down)
+    shares = (topk_weights[..., None] * (topk_ids[..., None] == jnp.arange(len(gate)))).sum(1)
+    inner = clamped_swiglu(
+        einsum_f32("th,eih->tei", x, gate), einsum_f32("th,eih->tei", x, up), limit
+    )
+    return einsum_f32("tei,ehi->th", (inner * shares[..., None]).astype(x.dtype), down)
 
 
 def packed_experts(
     x: Float[Array, "tokens hidden"],
-    chosen: Int32[Array, "tokens active"],
-    gates: Float32[Array, "tokens active"],
+    topk_ids: Int32[Array, "tokens top_k"],
+    topk_weights: Float32[Array, "tokens top_k"],
     weights: ExpertWeights,
     limit: float,
     backend: Backend | None = None,
 ) -> Float32[Array, "tokens hidden"]:
     """One tile of tokens at a time, reading only the experts that were chosen."""
     experts = len(weights.gate.data)
-    per_expert = chosen.size // experts
+    per_expert = topk_ids.size // experts
     tile_rows = 1 if per_expert < _FEW_TOKENS else min(1 << per_expert.bit_length(), 128)
-    tiles = sort_into_tiles(chosen, experts, tile_rows)
-    product = _one_token if tile_rows == 1 else _many_tokens
+    tiles = sort_into_tiles(topk_ids, experts, tile_rows)
+    matmul = _one_token if tile_rows == 1 else _many_tokens
 
     def run_tile(tile: Array, rows: Array) -> Array:
         expert, start = tiles.expert[tile], tile * tile_rows
         inputs = x[lax.dynamic_slice_in_dim(tiles.token, start, tile_rows)]
-        gate, up = product(inputs, weights.gate, expert), product(inputs, weights.up, expert)
-        outputs = product(clamped_swiglu(gate, up, limit).astype(x.dtype), weights.down, expert)
+        gate, up = matmul(inputs, weights.gate, expert), matmul(inputs, weights.up, expert)
+        outputs = matmul(clamped_swiglu(gate, up, limit).astype(x.dtype), weights.down, expert)
         return lax.dynamic_update_slice_in_dim(rows, outputs, start, 0)
 
     rows = jnp.zeros((len(tiles.token), x.shape[1]), jnp.float32)
-    return combine(lax.fori_loop(0, tiles.used, run_tile, rows), tiles, gates)
+    return combine(lax.fori_loop(0, tiles.used, run_tile, rows), tiles, topk_weights)
 
 
 def _by_code(x: Float[Array, "tokens inner"]) -> Float32[Array, "tokens 8 words"]:
     """x with the partners of each word's first code together, then those of its second, ..."""
     x = x.astype(jnp.float32).reshape(len(x), -1, CODES_PER_WORD).swapaxes(1, 2)
-    return barrier(x * E2M1_SHORTFALL)
+    return barrier(x * E2M1_RESCALE)
 
 
-def _one_token(x: Float[Array, "1 inner"], stack: Packed, expert: Array) -> Float32[Array, "1 out"]:
+def _one_token(
+    x: Float[Array, "1 inner"], stack: QuantizedArray, expert: Array
+) -> Float32[Array, "1 out"]:
     words, factors = stack.data[expert], _by_code(x)[0]
-    by_word = barrier(sum(e2m1_reduced(words, i) * factors[i] for i in range(CODES_PER_WORD)))
+    by_word = barrier(sum(e2m1_unscaled(words, i) * factors[i] for i in range(CODES_PER_WORD)))
     by_word = by_word.reshape(len(words), -1, _WORDS_PER_SCALE)
     by_block = sum(by_word[..., i] for i in range(_WORDS_PER_SCALE))
     scaled: Array = barrier(by_block * decode_e8m0(stack.scale[expert]))
@@ -79,7 +83,7 @@ def _one_token(x: Float[Array, "1 inner"], stack: Packed, expert: Array) -> Floa
 
 
 def _many_tokens(
-    x: Float[Array, "tokens inner"], stack: Packed, expert: Array
+    x: Float[Array, "tokens inner"], stack: QuantizedArray, expert: Array
 ) -> Float32[Array, "tokens out"]:
     (tokens, inner), out = x.shape, stack.data.shape[1]
     rows = largest_divisor(out, BLOCK_ELEMENTS // inner)
@@ -90,7 +94,9 @@ def _many_tokens(
         corner = [jnp.int32(index) for index in (expert, start, 0)]
         words, scale = (lax.dynamic_slice(a, corner, (1, rows, a.shape[2]))[0] for a in stack)
         scale = barrier(decode_e8m0(scale).repeat(_WORDS_PER_SCALE, 1))
-        matrix = barrier((e2m1_reduced(words[:, None], code) * scale[:, None]).reshape(rows, inner))
-        return contract("oi,ti->ot", matrix, factors)
+        matrix = barrier(
+            (e2m1_unscaled(words[:, None], code) * scale[:, None]).reshape(rows, inner)
+        )
+        return einsum_f32("oi,ti->ot", matrix, factors)
 
     return lax.map(block_product, jnp.arange(0, out, rows)).reshape(out, tokens).T

@@ -14,14 +14,14 @@ class Tiles(NamedTuple):
     used: Int32[Array, ""]  # How many tiles are in use; they come first.
     expert: Int32[Array, " tiles"]
     token: Int32[Array, " rows"]  # The token in each row of each tile; 0 in padding.
-    row: Int32[Array, "tokens active"]  # Where each pair went; -1 if it is skipped.
+    row: Int32[Array, "tokens top_k"]  # Where each pair went; -1 if it is skipped.
 
 
-def sort_into_tiles(chosen: Int32[Array, "tokens active"], experts: int, tile_rows: int) -> Tiles:
-    pairs = chosen.size
+def sort_into_tiles(topk_ids: Int32[Array, "tokens top_k"], experts: int, tile_rows: int) -> Tiles:
+    pairs = topk_ids.size
     tiles = min(pairs, pairs // tile_rows + experts)
-    wanted = chosen.reshape(-1) >= 0
-    expert = jnp.where(wanted, chosen.reshape(-1), experts)
+    wanted = topk_ids.reshape(-1) >= 0
+    expert = jnp.where(wanted, topk_ids.reshape(-1), experts)
     sizes = jnp.bincount(expert, length=experts + 1)
     tile_counts = quotient(sizes + tile_rows - 1, tile_rows)
     tile_ends = jnp.cumsum(tile_counts)
@@ -30,15 +30,15 @@ def sort_into_tiles(chosen: Int32[Array, "tokens active"], experts: int, tile_ro
     pair = jnp.arange(pairs, dtype=jnp.int32)
     rank = jnp.zeros_like(pair).at[jnp.argsort(expert)].set(pair)
     row = jnp.where(wanted, rank + padding_before[expert], -1)
-    token, owner = jnp.zeros(tiles * tile_rows, jnp.int32), quotient(pair, chosen.shape[1])
+    token, owner = jnp.zeros(tiles * tile_rows, jnp.int32), quotient(pair, topk_ids.shape[1])
     token = token.at[row].set(owner, mode="drop", wrap_negative_indices=False)
     tile_expert = (tile_ends[: experts - 1] <= jnp.arange(tiles)[:, None]).sum(-1, dtype=jnp.int32)
-    return Tiles(tile_ends[experts - 1], tile_expert, token, row.reshape(chosen.shape))
+    return Tiles(tile_ends[experts - 1], tile_expert, token, row.reshape(topk_ids.shape))
 
 
 def combine(
-    rows: Float[Array, "rows hidden"], tiles: Tiles, gates: Float32[Array, "tokens active"]
+    rows: Float[Array, "rows hidden"], tiles: Tiles, topk_weights: Float32[Array, "tokens top_k"]
 ) -> Float32[Array, "tokens hidden"]:
     """Each token's weighted sum. Rows that no pair owns may hold anything."""
     outputs = jnp.where(tiles.row[..., None] >= 0, rows[tiles.row], 0)
-    return (outputs.astype(jnp.float32) * gates[..., None]).sum(1)
+    return (outputs.astype(jnp.float32) * topk_weights[..., None]).sum(1)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int32, UInt8
 
 
 class ExpertWeights(NamedTuple):
-    """Stacks of [experts, out, inner] matrices: all `Packed` as MXFP4, or all float."""
+    """Stacks of [experts, out, inner] matrices: all `QuantizedArray` as MXFP4, or all float."""
 
     gate: Any
     up: Any

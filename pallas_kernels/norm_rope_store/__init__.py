@@ -3,20 +3,20 @@
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import RowFormat, Stored
-from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.formats import MaybeQuantized, RowFormat
+from pallas_kernels.norm_rope_store.types import NormRopeInput
 
 
-def finish_rows(rows: Rows, backend: Backend) -> Float[Array, "tokens width"]:
+def finish_rows(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
     return backend.implementation("norm_rope_store").finish(rows, backend)
 
 
 def store_rows(
-    rows: Rows,
+    rows: NormRopeInput,
     row_format: RowFormat,
-    table: Stored,
+    table: MaybeQuantized,
     ids: Int32[Array, " tokens"] | None,
     backend: Backend,
-) -> tuple[Stored, Stored]:
+) -> tuple[MaybeQuantized, MaybeQuantized]:
     """The rows as the table holds them, packed or float32; and the table with them at `ids`."""
     return backend.implementation("norm_rope_store").store(rows, row_format, table, ids, backend)

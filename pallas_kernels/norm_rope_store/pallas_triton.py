@@ -10,25 +10,25 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed, RowFormat, Stored
-from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
+from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.pallas_triton.configs import tile_for
-from pallas_kernels.pallas_triton.indexing import every, read, stretch, write
+from pallas_kernels.pallas_triton.indexing import block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import read_deferred, turned
+from pallas_kernels.pallas_triton.tile_ops import apply_rope, read_partials
 
 
-def finish(rows: Rows, backend: Backend) -> Float[Array, "tokens width"]:
+def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
     return _launch(rows, jax.ShapeDtypeStruct(rows.raw.shape, rows.raw.dtype), backend)[1]
 
 
 def store(
-    rows: Rows,
+    rows: NormRopeInput,
     row_format: RowFormat,
-    table: Stored,
+    table: MaybeQuantized,
     ids: Int32[Array, " tokens"] | None,
     backend: Backend,
-) -> tuple[Stored, Stored]:
+) -> tuple[MaybeQuantized, MaybeQuantized]:
     like = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct((rows.raw.shape[0], a.shape[2]), a.dtype), table
     )
@@ -39,7 +39,7 @@ def store(
 
 
 def _launch(
-    rows: Rows,
+    rows: NormRopeInput,
     like: Any,
     backend: Backend,
     row_format: RowFormat | None = None,
@@ -61,22 +61,22 @@ def _launch(
 
 def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowFormat | None) -> None:
     index, (tokens, width), (table, own) = pl.program_id(0), rows.raw.shape, outs
-    token, columns = stretch(index, 1, tokens), every(width)
+    token, columns = block_range(index, 1, tokens), full_range(width)
 
     def rounded(x: Array) -> Array:
         return x.astype(rows.raw.dtype).astype(jnp.float32)
 
-    x = read_deferred(rows.raw, token, columns).astype(jnp.float32)
+    x = read_partials(rows.raw, token, columns).astype(jnp.float32)
     if rows.norm:
         x *= lax.rsqrt((x * x).sum(1, keepdims=True) / width + rows.norm.eps)
         x = rounded(x * read(rows.norm.weight, columns).astype(jnp.float32)[None])
-    if rows.turn:
-        x = rounded(turned(x, rows.turn, index, width))
+    if rows.rope:
+        x = rounded(apply_rope(x, rows.rope, index, width))
     stored = jax.tree.leaves(
-        row_format.quantize(x) if row_format and isinstance(own, Packed) else x
+        row_format.quantize(x) if row_format and isinstance(own, QuantizedArray) else x
     )
     for out, value in zip(jax.tree.leaves(own), stored, strict=True):
-        write(out, token, every(out.shape[1]), value=value)
+        write(out, token, full_range(out.shape[1]), value=value)
     if table is None:
         return
 
@@ -88,6 +88,6 @@ def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowForma
                 out,
                 lax.div(row, size),
                 lax.rem(row, size),
-                every(out.shape[2]),
+                full_range(out.shape[2]),
                 value=value.reshape(-1),
             )

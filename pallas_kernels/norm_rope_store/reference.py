@@ -5,28 +5,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed, RowFormat, Stored
-from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
+from pallas_kernels.norm_rope_store.types import NormRopeInput
 
 
-def finish(rows: Rows, backend: Backend) -> Float[Array, "tokens width"]:
+def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
     return rows.value()
 
 
 def store(
-    rows: Rows,
+    rows: NormRopeInput,
     row_format: RowFormat,
-    table: Stored,
+    table: MaybeQuantized,
     ids: Int32[Array, " tokens"] | None,
     backend: Backend,
-) -> tuple[Stored, Stored]:
+) -> tuple[MaybeQuantized, MaybeQuantized]:
     own = encode(rows, row_format, table)
     return own, table if ids is None else scatter(table, ids, own)
 
 
-def encode(rows: Rows, row_format: RowFormat, like: Stored) -> Stored:
+def encode(rows: NormRopeInput, row_format: RowFormat, like: MaybeQuantized) -> MaybeQuantized:
     x = rows.value()
-    return row_format.quantize(x) if isinstance(like, Packed) else x.astype(jnp.float32)
+    return row_format.quantize(x) if isinstance(like, QuantizedArray) else x.astype(jnp.float32)
 
 
 def scatter[T](table: T, ids: Int32[Array, " tokens"], rows: T) -> T:

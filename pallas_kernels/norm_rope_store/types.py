@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 
 
 @jax.tree_util.register_dataclass
@@ -27,13 +27,13 @@ def inverse_rms(x: Float32[Array, "*rows width"], eps: float) -> Float32[Array, 
     return lax.rsqrt(jnp.square(x).mean(-1) + eps)
 
 
-class Rows(NamedTuple):
+class NormRopeInput(NamedTuple):
     """A row for each token, which has yet to be normalised and turned."""
 
-    raw: Deferred
+    raw: SplitKPartials
     norm: Norm | None = None
-    turn: Turn | None = None
+    rope: RopeCosSin | None = None
 
     def value(self) -> Float[Array, "tokens width"]:
         x = self.norm(self.raw.value()) if self.norm else self.raw.value()
-        return self.turn(x) if self.turn else x
+        return self.rope(x) if self.rope else x

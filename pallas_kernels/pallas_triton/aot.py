@@ -42,7 +42,7 @@ TARGETS = {
 }
 
 
-PRODUCTS = ("fp8_product", "experts_swiglu", "experts_down")
+MATMULS = ("fp8_product", "experts_swiglu", "experts_down")
 _LOAD_FORMS = {
     16: r"\], 0x10|\.v4\.b32|\.v2\.b64|dwordx4",
     8: r"\], 0x8|\.v2\.b32|\.b64|dwordx2",
@@ -133,9 +133,7 @@ def compile_call(call: Call, target: str) -> Report:
         shared_bytes=kernel.metadata.shared,
         fits=kernel.metadata.shared <= gpu.shared_limit,
         matrix_instructions=dict(Counter(re.findall(matrix, assembly))),
-        weight_load_bytes=_weight_load_bytes(call.text, assembly)
-        if call.name in PRODUCTS
-        else None,
+        weight_load_bytes=_weight_load_bytes(call.text, assembly) if call.name in MATMULS else None,
     )
 
 

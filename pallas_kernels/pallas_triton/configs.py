@@ -65,7 +65,7 @@ _AMD = _NVIDIA | {
 _TABLE = {"h100": _NVIDIA, "b200": _B200, "mi300x": _AMD, "mi355x": _AMD, "interpreter": _NVIDIA}
 
 
-class Site(NamedTuple):
+class TuningKey(NamedTuple):
     """One use of a kernel."""
 
     kernel: str
@@ -77,11 +77,11 @@ class Site(NamedTuple):
 def tile_for(
     backend: "Backend", kernel: str, tokens: int, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Tile:
-    site = Site(kernel, tokens, shape, jnp.dtype(dtype).name)
+    site = TuningKey(kernel, tokens, shape, jnp.dtype(dtype).name)
     return dict(backend.tuned).get(site) or default_tile(gpu_of(backend), site)
 
 
-def default_tile(gpu: str, site: Site) -> Tile:
+def default_tile(gpu: str, site: TuningKey) -> Tile:
     by_tokens, for_float32 = _TABLE[gpu][site.kernel]
     if site.dtype == "float32":
         return for_float32
@@ -100,7 +100,7 @@ def nearest_gpu(device_kind: str, is_amd: bool) -> str:
     return "b200" if "b200" in kind or "b300" in kind else "h100"
 
 
-def split_to_fill(backend: "Backend", tile: Tile, programs: int, steps: int) -> tuple[int, int]:
+def choose_split_k(backend: "Backend", tile: Tile, programs: int, steps: int) -> tuple[int, int]:
     """Cut a loop into parts: their number, and the steps in each.
 
     Every core gets a program, and if the loop is long, enough warps to hide its reads.

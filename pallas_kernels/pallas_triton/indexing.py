@@ -15,35 +15,35 @@ from jaxtyping import Array, Bool, Int32
 _NOWHERE = 2**30  # The interpreter writes masked lanes back, unless they are out of range.
 
 
-class Lanes(NamedTuple):
+class MaskedIndex(NamedTuple):
     """Indices along one axis. Those that are not `inside` are neither read nor written."""
 
     ids: Int32[Array, " lanes"]
     inside: Bool[Array, " lanes"] | None = None
 
-    def plus(self, offset: int | Array) -> "Lanes":
-        return Lanes(self.ids + offset, self.inside)
+    def plus(self, offset: int | Array) -> "MaskedIndex":
+        return MaskedIndex(self.ids + offset, self.inside)
 
 
-def stretch(index: int | Array, size: int, end: int) -> Lanes:
+def block_range(index: int | Array, size: int, end: int) -> MaskedIndex:
     """Number `index` of the runs of `size` that cover `end`. If they fit, it has no mask."""
     ids = index * size + jnp.arange(size, dtype=jnp.int32)
-    return Lanes(ids, ids < end if end % size else None)
+    return MaskedIndex(ids, ids < end if end % size else None)
 
 
-def every(size: int, least: int = 1) -> Lanes:
-    return stretch(0, max(pl.next_power_of_2(size), least), size)
+def full_range(size: int, least: int = 1) -> MaskedIndex:
+    return block_range(0, max(pl.next_power_of_2(size), least), size)
 
 
-def picked(ids: Int32[Array, " lanes"], inside: Bool[Array, " lanes"]) -> Lanes:
-    return Lanes(jnp.where(inside, ids, _NOWHERE), inside)
+def gather_index(ids: Int32[Array, " lanes"], inside: Bool[Array, " lanes"]) -> MaskedIndex:
+    return MaskedIndex(jnp.where(inside, ids, _NOWHERE), inside)
 
 
-type Axis = Lanes | Array | int
+type Axis = MaskedIndex | Array | int
 
 
 def read(ref: Any, *axes: Axis, other: float = 0) -> Array:
-    """The result has an axis for each `Lanes`."""
+    """The result has an axis for each `MaskedIndex`."""
     index, mask = locate(ref, axes)
     return triton.load(
         ref.at[index], mask=mask, other=None if mask is None else jnp.array(other, ref.dtype)
@@ -57,7 +57,7 @@ def write(ref: Any, *axes: Axis, value: Array) -> None:
 
 def locate(ref: Any, axes: tuple[Axis, ...]) -> tuple[tuple[Array, ...], Array | None]:
     """Every access passes through here, which is where the tests check that it is in range."""
-    shape = [len(axis.ids) for axis in axes if isinstance(axis, Lanes)]
+    shape = [len(axis.ids) for axis in axes if isinstance(axis, MaskedIndex)]
     index, masks, place = [], [], 0
 
     def spread(lanes: Array) -> Array:
@@ -65,7 +65,7 @@ def locate(ref: Any, axes: tuple[Axis, ...]) -> tuple[tuple[Array, ...], Array |
         return jnp.broadcast_to(jnp.expand_dims(lanes, others), shape)
 
     for axis in axes:
-        if isinstance(axis, Lanes):
+        if isinstance(axis, MaskedIndex):
             index.append(spread(axis.ids))
             masks += [] if axis.inside is None else [spread(axis.inside)]
             place += 1

@@ -12,47 +12,51 @@ from pallas_kernels.backend import quotient
 from pallas_kernels.formats import (
     BLOCK,
     CODES_PER_WORD,
-    E2M1_SHORTFALL,
+    E2M1_RESCALE,
     FP4_16,
     FP8_ROWS,
     MXFP4,
-    Packed,
+    MaybeQuantized,
+    QuantizedArray,
     RowFormat,
-    Stored,
     decode_e8m0,
-    e2m1_reduced,
+    e2m1_unscaled,
 )
-from pallas_kernels.pallas_triton.indexing import Axis, Lanes, read, stretch
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.pallas_triton.indexing import Axis, MaskedIndex, block_range, read
+from pallas_kernels.split_k import SplitKPartials
 
 MIN_DOT_SIZE = 16
 
 
 def width_of(stored: Any) -> int:
     """Of the rows of a table, in elements."""
-    data = stored.data if isinstance(stored, Packed) else stored
+    data = stored.data if isinstance(stored, QuantizedArray) else stored
     return data.shape[-1] * (CODES_PER_WORD if data.dtype == jnp.uint32 else 1)
 
 
 def read_stored(
     table: Any,
     row_format: RowFormat,
-    rows: Lanes,
+    rows: MaskedIndex,
     size: int,
     step: int | Array = 0,
-    scale_rows: Lanes | None = None,
-) -> Stored:
+    scale_rows: MaskedIndex | None = None,
+) -> MaybeQuantized:
     """Stretch number `step` of some rows of a two-dimensional table. Masked lanes are zeros."""
-    if not isinstance(table, Packed):
-        return read(table, rows, stretch(step, size, table.shape[1]))
+    if not isinstance(table, QuantizedArray):
+        return read(table, rows, block_range(step, size, table.shape[1]))
     per_word = width_of(table) // table.data.shape[1]
-    words = stretch(step, size // per_word, table.data.shape[1])
-    blocks = stretch(step, size // row_format.block, table.scale.shape[1])
-    return Packed(read(table.data, rows, words), read(table.scale, scale_rows or rows, blocks))
+    words = block_range(step, size // per_word, table.data.shape[1])
+    blocks = block_range(step, size // row_format.block, table.scale.shape[1])
+    return QuantizedArray(
+        read(table.data, rows, words), read(table.scale, scale_rows or rows, blocks)
+    )
 
 
-def expand(stored: Stored, row_format: RowFormat, dtype: DTypeLike) -> Float[Array, "rows size"]:
-    if not isinstance(stored, Packed):
+def dequantize_tile(
+    stored: MaybeQuantized, row_format: RowFormat, dtype: DTypeLike
+) -> Float[Array, "rows size"]:
+    if not isinstance(stored, QuantizedArray):
         return stored.astype(dtype)
     data, codes = stored
     scale = _e4m3(codes, jnp.float32) if row_format is FP4_16 else decode_e8m0(codes)
@@ -60,15 +64,15 @@ def expand(stored: Stored, row_format: RowFormat, dtype: DTypeLike) -> Float[Arr
         values = _e4m3(data, dtype).reshape(*scale.shape, -1) * scale.astype(dtype)[:, :, None]
     else:
         code = lax.broadcasted_iota(jnp.uint32, (1, 1, CODES_PER_WORD), 2)
-        values = e2m1_reduced(data[:, :, None], code).reshape(*scale.shape, -1)
-        values = (values * (scale * E2M1_SHORTFALL)[:, :, None]).astype(dtype)
+        values = e2m1_unscaled(data[:, :, None], code).reshape(*scale.shape, -1)
+        values = (values * (scale * E2M1_RESCALE)[:, :, None]).astype(dtype)
     return values.reshape(len(data), -1)
 
 
-def multiply(
-    weights: Sequence[Packed],
-    rows: Lanes,
-    inputs: Callable[[Lanes], Float[Array, "tokens inner"]],
+def matmul_loop(
+    weights: Sequence[QuantizedArray],
+    rows: MaskedIndex,
+    inputs: Callable[[MaskedIndex], Float[Array, "tokens inner"]],
     steps: tuple[int | Array, int | Array],
     tokens: int,
     size: int,
@@ -79,13 +83,13 @@ def multiply(
     By default the weights are the left operand, which is the taller side of an instruction.
     """
     is_fp8 = weights[0].data.dtype == jnp.uint8
-    scale_rows = Lanes(quotient(rows.ids, BLOCK), rows.inside) if is_fp8 else rows
+    scale_rows = MaskedIndex(quotient(rows.ids, BLOCK), rows.inside) if is_fp8 else rows
     row_format = FP8_ROWS if is_fp8 else MXFP4
 
     def accumulate(step: Array, sums: list[Array]) -> list[Array]:
-        x = inputs(stretch(step, size, width_of(weights[0])))
+        x = inputs(block_range(step, size, width_of(weights[0])))
         stored = (read_stored(each, row_format, rows, size, step, scale_rows) for each in weights)
-        tiles = (expand(each, row_format, x.dtype) for each in stored)
+        tiles = (dequantize_tile(each, row_format, x.dtype) for each in stored)
         products = (dot_rows(x, tile) if tokens_left else dot_rows(tile, x) for tile in tiles)
         return [total + product for total, product in zip(sums, products, strict=True)]
 
@@ -105,20 +109,20 @@ def dot_rows(a: Float[Array, "m inner"], b: Float[Array, "n inner"]) -> Float32[
     return jnp.dot(a, b.T, precision=precision, preferred_element_type=jnp.float32)
 
 
-def turned(
-    x: Float32[Array, "rows lanes"], turn: Any, token: Array, width: int, back: bool = False
+def apply_rope(
+    x: Float32[Array, "rows lanes"], rope: Any, token: Array, width: int, inverse: bool = False
 ) -> Float32[Array, "rows lanes"]:
     """Rows of one token and of this true width, with their last channels turned."""
-    pairs = turn.cos.shape[1]
+    pairs = rope.cos.shape[1]
     pair = jnp.arange(x.shape[1] // 2) - (width // 2 - pairs)
-    lanes = Lanes(pair, (pair >= 0) & (pair < pairs))
-    cos, sin = read(turn.cos, token, lanes, other=1)[None], read(turn.sin, token, lanes)[None]
+    lanes = MaskedIndex(pair, (pair >= 0) & (pair < pairs))
+    cos, sin = read(rope.cos, token, lanes, other=1)[None], read(rope.sin, token, lanes)[None]
     a, b = (half.squeeze(2) for half in jnp.split(x.reshape(len(x), -1, 2), 2, 2))
-    sin = -sin if back else sin
+    sin = -sin if inverse else sin
     return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
 
 
-def read_deferred(x: Deferred, *axes: Axis) -> Float[Array, "..."]:
+def read_partials(x: SplitKPartials, *axes: Axis) -> Float[Array, "..."]:
     """Some of its value."""
     return x.finish(lambda parts, part: read(parts, part, *axes))
 

@@ -7,7 +7,7 @@ from pallas_kernels.router.types import Routing
 
 
 def route(
-    routing: Routing, active: int, factor: float, backend: Backend
-) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
+    routing: Routing, top_k: int, factor: float, backend: Backend
+) -> tuple[Int32[Array, "tokens top_k"], Float32[Array, "tokens top_k"]]:
     """Best first, and ties go to the lowest index. Padding gets -1, and so reads no expert."""
-    return backend.implementation("router").route(routing, active, factor, backend)
+    return backend.implementation("router").route(routing, top_k, factor, backend)

@@ -10,11 +10,11 @@ from pallas_kernels.router.types import Routing
 
 
 def route(
-    routing: Routing, active: int, factor: float, backend: Backend
-) -> tuple[Int32[Array, "tokens active"], Float32[Array, "tokens active"]]:
+    routing: Routing, top_k: int, factor: float, backend: Backend
+) -> tuple[Int32[Array, "tokens top_k"], Float32[Array, "tokens top_k"]]:
     scores = jnp.sqrt(jax.nn.softplus(routing.logits))
     bias = jnp.where(routing.in_image[:, None], routing.image_bias, routing.bias)
-    _, chosen = lax.top_k(scores + bias, active)
-    scores = jnp.take_along_axis(scores, chosen, 1)
+    _, topk_ids = lax.top_k(scores + bias, top_k)
+    scores = jnp.take_along_axis(scores, topk_ids, 1)
     total = scores.sum(1, keepdims=True) + 1e-20
-    return jnp.where(routing.valid[:, None], chosen, -1), factor * scores / total
+    return jnp.where(routing.valid[:, None], topk_ids, -1), factor * scores / total

@@ -63,7 +63,7 @@ class Results:
     """A record for each line, in order."""
 
     def __init__(self, file: BinaryIO, path: Path, lines: Lines) -> None:
-        self._file, self._path, self._lines = file, path, lines
+        self._file, self._path, self._connections_ = file, path, lines
         self.count = end = 0
         file.seek(0)
         for record in file:
@@ -78,13 +78,13 @@ class Results:
         file.truncate(end)  # A kill may have cut the last record off.
 
     def write(self, record: dict[str, Any]) -> None:
-        record = {"id": self._lines.record_id(self.count), **record}
+        record = {"id": self._connections_.record_id(self.count), **record}
         self._file.write(json.dumps(record).encode() + b"\n")
         self._file.flush()
         self.count += 1
 
     def _start_of_record(self) -> bytes:
-        return json.dumps({"id": self._lines.record_id(self.count)})[:-1].encode()
+        return json.dumps({"id": self._connections_.record_id(self.count)})[:-1].encode()
 
 
 @contextlib.contextmanager

@@ -12,24 +12,24 @@ from flashjax.api import LLM
 from flashjax.utils.log import logger, progress
 from serving.batch.files import Lines, open_results
 from serving.errors import ApiError
-from serving.protocols import ROUTES, Exchange
+from serving.protocols import ROUTES, RequestHandler
 from serving.protocols.schemas import Object, parse_json
 from serving.protocols.served_model import ServedModel
-from serving.settings import Settings
+from serving.settings import ServerConfig
 
 _MOST_HELD = 4096  # Lines that may wait behind a slow one for their turn to be written.
 
 
 class Job(NamedTuple):
     custom_id: Any
-    work: Exchange | ApiError
+    work: RequestHandler | ApiError
 
     @property
     def finished(self) -> bool:
         return isinstance(self.work, ApiError) or all(r.finish_reason for r in self.work.requests)
 
 
-def run_batch(source: Path, target: Path, settings: Settings, load: Callable[[], LLM]) -> None:
+def run_batch(source: Path, target: Path, settings: ServerConfig, load: Callable[[], LLM]) -> None:
     lines, errors = Lines(source), 0
     with open_results(target, lines) as results:
         if skipped := results.count:
@@ -46,7 +46,7 @@ def run_batch(source: Path, target: Path, settings: Settings, load: Callable[[],
                 room = limits.ranks * limits.max_num_seqs - len(engine.scheduler.waiting)
                 while room > 0 and len(held) < _MOST_HELD and (job := next(jobs, None)):
                     held.append(job)
-                    if isinstance(job.work, Exchange):
+                    if isinstance(job.work, RequestHandler):
                         engine.add(job.work.requests)
                         room -= len(job.work.requests)
                 engine.step()
@@ -80,7 +80,7 @@ def _record(job: Job) -> Object:
     try:
         if isinstance(job.work, ApiError):
             raise job.work
-        response = {"status_code": 200, "request_id": job.work.id, "body": job.work.whole()}
+        response = {"status_code": 200, "request_id": job.work.id, "body": job.work.full_response()}
         return {"custom_id": job.custom_id, "response": response, "error": None}
     except Exception as error:
         fault = ApiError.of(error).body("")["error"]

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from serving.errors import ApiError
 from serving.http import tokenize
-from serving.http.auth import KeyGuard
+from serving.http.auth import ApiKeyMiddleware
 from serving.http.responses import error_response, json_response
 from serving.http.service import Service
 from serving.protocols import ROUTES, schemas
@@ -97,7 +97,7 @@ def create_app(service: Service) -> FastAPI:
         route("POST", "/stop_profile", functools.partial(set_profiling, on=False))
     app.add_exception_handler(HTTPException, no_route)
     if settings.api_keys:
-        app.add_middleware(KeyGuard, keys=settings.api_keys)
+        app.add_middleware(ApiKeyMiddleware, keys=settings.api_keys)
 
     _, definitions = models_json_schema(
         [(body, "validation") for body in body_types], ref_template="#/components/schemas/{model}"

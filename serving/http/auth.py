@@ -16,7 +16,7 @@ _OPEN_PATHS = ("/health", "/metrics")
 _STALL_SECONDS = 60
 
 
-class KeyGuard:
+class ApiKeyMiddleware:
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._digests = app, [_digest(key.encode()) for key in keys]
 

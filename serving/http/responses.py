@@ -8,10 +8,10 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serving.async_engine import Ticket, Worker
+from serving.async_engine import AsyncEngine, RequestGroup
 from serving.errors import ApiError
-from serving.kv_transfer.connector import Epilogue
-from serving.protocols import Exchange
+from serving.kv_transfer.connector import FinishHook
+from serving.protocols import RequestHandler
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,23 +30,27 @@ def error_response(error: Exception, path: str) -> Response:
     return json_response(fault.body(path), fault.status, fault.headers)
 
 
-class Reply(Response):
+class GenerationResponse(Response):
     def __init__(
-        self, exchange: Exchange, worker: Worker, arrived: float, epilogue: Epilogue | None = None
+        self,
+        handler: RequestHandler,
+        worker: AsyncEngine,
+        arrived: float,
+        finish_hook: FinishHook | None = None,
     ) -> None:
         super().__init__()
-        self._exchange, self._worker, self._epilogue = exchange, worker, epilogue
-        self._ticket = Ticket(exchange.requests, exchange.body.stream, arrived)
+        self._handler, self._worker, self._finish_hook = handler, worker, finish_hook
+        self._group = RequestGroup(handler.requests, handler.body.stream, arrived)
         self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         listener = asyncio.create_task(self._listen(receive))
         try:
-            with self._worker.running(self._ticket):
-                if self._ticket.streams:
+            with self._worker.running(self._group):
+                if self._group.streams:
                     return await self._stream(send)
                 try:
-                    response = await self._whole()
+                    response = await self._full_response()
                 except Exception as error:
                     response = error_response(error, scope["path"])
             await response(scope, receive, send)
@@ -57,49 +61,49 @@ class Reply(Response):
         while (await receive())["type"] != "http.disconnect":
             pass
         self._client_left = True
-        self._ticket.changed.set()
+        self._group.changed.set()
 
     async def _change(self) -> None:
-        await self._ticket.changed.wait()
-        self._ticket.changed.clear()
-        if self._ticket.unfinished:
+        await self._group.changed.wait()
+        self._group.changed.clear()
+        if self._group.unfinished:
             self._worker.check()
 
-    async def _whole(self) -> Response:
-        requests = self._exchange.requests
-        while self._ticket.unfinished:
+    async def _full_response(self) -> Response:
+        requests = self._handler.requests
+        while self._group.unfinished:
             if self._client_left:
                 return Response(status_code=499)
             await self._change()
             if fault := next((request.fault for request in requests if request.fault), None):
                 raise fault
 
-        more = await self._epilogue() if self._epilogue else {}
+        more = await self._finish_hook() if self._finish_hook else {}
 
         def write() -> Response:
-            return json_response(self._exchange.whole() | more)
+            return json_response(self._handler.full_response() | more)
 
         size = sum(r.generated + 10 * (len(r.logprobs) + len(r.prompt_scores)) for r in requests)
         return write() if size < _LONG_REPLY else await asyncio.to_thread(write)
 
     async def _stream(self, send: Send) -> None:
-        exchange, loop = self._exchange, asyncio.get_running_loop()
-        patience, sent = exchange.served.settings.keep_alive_seconds, time.monotonic()
+        handler, loop = self._handler, asyncio.get_running_loop()
+        patience, sent = handler.served.settings.keep_alive_seconds, time.monotonic()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more and not self._client_left:
-            timer = loop.call_later(sent + patience - time.monotonic(), self._ticket.changed.set)
+            timer = loop.call_later(sent + patience - time.monotonic(), self._group.changed.set)
             events: list[str] = []
             try:
                 await self._change()
-                events.extend(exchange.events())
-                more = not exchange.ended
+                events.extend(handler.events())
+                more = not handler.ended
             except Exception as error:
-                events.append(exchange.error_event(ApiError.of(error)))
+                events.append(handler.error_event(ApiError.of(error)))
                 more = False
             finally:
                 timer.cancel()
             if events or time.monotonic() - sent >= patience:
-                body = ("".join(events) or exchange.keep_alive).encode()
+                body = ("".join(events) or handler.keep_alive).encode()
                 await send({"type": "http.response.body", "body": body, "more_body": more})
                 sent = time.monotonic()

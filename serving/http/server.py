@@ -18,7 +18,7 @@ from flashjax.utils.log import logger
 from serving.http.app import create_app
 from serving.http.service import Service
 from serving.protocols.served_model import warm_up_inputs
-from serving.settings import Settings
+from serving.settings import ServerConfig
 from sharding.multihost import exit_abruptly
 
 _BACKLOG = 2048
@@ -46,7 +46,7 @@ class Server(uvicorn.Server):
     """Answers 503 until `load` returns. Once `should_exit` is set, it finishes its requests."""
 
     def __init__(
-        self, settings: Settings, load: Callable[[], LLM], drain_seconds: int | None = None
+        self, settings: ServerConfig, load: Callable[[], LLM], drain_seconds: int | None = None
     ) -> None:
         self.service, self._load, self.died = Service(settings), load, False
         self.loaded: concurrent.futures.Future[LLM] = concurrent.futures.Future()
@@ -81,7 +81,7 @@ class Server(uvicorn.Server):
     async def _run_engine(self, sockets: list[socket.socket]) -> None:
         def load() -> None:
             try:
-                self.service.take_role(llm := self._load())
+                self.service.connect_kv_transfer(llm := self._load())
                 self.loaded.set_result(llm)
             except BaseException as error:
                 self.loaded.set_exception(error)
@@ -100,7 +100,10 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    listener: socket.socket, settings: Settings, load: Callable[[], LLM], drain_seconds: int | None
+    listener: socket.socket,
+    settings: ServerConfig,
+    load: Callable[[], LLM],
+    drain_seconds: int | None,
 ) -> None:
     def load_and_settle() -> LLM:
         llm = load()

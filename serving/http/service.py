@@ -10,16 +10,16 @@ from starlette.requests import Request
 
 from flashjax.api import LLM
 from flashjax.runtime.profiling import profile
-from serving.async_engine import Worker
+from serving.async_engine import AsyncEngine
 from serving.errors import ApiError
 from serving.http.auth import read_body
-from serving.http.responses import Reply
-from serving.kv_transfer.connector import Role
+from serving.http.responses import GenerationResponse
+from serving.kv_transfer.connector import KVConnector
 from serving.metrics import Metrics
-from serving.protocols import Exchange
+from serving.protocols import RequestHandler
 from serving.protocols.schemas import Object, parse_json
 from serving.protocols.served_model import ServedModel
-from serving.settings import Settings
+from serving.settings import ServerConfig
 
 _INPUT_THREADS = 8
 _WATCH_SECONDS = 0.5
@@ -27,31 +27,31 @@ _LINGER_SECONDS = 3  # So that probes and routers see a dead engine's 503.
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerConfig) -> None:
         self.settings, self.metrics = settings, Metrics(settings.names[0])
-        self._running: tuple[ServedModel, Worker] | None = None
+        self._running: tuple[ServedModel, AsyncEngine] | None = None
         self._inputs = ThreadPoolExecutor(_INPUT_THREADS, "input")
-        self._role: Role | None = None
+        self._connector: KVConnector | None = None
         self._preparing = 0
         self._profile: contextlib.ExitStack | None = None
         self._profile_lock = asyncio.Lock()
 
-    def take_role(self, llm: LLM) -> None:
+    def connect_kv_transfer(self, llm: LLM) -> None:
         """The slow part of starting, for the thread that loads."""
-        if self.settings.handover:
-            self._role = Role(llm, self.settings.handover, self.metrics)
+        if self.settings.kv_transfer:
+            self._connector = KVConnector(llm, self.settings.kv_transfer, self.metrics)
 
     async def run(self, llm: LLM) -> None:
         """Serve with this model until cancelled, or until its engine has died."""
         served, settings = ServedModel(llm, self.settings), self.settings
-        worker = Worker(served.engine, self.metrics, settings.step_timeout)
+        worker = AsyncEngine(served.engine, self.metrics, settings.step_timeout)
         self._running, logged = (served, worker), time.monotonic()
         try:
             while time.monotonic() < worker.died_at + _LINGER_SECONDS:
                 await asyncio.sleep(_WATCH_SECONDS)
                 worker.alarm()
-                if self._role:
-                    self._role.transport.sweep()
+                if self._connector:
+                    self._connector.transport.sweep()
                 if time.monotonic() - logged >= settings.log_seconds:
                     self.metrics.log()
                     logged = time.monotonic()
@@ -71,18 +71,22 @@ class Service:
     async def prepare[T](self, request: Request, read: Callable[[ServedModel, Object], T]) -> T:
         return (await self._read(request, read, generates=False))[0]
 
-    async def generate(self, request: Request, protocol: type[Exchange]) -> Reply:
+    async def generate(
+        self, request: Request, protocol: type[RequestHandler]
+    ) -> GenerationResponse:
         worker, arrived = self._loaded()[1], time.monotonic()
         worker.check()
         if worker.waiting + self._preparing >= (most := self.settings.max_queued_requests):
             raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
         self._preparing += 1
         try:
-            exchange, params = await self._read(request, protocol, generates=True)
-            epilogue = None
-            if self._role and params:
-                epilogue = await self._role.begin(exchange.requests, params, exchange.body.stream)
-            return Reply(exchange, worker, arrived, epilogue)
+            handler, params = await self._read(request, protocol, generates=True)
+            finish_hook = None
+            if self._connector and params:
+                finish_hook = await self._connector.begin(
+                    handler.requests, params, handler.body.stream
+                )
+            return GenerationResponse(handler, worker, arrived, finish_hook)
         finally:
             self._preparing -= 1
 
@@ -106,12 +110,12 @@ class Service:
 
         def job() -> tuple[T, Object | None]:
             content = parse_json(raw)
-            params = self._role.take_params(content, generates) if self._role else None
+            params = self._connector.take_params(content, generates) if self._connector else None
             return read(served, content), params
 
         return await asyncio.get_running_loop().run_in_executor(self._inputs, job)
 
-    def _loaded(self) -> tuple[ServedModel, Worker]:
+    def _loaded(self) -> tuple[ServedModel, AsyncEngine]:
         if self._running is None:
             raise ApiError(503, "the model is still loading; try again once /health answers 200")
         return self._running

@@ -2,8 +2,8 @@
 
 from flashjax.inputs.chat import ChatPrompt
 from serving.errors import ApiError
-from serving.protocols.chat import ChatExchange
-from serving.protocols.messages import MessagesExchange
+from serving.protocols.chat import ChatHandler
+from serving.protocols.messages import MessagesHandler
 from serving.protocols.schemas import ChatBody, DetokenizeBody, MessagesBody, Object, TokenizeBody
 from serving.protocols.served_model import ServedModel
 
@@ -17,7 +17,7 @@ def tokenize(served: ServedModel, content: Object) -> Object:
         ids = served.encode(body.prompt, body.add_special_tokens)
     else:
         chat = {name: value for name, value in content.items() if name != "return_token_strs"}
-        ids = _expanded(served, ChatExchange.render(served, ChatBody.read(chat)))
+        ids = _expanded(served, ChatHandler.render(served, ChatBody.read(chat)))
     return {
         "count": len(ids),
         "max_model_len": served.requests.max_model_len,
@@ -36,7 +36,7 @@ def detokenize(served: ServedModel, content: Object) -> Object:
 def count_tokens(served: ServedModel, content: Object) -> Object:
     body = MessagesBody.read(content)
     served.name_for(body.model)
-    return {"input_tokens": len(_expanded(served, MessagesExchange.render(served, body)))}
+    return {"input_tokens": len(_expanded(served, MessagesHandler.render(served, body)))}
 
 
 def tokenizer_info(served: ServedModel) -> Object:

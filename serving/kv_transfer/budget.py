@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from flashjax.cache.serialization import Bytes
-from serving.kv_transfer.handles import Failure
+from serving.kv_transfer.handles import KVTransferError
 
 
 class Budget:
@@ -20,7 +20,7 @@ class Budget:
         """
         with self._lock:
             if self.held + size > self.capacity:
-                raise Failure("failed", "there is no memory for more state on its way")
+                raise KVTransferError("failed", "there is no memory for more state on its way")
             self._count(size)
         try:
             buffers = make()

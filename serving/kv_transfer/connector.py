@@ -10,18 +10,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from flashjax.api import LLM
-from flashjax.cache.serialization import State, Unreadable, decode, encode, subject_of
-from flashjax.engine.request import Handed, Request
-from flashjax.engine.runner.kv_copy import rehearsal
+from flashjax.cache.serialization import HostKV, Unreadable, content_tag, decode, encode
+from flashjax.engine.request import RemoteKV, Request
+from flashjax.engine.runner.kv_copy import warmup_copies
 from flashjax.runtime import device
 from flashjax.utils.log import logger
 from serving.errors import ApiError
 from serving.kv_transfer.budget import Budget
-from serving.kv_transfer.handles import Failure, Handle, Signer
+from serving.kv_transfer.handles import Handle, KVTransferError, Signer
 from serving.kv_transfer.transport import JaxTransport, Transport
 from serving.metrics import Metrics
 from serving.protocols.schemas import Object
-from serving.settings import Handover
+from serving.settings import KVTransferConfig
 
 FIELD = "kv_transfer_params"
 _THREADS = 16
@@ -29,24 +29,24 @@ _MEMORY_SHARE = 0.25  # Of what the host has free, for state on its way.
 _PULL_SECONDS, _SLOWEST_BYTES_A_SECOND = 10, 50e6
 _QUIET_SECONDS = 10  # Between warnings of one kind.
 
-type Epilogue = Callable[[], Awaitable[Object]]
+type FinishHook = Callable[[], Awaitable[Object]]
 """Gives the fields to add to a whole reply, once its sequences have ended."""
 
 
-class Role:
-    def __init__(self, llm: LLM, settings: Handover, metrics: Metrics) -> None:
+class KVConnector:
+    def __init__(self, llm: LLM, settings: KVTransferConfig, metrics: Metrics) -> None:
         """Slow: it hashes the weights, and compiles."""
         runner = llm._engine.runner
         assert runner is not None
-        self._layout, self._identity = runner.layout, llm._identity()
+        self._layout, self._fingerprint = runner.layout, llm._fingerprint()
         self._window_bytes = self._layout.bytes_per_window
         self._settings, self._signer = settings, Signer(settings.key)
         self._budget = Budget(device.free_host_memory() * _MEMORY_SHARE)
-        self._metrics = metrics.hand_overs(lambda: self._budget.held)
+        self._metrics = metrics.watch_kv_transfer(lambda: self._budget.held)
         self._threads = ThreadPoolExecutor(_THREADS, "kv-transfer")
         self._warned: dict[str, float] = {}
         self.transport: Transport = JaxTransport(settings.ip)
-        runner.run([], list(rehearsal(self._layout)))
+        runner.run([], list(warmup_copies(self._layout)))
 
     def take_params(self, content: Object, generates: bool) -> Object | None:
         """Removes them from a body, which is then an ordinary one."""
@@ -61,7 +61,7 @@ class Role:
 
     async def begin(
         self, requests: Sequence[Request], params: Object, streams: bool
-    ) -> Epilogue | None:
+    ) -> FinishHook | None:
         """Call before the engine has the requests."""
         prefills, role = bool(params.get("do_remote_decode")), self._settings.role
         if prefills != (role == "prefill"):
@@ -75,42 +75,42 @@ class Role:
         if prompts:
             try:
                 await self._claim(prompts, params.get("handle"))
-            except Failure as failure:
+            except KVTransferError as failure:
                 self._note(failure)
         return None
 
-    def _prefill(self, prompts: dict[bytes, list[Request]]) -> Epilogue:
+    def _prefill(self, prompts: dict[bytes, list[Request]]) -> FinishHook:
         firsts = [requests[0] for requests in prompts.values()]
-        states: list[Future[State]] = [Future() for _ in firsts]
+        states: list[Future[HostKV]] = [Future() for _ in firsts]
         for request, state in zip(firsts, states, strict=True):
             request.outgoing = state
 
-        async def epilogue() -> Object:
+        async def finish_hook() -> Object:
             params: Object = {"do_remote_prefill": True, "do_remote_decode": False, "handle": None}
             if prompts:
                 arrived = await asyncio.gather(*map(asyncio.wrap_future, states))
                 try:
                     params["handle"] = await self._in_thread(self._offer, prompts, arrived)
-                except Failure as failure:
+                except KVTransferError as failure:
                     self._note(failure)
             return {FIELD: params}
 
-        return epilogue
+        return finish_hook
 
-    def _offer(self, prompts: dict[bytes, list[Request]], states: Sequence[State]) -> str:
-        subjects = (subject_of(self._identity, prompt) for prompt in prompts)
+    def _offer(self, prompts: dict[bytes, list[Request]], states: Sequence[HostKV]) -> str:
+        tags = (content_tag(self._fingerprint, prompt) for prompt in prompts)
         buffers = self._budget.spend(
-            sum(state.size for state in states), lambda: list(map(encode, states, subjects))
+            sum(state.size for state in states), lambda: list(map(encode, states, tags))
         )
         sizes, seconds = list(map(len, buffers)), self._settings.expiry_seconds
         nonce = secrets.token_hex(16)
         # A pull that starts at the last moment must still find it.
-        self.transport.offer(self._signer.ticket(nonce), buffers, seconds + min(seconds, 5))
+        self.transport.offer(self._signer.group(nonce), buffers, seconds + min(seconds, 5))
         handle = Handle(
             self.transport.address,
             nonce,
             time.time() + seconds,
-            self._identity.hex(),
+            self._fingerprint.hex(),
             _hash_of(prompts),
             sizes,
             [requests[0].cached or 0 for requests in prompts.values()],
@@ -119,49 +119,51 @@ class Role:
 
     async def _claim(self, prompts: dict[bytes, list[Request]], signed: Any) -> None:
         if signed is None:
-            raise Failure("failed", "the prefill worker gave no handle")
+            raise KVTransferError("failed", "the prefill worker gave no handle")
         handle = self._signer.verify(signed)
-        if handle.identity != self._identity.hex():
+        if handle.fingerprint != self._fingerprint.hex():
             differ = "weights, dtype, kv_cache_dtype, block_size or decoder_replay"
-            raise Failure("mismatched", f"the prefill worker has other {differ}")
+            raise KVTransferError("mismatched", f"the prefill worker has other {differ}")
         if handle.prompts != _hash_of(prompts):
-            raise Failure("mismatched", "its handle is for another prompt")
+            raise KVTransferError("mismatched", "its handle is for another prompt")
         if time.time() > handle.expires:
-            raise Failure("expired", "its handle has expired; check the workers' clocks")
+            raise KVTransferError("expired", "its handle has expired; check the workers' clocks")
         seconds = _PULL_SECONDS + sum(handle.sizes) / _SLOWEST_BYTES_A_SECOND
         try:
             async with asyncio.timeout(2 * seconds):  # It may wait for a thread too.
                 states = await self._in_thread(self._pull, handle, list(prompts), seconds)
         except (OSError, Unreadable) as error:
             cause = str(error) or "it timed out"
-            raise Failure("failed", f"pulling from {handle.address} failed: {cause}") from error
+            raise KVTransferError(
+                "failed", f"pulling from {handle.address} failed: {cause}"
+            ) from error
         for requests, state, cached in zip(prompts.values(), states, handle.cached, strict=True):
             state = self._fitted(state)
             for request in requests:
-                request.incoming = Handed(state, cached)
+                request.incoming = RemoteKV(state, cached)
             block = self._layout.block_size
             self._metrics.tokens.inc(state.window.end if state.window else len(state.pages) * block)
 
-    def _pull(self, handle: Handle, prompts: list[bytes], seconds: float) -> list[State]:
-        ticket = self._signer.ticket(handle.nonce)
+    def _pull(self, handle: Handle, prompts: list[bytes], seconds: float) -> list[HostKV]:
+        group = self._signer.group(handle.nonce)
         buffers = self._budget.spend(
             sum(handle.sizes),
-            lambda: self.transport.pull(handle.address, ticket, handle.sizes, seconds),
+            lambda: self.transport.pull(handle.address, group, handle.sizes, seconds),
         )
         return [
-            decode(buffer, subject_of(self._identity, prompt))
+            decode(buffer, content_tag(self._fingerprint, prompt))
             for buffer, prompt in zip(buffers, prompts, strict=True)
         ]
 
-    def _fitted(self, state: State) -> State:
+    def _fitted(self, state: HostKV) -> HostKV:
         """The drafter's windows come last, and one worker may have a drafter and the other not."""
         pages, window = state
         assert window is not None
         if len(window.rows) < self._window_bytes:
-            return State(pages[: window.end // self._layout.block_size])
-        return State(pages, window._replace(rows=window.rows[: self._window_bytes]))
+            return HostKV(pages[: window.end // self._layout.block_size])
+        return HostKV(pages, window._replace(rows=window.rows[: self._window_bytes]))
 
-    def _note(self, failure: Failure) -> None:
+    def _note(self, failure: KVTransferError) -> None:
         self._metrics.failures(failure.kind).inc()
         if time.monotonic() - self._warned.get(failure.kind, -math.inf) > _QUIET_SECONDS:
             self._warned[failure.kind] = time.monotonic()
@@ -176,7 +178,7 @@ def _by_prompt(requests: Sequence[Request]) -> dict[bytes, list[Request]]:
     prompts: dict[bytes, list[Request]] = {}
     for request in requests:
         if request.prompt_length > 1 and not request.runs_whole:
-            prompts.setdefault(request.key_of(0, request.prompt_length), []).append(request)
+            prompts.setdefault(request.hash_tokens(0, request.prompt_length), []).append(request)
     return prompts
 
 

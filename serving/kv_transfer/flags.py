@@ -10,14 +10,14 @@ from flashjax.errors import FlashjaxError, first_line, is_number, require
 from flashjax.options import Options
 from flashjax.utils.log import logger
 from serving.kv_transfer.handles import key_of_this_user
-from serving.settings import Handover
+from serving.settings import KVTransferConfig
 
 _KEY_VARIABLE = "FLASHJAX_KV_TRANSFER_KEY"
 _DAY = 86_400
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SplitFlags:
+class KVTransferFlags:
     kv_role: Literal["prefill", "decode"] | None = None
     """This worker's part behind vllm-router --vllm-pd-disaggregation."""
 
@@ -28,7 +28,7 @@ class SplitFlags:
     kv_ip: str | None = None
     """The address at which other workers reach this one. By default, that of --host."""
 
-    kv_transfer_expiry: float = Handover.expiry_seconds
+    kv_transfer_expiry: float = KVTransferConfig.expiry_seconds
     """Seconds for which a prefill worker holds state that nobody has claimed."""
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -37,10 +37,10 @@ class SplitFlags:
         logger.info("a prefill worker loads the drafter anyway, to hand over its context")
         return given | {"speculative_method": "dspark", "num_speculative_tokens": None}
 
-    def handover(self, listening: str) -> Handover | None:
+    def kv_transfer(self, listening: str) -> KVTransferConfig | None:
         """For a server that listens on this address."""
         if self.kv_role is None:
-            if self != SplitFlags():
+            if self != KVTransferFlags():
                 raise FlashjaxError("--kv-ip and the --kv-transfer flags need --kv-role; add it")
             return None
         listed = os.environ.get("JAX_PLATFORMS") or "cpu"
@@ -59,7 +59,7 @@ class SplitFlags:
         if is_loopback(ip) and not is_loopback(listening):
             logger.warning("only workers on this machine can reach %s; set --kv-ip", ip)
         key = key or key_of_this_user()
-        return Handover(role=self.kv_role, key=key, ip=ip, expiry_seconds=seconds)
+        return KVTransferConfig(role=self.kv_role, key=key, ip=ip, expiry_seconds=seconds)
 
 
 def is_loopback(address: str) -> bool:

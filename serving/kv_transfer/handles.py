@@ -15,7 +15,7 @@ from flashjax.utils.paths import cache_folder
 _VERSION = 1
 
 
-class Failure(Exception):
+class KVTransferError(Exception):
     """Why a prompt has to be computed here after all. `kind` is the metric's label."""
 
     def __init__(self, kind: str, reason: str) -> None:
@@ -27,7 +27,7 @@ class Handle(NamedTuple):
     address: str
     nonce: str
     expires: float  # Unix time.
-    identity: str  # Of the model and its cache.
+    fingerprint: str  # Of the model and its cache.
     prompts: str  # The hash of them all.
     sizes: list[int]  # Of each prompt's encoded state.
     cached: list[int]  # Of each prompt's tokens.
@@ -47,13 +47,15 @@ class Signer:
         is_text = isinstance(signed, str) and signed.isascii()
         claims, _, signature = signed.partition(".") if is_text else ("", "", "")
         if not hmac.compare_digest(signature, self._mac("handle", claims).hex()):
-            raise Failure("forged", "its handle was not signed with this worker's key")
+            raise KVTransferError("forged", "its handle was not signed with this worker's key")
         version, *fields = json.loads(base64.urlsafe_b64decode(claims))
         if version != _VERSION:
-            raise Failure("mismatched", "the prefill worker runs another version of flashjax")
+            raise KVTransferError(
+                "mismatched", "the prefill worker runs another version of flashjax"
+            )
         return Handle(*fields)
 
-    def ticket(self, nonce: str) -> int:
+    def group(self, nonce: str) -> int:
         """What the transport knows the state by. A handle alone does not give it away."""
         return int.from_bytes(self._mac("ticket", nonce)[:8]) >> 1
 

@@ -1,16 +1,16 @@
 """Each generation route's protocol. Nothing here knows of HTTP or of threads."""
 
-from serving.protocols.base import Exchange
-from serving.protocols.chat import ChatExchange
-from serving.protocols.completions import CompletionExchange
-from serving.protocols.messages import MessagesExchange
-from serving.protocols.responses import ResponsesExchange
+from serving.protocols.base import RequestHandler
+from serving.protocols.chat import ChatHandler
+from serving.protocols.completions import CompletionHandler
+from serving.protocols.messages import MessagesHandler
+from serving.protocols.responses import ResponsesHandler
 
-__all__ = ["ROUTES", "Exchange"]
+__all__ = ["ROUTES", "RequestHandler"]
 
-ROUTES: dict[str, type[Exchange]] = {
-    "/v1/chat/completions": ChatExchange,
-    "/v1/completions": CompletionExchange,
-    "/v1/responses": ResponsesExchange,
-    "/v1/messages": MessagesExchange,
+ROUTES: dict[str, type[RequestHandler]] = {
+    "/v1/chat/completions": ChatHandler,
+    "/v1/completions": CompletionHandler,
+    "/v1/responses": ResponsesHandler,
+    "/v1/messages": MessagesHandler,
 }

@@ -16,7 +16,7 @@ from serving.protocols.served_model import ServedModel
 DONE = "data: [DONE]\n\n"
 
 
-class News(NamedTuple):
+class OutputDelta(NamedTuple):
     """What a sequence has gained since it was last read."""
 
     text: str
@@ -34,22 +34,22 @@ class Reader:
         self.request, self.ended = request, False
         self.characters = self.tokens = 0
 
-    def read(self) -> News | None:
+    def read(self) -> OutputDelta | None:
         request = self.request
         assert request.text is not None
         reason = request.finish_reason  # First: once it is set, everything else is final.
         if reason == "abort":
             raise request.fault or ApiError(503, "the server stopped before the reply ended")
-        text, tokens = request.text.text if reason else request.text.settled, request.generated
+        text, tokens = request.text.text if reason else request.text.stable_text, request.generated
         if self.ended or not (reason or tokens > self.tokens):
             return None
-        news = News(text[self.characters :], range(self.tokens, tokens), reason)
-        self.characters += len(news.text)
+        delta = OutputDelta(text[self.characters :], range(self.tokens, tokens), reason)
+        self.characters += len(delta.text)
         self.tokens, self.ended = tokens, bool(reason)
-        return news
+        return delta
 
 
-class Exchange(abc.ABC):
+class RequestHandler(abc.ABC):
     """One request to a generation route, and its reply. Making one tokenises and decodes images."""
 
     Body: ClassVar[type[Generation]]
@@ -71,7 +71,7 @@ class Exchange(abc.ABC):
         """The server-sent events for whatever is new, and the closing ones once all has ended."""
 
     @abc.abstractmethod
-    def whole(self) -> Object:
+    def full_response(self) -> Object:
         """The reply, once every sequence has finished."""
 
     def error_event(self, error: ApiError) -> str:
@@ -81,10 +81,10 @@ class Exchange(abc.ABC):
     def ended(self) -> bool:
         return all(reader.ended for reader in self.readers)
 
-    def news(self) -> Iterator[tuple[int, News]]:
+    def deltas(self) -> Iterator[tuple[int, OutputDelta]]:
         for index, reader in enumerate(self.readers):
-            if news := reader.read():
-                yield index, news
+            if delta := reader.read():
+                yield index, delta
 
     def usage(self, n: int) -> Object:
         """In OpenAI's form. A prompt counts once, however many completions it has."""

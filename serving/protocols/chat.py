@@ -7,17 +7,17 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
-from flashjax.inputs.chat import Wishes, in_recipe_form, read_tool_choice, tools_in_recipe_form
+from flashjax.inputs.chat import ChatOptions, in_recipe_form, read_tool_choice, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
 from serving.errors import ApiError
 from serving.protocols.base import DONE, event, finite
-from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
+from serving.protocols.conversation import ConversationHandler, refuse_files, thinking_options
 from serving.protocols.sampling import sampling_params, schema_of
 from serving.protocols.schemas import ChatBody, Object
 from serving.protocols.served_model import ServedModel
 
 
-class ChatExchange(ConversationExchange):
+class ChatHandler(ConversationHandler):
     Body, Response, id_prefix = ChatBody, recipe.ChatCompletionResponse, "chatcmpl-"
     body: ChatBody
 
@@ -26,7 +26,7 @@ class ChatExchange(ConversationExchange):
         self._reported: dict[int, int] = defaultdict(int)  # Logprobs, by choice.
 
     @classmethod
-    def read(cls, served: ServedModel, body: ChatBody) -> tuple[recipe.Conversation, Wishes]:
+    def read(cls, served: ServedModel, body: ChatBody) -> tuple[recipe.Conversation, ChatOptions]:
         if not (body.add_generation_prompt or body.continue_final_message):
             raise ApiError(
                 400, "add_generation_prompt can be false only with continue_final_message"
@@ -37,8 +37,8 @@ class ChatExchange(ConversationExchange):
             None if body.tool_choice == "none" else body.tools or None
         )
         given = {"messages": list(map(in_recipe_form, body.messages)), "tools": tools}
-        return served.convert(recipe.ChatCompletionRequest, given).conversation, Wishes(
-            **thinking_wishes(served, body, body.thinking, body.reasoning_effort),
+        return served.convert(recipe.ChatCompletionRequest, given).conversation, ChatOptions(
+            **thinking_options(served, body, body.thinking, body.reasoning_effort),
             call_required=required,
             named_tool=named,
             strict_tools=strict,
@@ -66,10 +66,10 @@ class ChatExchange(ConversationExchange):
 
     def events(self) -> Iterator[str]:
         options = self.body.stream_options
-        for index, news in self.news():
-            for output in self.outputs(index, news):
+        for index, delta in self.deltas():
+            for output in self.outputs(index, delta):
                 (choice,) = json.loads(output.to_json())["choices"]
-                chunk = self._envelope(".chunk", [self._mended(choice, index, "delta")])
+                chunk = self._envelope(".chunk", [self._patched(choice, index, "delta")])
                 if options.include_usage:
                     chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                 yield event(chunk)
@@ -78,10 +78,10 @@ class ChatExchange(ConversationExchange):
                 yield event(self._envelope(".chunk", []) | {"usage": self._usage()})
             yield DONE
 
-    def whole(self) -> Object:
+    def full_response(self) -> Object:
         choices = [
-            self._mended(self.accumulated(index, news)["choices"][0], index, "message")
-            for index, news in self.news()
+            self._patched(self.accumulated(index, delta)["choices"][0], index, "message")
+            for index, delta in self.deltas()
         ]
         return self._envelope("", choices) | {"usage": self._usage()}
 
@@ -89,7 +89,7 @@ class ChatExchange(ConversationExchange):
         names = {"id": self.id, "object": f"chat.completion{suffix}", "model": self.model}
         return {**names, "created": self.created, "choices": choices}
 
-    def _mended(self, choice: Object, index: int, key: str) -> Object:
+    def _patched(self, choice: Object, index: int, key: str) -> Object:
         said = choice[key] = {name: part for name, part in choice[key].items() if part is not None}
         if "reasoning_content" in said:
             said["reasoning"] = said["reasoning_content"]

@@ -7,13 +7,13 @@ from tokenizers.decoders import DecodeStream
 
 from flashjax.engine.request import Request
 from serving.errors import ApiError
-from serving.protocols.base import DONE, Exchange, News, event, finite
+from serving.protocols.base import DONE, OutputDelta, RequestHandler, event, finite
 from serving.protocols.sampling import sampling_params, schema_of
 from serving.protocols.schemas import CompletionBody, Object
 from serving.settings import MAX_SEQUENCES
 
 
-class CompletionExchange(Exchange):
+class CompletionHandler(RequestHandler):
     Body, id_prefix = CompletionBody, "cmpl-"
     body: CompletionBody
 
@@ -38,7 +38,7 @@ class CompletionExchange(Exchange):
             is_text = isinstance(prompt, str)
             ids = self.served.encode(prompt, body.add_special_tokens) if is_text else prompt
             name = f"prompt {index}" if len(prompts) > 1 else "the prompt"
-            requests += self.served.requests.for_reply(ids, params, name)
+            requests += self.served.requests.process(ids, params, name)
         for request in requests if not body.max_tokens else ():
             request.max_length = request.prompt_length
         self._echoes = [
@@ -50,9 +50,9 @@ class CompletionExchange(Exchange):
 
     def events(self) -> Iterator[str]:
         options = self.body.stream_options
-        for index, news in self.news():
-            choice = self._choice(index, news)
-            if choice["text"] or choice["logprobs"] or news.finish_reason:
+        for index, delta in self.deltas():
+            choice = self._choice(index, delta)
+            if choice["text"] or choice["logprobs"] or delta.finish_reason:
                 counted = options.include_usage and options.continuous_usage_stats
                 yield event(self._envelope([choice], counted))
         if self.ended:
@@ -60,25 +60,27 @@ class CompletionExchange(Exchange):
                 yield event(self._envelope([], counted=True))
             yield DONE
 
-    def whole(self) -> Object:
-        return self._envelope([self._choice(*each) for each in self.news()], counted=True)
+    def full_response(self) -> Object:
+        return self._envelope([self._choice(*each) for each in self.deltas()], counted=True)
 
     def _envelope(self, choices: list[Object], counted: bool) -> Object:
         names = {"id": self.id, "object": "text_completion", "model": self.model}
         usage = self.usage(self.body.n) if counted else None
         return {**names, "created": self.created, "choices": choices, "usage": usage}
 
-    def _choice(self, index: int, news: News) -> Object:
-        echoes = self.body.echo and not news.tokens.start
+    def _choice(self, index: int, delta: OutputDelta) -> Object:
+        echoes = self.body.echo and not delta.tokens.start
         return {
             "index": index,
-            "text": self._echoes[index // self.body.n] + news.text if echoes else news.text,
-            "logprobs": None if self.body.logprobs is None else self._logprobs(index, news, echoes),
-            "finish_reason": news.finish_reason,
+            "text": self._echoes[index // self.body.n] + delta.text if echoes else delta.text,
+            "logprobs": None
+            if self.body.logprobs is None
+            else self._logprobs(index, delta, echoes),
+            "finish_reason": delta.finish_reason,
         }
 
-    def _logprobs(self, index: int, news: News, echoes: bool) -> Object:
-        request, (start, stop) = self.requests[index], (news.tokens.start, news.tokens.stop)
+    def _logprobs(self, index: int, delta: OutputDelta, echoes: bool) -> Object:
+        request, (start, stop) = self.requests[index], (delta.tokens.start, delta.tokens.stop)
         rows: list[Any] = [None, *request.prompt_scores] if echoes else []
         rows += request.logprobs[start:stop]
         ids = request.token_ids[request.prompt_length + stop - len(rows) :][: len(rows)]

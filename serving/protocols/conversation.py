@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import deepseek_recipe as recipe
 
 from flashjax.engine.request import Request
-from flashjax.inputs.chat import ChatPrompt, Wishes
+from flashjax.inputs.chat import ChatOptions, ChatPrompt
 from flashjax.inputs.reply_parser import ReplyParser
 from flashjax.sampling_params import SamplingParams
 from flashjax.utils.log import logger
 from serving.errors import ApiError
-from serving.protocols.base import Exchange, News
+from serving.protocols.base import OutputDelta, RequestHandler
 from serving.protocols.media import Media
 from serving.protocols.schemas import Conversational, Object, TemplateKeywords, Thinking
 from serving.protocols.served_model import ServedModel
@@ -24,7 +24,7 @@ _MARKUP = re.compile(r"\n*<｜DSML｜|\n*(<(｜(D(S(ML?)?)?)?)?)?\Z")
 _FILE_PARTS = ("document", "file", "input_file")
 
 
-class Relay:
+class ToolCallBuffer:
     """Passes one reply to the library. Calls are held back until they are complete and checked.
 
     The library would close a call that was cut off, and a client may run a call as it arrives.
@@ -35,18 +35,18 @@ class Relay:
         self._processor = recipe.StreamProcessor(generator, prompt.parsing)
         self._held, self._in_calls = "", prompt.parsing.starts_in_tool_calls
 
-    def push(self, news: News) -> Iterator[Any]:
+    def push(self, delta: OutputDelta) -> Iterator[Any]:
         request, chunks = self._request, recipe.InferenceChunk
-        if not news.tokens.start:
+        if not delta.tokens.start:
             usage = recipe.PromptUsage(
                 prompt_tokens=request.prompt_length, prompt_cache_hit_tokens=request.cached or 0
             )
             yield from self._processor.push(chunks.ready(prompt_usage=usage))
-        text = self._release(news.text) + (self._rest() if news.finish_reason else "")
-        yield from self._processor.push(chunks.text(text, len(news.tokens)))
-        if news.finish_reason:
+        text = self._release(delta.text) + (self._rest() if delta.finish_reason else "")
+        yield from self._processor.push(chunks.text(text, len(delta.tokens)))
+        if delta.finish_reason:
             reasons = recipe.InferenceFinishReason
-            reason = reasons.Length if news.finish_reason == "length" else reasons.Stop
+            reason = reasons.Length if delta.finish_reason == "length" else reasons.Stop
             yield from self._processor.push(chunks.finish(reason))
 
     def _release(self, text: str) -> str:
@@ -73,12 +73,12 @@ class Relay:
         return ""
 
 
-class ConversationExchange(Exchange):
+class ConversationHandler(RequestHandler):
     Response: ClassVar[Any]  # The library's accumulator.
 
     @classmethod
     @abc.abstractmethod
-    def read(cls, served: ServedModel, body: Any) -> tuple[recipe.Conversation, Wishes]: ...
+    def read(cls, served: ServedModel, body: Any) -> tuple[recipe.Conversation, ChatOptions]: ...
 
     @abc.abstractmethod
     def params(self, body: Any) -> SamplingParams: ...
@@ -89,8 +89,8 @@ class ConversationExchange(Exchange):
 
     @classmethod
     def render(cls, served: ServedModel, body: Any) -> ChatPrompt:
-        conversation, wishes = cls.read(served, body)
-        return served.template.compose(conversation, wishes, Media(served.settings))
+        conversation, chat_options = cls.read(served, body)
+        return served.template.compose(conversation, chat_options, Media(served.settings))
 
     def prepare(self, body: Any) -> list[Request]:
         prompt, params = self.render(self.served, body), self.params(body)
@@ -98,30 +98,30 @@ class ConversationExchange(Exchange):
         rules = params.json_schema, params.regex, params.choices, (use and use.required) or None
         if last.prefix and last.content and any(rule is not None for rule in rules):
             raise ApiError(400, "a reply that is continued cannot be held to a format; drop one")
-        requests = self.served.requests.for_reply(
+        requests = self.served.requests.process(
             prompt.token_ids, params, "the prompt", prompt.images, prompt.tool_use
         )
         self.prompt = prompt
-        self._relays = [Relay(prompt, request, self.generator()) for request in requests]
+        self._buffers = [ToolCallBuffer(prompt, request, self.generator()) for request in requests]
         return requests
 
-    def outputs(self, index: int, news: News) -> Iterator[Any]:
+    def outputs(self, index: int, delta: OutputDelta) -> Iterator[Any]:
         request = self.requests[index]
         # Nobody expects an answer in one token, which is what a router asks of a prefill worker.
-        is_cut = news.finish_reason == "length" and request.generated > 1
+        is_cut = delta.finish_reason == "length" and request.generated > 1
         if is_cut and self.reasoning_tokens(request) == request.generated:
             logger.warning(
                 "a reply ran out of tokens while thinking, so its answer is empty; raise "
                 'max_tokens, or turn thinking off with chat_template_kwargs {"thinking": false}'
             )
-        return self._relays[index].push(news)
+        return self._buffers[index].push(delta)
 
-    def accumulated(self, index: int, news: News) -> Object:
+    def accumulated(self, index: int, delta: OutputDelta) -> Object:
         request = self.requests[index]
         response = self.Response(
             self.id, self.model, self.created, request.prompt_length, request.cached or 0
         )
-        for output in self.outputs(index, news):
+        for output in self.outputs(index, delta):
             response.accumulate(output)
         return json.loads(response.to_json())
 
@@ -133,7 +133,7 @@ class ConversationExchange(Exchange):
         return reply.index(end) if end in reply else len(reply)
 
 
-def thinking_wishes(
+def thinking_options(
     served: ServedModel, body: Conversational, thinking: Thinking | None, effort: str | int | None
 ) -> dict[str, Any]:
     """`chat_template_kwargs` comes first, then the protocol's own fields, then the server's."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flashjax.errors import FlashjaxError, first_line
-from serving.settings import Settings
+from serving.settings import ServerConfig
 
 MAX_FETCHED_BYTES = 32 * 2**20  # For each image.
 FETCH_SECONDS = 30  # For all the images of a request.
@@ -23,7 +23,7 @@ _CONNECTIONS: dict[str, Any] = {
 class Media:
     """For one request."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerConfig) -> None:
         self._settings, self._count = settings, 0
         self._deadline = time.monotonic() + FETCH_SECONDS
         self._room = settings.max_body_bytes

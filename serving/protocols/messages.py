@@ -6,22 +6,24 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
-from flashjax.inputs.chat import Wishes, tools_in_recipe_form
+from flashjax.inputs.chat import ChatOptions, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
 from serving.errors import ApiError
 from serving.protocols.base import event
-from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
+from serving.protocols.conversation import ConversationHandler, refuse_files, thinking_options
 from serving.protocols.sampling import sampling_params, schema_of
 from serving.protocols.schemas import MessagesBody, Object
 from serving.protocols.served_model import ServedModel
 
 
-class MessagesExchange(ConversationExchange):
+class MessagesHandler(ConversationHandler):
     Body, Response, id_prefix = MessagesBody, recipe.MessagesResponse, "msg_"
     keep_alive = event({"type": "ping"}, "ping")
 
     @classmethod
-    def read(cls, served: ServedModel, body: MessagesBody) -> tuple[recipe.Conversation, Wishes]:
+    def read(
+        cls, served: ServedModel, body: MessagesBody
+    ) -> tuple[recipe.Conversation, ChatOptions]:
         refuse_files(body.messages)
         choice = body.tool_choice
         if choice.type == "tool" and choice.name is None:
@@ -39,8 +41,8 @@ class MessagesExchange(ConversationExchange):
             "system": body.system,
             "tools": tools,
         }
-        return served.convert(recipe.MessagesRequest, given).conversation, Wishes(
-            **thinking_wishes(served, body, body.thinking, body.output_config.effort),
+        return served.convert(recipe.MessagesRequest, given).conversation, ChatOptions(
+            **thinking_options(served, body, body.thinking, body.output_config.effort),
             call_required=choice.type in ("any", "tool"),
             named_tool=choice.name if choice.type == "tool" else None,
             single_call=choice.disable_parallel_tool_use,
@@ -62,16 +64,16 @@ class MessagesExchange(ConversationExchange):
         return recipe.MessagesRequest.chunk_generator(self.prompt.request, self.id, self.model)
 
     def events(self) -> Iterator[str]:
-        for index, news in self.news():
-            for output in self.outputs(index, news):
+        for index, delta in self.deltas():
+            for output in self.outputs(index, delta):
                 data = json.loads(output.to_json())
                 if data["type"] == "message_delta":
                     data["delta"] = self._with_stop_sequence(data["delta"])
                 yield event(data, data["type"])
 
-    def whole(self) -> Object:
-        (news,) = self.news()
-        return self._with_stop_sequence(self.accumulated(*news))
+    def full_response(self) -> Object:
+        (delta,) = self.deltas()
+        return self._with_stop_sequence(self.accumulated(*delta))
 
     def error_event(self, error: ApiError) -> str:
         return event(error.body("/v1/messages"), "error")

@@ -6,11 +6,11 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
-from flashjax.inputs.chat import Wishes, read_tool_choice, tools_in_recipe_form
+from flashjax.inputs.chat import ChatOptions, read_tool_choice, tools_in_recipe_form
 from flashjax.sampling_params import SamplingParams
 from serving.errors import ApiError
 from serving.protocols.base import event
-from serving.protocols.conversation import ConversationExchange, refuse_files, thinking_wishes
+from serving.protocols.conversation import ConversationHandler, refuse_files, thinking_options
 from serving.protocols.sampling import sampling_params, schema_of
 from serving.protocols.schemas import Object, ResponsesBody
 from serving.protocols.served_model import ServedModel
@@ -27,13 +27,15 @@ _ECHOED = {
 }
 
 
-class ResponsesExchange(ConversationExchange):
+class ResponsesHandler(ConversationHandler):
     Body, Response, id_prefix = ResponsesBody, recipe.ResponsesResponse, "resp_"
     body: ResponsesBody
     _sent = 0  # Events.
 
     @classmethod
-    def read(cls, served: ServedModel, body: ResponsesBody) -> tuple[recipe.Conversation, Wishes]:
+    def read(
+        cls, served: ServedModel, body: ResponsesBody
+    ) -> tuple[recipe.Conversation, ChatOptions]:
         items = [] if isinstance(body.input, str) else body.input
         refuse_files(items)
         for name, entries, known in ("input", items, _ITEMS), ("tools", body.tools, _TOOLS):
@@ -49,8 +51,8 @@ class ResponsesExchange(ConversationExchange):
         required, named = read_tool_choice(body.tool_choice)
         tools, strict = tools_in_recipe_form([] if body.tool_choice == "none" else body.tools)
         given = {"input": body.input, "instructions": body.instructions, "tools": tools}
-        return served.convert(recipe.ResponsesRequest, given).conversation, Wishes(
-            **thinking_wishes(served, body, None, body.reasoning.effort),
+        return served.convert(recipe.ResponsesRequest, given).conversation, ChatOptions(
+            **thinking_options(served, body, None, body.reasoning.effort),
             call_required=required,
             named_tool=named,
             strict_tools=strict,
@@ -78,17 +80,17 @@ class ResponsesExchange(ConversationExchange):
         return generator.with_namespace_tool_map(namespaces)
 
     def events(self) -> Iterator[str]:
-        for index, news in self.news():
-            for output in self.outputs(index, news):
+        for index, delta in self.deltas():
+            for output in self.outputs(index, delta):
                 data = json.loads(output.to_json())
                 if "response" in data:
-                    data["response"] = self._mended(data["response"])
+                    data["response"] = self._patched(data["response"])
                 self._sent += 1
                 yield event(data, data["type"])
 
-    def whole(self) -> Object:
-        (news,) = self.news()
-        return self._mended(self.accumulated(*news))
+    def full_response(self) -> Object:
+        (delta,) = self.deltas()
+        return self._patched(self.accumulated(*delta))
 
     def error_event(self, error: ApiError) -> str:
         fault = error.body("")["error"]
@@ -96,7 +98,7 @@ class ResponsesExchange(ConversationExchange):
         data = {**fault, "type": "error", "sequence_number": self._sent, "error": fault}
         return event(data, "error")
 
-    def _mended(self, response: Object) -> Object:
+    def _patched(self, response: Object) -> Object:
         if usage := response.get("usage"):
             usage["output_tokens_details"]["reasoning_tokens"] = self.reasoning_tokens(
                 *self.requests

@@ -15,13 +15,13 @@ from flashjax.inputs.tokenizer import encode, token_bytes
 from flashjax.sampling_params import SamplingParams
 from serving.errors import ApiError
 from serving.protocols.schemas import TemplateKeywords
-from serving.settings import Settings
+from serving.settings import ServerConfig
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ServedModel:
-    def __init__(self, llm: LLM, settings: Settings) -> None:
+    def __init__(self, llm: LLM, settings: ServerConfig) -> None:
         self._llm, self.settings = llm, settings  # An LLM closes its engine once it is dropped.
         self.engine, self.requests, self.template = llm._engine, llm._requests, llm._template
         self.tokenizer = self.requests.tokenizer
@@ -43,8 +43,8 @@ class ServedModel:
     def convert(self, protocol: Any, given: dict[str, Any]) -> recipe.ConversationRequest:
         """Agents cut text inside an emoji, and the half that is left stays in their history."""
         text = json.dumps(given, ensure_ascii=False)
-        mended, count = _SURROGATE.subn("\ufffd", text)
-        return self.template.convert(protocol, json.loads(mended) if count else given)
+        patched, count = _SURROGATE.subn("\ufffd", text)
+        return self.template.convert(protocol, json.loads(patched) if count else given)
 
     def token_text(self, token: int) -> str:
         """Part of a character is spelt as OpenAI does, so that no two tokens share a text."""
@@ -61,5 +61,5 @@ def warm_up_inputs(llm: LLM) -> None:
     """The first grammar, chat and image each build something slow, with the interpreter locked."""
     Image.init()
     with contextlib.suppress(FlashjaxError):  # A tokenizer may lack the chat tokens.
-        llm._requests.for_reply([0], SamplingParams(json_schema={}), "the prompt")
+        llm._requests.process([0], SamplingParams(json_schema={}), "the prompt")
         llm._template.render([{"role": "user", "content": "Hello"}])

@@ -22,25 +22,25 @@ from flashjax.bench import roofline
 from flashjax.bench.load import client as bench_client
 from flashjax.bench.load import driver
 from flashjax.bench.load.engines import Engines, without_compiling
-from flashjax.bench.load.latency import latency_row, rehearsal
-from flashjax.bench.load.metrics import Timeline, parse_targets, summarize
+from flashjax.bench.load.latency import latency_row, warmup_workload
+from flashjax.bench.load.metrics import RequestResult, parse_targets, summarize
 from flashjax.bench.load.tune import search_space
 from flashjax.bench.load.workload import Workload
-from flashjax.bench.peak_rates import Ceilings
-from flashjax.bench.search import Score, climb
+from flashjax.bench.peak_rates import PeakRates
+from flashjax.bench.search import Score, coordinate_search
 from flashjax.cache.replay import Replay
 from flashjax.config import RELEASE
 from flashjax.engine.loader import Loader
 from flashjax.options import Options
 from flashjax.planning.flops import ModelWork, active, distinct_experts
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 
 pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
 from flashjax.cli.main import main
 
 ENGINE = ["--model", str(TINY)] + [f"--{k.replace('_', '-')}={v}" for k, v in SMALL_ENGINE.items()]
 SHORT = ["--input-len", "16", "--output-len", "3"]
-LIMITS = Limits(8192, 32, 512, 0, 64, 128, num_drafts=5)
+LIMITS = SchedulerConfig(8192, 32, 512, 0, 64, 128, num_drafts=5)
 
 
 def load(num_prompts, input_len=4, output_len=5, **more):
@@ -58,27 +58,27 @@ def model():
 
 
 @pytest.fixture
-def known_ceilings(monkeypatch):
-    monkeypatch.setattr(roofline, "measure_ceilings", lambda _: Ceilings(1e9, 1e12))
+def known_peak_rates(monkeypatch):
+    monkeypatch.setattr(roofline, "measure_ceilings", lambda _: PeakRates(1e9, 1e12))
 
 
 # Statistics and workloads.
 
 
 def test_a_summary_counts_tokens_and_not_deliveries_and_keeps_failures():
-    timelines = [
-        Timeline(0, 2, [1, 1.5, 2], prompt_tokens=10, output_tokens=11),
-        Timeline(1, 4, [4], prompt_tokens=10, cached_tokens=8, output_tokens=1),
-        Timeline(2, 8, [2.1], error="HTTP 500"),
+    results = [
+        RequestResult(0, 2, [1, 1.5, 2], prompt_tokens=10, output_tokens=11),
+        RequestResult(1, 4, [4], prompt_tokens=10, cached_tokens=8, output_tokens=1),
+        RequestResult(2, 8, [2.1], error="HTTP 500"),
     ]
-    row = summarize(timelines, parse_targets(["ttft:1000", "tpot:100"]))
+    row = summarize(results, parse_targets(["ttft:1000", "tpot:100"]))
     assert (row["completed"], row["failed"], row["errors"]) == (2, 1, {"HTTP 500": 1})
     assert (row["output_tokens_per_s"], row["total_tokens_per_s"]) == (12 / 8, 32 / 8)
     assert (row["good_requests"], row["goodput_per_s"], row["peak_concurrency"]) == (1, 1 / 8, 2)
     assert row["ttft_ms"] == pytest.approx({"mean": 2000, "p50": 2000, "p90": 2800, "p99": 2980})
     assert [row[f"{name}_ms"]["mean"] for name in ("tpot", "itl", "e2el")] == [100, 500, 2500]
-    assert summarize(timelines, {"tpot": 99})["good_requests"] == 1  # The reply of one token.
-    assert summarize(timelines, {})["goodput_per_s"] is None
+    assert summarize(results, {"tpot": 99})["good_requests"] == 1  # The reply of one token.
+    assert summarize(results, {})["goodput_per_s"] is None
 
 
 def test_arrivals_have_exponential_gaps_at_the_rate():
@@ -110,11 +110,11 @@ def test_work_shares_reads_in_a_batch_and_skips_the_decoder_in_a_long_prompt(mod
     assert exact.prefill([(200, 199)]) == exact.decode(1, 1)
 
 
-def test_the_roofline_of_a_load_follows_its_concurrency_and_its_drafts(model, known_ceilings):
+def test_the_roofline_of_a_load_follows_its_concurrency_and_its_drafts(model, known_peak_rates):
     line, alone = roofline.Roofline(model, Options()), 1e9 / active(model).output_bytes
 
     def best(starts, deliveries):
-        runs = [Timeline(at, at + 1, [at] * deliveries, 1, 0, 1001) for at in starts]
+        runs = [RequestResult(at, at + 1, [at] * deliveries, 1, 0, 1001) for at in starts]
         return line.beside_load(runs, 1)["tokens_per_s"]
 
     assert best([0, 1], 1001) == pytest.approx(alone, rel=0.01)
@@ -159,9 +159,9 @@ def fake(monkeypatch):
     return engine
 
 
-def test_decoding_is_timed_only_while_the_whole_batch_decodes(fake, llm, model, known_ceilings):
+def test_decoding_is_timed_only_while_the_whole_batch_decodes(fake, llm, model, known_peak_rates):
     run = driver.run_batch(fake, llm._requests, load(3))
-    assert [t.deliveries for t in run.timelines] == [[1, 2, 3], [2, 3, 4], [3, 4, 5]]
+    assert [t.deliveries for t in run.results] == [[1, 2, 3], [2, 3, 4], [3, 4, 5]]
     row = latency_row([run], roofline.Roofline(model, Options()))
     assert (row["prefill"]["tokens_per_s"], row["decode"]["tokens_per_s"]) == (12 / 3, 6)
     assert (row["decode"]["tokens_per_sequence_step"], row["tpot_ms"]["p50"]) == (2, 500)
@@ -171,8 +171,8 @@ def test_decoding_is_timed_only_while_the_whole_batch_decodes(fake, llm, model, 
 
 def test_the_wait_for_a_step_counts_but_not_the_wait_for_a_place(fake, llm, monkeypatch):
     monkeypatch.setattr(Workload, "arrivals", lambda _: [0, 0.25, 0.5, 20])
-    timelines = driver.run_load(fake, llm._requests, load(4, max_concurrency=2))
-    times = [(t.sent, t.deliveries[0], t.ended) for t in timelines]
+    results = driver.run_load(fake, llm._requests, load(4, max_concurrency=2))
+    times = [(t.sent, t.deliveries[0], t.ended) for t in results]
     assert times == [(0, 1, 3), (0.25, 2, 4), (3, 4, 6), (20, 21, 23)]
 
 
@@ -180,8 +180,8 @@ def test_the_wait_for_a_step_counts_but_not_the_wait_for_a_place(fake, llm, monk
 def test_a_prefix_is_shared_within_a_run_and_never_between_runs(featured):
     llm, workload = featured(), load(3, input_len=16, prefix_len=16, max_concurrency=1)
     for _ in range(2):
-        timelines = driver.run_load(llm._engine, llm._requests, workload)
-        counts = [(t.prompt_tokens, t.cached_tokens, t.output_tokens) for t in timelines]
+        results = driver.run_load(llm._engine, llm._requests, workload)
+        counts = [(t.prompt_tokens, t.cached_tokens, t.output_tokens) for t in results]
         # The second finds the pages, but has to make the windows again.
         assert counts == [(32, 0, 5), (32, 0, 5), (32, 16, 5)]
 
@@ -201,7 +201,9 @@ def test_a_run_that_compiles_is_repeated():
     [("exact", 100, 100), ("off", 8000, 832), ("exact", 8192, 3072), ("bounded", 8192, 512)],
 )
 def test_a_warm_up_cuts_whole_steps_from_a_long_prompt(mode, length, wanted):
-    assert rehearsal(load(2, length, 100), LIMITS, Replay(RELEASE, mode)) == load(2, wanted, 3)
+    assert warmup_workload(load(2, length, 100), LIMITS, Replay(RELEASE, mode)) == load(
+        2, wanted, 3
+    )
 
 
 # The search.
@@ -215,9 +217,14 @@ def test_the_search_climbs_out_of_no_goodput_to_the_peak_and_tries_nothing_twice
         distance = abs(settings["a"] - 7) + abs(settings["b"] - 2)
         return Score(max(4 - distance, 0), 1 + distance)
 
-    assert climb({"a": range(10), "b": range(10)}, {"a": 0, "b": 9}, trial) == {"a": 7, "b": 2}
+    assert coordinate_search({"a": range(10), "b": range(10)}, {"a": 0, "b": 9}, trial) == {
+        "a": 7,
+        "b": 2,
+    }
     assert len(set(tried)) == len(tried) < 25
-    assert climb({"a": range(3)}, {"a": 1}, lambda s: Score(100 + s["a"], 1)) == {"a": 1}
+    assert coordinate_search({"a": range(3)}, {"a": 1}, lambda s: Score(100 + s["a"], 1)) == {
+        "a": 1
+    }
 
 
 def test_the_search_keeps_to_what_the_load_can_use_and_to_what_is_set():
@@ -233,7 +240,9 @@ def test_no_drafts_are_tried_even_if_fewer_drafts_gain():
     goodputs = {5: 10, 2: 12, 0: 20}
     for order in [0, 5, 2], [2, 5, 0]:
         axes["num_speculative_tokens"][:] = order
-        best = climb(axes, start, lambda s: Score(goodputs[s["num_speculative_tokens"]], 1))
+        best = coordinate_search(
+            axes, start, lambda s: Score(goodputs[s["num_speculative_tokens"]], 1)
+        )
         assert best["num_speculative_tokens"] == 0
 
 
@@ -301,8 +310,8 @@ def test_a_reply_lasts_until_it_finishes_and_not_until_its_last_text(monkeypatch
 
     reply = SimpleNamespace(status=200, content=lines())
     session = SimpleNamespace(post=lambda *_, **__: contextlib.nullcontext(reply))
-    timeline = asyncio.run(bench_client.Client("", "")._send(session, b""))
-    row = summarize([timeline], {"tpot": 20})
+    result = asyncio.run(bench_client.Client("", "")._send(session, b""))
+    row = summarize([result], {"tpot": 20})
     means = [row[f"{name}_ms"]["mean"] for name in ("ttft", "tpot", "e2el")]
     assert (means, row["good_requests"]) == (pytest.approx([50, 50, 1000]), 0)
 
@@ -330,7 +339,7 @@ def url(llm):
 
 
 @pytest.mark.slow
-def test_against_the_real_server(url, capsys, known_ceilings, tmp_path):
+def test_against_the_real_server(url, capsys, known_peak_rates, tmp_path):
     command = ["bench", "serve", "--base-url", url, *SHORT, "--num-prompts", "2"]
     assert main(command) == 2
     assert "HTTP 401" in capsys.readouterr().err
@@ -398,7 +407,7 @@ def test_latency_and_throughput(capsys, tmp_path):
 
 
 @pytest.mark.slow
-def test_tune_reads_the_weights_once_and_prints_flags(capsys, monkeypatch, known_ceilings):
+def test_tune_reads_the_weights_once_and_prints_flags(capsys, monkeypatch, known_peak_rates):
     reads, read = [], Loader.read
     monkeypatch.setattr(Loader, "read", lambda self: reads.append(self) or read(self))
     free = [flag for flag in ENGINE if "max-num-batched-tokens" not in flag]
@@ -412,7 +421,7 @@ def test_tune_reads_the_weights_once_and_prints_flags(capsys, monkeypatch, known
 
 
 @pytest.mark.slow
-def test_an_engine_with_no_drafts_does_not_run_the_drafter(known_ceilings, tmp_path):
+def test_an_engine_with_no_drafts_does_not_run_the_drafter(known_peak_rates, tmp_path):
     offloading = {"enable_prefix_caching": True, "kv_offloading_dir": tmp_path}
     options = Options(**SMALL_ENGINE | offloading | {"num_speculative_tokens": 5})
     engines = Engines(str(TINY), options)

@@ -29,23 +29,23 @@ from flashjax.kernel_check.cases import OPERATIONS
 from flashjax.kernel_check.compare import jit_case
 from flashjax.kernel_check.distances import relative_error
 from flashjax.kernel_check.operands import Case, Operands
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.options import Options
 from flashjax.planning.flops import Work
 from flashjax.runtime import device
 from flashjax.runtime.tile_cache import load_tiles, save_tiles, tiles_file
 from pallas_kernels.backend import Backend
 from pallas_kernels.pallas_triton import configs
-from pallas_kernels.pallas_triton.configs import Site, Tile
+from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 from pallas_kernels.router import pallas_triton as gpu_router
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
 from flashjax.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 FORMAT_1, H100 = ROOT / "tests/data/tiles-format-1.json", "NVIDIA H100 80GB HBM3"
-SITE, TILE = Site("fp8", 1, (4096, 1280), "bfloat16"), Tile(8, 32, 256, 2, 3)
+SITE, TILE = TuningKey("fp8", 1, (4096, 1280), "bfloat16"), Tile(8, 32, 256, 2, 3)
 XLA, PALLAS = Backend("xla", "cpu"), Backend("pallas", "cpu")
 NOT_THE_MODELS = (
     "cyclopts aiohttp fastapi matplotlib orbax grain deepseek_recipe llguidance huggingface_hub"
@@ -53,11 +53,13 @@ NOT_THE_MODELS = (
 
 
 def operands(backend=XLA, dtype="float32", **more):
-    return Operands(config_of(str(TINY)), Numerics(dtype, True, backend), 100, 1, 2**30, **more)
+    return Operands(
+        config_of(str(TINY)), ExecutionConfig(dtype, True, backend), 100, 1, 2**30, **more
+    )
 
 
 def result_of(case, backend=XLA):
-    return jax.tree.map(np.array, jit_case(case, backend)(*case.turns[0]))
+    return jax.tree.map(np.array, jit_case(case, backend)(*case.operand_sets[0]))
 
 
 @pytest.fixture
@@ -79,22 +81,22 @@ def script(monkeypatch):
 def test_cases_rotate_through_distinct_weights_and_count_what_they_read():
     config = dataclasses.replace(config_of(str(TINY)), n_routed_experts=64, num_experts_per_tok=2)
     expert = 3 * config.hidden_size * config.moe_intermediate_size * 17 // 32
-    make = Operands(config, Numerics(), context=100, rotation=2**20, room=8 * expert)
+    make = Operands(config, ExecutionConfig(), context=100, rotation=2**20, room=8 * expert)
     head = OPERATIONS["bf16-head"](make, 3)
     assert head.work == tuple(n * config.vocab_size * config.hidden_size for n in (2, 6))
-    addresses = {weight.unsafe_buffer_pointer() for _, weight in head.turns}
+    addresses = {weight.unsafe_buffer_pointer() for _, weight in head.operand_sets}
     assert len(addresses) * head.work.bytes >= 2**20
 
     one = OPERATIONS["experts"](make, 1)
     assert one.work.bytes == 2 * expert
-    assert sorted(np.ravel([chosen for _, chosen, *_ in one.turns])) == list(range(8))
+    assert sorted(np.ravel([chosen for _, chosen, *_ in one.operand_sets])) == list(range(8))
     many = OPERATIONS["experts"](make, 200)
-    ((_, chosen, *_),) = many.turns
+    ((_, chosen, *_),) = many.operand_sets
     assert many.work == (8 * expert, (np.asarray(chosen) >= 0).sum() * one.work.flops / 2)
 
 
 def test_a_shard_has_its_share_of_the_work():
-    whole, half = operands(), operands(layout=Layout(tensor=2))
+    whole, half = operands(), operands(layout=ParallelConfig(tensor=2))
     for name, parts in ("fp8-latents", 1), ("fp8-output", 2), ("experts", 2), ("attention", 2):
         flops = [OPERATIONS[name](make, 1).work.flops for make in (whole, half)]
         assert flops[0] == parts * flops[1]
@@ -114,7 +116,7 @@ def test_the_checks_of_rows_and_selections_notice_one_fault():
     assert case.error((own, table), wanted) < 1e-6
     own.data[1, 0] ^= 0x11111111
     assert case.error((own, table), wanted) == math.inf
-    table.data.reshape(-1, own.data.shape[1])[np.asarray(case.turns[0][2])] = own.data
+    table.data.reshape(-1, own.data.shape[1])[np.asarray(case.operand_sets[0][2])] = own.data
     assert 0.03 < case.error((own, table), wanted) < 1
 
     case = OPERATIONS["indexer-blocks"](operands(), 3)
@@ -164,7 +166,7 @@ def test_the_cases_reach_every_kernel():
 def test_kernels_stand_beside_xla_and_a_wrong_one_fails(capsys, monkeypatch, tmp_path):
     route = gpu_router.route
     monkeypatch.setattr(gpu_router, "route", lambda *given: [a[:, ::-1] for a in route(*given)])
-    monkeypatch.setattr(peak_rates, "measure_ceilings", lambda _: peak_rates.Ceilings(1e9, 1e12))
+    monkeypatch.setattr(peak_rates, "measure_ceilings", lambda _: peak_rates.PeakRates(1e9, 1e12))
     flags = [f"--model={TINY}", "--batch-size=2", "--kernels=pallas", f"--plot={tmp_path}/plot.png"]
     assert main(["bench", "kernels", "fp8-queries", "router", "-tp=2", "--json", *flags]) == 2
     out, err = capsys.readouterr()
@@ -192,7 +194,7 @@ def test_the_search_takes_the_fastest_tile_that_works(monkeypatch, saved):
     monkeypatch.setattr(gpu_router, "launch", launch_badly)
     monkeypatch.setattr(autotune, "seconds_of", lambda *_: [1 / warps[-1]])
     monkeypatch.setattr(autotune, "OPERATIONS", {"router": OPERATIONS["router"]})
-    site = Site("router", 2, (16,), "float32")
+    site = TuningKey("router", 2, (16,), "float32")
     for first in 2, 4:
         make = operands(dataclasses.replace(PALLAS, tuned=((site, Tile(warps=first)),)))
         (row,) = autotune.search_tiles(
@@ -252,7 +254,7 @@ def test_offline_covers_everything_unless_narrowed_and_fails_after_printing(caps
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__spec__=True))
     command = ["bench", "kernels", "--offline", "--json"]
     monkeypatch.setattr(
-        "flashjax.planning.placement.workable_layouts", lambda *_: [Layout(tensor=8)]
+        "flashjax.planning.placement.workable_layouts", lambda *_: [ParallelConfig(tensor=8)]
     )
     assert main(command) == 0
     assert json.loads(capsys.readouterr().out) == [row]

@@ -15,7 +15,7 @@ from conformance import CASES, DATA, SMALL_ENGINE, TINY, assert_close, expected,
 import flashjax
 from checkpoints_convert import convert as converter
 from checkpoints_convert.convert import convert
-from checkpoints_convert.inspect import ledger
+from checkpoints_convert.inspect import size_table
 from checkpoints_convert.reader import Checkpoint
 from checkpoints_convert.synthesize import write_random_checkpoint
 from checkpoints_convert.verify import verify
@@ -26,7 +26,7 @@ from flashjax.checkpoint.weights import EngramTable, map_experts
 from flashjax.config import RELEASE
 from flashjax.model.transformer import Transformer
 from pallas_kernels.cpp import library
-from pallas_kernels.formats import MXFP4, Packed
+from pallas_kernels.formats import MXFP4, QuantizedArray
 from pallas_kernels.moe import routed_experts
 from sharding.mesh import ONE_DEVICE
 
@@ -191,7 +191,7 @@ def sparse(tmp_path_factory):
 @pytest.mark.slow
 def test_the_releases_ledger(sparse):
     assert sum(path.stat().st_blocks for path in sparse.folder.iterdir()) * 512 < 10**8
-    *rows, total, active = [line.split() for line in ledger(sparse.model).split("\n")[1:]]
+    *rows, total, active = [line.split() for line in size_table(sparse.model).split("\n")[1:]]
     assert [row[-1] for row in rows] == ["259.5", "183.1", "6.9", "3.8", "21.9"]
     by_type = release("tensors")["bytes_by_dtype"]
     assert rows[3][-2] == f"{by_type['BF16'] + by_type['F32']:,}"
@@ -235,7 +235,7 @@ def test_the_last_expert_of_the_sparse_release_is_read_in_place(sparse):
             for p in ("weight", "scale")
         )
         data, codes = (t.mapped()[-t.spec.shape[1] :] for t in (weight, scale))
-        return np.asarray(MXFP4.dequantize(Packed(data.view(np.uint32), codes), np.float32))
+        return np.asarray(MXFP4.dequantize(QuantizedArray(data.view(np.uint32), codes), np.float32))
 
     layer = next(n for n in range(39, 0, -1) if last_row("w2", n)[-1])  # One code in 8 is zero.
     gate, up = x[0] @ last_row("w1", layer), x[0] @ last_row("w3", layer)

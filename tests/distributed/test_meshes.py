@@ -31,11 +31,11 @@ from flashjax.checkpoint.manifest import tensor_specs, weights_of
 from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import open_tensors
 from flashjax.engine.loader import Loader
-from flashjax.engine.runner.drafter import Drafting
+from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
-from sharding.mesh import Mesh
-from sharding.parallel_config import Layout
+from sharding.mesh import DeviceMesh
+from sharding.parallel_config import ParallelConfig
 
 pytestmark = pytest.mark.mesh
 LAYOUTS = {
@@ -86,8 +86,8 @@ def test_images_on_several_ranks(meshed):
     case = CASES["images"]
     ids = case["prompt_ids_unexpanded"]
     requests = [
-        *meshed._requests.for_reply(ids, greedy(1), "a mate", PICTURES[::-1]),
-        *meshed._requests.for_reply(ids, replying("images"), "the case", PICTURES),
+        *meshed._requests.process(ids, greedy(1), "a mate", PICTURES[::-1]),
+        *meshed._requests.process(ids, replying("images"), "the case", PICTURES),
     ]
     meshed._finish(requests)
     assert_reply(flashjax.api._completion(requests[1]), "images")
@@ -120,7 +120,7 @@ def test_a_folder_serves_another_mesh_and_another_rank(name, tmp_path):
 
 
 def test_the_drafter(meshed, name, monkeypatch):
-    seen, draft = [], Drafting.__call__
+    seen, draft = [], DSparkRunner.__call__
 
     def record(self, cache, blocks, *rest):
         cache, drafts = draft(self, cache, blocks, *rest)
@@ -129,7 +129,7 @@ def test_the_drafter(meshed, name, monkeypatch):
         return cache, drafts
 
     meshed._engine.scheduler.restart()
-    monkeypatch.setattr(Drafting, "__call__", record)
+    monkeypatch.setattr(DSparkRunner, "__call__", record)
     # The long one takes the first rank, and is still in its prompt when the other drafts.
     meshed.generate([prompt_of("long"), CASES["short"]["input_ids"][:6]], greedy(1))
     assert_close(seen[0], expected("exact/short")["dspark.logits"][0])
@@ -214,7 +214,10 @@ def test_pallas_kernels_host_tables_and_warm_up(caplog, checked_accesses):
 
 def test_wide_results_are_fetched_a_few_rows_at_a_time(monkeypatch):
     monkeypatch.setattr("sharding.mesh._MOST_GATHERED", 0)
-    mesh, rows = Mesh.of(Layout(4, 2), jax.devices()), np.arange(4 * 96 * 3).reshape(-1, 3)
+    mesh, rows = (
+        DeviceMesh.of(ParallelConfig(4, 2), jax.devices()),
+        np.arange(4 * 96 * 3).reshape(-1, 3),
+    )
     np.testing.assert_array_equal(mesh._from_every_host(mesh.put(rows)), rows)
 
 

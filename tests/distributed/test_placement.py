@@ -9,13 +9,13 @@ from checkpoints_convert.plan import GPUS, gpu_model, plan_for, report
 from flashjax import LLM, FlashjaxError
 from flashjax.cache.replay import Replay
 from flashjax.config import RELEASE
-from flashjax.engine.request import Outcome, Request
-from flashjax.engine.scheduler.data_parallel import Ranks
-from flashjax.engine.scheduler.kv_cache_manager import Residency
+from flashjax.engine.request import Request, RunnerOutput
+from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
+from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from flashjax.engine.scheduler.scheduler import Scheduler
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.placement import footprint, workable_layouts
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 
 @pytest.mark.parametrize(
@@ -34,9 +34,9 @@ def test_a_layout_that_cannot_be_is_refused_with_those_that_can(options, cause):
 
 
 def test_a_request_goes_to_its_prefix_or_else_to_the_least_loaded_rank():
-    limits = Limits(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=3)
-    ranks = Ranks(
-        [Scheduler(limits, Residency(Replay(RELEASE, "off"), 4, 16, 4)) for _ in range(3)]
+    limits = SchedulerConfig(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=3)
+    ranks = DataParallelScheduler(
+        [Scheduler(limits, KVCacheManager(Replay(RELEASE, "off"), 4, 16, 4)) for _ in range(3)]
     )
 
     def rank_for(token):
@@ -45,7 +45,7 @@ def test_a_request_goes_to_its_prefix_or_else_to_the_least_loaded_rank():
 
     assert [rank_for(token) for token in (5, 6, 7)] == [0, 1, 2]
     for request, _, end in ranks.schedule():
-        request.advance(end, Outcome([3]))
+        request.advance(end, RunnerOutput([3]))
         ranks.record(request)
     ranks.retire()
     assert ranks.pages == (48, 48)
@@ -54,13 +54,13 @@ def test_a_request_goes_to_its_prefix_or_else_to_the_least_loaded_rank():
 
 
 def test_a_shared_system_prompt_leaves_no_rank_idle():
-    limits = Limits(64, 256, 256, 0, block_size=4, num_pages=999, num_snapshots=4, ranks=2)
-    ranks = Ranks(
-        [Scheduler(limits, Residency(Replay(RELEASE, "off"), 4, 999, 4)) for _ in range(2)]
+    limits = SchedulerConfig(64, 256, 256, 0, block_size=4, num_pages=999, num_snapshots=4, ranks=2)
+    ranks = DataParallelScheduler(
+        [Scheduler(limits, KVCacheManager(Replay(RELEASE, "off"), 4, 999, 4)) for _ in range(2)]
     )
     ranks.add(first := Request([5] * 9, greedy(1), 10))
     ranks.schedule()
-    first.advance(9, Outcome([3]))
+    first.advance(9, RunnerOutput([3]))
     ranks.record(first)
     ranks.retire()
     for token in range(100):
@@ -71,11 +71,11 @@ def test_a_shared_system_prompt_leaves_no_rank_idle():
 def test_the_releases_shards():
     model = gpu_model(RELEASE)
     assert len(workable_layouts(model, 8)) == 8
-    whole, split = footprint(model, Layout()), footprint(model, Layout(tensor=8))
+    whole, split = footprint(model, ParallelConfig()), footprint(model, ParallelConfig(tensor=8))
     assert whole.weights + whole.tables == 510_286_023_000
     assert whole.weights / 8 < split.weights < whole.weights / 8 + 2.5e9
     assert split.table_shards == (48_000_771 + 48_002_086) * 264
-    assert plan_for(model, GPUS["h100"], Layout(tensor=4)) is None
+    assert plan_for(model, GPUS["h100"], ParallelConfig(tensor=4)) is None
 
 
 @pytest.mark.parametrize("gpu", ["h100", "gb200", "mi355x"])

@@ -44,7 +44,7 @@ def run_python(code, **environment):
 
 
 def test_a_short_request_during_a_long_prefill_starts_within_three_steps(llm):
-    (long,) = llm._requests.for_reply(prompt_of("long"), greedy(16), "long")
+    (long,) = llm._requests.process(prompt_of("long"), greedy(16), "long")
     llm._engine.add([long])
     llm._engine.step()
     stream = llm.stream(prompt_of("short"), greedy(24))
@@ -73,7 +73,7 @@ def test_threads_share_an_engine(llm):
 
 
 def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch):
-    (short,) = llm._requests.for_reply(prompt_of("short"), greedy(1), "short")
+    (short,) = llm._requests.process(prompt_of("short"), greedy(1), "short")
     run, steps = llm._engine.runner.run, []
 
     def run_while_another_thread_adds(chunks, copies):
@@ -93,7 +93,7 @@ def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch
     [
         (input_batch.BatchBuilder, "build"),  # Before the step.
         (
-            executables.Program,
+            executables.StageProgram,
             "__call__",
         ),  # With the old cache used up and the new one not yet kept.
         (request.Request, "advance"),  # With one request's books updated and another's not.

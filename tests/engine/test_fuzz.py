@@ -59,9 +59,7 @@ def test_any_mix_gives_the_plain_logits(llm, featured, seed, chunk, monkeypatch)
     monkeypatch.setattr(engine.speculation, "drafter", drafter)
     for _ in range(30):
         ids, images, params = random_request(rng, earlier)
-        plain, request = (
-            s._requests.for_reply(ids, params, "it", images)[0] for s in (llm, server)
-        )
+        plain, request = (s._requests.process(ids, params, "it", images)[0] for s in (llm, server))
         llm._finish([plain])
         earlier.append((ids + _completion(plain).token_ids, images))
         served.append((request, _completion(plain)))

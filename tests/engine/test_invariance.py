@@ -27,8 +27,8 @@ from conformance import (
 import flashjax
 from flashjax import LLM, SamplingParams
 from flashjax.engine.runner import executables
-from flashjax.engine.runner.engram_prefetch import Lookups
-from flashjax.model.paged_context import Tokens
+from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
+from flashjax.model.paged_context import TokenMetadata
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 15, 16, 17, 31])
@@ -104,14 +104,14 @@ def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
 @pytest.mark.parametrize("place", ["host", "disk"])
 def test_engram_tables_off_the_device(engine, place, monkeypatch):
     """After a prompt's first chunk, its rows are read by another thread."""
-    llm, hashed, hash_rows = engine(engram=place), [], Lookups._hash
+    llm, hashed, hash_rows = engine(engram=place), [], EngramPrefetcher._hash
 
     def record(lookups, request, start, end):
         if threading.current_thread() is threading.main_thread() and start < request.prompt_length:
             hashed.append(start)
         return hash_rows(lookups, request, start, end)
 
-    monkeypatch.setattr(Lookups, "_hash", record)
+    monkeypatch.setattr(EngramPrefetcher, "_hash", record)
     assert len(llm._engine.runner._builder.lookups.tables) == 2
     assert_case(llm.generate(*whole_case("long"))[0], "long")
     assert hashed == [0]
@@ -119,9 +119,9 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
 
 @pytest.mark.slow
 def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
-    build = executables.Program.__init__
+    build = executables.StageProgram.__init__
     monkeypatch.setattr(
-        executables.Program,
+        executables.StageProgram,
         "__init__",
         lambda program, run, model, _, *rest: build(program, run, model, True, *rest),
     )
@@ -141,8 +141,8 @@ def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cach
 
     def embed_with_nan_padding(embedding, table, fields):
         table, carry = embed(embedding, table, fields)
-        padding = Tokens(*fields[0]).position[:, None, None] < 0
-        return table, carry._replace(stream=jnp.where(padding, jnp.nan, carry.stream))
+        padding = TokenMetadata(*fields[0]).position[:, None, None] < 0
+        return table, carry._replace(residual=jnp.where(padding, jnp.nan, carry.residual))
 
     def poisoned(array):
         """All ones is NaN as a float32, an E4M3 and an E8M0."""

@@ -33,12 +33,12 @@ from conformance import (
 import flashjax
 from flashjax import LLM, FlashjaxError
 from flashjax.cache.offload import manager as offloading
-from flashjax.cache.offload.stores import Folder, Recency
-from flashjax.cache.serialization import State, Unreadable, Window, decode, encode
+from flashjax.cache.offload.stores import DiskStore, LRUCache
+from flashjax.cache.serialization import HostKV, Unreadable, Window, decode, encode
 from flashjax.checkpoint import fingerprint
-from flashjax.checkpoint.fingerprint import checkpoint_identity
+from flashjax.checkpoint.fingerprint import checkpoint_fingerprint
 from flashjax.engine.request import Request
-from flashjax.engine.runner.kv_copy import Mover
+from flashjax.engine.runner.kv_copy import KVCopier
 
 PARAMS = greedy(10, logprobs=-1, ignore_eos=True)
 PROMPT = random_tokens(7, 203)
@@ -82,7 +82,7 @@ def test_any_state_survives_its_form_and_any_damage_is_seen():
         rng, subject = np.random.default_rng(seed), bytes([seed]) * 32
         pages = list(rng.integers(0, 256, rng.integers(0, 5, 2), np.uint8))
         window = Window(2**40, seed, rng.integers(0, 256, 9, np.uint8)) if seed % 3 else None
-        data = encode(State(pages, window), subject)
+        data = encode(HostKV(pages, window), subject)
         np.testing.assert_equal(tuple(decode(data, subject)), (pages, window))
         flipped = data.copy()
         flipped[at := rng.integers(len(data))] ^= 1 << rng.integers(8)
@@ -95,7 +95,7 @@ def test_any_state_survives_its_form_and_any_damage_is_seen():
 
 def test_a_tier_holds_the_most_recent_that_fit():
     for seed in range(100):
-        rng, tier, order = random.Random(seed), Recency(20), {}
+        rng, tier, order = random.Random(seed), LRUCache(20), {}
         for _ in range(60):
             name, size = rng.choice("abcdefgh"), rng.randint(1, 22)
             if rng.random() < 0.4:
@@ -118,8 +118,8 @@ def test_an_evicted_conversation_resumes(llm, cold, tmp_path, tier):
     first = ask(server)
     for seed in 1, 2:
         ask(server, random_tokens(seed, 240))
-    assert not server._engine.scheduler.residency.cached_pages(
-        server._requests.for_reply(PROMPT, PARAMS, "")[0]
+    assert not server._engine.scheduler.kv_cache.cached_pages(
+        server._requests.process(PROMPT, PARAMS, "")[0]
     )
     again = ask(server)
     assert (first.cached_tokens, again.cached_tokens) == (0, 200)
@@ -209,10 +209,10 @@ def test_a_disk_that_hangs_holds_up_no_running_request_and_then_is_a_miss(
     cold, folder, monkeypatch
 ):
     server, released = start(kv_offloading_dir=folder), threading.Event()
-    monkeypatch.setattr(Folder, "read", lambda *_: released.wait() and None)
-    monkeypatch.setattr(Folder, "touch", lambda *_: released.wait())
+    monkeypatch.setattr(DiskStore, "read", lambda *_: released.wait() and None)
+    monkeypatch.setattr(DiskStore, "touch", lambda *_: released.wait())
     monkeypatch.setattr(offloading, "time", clock := SimpleNamespace(monotonic=lambda: 0))
-    requests = [server._requests.for_reply(p, PARAMS, "")[0] for p in ([5, 6], PROMPT, PROMPT)]
+    requests = [server._requests.process(p, PARAMS, "")[0] for p in ([5, 6], PROMPT, PROMPT)]
     try:
         server._engine.add(requests)
         while not requests[0].finish_reason:
@@ -229,8 +229,8 @@ def test_a_disk_that_hangs_holds_up_no_running_request_and_then_is_a_miss(
 
 def test_an_offload_that_is_dropped_frees_its_threads(tmp_path):
     before = set(threading.enumerate())
-    kept = offloading.Offload(100, Folder(tmp_path, bytes(32), 2**20), 1)
-    kept.keep([bytes(32)], with_window=False).result.set_result(State([np.zeros(8, np.uint8)]))
+    kept = offloading.Offload(100, DiskStore(tmp_path, bytes(32), 2**20), 1)
+    kept.keep([bytes(32)], with_window=False).result.set_result(HostKV([np.zeros(8, np.uint8)]))
     reader, writer = set(threading.enumerate()) - before
     del kept
     for thread in reader, writer:
@@ -247,14 +247,14 @@ from flashjax.cache import serialization
 from flashjax.cache.offload import manager as offload, stores
 
 path, disk, ending = sys.argv[1:]
-write = stores.Folder.write
+write = stores.DiskStore.write
 def slowly(*arguments):
     threading.Event().wait(None if disk == "hung" else 0.2)
     write(*arguments)
-stores.Folder.write, offload._PATIENCE = slowly, 2
-kept = offload.Offload(0, stores.Folder(Path(path), bytes(32), 2**20), 1)
+stores.DiskStore.write, offload._PATIENCE = slowly, 2
+kept = offload.Offload(0, stores.DiskStore(Path(path), bytes(32), 2**20), 1)
 wanted = kept.keep([bytes([page] * 32) for page in range(15)], with_window=False)
-wanted.result.set_result(serialization.State([np.zeros(8, np.uint8)] * 15))
+wanted.result.set_result(serialization.HostKV([np.zeros(8, np.uint8)] * 15))
 if ending == "close":
     kept.close()
 """
@@ -270,8 +270,8 @@ def test_the_end_waits_for_a_slow_disk_but_not_for_a_hung_one(tmp_path, disk, fi
 
 
 def test_a_window_in_use_is_read_once_and_stays_recent(llm, folder, monkeypatch):
-    server, reads, read = start(kv_offloading_dir=folder), [], Folder.read
-    monkeypatch.setattr(Folder, "read", lambda own, name: reads.append(name) or read(own, name))
+    server, reads, read = start(kv_offloading_dir=folder), [], DiskStore.read
+    monkeypatch.setattr(DiskStore, "read", lambda own, name: reads.append(name) or read(own, name))
     for seed in range(2):
         for path in files_in(folder):
             os.utime(path, (0, 0))
@@ -284,8 +284,10 @@ def test_a_window_in_use_is_read_once_and_stays_recent(llm, folder, monkeypatch)
 
 
 def test_nothing_is_copied_out_twice(monkeypatch):
-    server, pages, read = start(kv_offloading_size=1), [], Mover.read
-    monkeypatch.setattr(Mover, "read", lambda *given: pages.extend(given[2].pages) or read(*given))
+    server, pages, read = start(kv_offloading_size=1), [], KVCopier.read
+    monkeypatch.setattr(
+        KVCopier, "read", lambda *given: pages.extend(given[2].pages) or read(*given)
+    )
     server.generate([PROMPT[:20]] * 2, greedy(1))
     assert len(pages) == 2
 
@@ -311,7 +313,7 @@ def test_each_tier_keeps_to_its_cap_and_to_its_own_files(llm, folder):
 def test_other_weights_and_other_settings_find_nothing(folder, checkpoint):
     def finds(model=TINY, **options):
         server = start(model, kv_offloading_dir=folder, **options)
-        keys = server._requests.for_reply(PROMPT, PARAMS, "")[0].page_keys
+        keys = server._requests.process(PROMPT, PARAMS, "")[0].page_hashes
         return f"{keys[0].hex()}.page" in server._engine.offload.folder
 
     assert finds(checkpoint)
@@ -332,16 +334,16 @@ def test_an_identity_is_of_the_content_and_is_remembered_until_a_file_changes(
     monkeypatch.setattr(fingerprint, "_WORTH_REMEMBERING", 0)
     hashed, hash_tensors = [], fingerprint._hash_tensors
     monkeypatch.setattr(fingerprint, "_hash_tensors", lambda f: hashed.append(f) or hash_tensors(f))
-    (first,) = {checkpoint_identity(folder) for folder in (one, other, one, other)}
+    (first,) = {checkpoint_fingerprint(folder) for folder in (one, other, one, other)}
     assert hashed == [one, other]
 
     shard = files_in(tmp_path / "both", "*.safetensors")[-1]
     shard.write_bytes((data := shard.read_bytes())[:-1] + bytes([data[-1] ^ 1]))
-    assert len({checkpoint_identity(folder) for folder in (one, other)} - {first}) == 1
+    assert len({checkpoint_fingerprint(folder) for folder in (one, other)} - {first}) == 1
     config = json.loads((one / "config.json").read_text())
-    before = checkpoint_identity(one)
+    before = checkpoint_fingerprint(one)
     (one / "config.json").write_text(json.dumps(config | {"rope_theta": 5}))
-    assert checkpoint_identity(one) != before
+    assert checkpoint_fingerprint(one) != before
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,9 @@ from conformance import (
 )
 from PIL import Image
 
-from flashjax.cache.replay import Hit, Replay
+from flashjax.cache.replay import PrefixHit, Replay
 from flashjax.config import RELEASE
-from flashjax.engine.runner.model_runner import Runner
+from flashjax.engine.runner.model_runner import ModelRunner
 
 PARAMS = greedy(10, logprobs=-1, ignore_eos=True)
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
@@ -29,13 +29,13 @@ ROOMY = {"max_model_len": 1024, "num_pages": 256}
 
 @pytest.fixture
 def decoder_rows(monkeypatch):
-    positions, decode = [], Runner._decode
+    positions, decode = [], ModelRunner._decode
 
     def record(runner, carry, chunks, size):
         positions.extend(p for chunk in chunks for p in range(chunk.start, chunk.end))
         return decode(runner, carry, chunks, size)
 
-    monkeypatch.setattr(Runner, "_decode", record)
+    monkeypatch.setattr(ModelRunner, "_decode", record)
     return positions
 
 
@@ -60,7 +60,7 @@ def test_exact_replay_equals_the_whole_model(llm, engine, decoder_rows, length, 
 
 
 def test_the_releases_decoder_runs_2541_positions():
-    assert Replay(RELEASE, "exact").route(10_000, 10_000, Hit()).decoder_from == 10_000 - 2541
+    assert Replay(RELEASE, "exact").route(10_000, 10_000, PrefixHit()).decoder_from == 10_000 - 2541
 
 
 def test_bounded_replay_runs_one_window_and_changes_the_logits(llm, featured, decoder_rows):

@@ -17,8 +17,8 @@ from conformance import (
 
 from flashjax import SamplingParams
 from flashjax.engine.request import Request
-from flashjax.engine.runner.sampler import Block, Sampler
-from flashjax.inputs.detokenizer import TextStream
+from flashjax.engine.runner.sampler import Sampler, SampleRequest
+from flashjax.inputs.detokenizer import IncrementalDetokenizer
 from flashjax.inputs.tokenizer import read_tokenizer
 
 SHORT, PROMPT = CASES["short"], prompt_of("short")
@@ -31,7 +31,9 @@ def draw(params, rows=4096):
     for row, request in enumerate(requests):
         request.seed = 0 if row % 2 else row << 20
     logits = jax.device_put(np.tile(LOGITS, (rows, 1)))
-    return np.asarray(Sampler(1, len(LOGITS), 5).sample(logits, list(map(Block, requests))).tokens)
+    return np.asarray(
+        Sampler(1, len(LOGITS), 5).sample(logits, list(map(SampleRequest, requests))).tokens
+    )
 
 
 @pytest.mark.parametrize(
@@ -161,12 +163,12 @@ def test_streamed_text_is_the_whole_text_and_is_never_taken_back():
         whole = tokenizer.decode(ids)
         start = rng.randrange(len(whole) + 1)
         stop = whole[start : start + rng.randint(1, 6)] if rng.random() < 0.7 else ""
-        stream, settled = TextStream(tokenizer, [stop] if stop else []), ""
+        stream, settled = IncrementalDetokenizer(tokenizer, [stop] if stop else []), ""
         for token in ids:
             if stream.push(token, may_stop=True):
                 break
-            assert stream.settled.startswith(settled)
-            settled = stream.settled
+            assert stream.stable_text.startswith(settled)
+            settled = stream.stable_text
         stream.end(may_stop=True)
         assert stream.text.startswith(settled)
         assert stream.text == (whole[: whole.index(stop)] if stop else whole)

@@ -10,15 +10,15 @@ from flashjax.cache.allocator import Allocator
 from flashjax.cache.pools import PagePool
 from flashjax.cache.replay import Replay
 from flashjax.config import RELEASE
-from flashjax.engine.request import Drafts, Outcome, Request
-from flashjax.engine.scheduler.kv_cache_manager import Residency
+from flashjax.engine.request import DraftTokens, Request, RunnerOutput
+from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from flashjax.engine.scheduler.scheduler import Scheduler
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 
 
 def scheduler_for(limits, snapshots=0):
     replay = Replay(dataclasses.replace(RELEASE, sliding_window=2), "exact")
-    return Scheduler(limits, Residency(replay, limits.block_size, limits.num_pages, snapshots))
+    return Scheduler(limits, KVCacheManager(replay, limits.block_size, limits.num_pages, snapshots))
 
 
 def request(prompt, reply, token=0):
@@ -31,9 +31,9 @@ def step(scheduler):
         request = chunk.request
         tokens = [0] * (1 + (chunk.end - len(request.token_ids)) // 2) if chunk.samples else []
         room = request.max_length - len(request.token_ids) - len(tokens) - 1
-        drafts = Drafts([0] * min(scheduler.limits.num_drafts, room) if tokens else ())
-        request.advance(chunk.end, Outcome(tokens, drafts=drafts))
-        scheduler.residency.record(request)
+        drafts = DraftTokens([0] * min(scheduler.limits.num_drafts, room) if tokens else ())
+        request.advance(chunk.end, RunnerOutput(tokens, drafts=drafts))
+        scheduler.kv_cache.record(request)
     return chunks
 
 
@@ -62,7 +62,7 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
         block_size, pages = rng.choice([2, 4, 8]), rng.randint(4, 12)
         length, budget = block_size * pages, rng.randint(1, 24)
         scheduler = scheduler_for(
-            Limits(
+            SchedulerConfig(
                 length,
                 rng.randint(1, 6),
                 budget,
@@ -103,7 +103,7 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
 
 @pytest.mark.parametrize("long_prompts", [1, 5])
 def test_a_short_request_overtakes_long_prefills(long_prompts):
-    scheduler = scheduler_for(Limits(2**17, 16, 512, 0, 64, 2**14))
+    scheduler = scheduler_for(SchedulerConfig(2**17, 16, 512, 0, 64, 2**14))
     for _ in range(long_prompts):
         scheduler.add(request(100_000, 10))
     step(scheduler)
@@ -116,7 +116,7 @@ def test_a_short_request_overtakes_long_prefills(long_prompts):
 
 
 def test_a_stream_of_short_requests_does_not_stall_a_long_prefill():
-    scheduler = scheduler_for(Limits(2048, 64, 64, 0, 16, 1024))
+    scheduler = scheduler_for(SchedulerConfig(2048, 64, 64, 0, 16, 1024))
     scheduler.add(long := request(1000, 1))
     for _ in range(70):
         scheduler.add(request(48, 1))
@@ -143,7 +143,7 @@ def test_cached_pages_go_least_recently_used_first_and_tails_before_heads():
     for name in b"a", b"b":
         pages = pool.take(2)
         for index, page in enumerate(pages):
-            pool.publish(page, name * (index + 1))
+            pool.cache_page(page, name * (index + 1))
         pool.release(pages)
     pool.release(pool.take(0, pool.find([b"a", b"aa"])))
     kept = []

@@ -23,11 +23,11 @@ from conformance import (
 import flashjax
 from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
-from flashjax.engine.request import Drafts, Outcome, Request
+from flashjax.engine.request import DraftTokens, Request, RunnerOutput
 from flashjax.engine.runner import executables
-from flashjax.engine.scheduler.spec_decode import Speculation, StepTimes, look_up
-from flashjax.model.dense_context import WholeContext
-from flashjax.planning.limits import Limits
+from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
+from flashjax.model.dense_context import DenseContext
+from flashjax.planning.limits import SchedulerConfig
 
 SETTINGS = {
     "greedy": {"temperature": 0},
@@ -47,7 +47,7 @@ SETTINGS = {
 def drafts_after(llm, drafts_seen, ids, images=()):
     """DSpark's output when the last of `ids` has just been sampled."""
     params = greedy(1, logit_bias={ids[-1]: 100})
-    llm._finish(llm._requests.for_reply(ids[:-1], params, "the prompt", images))
+    llm._finish(llm._requests.process(ids[:-1], params, "the prompt", images))
     return drafts_seen[-1][2]
 
 
@@ -79,7 +79,7 @@ def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, 
     monkeypatch.setattr(program, "calls", calls)
     monkeypatch.setattr(program, "run", executables.run_calls)
     module = flashjax.load(TINY, dtype="float32")
-    context = WholeContext(module.numerics.backend, False, 5)
+    context = DenseContext(module.execution.backend, False, 5)
     for index, position in enumerate(wanted["dspark.positions"]):
         carries.clear()
         drafts_after(llm, drafts_seen, CASES["odd"]["input_ids"][: position + 2])
@@ -88,7 +88,7 @@ def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, 
             name = f"dspark.mtp.{stage}"
             assert_close(attended.output, wanted[f"{name}.attn_out"][index])
             assert_close(fed.output, wanted[f"{name}.ffn_out"][index])
-            assert_close(final.stream, wanted[f"{name}.stream"][index])
+            assert_close(final.residual, wanted[f"{name}.stream"][index])
             chosen, _ = block.ffn.gate.route(mixed.input, context)
             np.testing.assert_array_equal(np.sort(chosen), wanted[f"{name}.router_indices"][index])
 
@@ -263,7 +263,7 @@ def test_the_lookup_finds_the_latest_longest_match():
             if tokens[end - length : end] == tokens[-length:]
         )
         wanted = (tokens[next(ends, len(tokens)) :] * 3)[:3]
-        assert list(look_up(Request(tokens, SamplingParams(), 99), 3).tokens) == wanted
+        assert list(propose_ngram(Request(tokens, SamplingParams(), 99), 3).tokens) == wanted
 
 
 @pytest.mark.parametrize(
@@ -277,8 +277,8 @@ def test_adaptive_verification_keeps_the_drafts_that_pay(seconds_a_row, kept):
         times.record(rows, 1 + seconds_a_row * rows)
     requests = [Request([0], SamplingParams(), 99) for _ in range(2)]
     for request, chance in zip(requests, [0.9, 0.3], strict=True):
-        request.advance(1, Outcome([0], drafts=Drafts([0] * 5, [chance] * 5)))
-    Speculation(Limits(99, 2, 16, 0, 8, 99, num_drafts=5), None, times).plan(requests)
+        request.advance(1, RunnerOutput([0], drafts=DraftTokens([0] * 5, [chance] * 5)))
+    DraftPlanner(SchedulerConfig(99, 2, 16, 0, 8, 99, num_drafts=5), None, times).plan(requests)
     assert [len(request.drafts.tokens) for request in requests] == kept
 
 

@@ -4,7 +4,7 @@ import pytest
 from conformance import CASES, SMALL_ENGINE, TEXT_CASES, TINY, greedy, prompt_of
 
 import flashjax
-from flashjax.engine.request import Outcome
+from flashjax.engine.request import RunnerOutput
 from flashjax.inputs.tokenizer import read_tokenizer
 
 pytest.importorskip("deepseek_recipe")
@@ -36,7 +36,7 @@ def reply_with(llm, monkeypatch):
 
     def script(text):
         tokens = iter([*TOKENIZER.encode(text).ids, 1])
-        monkeypatch.setattr(llm._engine.runner, "run", lambda *_: [Outcome([next(tokens)])])
+        monkeypatch.setattr(llm._engine.runner, "run", lambda *_: [RunnerOutput([next(tokens)])])
         monkeypatch.setattr("flashjax.engine.input_processor.grammar_for", lambda *_: None)
         # The tiny vocabulary spells the tools' prompt in more tokens than this engine holds.
         monkeypatch.setattr(llm._template, "_encode", lambda *_: [0])

@@ -66,7 +66,7 @@ def test_patches_tower_and_aligner(llm):
         assert [span.start, *span.grid] == wanted[f"{name}.grid"].tolist()
         count = len(span.patches())
         np.testing.assert_array_equal(span.patches(), wanted[f"{name}.patches"].reshape(count, -1))
-        features = model.vision(encoder.patches(span), model.numerics.backend)
+        features = model.vision(encoder.patches(span), model.execution.backend)
         assert_close(features[:count], wanted[f"{name}.vit_out"])
         cells = np.flatnonzero(wanted["token_types"][span.start : span.end] == 1)
         assert_close(np.asarray(encoder.encode(span))[cells], wanted[f"{name}.aligner_out"])

@@ -24,7 +24,7 @@ from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import build, library
-from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, Packed
+from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, QuantizedArray
 from pallas_kernels.hyper_connection import cpp as hyper
 from pallas_kernels.hyper_connection import reference as plain_hyper
 from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights
@@ -32,17 +32,17 @@ from pallas_kernels.indexer import cpp as indexer
 from pallas_kernels.indexer import reference as plain_indexer
 from pallas_kernels.indexer.types import PagedKeys, Queries
 from pallas_kernels.matmul import cpp as dense
-from pallas_kernels.matmul import dense_product
+from pallas_kernels.matmul import matmul
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("c++") or jax.default_backend() != "cpu", reason="needs a CPU and a compiler"
 )
 XLA, PORTABLE = Backend("xla", "cpu"), Backend("cpp", "cpu", "portable")
-product = jax.jit(dense_product, static_argnums=2)
+jit_matmul = jax.jit(matmul, static_argnums=2)
 experts = jax.jit(routed_experts, static_argnums=(4, 5))
 attend = jax.jit(sparse_attention, static_argnums=5)
 score = jax.jit(indexer.score, static_argnums=(3, 4, 5))
@@ -70,7 +70,7 @@ def test_every_code_is_read_exactly(cpp, tokens):
     scales = np.kron(2.0 ** (scale - 127.0), np.ones((32, 32)))
     wanted = (codes.view(ml_dtypes.float8_e4m3fn).astype(float) * scales).T[:tokens]
     x = np.eye(tokens, width, dtype=np.float32)[:, None]
-    np.testing.assert_array_equal(product(x, Packed(codes, scale), cpp), wanted)
+    np.testing.assert_array_equal(jit_matmul(x, QuantizedArray(codes, scale), cpp), wanted)
 
 
 @pytest.mark.parametrize(("out", "inner", "groups"), [(1, 96, 1), (453, 1184, 1), (480, 1120, 3)])
@@ -81,14 +81,16 @@ def test_products_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, gro
     if kind == "fp8":
         scale = rng.integers(120, 128, (-(-out // 32), inner // 32), np.uint8)
         values = weight.astype(float) * np.kron(2.0 ** (scale - 127.0), np.ones((32, 32)))[:out]
-        weight = Packed(weight.view(np.uint8), scale)
+        weight = QuantizedArray(weight.view(np.uint8), scale)
     for count in *range(15), 61, 110:
         x = np.zeros((110, groups, inner), np.float32)
         x[rng.permutation(110)[:count]] = rng.standard_normal((count, groups, inner))
         inputs = as_multiplied(x, cpp) if out > 1 and kind != "float32" else x
         wanted = inputs.swapaxes(0, 1) @ values.astype(float).reshape(groups, -1, inner).mT
         wanted = wanted.swapaxes(0, 1).reshape(110, -1)
-        np.testing.assert_allclose(product(x, weight, cpp), wanted, atol=1e-5 * abs(wanted).max())
+        np.testing.assert_allclose(
+            jit_matmul(x, weight, cpp), wanted, atol=1e-5 * abs(wanted).max()
+        )
 
 
 @functools.cache
@@ -101,17 +103,20 @@ def large_experts():
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_experts_that_are_large_enough_to_round(cpp, tokens):
     rng, (packed, (gate, up, down)) = np.random.default_rng(1), large_experts()
-    x, gates = rng.standard_normal((tokens, 1056), np.float32), rng.random((tokens, 2), np.float32)
-    chosen = rng.choice(4, (tokens, 2), p=[0.6, 0.25, 0.1, 0.05]).astype(np.int32)
+    x, topk_weights = (
+        rng.standard_normal((tokens, 1056), np.float32),
+        rng.random((tokens, 2), np.float32),
+    )
+    topk_ids = rng.choice(4, (tokens, 2), p=[0.6, 0.25, 0.1, 0.05]).astype(np.int32)
     wanted = np.zeros(x.shape)
-    for (token, choice), expert in np.ndenumerate(chosen):
+    for (token, choice), expert in np.ndenumerate(topk_ids):
         row = as_multiplied(x[token], cpp)
         a, b = np.minimum(gate[expert] @ row, 2.5), (up[expert] @ row).clip(-2.5, 2.5)
-        inner = a / (1 + np.exp(-a)) * b * gates[token, choice]
+        inner = a / (1 + np.exp(-a)) * b * topk_weights[token, choice]
         wanted[token] += down[expert] @ as_multiplied(inner, cpp)
     # An inner value that lies on a tie may round either way.
     tolerance = 1e-3 if cpp.target == library.ROUNDING else 1e-5
-    actual = experts(x, chosen, gates, ExpertWeights(*packed), 2.5, cpp)
+    actual = experts(x, topk_ids, topk_weights, ExpertWeights(*packed), 2.5, cpp)
     assert relative_error(actual, wanted) < tolerance
 
 
@@ -123,8 +128,8 @@ def test_experts_in_strips_of_every_height(cpp, width, hidden):
     a, b = gate @ x[0], up @ x[0]
     each = np.einsum("ehw,ew->eh", down, a / (1 + np.exp(-a)) * b)
     for used in range(1, 8):
-        chosen = np.where(np.arange(7) < used, np.arange(7), -1)[None]
-        actual = experts(x, chosen, np.ones((1, 7), np.float32), ExpertWeights(*packed), 1e9, cpp)
+        topk_ids = np.where(np.arange(7) < used, np.arange(7), -1)[None]
+        actual = experts(x, topk_ids, np.ones((1, 7), np.float32), ExpertWeights(*packed), 1e9, cpp)
         assert relative_error(actual[0], each[:used].sum(0)) < 1e-5
 
 
@@ -149,10 +154,10 @@ def attention_case():
     recent[3] = selected[3] = -1
     rings, own = (jax.jit(FP8_ROWS.quantize)(normal(*rows, width)) for rows in [(2, 40), (tokens,)])
     groups = Groups(jax.jit(FP4_16.quantize)(normal(8, 16, width)), selected)
-    turn = Turn(np.cos(angles := normal(tokens, 12)), np.sin(angles))
+    rope = RopeCosSin(np.cos(angles := normal(tokens, 12)), np.sin(angles))
     return (
-        Deferred.of(3 * normal(tokens, heads, width)),
-        turn,
+        SplitKPartials.of(3 * normal(tokens, heads, width)),
+        rope,
         Window(rings, own, recent),
         groups,
         normal(heads),
@@ -197,14 +202,16 @@ def test_hyper_connection_and_its_derivative(cpp, tokens, copies, rounds):
     @functools.partial(jax.jit, static_argnums=(3, 4))
     def run(*operands):
         return (
-            plain_hyper.connect(*operands[:4]) if operands[4] == XLA else hyper.connect(*operands)
+            plain_hyper.mix_residual(*operands[:4])
+            if operands[4] == XLA
+            else hyper.mix_residual(*operands)
         )
 
     jax.tree.map(
         functools.partial(assert_close, tolerance=1e-5), run(*operands, cpp), run(*operands, XLA)
     )
     if cpp == PORTABLE and tokens == 1:
-        slope = jax.grad(lambda stream, backend: run(stream, *operands[1:], backend)[0].sum())
+        slope = jax.grad(lambda residual, backend: run(residual, *operands[1:], backend)[0].sum())
         assert_close(slope(operands[0], cpp), slope(operands[0], XLA))
 
 
@@ -215,10 +222,14 @@ def refused(cause, function, *operands):
 
 def test_wrong_shapes_and_ids_are_refused():
     x, codes = np.ones((2, 1, 64), np.float32), np.zeros((64, 64), np.uint8)
-    refused("scales do not match", product, x, Packed(codes, codes[:1, :2]), PORTABLE)
-    refused("not as wide", dense.product, x[..., :32], Packed(codes, codes[:2, :2]), PORTABLE)
-    refused("wrong type", product, x, Packed(codes.view(np.int8), codes[:2, :2]), PORTABLE)
-    refused("lacks the instructions", product, x, x[:, 0], Backend("cpp", "cpu", "sve"))
+    refused("scales do not match", jit_matmul, x, QuantizedArray(codes, codes[:1, :2]), PORTABLE)
+    refused(
+        "not as wide", dense.matmul, x[..., :32], QuantizedArray(codes, codes[:2, :2]), PORTABLE
+    )
+    refused(
+        "wrong type", jit_matmul, x, QuantizedArray(codes.view(np.int8), codes[:2, :2]), PORTABLE
+    )
+    refused("lacks the instructions", jit_matmul, x, x[:, 0], Backend("cpp", "cpu", "sve"))
 
     (gate, up, down), one = large_experts()[0], np.ones((1, 1), np.float32)
 
@@ -235,13 +246,13 @@ def test_wrong_shapes_and_ids_are_refused():
             "outside the mapped files", route, 0, MappedExperts(files, places + shift, 32, True)
         )
 
-    queries, turn, window, groups, sink = attention_case()
+    queries, rope, window, groups, sink = attention_case()
     for wrong in [
         (window._replace(ids=window.ids * 0 + 85), groups),
         (window, groups._replace(ids=groups.ids * 0 + 128)),
     ]:
-        refused("row of the cache is out of range", attend, queries, turn, *wrong, sink, PORTABLE)
-    refused("do not match the queries", attend, queries, turn, window, groups, sink[1:], PORTABLE)
+        refused("row of the cache is out of range", attend, queries, rope, *wrong, sink, PORTABLE)
+    refused("do not match the queries", attend, queries, rope, window, groups, sink[1:], PORTABLE)
 
     (queries, keys, *rest), _ = indexer_case(True)
     for cause, wrong in [
@@ -255,12 +266,12 @@ def test_wrong_shapes_and_ids_are_refused():
 
 def test_wide_ids_and_float16_weights():
     with jax.enable_x64():
-        queries, turn, window, groups, sink = attention_case()
+        queries, rope, window, groups, sink = attention_case()
         wide = window._replace(ids=window.ids.astype(np.int64))
-        actual = attend(queries, turn, wide, groups, sink, PORTABLE)
+        actual = attend(queries, rope, wide, groups, sink, PORTABLE)
     assert_close(actual, attend(*attention_case(), XLA), 2e-5)
     x = np.ones((1, 1, 32), np.float32)
-    assert product(x, np.ones((2, 32), np.float16), PORTABLE).tolist() == [[32, 32]]
+    assert jit_matmul(x, np.ones((2, 32), np.float16), PORTABLE).tolist() == [[32, 32]]
 
 
 def test_only_the_default_types_may_round():

@@ -23,25 +23,25 @@ from flashjax.checkpoint.weights import EngramTable
 from flashjax.checkpoint.writer import encode_header
 from flashjax.config import RELEASE
 from flashjax.engine.runner import kv_copy
-from flashjax.engine.runner.executables import Forward
+from flashjax.engine.runner.executables import ForwardExecutables
 from flashjax.engine.runner.input_batch import BatchBuilder
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.model.engram import traced_row_ids
-from flashjax.model.paged_context import LayerCache, PagedContext, Tokens
+from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.rope import Rope
-from flashjax.model.transformer import Numerics, Transformer
+from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.planning.memory import addressable_pages
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import FP4_16, Packed
+from pallas_kernels.formats import FP4_16, QuantizedArray
 from pallas_kernels.indexer.types import Selector
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights
-from pallas_kernels.norm_rope_store.types import Rows
+from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.pallas_triton.launch import check_addressable
-from pallas_kernels.rope import Turn
-from pallas_kernels.split_k import Deferred
-from sharding.mesh import ONE_DEVICE, Everywhere
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
+from sharding.mesh import ONE_DEVICE, Replicated
 
 MILLION = RELEASE.max_position_embeddings
 
@@ -170,8 +170,8 @@ def test_the_last_engram_row_of_a_sparse_file(tmp_path):
 
 
 def abstract_step(backend, tokens, pages, fused):
-    model = Transformer(RELEASE, Numerics("bfloat16", True, backend))
-    forward = Forward(model, 64, fused)
+    model = Transformer(RELEASE, ExecutionConfig("bfloat16", True, backend))
+    forward = ForwardExecutables(model, 64, fused)
     cache = CacheLayout(RELEASE, True, 64, pages, 256, MILLION, drafts=True).abstract()
     batch = BatchBuilder(RELEASE, 64, None, {}).build([], tokens, decoder=False)
     _, carry = jax.eval_shape(forward._embed, forward._embedding, cache.page_table, batch.tokens)
@@ -200,8 +200,8 @@ def test_moving_state_copies_neither_a_pool_nor_a_ring():
     layout = CacheLayout(RELEASE, True, 64, 2**20, 256, MILLION, drafts=True)
     assert layout.bytes_per_window == 43 * 128 * 528 + 3 * 2 * 512 * 4
     cache, ids, place = layout.abstract(), np.zeros(64, np.int32), np.zeros(2, np.int32)
-    pages = Everywhere(np.zeros((64, layout.bytes_per_page), np.uint8))
-    window = Everywhere(np.zeros(layout.bytes_per_window, np.uint8))
+    pages = Replicated(np.zeros((64, layout.bytes_per_page), np.uint8))
+    window = Replicated(np.zeros(layout.bytes_per_window, np.uint8))
     rings = cache.open_groups, cache.windows
     for lowered in (
         kv_copy._read_pages.compiled(ONE_DEVICE).lower(cache.pages, ids),
@@ -215,7 +215,7 @@ def test_moving_state_copies_neither_a_pool_nor_a_ring():
 
 
 def test_a_kernel_refuses_an_operand_that_would_overflow():
-    stack = Packed(*(jax.ShapeDtypeStruct((384, 2304, n), jnp.uint8) for n in (2560, 160)))
+    stack = QuantizedArray(*(jax.ShapeDtypeStruct((384, 2304, n), jnp.uint8) for n in (2560, 160)))
     x, choices = jnp.zeros((1, 5120)), jnp.zeros((1, 6), jnp.int32)
     with pytest.raises(ValueError, match="overflows 32-bit offsets"):
         jax.eval_shape(
@@ -256,7 +256,7 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
     )
     assert min(pool.index_keys.data.nbytes, pool.kv.data.nbytes) > 2**31
     position, zeros = np.arange(64, dtype=np.int32), np.zeros(64, np.int32)
-    tokens = Tokens(
+    tokens = TokenMetadata(
         *jnp.array([zeros, position, zeros, zeros + pages - 1, zeros, zeros + 64, zeros, zeros])
     )
     kv = np.random.default_rng(0).standard_normal((64, 128), np.float32)
@@ -265,19 +265,26 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
     def step(pool):
         cache = LayerCache(jnp.full((1, 1), pages - 1), pool, window)
         context = PagedContext(backend, tokens, cache)
-        context.write_groups(Rows(Deferred.of(kv)), Rows(Deferred.of(keys)), 1)
+        context.write_groups(
+            NormRopeInput(SplitKPartials.of(kv)), NormRopeInput(SplitKPartials.of(keys)), 1
+        )
         # Token t asks for the key of group t // 2, and then attends to that group alone.
-        chosen = context.select(
+        topk_ids = context.select(
             keys[position // 2, None], jnp.ones((64, 1)), None, Selector(1, 8), 1
         )
-        queries, turn = (
-            Deferred.of(1e3 * kv[position // 2, None]),
-            Turn(kv[:, :1] ** 0, 0 * kv[:, :1]),
+        queries, rope = (
+            SplitKPartials.of(1e3 * kv[position // 2, None]),
+            RopeCosSin(kv[:, :1] ** 0, 0 * kv[:, :1]),
         )
         read = context.attend(
-            queries, turn, Rows(Deferred.of(0 * kv)), chosen.groups, jnp.zeros(1), 128
+            queries,
+            rope,
+            NormRopeInput(SplitKPartials.of(0 * kv)),
+            topk_ids.groups,
+            jnp.zeros(1),
+            128,
         )
-        return context.cache.pages, chosen.groups, read
+        return context.cache.pages, topk_ids.groups, read
 
     pool, groups, read = jax.jit(step, donate_argnums=0)(pool)
     np.testing.assert_array_equal(pool.kv.data[-1], FP4_16.quantize(kv).data)
@@ -295,17 +302,19 @@ def test_expert_383_of_a_stack_over_2_gib(backend):
     )
     if backend == Backend("pallas", "cpu"):
         pytest.skip("the interpreter copies its operands for each program")
-    last = Packed(
+    last = QuantizedArray(
         rng.integers(0, 2**32, (1, width, hidden // 8), np.uint32),
         rng.integers(118, 121, (1, width, hidden // 32), np.uint8),
     )
-    x, gates = rng.standard_normal((1, hidden), np.float32), np.ones((1, 1), np.float32)
+    x, topk_weights = rng.standard_normal((1, hidden), np.float32), np.ones((1, 1), np.float32)
 
     @jax.jit
     def run(stack, expert):
         down = jax.tree.map(lambda a: a.reshape(len(a), hidden, -1), stack)
         weights = ExpertWeights(stack, stack, down)
-        return routed_experts(jnp.array(x), jnp.full((1, 1), expert), gates, weights, 10, backend)
+        return routed_experts(
+            jnp.array(x), jnp.full((1, 1), expert), topk_weights, weights, 10, backend
+        )
 
     stack = jax.tree.map(lambda a: jnp.pad(a, ((383, 0), (0, 0), (0, 0))), last)
     assert stack.data.nbytes > 2**31

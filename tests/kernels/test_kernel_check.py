@@ -15,7 +15,7 @@ from flashjax.config import RELEASE
 from flashjax.engine import loader
 from flashjax.kernel_check import compare, startup
 from flashjax.kernel_check.cases import OPERATIONS as CASE_MAKERS
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.options import Options
 from flashjax.runtime import compile_cache, device
 from pallas_kernels.backend import Backend
@@ -23,7 +23,7 @@ from pallas_kernels.router import pallas_triton as router
 from pallas_kernels.table import OPERATIONS
 
 CONFIG, PALLAS = read_config(TINY / "config.json"), Backend("pallas", "cpu")
-NUMERICS = Numerics(backend=PALLAS)
+EXECUTION = ExecutionConfig(backend=PALLAS)
 
 
 @pytest.fixture(autouse=True)
@@ -42,14 +42,14 @@ def only_the_router(monkeypatch):
 
 def break_the_router(monkeypatch):
     def route(*given, right=router.route):
-        chosen, gates = right(*given)
-        return chosen, gates[:, ::-1]
+        topk_ids, topk_weights = right(*given)
+        return topk_ids, topk_weights[:, ::-1]
 
     monkeypatch.setattr(router, "route", route)
 
 
 def checked(config=CONFIG, **options):
-    return startup.with_checked_kernels(config, NUMERICS, Options(**options)).backend
+    return startup.with_checked_kernels(config, EXECUTION, Options(**options)).backend
 
 
 @pytest.mark.slow
@@ -69,7 +69,7 @@ def test_a_wrong_kernel_is_caught_named_and_replaced(monkeypatch, caplog):
 def test_kernels_and_references_work_together(monkeypatch, replaced):
     backend = dataclasses.replace(PALLAS, replaced=replaced)
     monkeypatch.setattr(device, "start_jax", lambda _: backend)
-    monkeypatch.setattr(loader, "with_checked_kernels", lambda _, numerics, __: numerics)
+    monkeypatch.setattr(loader, "with_checked_kernels", lambda _, execution, __: execution)
     logits = LLM(TINY, **SMALL_ENGINE | FEW_SIZES).logits(CASES["long"]["input_ids"][:96])
     assert_close(logits, expected("exact/long")["logits"][:96])
 
@@ -102,7 +102,7 @@ def test_a_kernel_that_cannot_compile_is_replaced_and_the_verdict_is_kept(monkey
 
 def test_format_1_is_read(monkeypatch, folder, caplog):
     folder.mkdir()
-    shutil.copy(DATA / "kernel-checks-format-1.json", startup._file_for(CONFIG, NUMERICS))
+    shutil.copy(DATA / "kernel-checks-format-1.json", startup._file_for(CONFIG, EXECUTION))
     monkeypatch.setattr(startup, "compare", lambda *_: pytest.fail("it was checked again"))
     assert checked().replaced == ("attention",)
     assert "attention, batch 2048: relative error 1.0e+00" in caplog.text
@@ -141,5 +141,7 @@ def test_a_kernel_that_fails_on_another_host_is_replaced_here(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_each_kernel_passes_at_the_releases_widths(operation):
-    numerics = Numerics("bfloat16", True, device.start_jax(Options()))
-    assert [each for each in compare.compare(operation, RELEASE, numerics) if not each.passed] == []
+    execution = ExecutionConfig("bfloat16", True, device.start_jax(Options()))
+    assert [
+        each for each in compare.compare(operation, RELEASE, execution) if not each.passed
+    ] == []

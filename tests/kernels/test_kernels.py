@@ -10,9 +10,9 @@ import pytest
 
 from pallas_kernels import indexer as selecting
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed
+from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries
-from pallas_kernels.matmul import dense_product
+from pallas_kernels.matmul import matmul
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.sort import sort_into_tiles
 from pallas_kernels.moe.types import ExpertWeights
@@ -26,7 +26,7 @@ def random_mxfp4(rng, shape, exponent):
     codes = rng.integers(0, 16, shape, np.uint8)
     scale = rng.integers(exponent + 126, exponent + 129, (*shape[:-1], shape[-1] // 32), np.uint8)
     data = (codes[..., ::2] | codes[..., 1::2] << 4).view(np.uint32)
-    return Packed(data, scale), E2M1[codes] * 2.0 ** (scale.repeat(32, -1) - 127.0)
+    return QuantizedArray(data, scale), E2M1[codes] * 2.0 ** (scale.repeat(32, -1) - 127.0)
 
 
 def relative_error(actual, wanted):
@@ -44,14 +44,14 @@ def test_dense_product(tokens, kind, groups, backend):
         scale = rng.integers(120, 128, (out // 32, inner // 32), np.uint8)
         elements = weight.astype(ml_dtypes.float8_e4m3fn)
         values = elements.astype(float) * np.kron(2.0 ** (scale - 127.0), np.ones((32, 32)))
-        weight = Packed(elements.view(np.uint8), scale)
+        weight = QuantizedArray(elements.view(np.uint8), scale)
     x = rng.standard_normal((tokens, groups, inner), np.float32)
     wanted = np.einsum("tgi,goi->tgo", x, values.reshape(groups, -1, inner)).reshape(tokens, -1)
-    actual = jax.jit(functools.partial(dense_product, backend=backend))(x, weight)
+    actual = jax.jit(functools.partial(matmul, backend=backend))(x, weight)
     assert relative_error(actual, wanted) < 1e-5
 
     # XLA's form for a GPU. On a CPU, `scaled_dot` is JAX's own expansion of it.
-    as_on_gpu = jax.jit(dense_product, static_argnums=2)
+    as_on_gpu = jax.jit(matmul, static_argnums=2)
     actual = as_on_gpu(jnp.asarray(x, jnp.bfloat16), weight, Backend("xla", "gpu"))
     assert relative_error(actual, wanted) < 1e-2
 
@@ -72,36 +72,41 @@ def test_routed_experts(backend, tokens, hidden, width, dtype, tolerance):
     shapes = [(experts, width, hidden)] * 2 + [(experts, hidden, width)]
     packed, (gate, up, down) = zip(*(random_mxfp4(rng, shape, -5) for shape in shapes), strict=True)
     x = jnp.asarray(rng.standard_normal((tokens, hidden)), dtype)
-    gates = rng.random((tokens, 3), np.float32)
+    topk_weights = rng.random((tokens, 3), np.float32)
     run = jax.jit(functools.partial(routed_experts, limit=limit, backend=backend))
 
     spread = np.argsort(rng.random((tokens, experts)), 1)[:, :3].astype(np.int32)
     crowded = np.full_like(spread, experts - 1)
     with_padding = np.where(np.arange(tokens)[:, None] % 3 == 1, -1, spread)
-    for chosen in spread, crowded, with_padding:
+    for topk_ids in spread, crowded, with_padding:
         wanted = np.zeros((tokens, hidden))
-        for (token, choice), expert in np.ndenumerate(chosen):
+        for (token, choice), expert in np.ndenumerate(topk_ids):
             if expert >= 0:
                 row = np.asarray(x, float)[token]
                 a, b = np.minimum(gate[expert] @ row, limit), up[expert] @ row
                 inner = a / (1 + np.exp(-a)) * b.clip(-limit, limit)
-                wanted[token] += gates[token, choice] * down[expert] @ inner
-        assert relative_error(run(x, chosen, gates, ExpertWeights(*packed)), wanted) < tolerance
-    assert not run(x, np.full_like(spread, -1), gates, ExpertWeights(*packed)).any()
+                wanted[token] += topk_weights[token, choice] * down[expert] @ inner
+        assert (
+            relative_error(run(x, topk_ids, topk_weights, ExpertWeights(*packed)), wanted)
+            < tolerance
+        )
+    assert not run(x, np.full_like(spread, -1), topk_weights, ExpertWeights(*packed)).any()
 
 
 def test_every_pair_gets_a_row_of_its_own_in_a_tile_of_its_expert():
     rng, experts, tile_rows = np.random.default_rng(0), 7, 4
     sort = jax.jit(sort_into_tiles, static_argnums=(1, 2))
     for _ in range(200):
-        chosen = rng.choice(np.arange(-1, experts), (13, 2), p=rng.dirichlet([0.4] * (experts + 1)))
-        tiles = jax.device_get(sort(chosen, experts, tile_rows))
-        token, choice = np.nonzero(chosen >= 0)
+        topk_ids = rng.choice(
+            np.arange(-1, experts), (13, 2), p=rng.dirichlet([0.4] * (experts + 1))
+        )
+        tiles = jax.device_get(sort(topk_ids, experts, tile_rows))
+        token, choice = np.nonzero(topk_ids >= 0)
         rows = tiles.row[token, choice]
         assert len(set(rows)) == len(rows)
-        assert (tiles.row[chosen < 0] == -1).all()
+        assert (tiles.row[topk_ids < 0] == -1).all()
         assert (tiles.token[rows] == token).all()
-        assert (tiles.expert[rows // tile_rows] == chosen[token, choice]).all()
+        assert (tiles.expert[rows // tile_rows] == topk_ids[token, choice]).all()
         assert set(rows // tile_rows) == set(range(tiles.used))
         assert tiles.expert.max() < experts
 

@@ -10,14 +10,14 @@ import pytest
 
 from flashjax.config import RELEASE
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import Packed
+from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.pallas_triton.configs import CORES
 
 pytestmark = pytest.mark.slow
-PRODUCTS = {"fp8_product", "experts_swiglu", "experts_down"}
-MULTIPLYING = PRODUCTS | {"attention", "hyper_products", "indexer_scan", "indexer_candidates"}
+MATMULS = {"fp8_product", "experts_swiglu", "experts_down"}
+MULTIPLYING = MATMULS | {"attention", "hyper_products", "indexer_scan", "indexer_candidates"}
 OTHERS = {"seam", "rows", "router", "top_k"}
 
 
@@ -36,7 +36,7 @@ def test_every_kernel_of_a_step(target, tensor, tokens):
         assert row["fits"], row
         assert row["spill_bytes"] == 0, row
         assert bool(row["matrix_instructions"]) == (row["op"] in MULTIPLYING), row
-        if row["op"] in PRODUCTS:
+        if row["op"] in MATMULS:
             assert row["weight_load_bytes"] == 16, row
             assert row["programs"] >= CORES[target], row
 
@@ -47,7 +47,9 @@ def test_the_experts_with_the_most_parts_to_add():
 
     array, backend = jax.ShapeDtypeStruct, Backend("pallas", "gpu", "mi300x")
     gate, down = (
-        Packed(array((384, out, inner // 8), "uint32"), array((384, out, inner // 32), "uint8"))
+        QuantizedArray(
+            array((384, out, inner // 8), "uint32"), array((384, out, inner // 32), "uint8")
+        )
         for out, inner in [(288, 5120), (5120, 288)]
     )
     _, call = aot.triton_calls(

@@ -15,21 +15,21 @@ from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, quantize_tiles
-from pallas_kernels.hyper_connection import seam
+from pallas_kernels.hyper_connection import hyper_connection
 from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights
 from pallas_kernels.indexer.top_k import top_k
-from pallas_kernels.matmul import dense_products
+from pallas_kernels.matmul import matmuls
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store import store_rows
-from pallas_kernels.norm_rope_store.types import Norm, Rows
+from pallas_kernels.norm_rope_store.types import Norm, NormRopeInput
 from pallas_kernels.pallas_triton import indexing
-from pallas_kernels.pallas_triton.configs import Site, Tile
+from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.rope import Turn
+from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
-from pallas_kernels.split_k import Deferred
+from pallas_kernels.split_k import SplitKPartials
 
 pytestmark = pytest.mark.usefixtures("checked_accesses")
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
@@ -59,13 +59,13 @@ def assert_agree(actual, wanted, dtype):
 
 
 def turn_of(angles):
-    return Turn(np.cos(angles), np.sin(angles))
+    return RopeCosSin(np.cos(angles), np.sin(angles))
 
 
 def test_an_access_out_of_range_is_caught_unless_it_is_masked(checked_accesses):
     def kernel(x, out, end):
-        lanes = indexing.stretch(1, 4, end)
-        indexing.write(out, indexing.every(4), value=indexing.read(x, lanes))
+        lanes = indexing.block_range(1, 4, end)
+        indexing.write(out, indexing.full_range(4), value=indexing.read(x, lanes))
 
     def run(end):
         out = jax.ShapeDtypeStruct((4,), jnp.float32)
@@ -98,12 +98,12 @@ def test_fp8_products_in_a_chain(pallas, normal, tokens, dtype):
     weights = [jax.jit(quantize_tiles)(normal(shape) / shape[1] ** 0.5) for shape in shapes]
 
     def chain(x, weights, backend):
-        gate, up = dense_products(Deferred.of(x), weights[:2], backend, jnp.float32)
-        (down,) = dense_products(
-            Deferred(gate.parts, dtype, up.parts, 1.5), weights[2:3], backend, dtype
+        gate, up = matmuls(SplitKPartials.of(x), weights[:2], backend, jnp.float32)
+        (down,) = matmuls(
+            SplitKPartials(gate.parts, dtype, up.parts, 1.5), weights[2:3], backend, dtype
         )
         assert len(gate.parts) > 1 or backend.kernels == "xla"
-        return dense_products(down, weights[3:], backend, jnp.float32)[0].value()
+        return matmuls(down, weights[3:], backend, jnp.float32)[0].value()
 
     x = jnp.asarray(normal((tokens, 608)), dtype)
     assert_agree(*both(chain, pallas, x, weights), dtype)
@@ -137,7 +137,7 @@ def test_attention(backend, normal, tokens, heads, width, dtype, packed):
         rings, own, pool = jax.jit(
             lambda: (FP8_ROWS.quantize(rings), FP8_ROWS.quantize(own), FP4_16.quantize(pool))
         )()
-    queries = Deferred(normal((2, tokens, heads, width)), dtype)
+    queries = SplitKPartials(normal((2, tokens, heads, width)), dtype)
     operands = turn_of(normal((tokens, 12))), Window(rings, own, recent), Groups(pool, selected)
     assert_agree(*both(sparse_attention, backend, queries, *operands, normal(heads)), dtype)
 
@@ -146,15 +146,20 @@ def test_attention(backend, normal, tokens, heads, width, dtype, packed):
     ("tokens", "copies", "hidden", "dtype"), [(2, 4, 1056, "bfloat16"), (19, 3, 96, "float32")]
 )
 @pytest.mark.slow_if(backend="pallas", dtype="bfloat16")
-def test_seam(backend, normal, tokens, copies, hidden, dtype):
+def test_hyper_connection(backend, normal, tokens, copies, hidden, dtype):
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, 5)
     weights = HyperWeights(normal((mixes, copies * hidden)) / hidden**0.5, normal(mixes), normal(3))
 
-    def run(stream, output, weights, norm, backend):
-        return seam(stream, output, weights, settings, norm, np.arange(tokens) != 1, backend)
+    def run(residual, output, weights, norm, backend):
+        return hyper_connection(
+            residual, output, weights, settings, norm, np.arange(tokens) != 1, backend
+        )
 
-    stream, norm = jnp.asarray(normal((tokens, copies, hidden)), dtype), Norm(normal(hidden), 1e-6)
-    actual, wanted = both(run, backend, stream, normal((tokens, hidden)), weights, norm)
+    residual, norm = (
+        jnp.asarray(normal((tokens, copies, hidden)), dtype),
+        Norm(normal(hidden), 1e-6),
+    )
+    actual, wanted = both(run, backend, residual, normal((tokens, hidden)), weights, norm)
     assert_agree(actual, wanted, dtype)
     assert_agree(actual.pre, wanted.pre, "float32")  # `fn` keeps every bit in either type.
     assert not actual.input[1].any()
@@ -167,13 +172,15 @@ def test_rows_are_stored_bit_for_bit(pallas, normal, row_format):
     table = jax.jit(row_format.quantize)(normal((3, 5, 96)))
     ids = np.array([14, -1, 0, 3, 4, 5, -1, 9, 1], np.int32)
     store = functools.partial(store_rows, row_format=row_format, table=table, ids=ids)
-    jax.tree.map(np.testing.assert_array_equal, *both(store, pallas, Rows(Deferred.of(x))))
+    jax.tree.map(
+        np.testing.assert_array_equal, *both(store, pallas, NormRopeInput(SplitKPartials.of(x)))
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_rows_are_summed_normalised_and_turned(pallas, normal, dtype):
-    rows = Rows(
-        Deferred(normal((7, 3, 96)), dtype), Norm(normal(96), 1e-6), turn_of(normal((3, 12)))
+    rows = NormRopeInput(
+        SplitKPartials(normal((7, 3, 96)), dtype), Norm(normal(96), 1e-6), turn_of(normal((3, 12)))
     )
     table, ids = jnp.array(normal((2, 2, 96))), np.array([3, -1, 0], np.int32)
     store = functools.partial(store_rows, row_format=FP8_ROWS, table=table, ids=ids)
@@ -185,16 +192,16 @@ def test_router(pallas, normal):
     logits[2], logits[3, 7] = -200, 200
     flags = np.arange(6) == 4, np.arange(6) != 5
     routing = Routing(logits, np.zeros(24, np.float32), 8 * np.round(normal(24)), *flags)
-    choose = functools.partial(route, active=5, factor=1.5)
-    (chosen, gates), (wanted, its_gates) = both(choose, pallas, routing)
-    np.testing.assert_array_equal(chosen, wanted)
-    np.testing.assert_allclose(gates, its_gates, atol=1e-6)
+    choose = functools.partial(route, top_k=5, factor=1.5)
+    (topk_ids, topk_weights), (wanted, its_gates) = both(choose, pallas, routing)
+    np.testing.assert_array_equal(topk_ids, wanted)
+    np.testing.assert_allclose(topk_weights, its_gates, atol=1e-6)
 
 
 def test_top_k_in_several_rounds(pallas, normal):
     scores, k = np.round(20 * normal((4, 1000))) + 0.0, 12
     scores[1, 5:], scores[2], scores[3, ::2] = -np.inf, -np.abs(scores[2]) - 1, np.inf
-    sites = (Site("top_k", 4, (count, k), "float32") for count in range(1001))
+    sites = (TuningKey("top_k", 4, (count, k), "float32") for count in range(1001))
     small = Backend("pallas", pallas.platform, tuned=tuple((s, Tile(inner=64)) for s in sites))
     values, columns = jax.jit(top_k, static_argnums=(1, 2))(scores, k, small)
     wanted = np.sort(np.argsort(-scores, kind="stable")[:, :k])

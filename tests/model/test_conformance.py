@@ -19,7 +19,7 @@ from flax import nnx
 import flashjax
 from flashjax.cache.layout import CacheLayout
 from flashjax.model import stages
-from flashjax.model.paged_context import LayerCache, PagedContext, Tokens
+from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 
 
 def rms(x):
@@ -125,7 +125,9 @@ def test_bfloat16_sublayer_by_sublayer(backend):
     module = flashjax.load(TINY, dtype="bfloat16")
     config, length = module.config, len(trace["input_ids"])
     position, zeros = np.arange(length, dtype=np.int32), np.zeros(length, np.int32)
-    tokens = Tokens(trace["input_ids"], position, zeros, zeros, zeros, zeros + length, zeros, zeros)
+    tokens = TokenMetadata(
+        trace["input_ids"], position, zeros, zeros, zeros, zeros + length, zeros, zeros
+    )
     layout = CacheLayout(config, True, block_size=64, num_pages=1, num_slots=1, max_model_len=64)
     cache = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), layout.abstract())
 
@@ -152,7 +154,7 @@ def test_bfloat16_sublayer_by_sublayer(backend):
             compressor = getattr(block, "compressor", None)
             carry, pages = choose(compressor, block.indexer, block.attn, x, carry, tokens, owned)
         owned = LayerCache(cache.page_table, pages, cache.windows[layer])
-        output = run(block.attn, (x, carry.groups), tokens, owned)
+        output = run(block.attn, (x, carry.topk_indices), tokens, owned)
         assert error(output, f"layers.{layer}.attn_out") < 0.10
         output = run(block.ffn, (trace[f"layers.{layer}.ffn_in"],), tokens, LayerCache())
         assert error(output, f"layers.{layer}.ffn_out") < 0.07

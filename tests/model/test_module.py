@@ -13,7 +13,7 @@ from flax import nnx
 import flashjax
 from flashjax import LLM, Completion, FlashjaxError
 from flashjax.checkpoint.safetensors_format import read_headers, shard_names
-from flashjax.engine.runner.executables import Forward
+from flashjax.engine.runner.executables import ForwardExecutables
 from pallas_kernels.formats import dequantize_tiles, quantize_tiles
 
 IDS = CASES["short"]["input_ids"]
@@ -109,7 +109,9 @@ def test_a_trace_of_a_chat_with_an_image(llm):
 
 def test_a_fused_engine_is_traced_stage_by_stage(llm, monkeypatch):
     wanted, runner = llm.trace(IDS).layers[-1], llm._engine.runner
-    monkeypatch.setattr(runner, "forward", Forward(runner.forward.encoder._model, 8, fused=True))
+    monkeypatch.setattr(
+        runner, "forward", ForwardExecutables(runner.forward.encoder._model, 8, fused=True)
+    )
     np.testing.assert_array_equal(llm.trace(IDS).layers[-1].selected, wanted.selected)
 
 

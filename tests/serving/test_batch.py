@@ -10,7 +10,7 @@ import servers
 
 from flashjax import FlashjaxError
 from serving.batch.run import run_batch
-from serving.settings import Settings
+from serving.settings import ServerConfig
 
 
 def line(number, **changes):
@@ -36,7 +36,7 @@ def wanted(count):
 def run(demo, tmp_path):
     def run(data, target="out"):
         (tmp_path / "in").write_bytes(data.encode() if isinstance(data, str) else data)
-        run_batch(tmp_path / "in", tmp_path / target, Settings(names=("demo",)), lambda: demo)
+        run_batch(tmp_path / "in", tmp_path / target, ServerConfig(names=("demo",)), lambda: demo)
         return tmp_path / target
 
     return run

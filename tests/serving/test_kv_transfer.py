@@ -37,12 +37,12 @@ from servers import (
 )
 
 from flashjax import LLM, FlashjaxError
-from flashjax.engine.runner.model_runner import Runner
+from flashjax.engine.runner.model_runner import ModelRunner
 from serving.kv_transfer import connector
 from serving.kv_transfer.budget import Budget
-from serving.kv_transfer.flags import SplitFlags
-from serving.kv_transfer.handles import Failure
-from serving.settings import Handover
+from serving.kv_transfer.flags import KVTransferFlags
+from serving.kv_transfer.handles import KVTransferError
+from serving.settings import KVTransferConfig
 
 pytestmark = pytest.mark.slow
 FIELD, REMOTE = "kv_transfer_params", {"kv_transfer_params": {"do_remote_decode": True}}
@@ -61,8 +61,8 @@ class Worker(NamedTuple):
 @contextlib.contextmanager
 def worker(role, model=TINY, key=b"shared", expiry=60, **options):
     llm = model if isinstance(model, LLM) else LLM(model, **SMALL_ENGINE | FEATURES | options)
-    handover = Handover(role=role, key=key, expiry_seconds=expiry)
-    with serving(llm, handover=handover, api_keys=(KEY,)) as client:
+    kv_transfer = KVTransferConfig(role=role, key=key, expiry_seconds=expiry)
+    with serving(llm, kv_transfer=kv_transfer, api_keys=(KEY,)) as client:
         client.http.headers["x-api-key"] = KEY
         yield Worker(llm, client)
         client.wait_until_idle()
@@ -96,14 +96,14 @@ def single(llm):
 @pytest.fixture
 def starts(monkeypatch):
     """For each runner: how far before its prompt's end each request began."""
-    seen, run = {}, Runner.run
+    seen, run = {}, ModelRunner.run
 
     def record(runner, chunks, copies):
         for request, start, _ in chunks:
             seen.setdefault(runner, {}).setdefault(request, request.prompt_length - start)
         return run(runner, chunks, copies)
 
-    monkeypatch.setattr(Runner, "run", record)
+    monkeypatch.setattr(ModelRunner, "run", record)
     return lambda worker: list(seen.pop(worker.llm._engine.runner, {}).values())
 
 
@@ -334,7 +334,7 @@ def test_state_on_its_way_keeps_to_a_budget():
     budget = Budget(100)
 
     def nested():
-        with pytest.raises(Failure, match="no memory"):
+        with pytest.raises(KVTransferError, match="no memory"):
             budget.spend(50, list)
         return [np.zeros(61, np.uint8)]
 
@@ -360,28 +360,28 @@ def test_speculation_on_one_side_only(prefill, decode, single, starts):
         assert_same_answer(decode.client, single, body, params=handle_for(without, body))
         assert starts(decode) == [151 + 8]  # The drafter's windows have to be made here.
     # Which is why the command never leaves a prefill worker without one.
-    assert SplitFlags(kv_role="prefill").options(plain)["num_speculative_tokens"] is None
+    assert KVTransferFlags(kv_role="prefill").options(plain)["num_speculative_tokens"] is None
 
 
 def test_a_key_is_required_off_loopback_and_made_on_it(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("FLASHJAX_KV_TRANSFER_KEY", raising=False)
-    flags = SplitFlags(kv_role="decode", kv_ip="127.0.0.1")
+    flags = KVTransferFlags(kv_role="decode", kv_ip="127.0.0.1")
     with pytest.raises(FlashjaxError, match="--kv-transfer-key"):
-        flags.handover("0.0.0.0")
+        flags.kv_transfer("0.0.0.0")
     with ThreadPoolExecutor() as pool:
-        (key,) = {each.key for each in pool.map(flags.handover, ["127.0.0.1"] * 8)}
+        (key,) = {each.key for each in pool.map(flags.kv_transfer, ["127.0.0.1"] * 8)}
     (path,) = (tmp_path / "flashjax").iterdir()
     assert (len(key), path.stat().st_mode & 0o777) == (64, 0o600)
     monkeypatch.setenv("FLASHJAX_KV_TRANSFER_KEY", "given")
-    assert flags.handover("0.0.0.0").key == b"given"
+    assert flags.kv_transfer("0.0.0.0").key == b"given"
     with pytest.raises(FlashjaxError, match="need --kv-role"):
-        SplitFlags(kv_transfer_key="given").handover("127.0.0.1")
+        KVTransferFlags(kv_transfer_key="given").kv_transfer("127.0.0.1")
 
 
 def test_replicas_keep_a_conversation_where_it_is_cached(single, monkeypatch):
-    opened, run = threading.Event(), Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *given: opened.wait(60) and run(*given))
+    opened, run = threading.Event(), ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", lambda *given: opened.wait(60) and run(*given))
 
     def cached(opening, turns):
         more = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"}]

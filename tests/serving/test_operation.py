@@ -25,13 +25,13 @@ from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, Client, serving, 
 from flashjax.cache.replay import Replay
 from flashjax.config import RELEASE
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler.data_parallel import Ranks
-from flashjax.engine.scheduler.kv_cache_manager import Residency
+from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
+from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from flashjax.engine.scheduler.scheduler import Scheduler
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from serving.flags import ServeOptions, VllmFlags
 from serving.http.server import listen
-from serving.metrics import Metrics, Timeline
+from serving.metrics import Metrics, RequestStats
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
 
@@ -68,8 +68,8 @@ def test_a_dead_engine_fails_every_request(demo, monkeypatch):
 def test_a_server_whose_engine_dies_exits_with_a_failure():
     script = """
 from flashjax.cli.main import run
-from flashjax.engine.runner.model_runner import Runner
-Runner.run = lambda *_: 1 / 0
+from flashjax.engine.runner.model_runner import ModelRunner
+ModelRunner.run = lambda *_: 1 / 0
 run()
 """
     command = [sys.executable, "-c", script, "serve", "--port=0", "--no-warmup"]
@@ -90,8 +90,10 @@ def test_every_ipv6_address_includes_ipv4():
 
 
 def test_each_rank_has_its_own_metrics_from_the_start():
-    limits = Limits(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=2)
-    ranks = Ranks([Scheduler(limits, Residency(Replay(RELEASE, "off"), 4, 16, 4)) for _ in "01"])
+    limits = SchedulerConfig(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=2)
+    ranks = DataParallelScheduler(
+        [Scheduler(limits, KVCacheManager(Replay(RELEASE, "off"), 4, 16, 4)) for _ in "01"]
+    )
     with contextlib.closing(Metrics("m")) as metrics:
 
         def values(name, **labels):
@@ -104,7 +106,7 @@ def test_each_rank_has_its_own_metrics_from_the_start():
         assert values("vllm:num_requests_waiting") == [2, 1]
         (request,) = ranks.schedulers[1].waiting
         request.finish("length")
-        metrics.observe_end(Timeline(request, 0), 1)
+        metrics.observe_end(RequestStats(request, 0), 1)
         for reason, counts in ("stop", [0, 0]), ("abort", [0, 0]), ("length", [0, 1]):
             assert values("vllm:request_success_total", finished_reason=reason) == counts
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from flashjax import SamplingParams
 from flashjax.checkpoint.safetensors_format import read_header
-from flashjax.engine.request import Drafts
+from flashjax.engine.request import DraftTokens
 from pallas_kernels.cpp.build import library_path
 
 DATA = Path(__file__).parents[1] / "data"
@@ -155,6 +155,6 @@ def oracle(replies, right):
         tokens, wrong = (truth + [5] * count)[:count], right(request)
         if wrong < count:
             tokens[wrong] = (tokens[wrong] + 1) % 768
-        return Drafts(tokens, [0.9] * count)
+        return DraftTokens(tokens, [0.9] * count)
 
     return draft

@@ -19,9 +19,9 @@ import openai
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from flashjax.engine.request import Outcome
+from flashjax.engine.request import RunnerOutput
 from serving.http.server import Server, listen
-from serving.settings import Settings
+from serving.settings import ServerConfig
 
 PRODUCT = [{"role": "user", "content": "What is 17*19? Return only the integer."}]
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
@@ -84,7 +84,7 @@ class Client:
 def serving(llm, wait=True, **settings):
     """`llm` may be a function that loads one."""
     server = Server(
-        Settings(**{"names": ("demo",)} | settings), llm if callable(llm) else lambda: llm
+        ServerConfig(**{"names": ("demo",)} | settings), llm if callable(llm) else lambda: llm
     )
     with listen("127.0.0.1", 0) as listener:
         client = Client(
@@ -147,10 +147,10 @@ def script(llm, monkeypatch, text, ends=True):
 
     def run(chunks, _):
         time.sleep(0.001)  # So that the stream is read between tokens.
-        return [Outcome([tokens[c.request.generated]] if c.samples else []) for c in chunks]
+        return [RunnerOutput([tokens[c.request.generated]] if c.samples else []) for c in chunks]
 
     monkeypatch.setattr(llm._engine.runner, "run", run)
     monkeypatch.setattr("flashjax.engine.input_processor.grammar_for", lambda *_: None)
     # No window is computed, so nothing of this may be found in the cache later.
-    monkeypatch.setattr(llm._engine.scheduler.residency, "_sizes", (0, 0))
+    monkeypatch.setattr(llm._engine.scheduler.kv_cache, "_sizes", (0, 0))
     return len(tokens)

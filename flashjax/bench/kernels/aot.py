@@ -16,15 +16,15 @@ from flashjax.bench.load.metrics import Row
 from flashjax.cache.layout import CacheLayout
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.executables import Forward, Program, run_calls
+from flashjax.engine.runner.executables import ForwardExecutables, StageProgram, run_calls
 from flashjax.engine.runner.input_batch import BatchBuilder
-from flashjax.model.transformer import Numerics, Transformer
+from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.planning.placement import check_layout
 from flashjax.utils.log import progress
 from pallas_kernels.backend import Backend
 from pallas_kernels.pallas_triton import aot
-from sharding.mesh import Mesh
-from sharding.parallel_config import EVERY, Layout
+from sharding.mesh import DeviceMesh
+from sharding.parallel_config import EVERY, ParallelConfig
 
 _SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's cache, whose rows are past 4 GiB.
 
@@ -32,22 +32,26 @@ _SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's cache, whose rows ar
 def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list[aot.Call]:
     """The distinct kernels of a step, and of the drafts of as many sequences as it can have."""
     devices: Any = aot.abstract_mesh(target, (1, tensor), EVERY)
-    mesh = Mesh(tensor=tensor, devices=devices if tensor > 1 else None)
-    model = Transformer(config, Numerics("bfloat16", True, Backend("pallas", "gpu", target), mesh))
-    check_layout(model, Layout(tensor=tensor))
+    mesh = DeviceMesh(ParallelConfig(tensor=tensor), devices if tensor > 1 else None)
+    model = Transformer(
+        config, ExecutionConfig("bfloat16", True, Backend("pallas", "gpu", target), mesh)
+    )
+    check_layout(model, ParallelConfig(tensor=tensor))
     spread_abstract_weights(model)
     block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
     length, drafts = config.max_position_embeddings, bool(config.draft_layers)
     cache = CacheLayout(config, True, block_size, _PAGES, _SLOTS, length, drafts=drafts).abstract()
     forward, builder = (
-        Forward(model, block_size, fused=True),
+        ForwardExecutables(model, block_size, fused=True),
         BatchBuilder(config, block_size, None, {}),
     )
     found, shown = [], devices if tensor > 1 else aot.abstract_mesh(target)
     programs = {forward.encoder: tokens, forward.decoder: tokens}
     if drafts:
         block = config.dspark_block_size
-        programs[Program(model.drafter.stages(), model, True, block)] = min(tokens, _SLOTS) * block
+        programs[StageProgram(model.drafter.stages(), model, True, block)] = (
+            min(tokens, _SLOTS) * block
+        )
     for half, rows in programs.items():
         batch = builder.build([], rows, decoder=half is not forward.encoder)
         # Stages of one kind differ only in their weights' values.

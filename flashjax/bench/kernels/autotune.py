@@ -12,23 +12,23 @@ import jax
 
 from flashjax.bench.kernels.timing import seconds_of
 from flashjax.bench.load.metrics import Row
-from flashjax.bench.search import Score, Settings, climb, ladder
+from flashjax.bench.search import Candidate, Score, coordinate_search, ladder
 from flashjax.errors import first_line
 from flashjax.kernel_check.cases import OPERATIONS
 from flashjax.kernel_check.compare import jit_case, tolerance
 from flashjax.kernel_check.operands import Case, Operands
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.utils.log import logger
 from pallas_kernels.backend import Backend
 from pallas_kernels.pallas_triton import configs
-from pallas_kernels.pallas_triton.configs import Site, Tile
+from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 
 _WARPS, _STAGES = {"warps": (1, 16)}, {"stages": (1, 6)}
-_PRODUCT = {"tokens": (8, 256), "rows": (16, 256), "inner": (32, 1024)} | _WARPS | _STAGES
+_MATMUL = {"tokens": (8, 256), "rows": (16, 256), "inner": (32, 1024)} | _WARPS | _STAGES
 BOUNDS: dict[str, dict[str, tuple[int, int]]] = {
-    "fp8": _PRODUCT,
-    "fp8_of_parts": _PRODUCT,
-    "experts": _PRODUCT,
+    "fp8": _MATMUL,
+    "fp8_of_parts": _MATMUL,
+    "experts": _MATMUL,
     "attention": {"rows": (16, 128), "inner": (16, 64)} | _WARPS | _STAGES,
     "attention_merge": _WARPS,
     "hyper_products": {"tokens": (16, 128), "inner": (32, 512)} | _WARPS | _STAGES,
@@ -41,30 +41,30 @@ BOUNDS: dict[str, dict[str, tuple[int, int]]] = {
 """The sizes that each kernel uses, with the least and the most to try."""
 
 
-def sites_of(case: Case, backend: Backend) -> list[Site]:
+def sites_of(case: Case, backend: Backend) -> list[TuningKey]:
     """Found by tracing, so that the list cannot fall behind the kernels."""
-    with mock.patch.object(configs, "Site", wraps=Site) as made:
-        jax.eval_shape(functools.partial(case.function, backend=backend), *case.turns[0])
-    return list(dict.fromkeys(Site(*call.args, **call.kwargs) for call in made.call_args_list))
+    with mock.patch.object(configs, "TuningKey", wraps=TuningKey) as made:
+        jax.eval_shape(functools.partial(case.function, backend=backend), *case.operand_sets[0])
+    return list(dict.fromkeys(TuningKey(*call.args, **call.kwargs) for call in made.call_args_list))
 
 
 def search_tiles(
     operands: Operands,
     names: Sequence[str],
     token_counts: Sequence[int],
-    keep: Callable[[Site, Tile], None],
+    keep: Callable[[TuningKey, Tile], None],
 ) -> Iterator[Row]:
     """A row for each site of the named operations. `keep` gets each better tile once it is known.
 
     A tile is judged on every case that shares its site, whether or not that was named.
     """
-    numerics = operands.numerics
+    execution = operands.execution
     reached = {
-        (name, tokens): sites_of(case, numerics.backend)
+        (name, tokens): sites_of(case, execution.backend)
         for name, tokens in itertools.product(OPERATIONS, token_counts)
         if (case := OPERATIONS[name](operands, tokens))
     }
-    searched: set[Site] = set()
+    searched: set[TuningKey] = set()
     while left := [
         site
         for (name, _), sites in reached.items()
@@ -78,13 +78,13 @@ def search_tiles(
             for (name, tokens), sites in reached.items()
             if site in sites and (case := OPERATIONS[name](operands, tokens))
         }
-        start = configs.tile_for(numerics.backend, *site)
-        best, seconds = _search_site(site, start, list(cases.values()), numerics)
+        start = configs.tile_for(execution.backend, *site)
+        best, seconds = _search_site(site, start, list(cases.values()), execution)
         if best != start:
             keep(site, best)
-            numerics = dataclasses.replace(numerics, backend=_with(numerics.backend, site, best))
+            execution = dataclasses.replace(execution, backend=_with(execution.backend, site, best))
             # One kernel's tile may set the shape of the next.
-            reached |= {key: sites_of(case, numerics.backend) for key, case in cases.items()}
+            reached |= {key: sites_of(case, execution.backend) for key, case in cases.items()}
         yield {
             **site._asdict(),
             "tile": {name: getattr(best, name) for name in BOUNDS[site.kernel]},
@@ -96,19 +96,21 @@ def search_tiles(
 
 
 def _search_site(
-    site: Site, start: Tile, cases: Sequence[Case], numerics: Numerics
+    site: TuningKey, start: Tile, cases: Sequence[Case], execution: ExecutionConfig
 ) -> tuple[Tile, dict[Tile, float]]:
     """The best tile, and the seconds of each that was tried: infinite if it did not work."""
-    backend, seconds = numerics.backend, {}
-    wanted = [jit_case(case, backend.xla)(*case.turns[0]) for case in cases]
+    backend, seconds = execution.backend, {}
+    wanted = [jit_case(case, backend.xla)(*case.operand_sets[0]) for case in cases]
 
     def time_case(case: Case, result: Any, tile: Tile) -> float:
         function = jit_case(case, _with(backend, site, tile))
-        if (error := case.error(function(*case.turns[0]), result)) > tolerance(case, numerics):
+        if (error := case.error(function(*case.operand_sets[0]), result)) > tolerance(
+            case, execution
+        ):
             raise ValueError(f"its relative error is {error:.1e}")
         return seconds_of(case, [function], backend.on_cpu)[0]
 
-    def trial(settings: Settings) -> Score:
+    def trial(settings: Candidate) -> Score:
         tile = start._replace(**settings)
         try:
             seconds[tile] = sum(map(time_case, cases, wanted, itertools.repeat(tile)))
@@ -125,12 +127,12 @@ def _search_site(
         else ladder(first[name], least, most)
         for name, (least, most) in BOUNDS[site.kernel].items()
     }
-    return start._replace(**climb(axes, first, trial)), seconds
+    return start._replace(**coordinate_search(axes, first, trial)), seconds
 
 
 def _milliseconds(seconds: float) -> float | None:
     return 1000 * seconds if math.isfinite(seconds) else None
 
 
-def _with(backend: Backend, site: Site, tile: Tile) -> Backend:
+def _with(backend: Backend, site: TuningKey, tile: Tile) -> Backend:
     return dataclasses.replace(backend, tuned=tuple((dict(backend.tuned) | {site: tile}).items()))

@@ -6,50 +6,53 @@ from collections.abc import Iterator, Sequence
 
 from flashjax.bench.kernels.timing import seconds_of
 from flashjax.bench.load.metrics import Row
-from flashjax.bench.peak_rates import Ceilings, cache_bytes
+from flashjax.bench.peak_rates import PeakRates, cache_bytes
 from flashjax.config import ModelConfig
 from flashjax.kernel_check.cases import OPERATIONS
 from flashjax.kernel_check.compare import jit_case, tolerance
 from flashjax.kernel_check.operands import Operands
-from flashjax.model.transformer import Numerics
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.device import free_device_memory
 from flashjax.utils.log import logger
 from sharding.mesh import ONE_DEVICE
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 _CACHES_ROTATED = 4
 _CPU_STACK_BYTES = 2**30
 
 
 def operands_for_timing(
-    config: ModelConfig, numerics: Numerics, context: int, layout: Layout = ONE_DEVICE
+    config: ModelConfig,
+    execution: ExecutionConfig,
+    context: int,
+    layout: ParallelConfig = ONE_DEVICE.parallel,
 ) -> Operands:
-    on_cpu, room = numerics.backend.on_cpu, free_device_memory() // 4
+    on_cpu, room = execution.backend.on_cpu, free_device_memory() // 4
     rotation = min(_CACHES_ROTATED * cache_bytes(on_cpu), room)
     room = min(room, max(rotation, _CPU_STACK_BYTES)) if on_cpu else room
-    return Operands(config, numerics, context, rotation, room, layout)
+    return Operands(config, execution, context, rotation, room, layout)
 
 
 def measure_kernels(
-    operands: Operands, ceilings: Ceilings, names: Sequence[str], token_counts: Sequence[int]
+    operands: Operands, peaks: PeakRates, names: Sequence[str], token_counts: Sequence[int]
 ) -> Iterator[Row]:
     for name, tokens in itertools.product(names, token_counts):
         logger.info("%s, batch %d", name, tokens)
-        yield from measure_operation(operands, ceilings, name, tokens)
+        yield from measure_operation(operands, peaks, name, tokens)
 
 
-def measure_operation(operands: Operands, ceilings: Ceilings, name: str, tokens: int) -> list[Row]:
+def measure_operation(operands: Operands, peaks: PeakRates, name: str, tokens: int) -> list[Row]:
     """A row for the chosen kernels and then one for XLA's, if the model has the operation."""
     if (case := OPERATIONS[name](operands, tokens)) is None:
         return []
-    chosen, work = operands.numerics.backend, case.work
+    chosen, work = operands.execution.backend, case.work
     backends = list(dict.fromkeys([chosen, chosen.xla]))
     functions = [jit_case(case, backend) for backend in backends]
     checks: list[Row] = [{"relative_error": None, "correct": None}]  # XLA is the standard.
     if len(backends) > 1:
-        error = case.error(*(function(*case.turns[0]) for function in functions))
+        error = case.error(*(function(*case.operand_sets[0]) for function in functions))
         shown = error if math.isfinite(error) else None  # JSON has no infinity.
-        correct = error <= tolerance(case, operands.numerics)
+        correct = error <= tolerance(case, operands.execution)
         checks.insert(0, {"relative_error": shown, "correct": correct})
     times = seconds_of(case, functions, chosen.on_cpu)
     return [
@@ -63,9 +66,9 @@ def measure_operation(operands: Operands, ceilings: Ceilings, name: str, tokens:
             "bytes_per_s": work.bytes / seconds,
             "flops_per_s": work.flops / seconds,
             "roofline": {
-                "ms": 1000 * ceilings.seconds(work),
-                "share": ceilings.seconds(work) / seconds,
-                "bound": ceilings.bound(work),
+                "ms": 1000 * peaks.seconds(work),
+                "share": peaks.seconds(work) / seconds,
+                "bound": peaks.bound(work),
             },
             "speedup_over_xla": times[-1] / seconds,
             "fits_in_cache": case.rotated_bytes < 2 * cache_bytes(chosen.on_cpu),

@@ -23,8 +23,8 @@ _HIDES_DISPATCH = 2e-4  # Calls that take this long keep a GPU's queue full.
 
 def seconds_of(case: Case, functions: Sequence[Callable[..., Any]], on_cpu: bool) -> list[float]:
     """For a call of each. They take turns, so that drift reaches them alike."""
-    turns = itertools.cycle(case.turns)
-    timers = [_timer(case, function, turns, on_cpu) for function in functions]
+    operand_sets = itertools.cycle(case.operand_sets)
+    timers = [_timer(case, function, operand_sets, on_cpu) for function in functions]
     rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
     return [statistics.median(each) for each in zip(*rounds, strict=True)]
 
@@ -35,29 +35,29 @@ def many_calls(case: Case, function: Callable[..., Any]) -> tuple[Callable[[], A
     XLA cannot merge calls, as each has parameters of its own, nor drop them, as each result is
     returned. Barriers keep them in order and inside the loop, and cost no launch.
     """
-    count = max(len(case.turns), LEAST_CALLS)
-    turns = list(itertools.islice(itertools.cycle(case.turns), count))
+    count = max(len(case.operand_sets), LEAST_CALLS)
+    operand_sets = list(itertools.islice(itertools.cycle(case.operand_sets), count))
 
     @jax.jit
-    def run(turns: list[tuple[Any, ...]]) -> Any:
+    def run(operand_sets: list[tuple[Any, ...]]) -> Any:
         def lap(_: Any, state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             laps, earlier = state
             results = [laps + 1]
-            for operands, own in zip(turns, earlier, strict=True):
+            for operands, own in zip(operand_sets, earlier, strict=True):
                 if case.in_place:  # Or each call would have to copy it.
                     operands = own[-1], *operands[1:]
                 operands, results[-1] = lax.optimization_barrier((operands, results[-1]))
                 results.append(function(*operands))
             return results[0], results[1:]
 
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *turns[0]))
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *operand_sets[0]))
         return lax.fori_loop(0, LAPS, lap, (jnp.int32(0), [blank] * count))
 
-    return functools.partial(run, turns), LAPS * count
+    return functools.partial(run, operand_sets), LAPS * count
 
 
 def _timer(
-    case: Case, function: Callable[..., Any], turns: Iterator[tuple[Any, ...]], on_cpu: bool
+    case: Case, function: Callable[..., Any], operand_sets: Iterator[tuple[Any, ...]], on_cpu: bool
 ) -> Timer:
     def mean_seconds(run: Callable[[], Any], runs: int) -> float:
         start = time.perf_counter()
@@ -69,7 +69,7 @@ def _timer(
         return (time.perf_counter() - start) / runs
 
     def one_call() -> Any:
-        return function(*next(turns))
+        return function(*next(operand_sets))
 
     run: Callable[[], Any] = one_call
     calls = 1

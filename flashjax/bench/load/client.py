@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from flashjax.bench.load.metrics import Timeline
+from flashjax.bench.load.metrics import RequestResult
 from flashjax.bench.load.workload import Workload
 from flashjax.errors import FlashjaxError, first_line
 
@@ -63,7 +63,7 @@ class Client:
 
         return asyncio.run(ask())
 
-    def run(self, model: str, workload: Workload) -> list[Timeline]:
+    def run(self, model: str, workload: Workload) -> list[RequestResult]:
         """Prompts are new in each run whatever the seed, as the server's cache outlives a run."""
         chats = self.endpoint.endswith("chat/completions")
         common = {
@@ -79,34 +79,34 @@ class Client:
         ]
         return asyncio.run(self._send_all(bodies, workload))
 
-    async def _send_all(self, bodies: list[bytes], workload: Workload) -> list[Timeline]:
+    async def _send_all(self, bodies: list[bytes], workload: Workload) -> list[RequestResult]:
         coming = deque(zip(workload.arrivals(), bodies, strict=True))
-        timelines: list[Timeline] = []
+        results: list[RequestResult] = []
 
         async def take_turns(session: aiohttp.ClientSession) -> None:
             while coming:
                 arrival, body = coming.popleft()
                 await asyncio.sleep(start + arrival - time.perf_counter())
-                timelines.append(await self._send(session, body))
+                results.append(await self._send(session, body))
 
         async with self._session() as session:
             start = time.perf_counter()
             await asyncio.gather(*(take_turns(session) for _ in range(workload.most_at_once)))
-        return timelines
+        return results
 
-    async def _send(self, session: aiohttp.ClientSession, body: bytes) -> Timeline:
-        timeline = Timeline(sent=time.perf_counter())
+    async def _send(self, session: aiohttp.ClientSession, body: bytes) -> RequestResult:
+        result = RequestResult(sent=time.perf_counter())
         try:
             async with session.post(self._url(self.endpoint), data=body) as reply:
                 await _check_status(reply)
-                await _follow(reply, timeline)
+                await _follow(reply, result)
         except _FAILURES as error:
-            timeline.error = first_line(error)[:200]
+            result.error = first_line(error)[:200]
         except _MALFORMED as error:
-            timeline.error = f"the stream is not in OpenAI's form ({type(error).__name__})"
-        if timeline.error:
-            timeline.ended = time.perf_counter()
-        return timeline
+            result.error = f"the stream is not in OpenAI's form ({type(error).__name__})"
+        if result.error:
+            result.ended = time.perf_counter()
+        return result
 
     def _url(self, path: str) -> str:
         """OpenAI's clients take a URL that ends in /v1, and vLLM's one that does not."""
@@ -138,7 +138,7 @@ def _complaint(error: Any) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
-async def _follow(reply: aiohttp.ClientResponse, timeline: Timeline) -> None:
+async def _follow(reply: aiohttp.ClientResponse, result: RequestResult) -> None:
     """Events are not tokens, so only the server's own count is used."""
     usage, finished = None, None
     async for line in reply.content:
@@ -152,7 +152,7 @@ async def _follow(reply: aiohttp.ClientResponse, timeline: Timeline) -> None:
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             if choice.get("text") or any(map(delta.get, _SAID)):
-                timeline.deliveries.append(now)
+                result.deliveries.append(now)
             if choice.get("finish_reason") in ("abort", "error"):
                 raise Refused("the server aborted the reply")
             finished = now if choice.get("finish_reason") else finished
@@ -161,9 +161,7 @@ async def _follow(reply: aiohttp.ClientResponse, timeline: Timeline) -> None:
     if not usage or not usage["completion_tokens"]:
         raise Refused("the stream's usage counts no tokens; the server must honour include_usage")
     # Some tokens have no text, so a reply may go on after its last delivery, or have none.
-    timeline.ended, timeline.deliveries = finished, timeline.deliveries or [finished]
-    timeline.prompt_tokens = int(usage["prompt_tokens"])
-    timeline.output_tokens = int(usage["completion_tokens"])
-    timeline.cached_tokens = int(
-        (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    )
+    result.ended, result.deliveries = finished, result.deliveries or [finished]
+    result.prompt_tokens = int(usage["prompt_tokens"])
+    result.output_tokens = int(usage["completion_tokens"])
+    result.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)

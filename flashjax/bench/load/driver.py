@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from flashjax.bench.load.metrics import Timeline
+from flashjax.bench.load.metrics import RequestResult
 from flashjax.bench.load.workload import Workload
-from flashjax.engine.input_processor import RequestMaker
+from flashjax.engine.input_processor import InputProcessor
 from flashjax.engine.request import Request
 from flashjax.errors import FlashjaxError
 from flashjax.sampling_params import SamplingParams
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class BatchRun(NamedTuple):
-    timelines: list[Timeline]
+    results: list[RequestResult]
     prefill_seconds: float  # Until every sequence has a token.
     # The rest are from then on.
     decode_seconds: float
@@ -26,17 +26,19 @@ class BatchRun(NamedTuple):
     decode_tokens: int
 
 
-def make_requests(maker: RequestMaker, workload: Workload, max_tokens: int | None) -> list[Request]:
+def make_requests(
+    maker: InputProcessor, workload: Workload, max_tokens: int | None
+) -> list[Request]:
     """The same each time, but under a new salt, so that no run finds an earlier one's pages."""
     prompts = workload.prompts(range(maker.config.vocab_size), workload.seed)
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=True, cache_salt=secrets.token_hex(8))
-    requests = [maker.for_reply(prompt, params, "a prompt")[0] for prompt in prompts]
+    requests = [maker.process(prompt, params, "a prompt")[0] for prompt in prompts]
     for index, request in enumerate(requests):
         request.seed = workload.seed + index
     return requests
 
 
-def run_load(engine: "Engine", maker: RequestMaker, workload: Workload) -> list[Timeline]:
+def run_load(engine: "Engine", maker: InputProcessor, workload: Workload) -> list[RequestResult]:
     """A request that arrives during a step waits for it, and that wait counts.
 
     As in vLLM, the wait for a place under `max_concurrency` does not.
@@ -45,22 +47,22 @@ def run_load(engine: "Engine", maker: RequestMaker, workload: Workload) -> list[
     start = time.perf_counter()
     coming = deque(zip((start + at for at in workload.arrivals()), requests, strict=True))
     places = deque([start] * workload.most_at_once)  # When each became free.
-    running: dict[Request, Timeline] = {}
+    running: dict[Request, RequestResult] = {}
     ended = []
     try:
         while coming or running:
             now = time.perf_counter()
             while coming and places and coming[0][0] <= now:
                 arrival, request = coming.popleft()
-                running[request] = Timeline(sent=max(arrival, places.popleft()))
+                running[request] = RequestResult(sent=max(arrival, places.popleft()))
                 engine.add([request])
             if not running:
                 time.sleep(coming[0][0] - now)
                 continue
             engine.step()
             now = time.perf_counter()
-            for request, timeline in list(running.items()):
-                _observe(request, timeline, now, workload.output_len)
+            for request, result in list(running.items()):
+                _observe(request, result, now, workload.output_len)
                 if request.finish_reason:
                     ended.append(running.pop(request))
                     places.append(now)
@@ -69,11 +71,11 @@ def run_load(engine: "Engine", maker: RequestMaker, workload: Workload) -> list[
     return ended
 
 
-def run_batch(engine: "Engine", maker: RequestMaker, workload: Workload) -> BatchRun:
+def run_batch(engine: "Engine", maker: InputProcessor, workload: Workload) -> BatchRun:
     """Every sequence goes on until the last has its reply, so decoding sees the whole batch."""
     requests, wanted = make_requests(maker, workload, None), workload.output_len
     preemptions, start = engine.scheduler.preemptions, time.perf_counter()
-    timelines = [Timeline(sent=start) for _ in requests]
+    results = [RequestResult(sent=start) for _ in requests]
     marks: list[tuple[float, int]] = []  # The time and the tokens so far, once all are decoding.
     engine.add(requests)
     try:
@@ -81,23 +83,23 @@ def run_batch(engine: "Engine", maker: RequestMaker, workload: Workload) -> Batc
             _check_whole(requests, engine.scheduler.preemptions - preemptions)
             engine.step()
             now = time.perf_counter()
-            for request, timeline in zip(requests, timelines, strict=True):
-                _observe(request, timeline, now, wanted)
+            for request, result in zip(requests, results, strict=True):
+                _observe(request, result, now, wanted)
             if all(request.generated for request in requests):
                 marks.append((now, sum(request.generated for request in requests)))
     finally:
         engine.cancel(requests)
     (first, before), (last, after) = marks[0], marks[-1]
-    return BatchRun(timelines, first - start, last - first, len(marks) - 1, after - before)
+    return BatchRun(results, first - start, last - first, len(marks) - 1, after - before)
 
 
-def _observe(request: Request, timeline: Timeline, now: float, wanted: int) -> None:
-    if (tokens := min(request.generated, wanted)) > timeline.output_tokens:
-        timeline.deliveries.append(now)
-        timeline.output_tokens, timeline.ended = tokens, now
-        timeline.prompt_tokens, timeline.cached_tokens = request.prompt_length, request.cached or 0
+def _observe(request: Request, result: RequestResult, now: float, wanted: int) -> None:
+    if (tokens := min(request.generated, wanted)) > result.output_tokens:
+        result.deliveries.append(now)
+        result.output_tokens, result.ended = tokens, now
+        result.prompt_tokens, result.cached_tokens = request.prompt_length, request.cached or 0
     if request.finish_reason == "abort":
-        timeline.error, timeline.ended = str(request.fault or "aborted"), now
+        result.error, result.ended = str(request.fault or "aborted"), now
 
 
 def _check_whole(requests: Sequence[Request], preemptions: int) -> None:

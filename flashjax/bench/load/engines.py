@@ -13,12 +13,12 @@ from flashjax.bench.load.workload import Workload
 from flashjax.bench.roofline import Roofline
 from flashjax.engine.build import assemble
 from flashjax.engine.core import Engine
-from flashjax.engine.input_processor import RequestMaker
+from flashjax.engine.input_processor import InputProcessor
 from flashjax.engine.loader import Adopter, Loader
 from flashjax.errors import FlashjaxError
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import choose_limits
 from flashjax.utils.log import logger
 
@@ -32,11 +32,11 @@ class Engines:
     def __init__(self, model: str, options: Options) -> None:
         self.options, self._loader = options, Loader(model, options)
         self.config, self.limits = self._loader.config, self.limits_for(options)
-        self.requests = RequestMaker(
+        self.requests = InputProcessor(
             self.config, self._loader.tokenizer, self.limits.max_model_len, takes_images=False
         )
 
-    def limits_for(self, options: Options) -> Limits:
+    def limits_for(self, options: Options) -> SchedulerConfig:
         return choose_limits(self._loader.model, options, self._loader.free_after_loading)
 
     def check(self, workload: Workload) -> None:
@@ -55,7 +55,7 @@ class Engines:
         limits, options = self.limits, self.options
         return {
             "model": self._loader.name,
-            "kernels": str(self._loader.model.numerics.backend),
+            "kernels": str(self._loader.model.execution.backend),
             **self.roofline.facts,
             "kv_cache_dtype": options.kv_cache_dtype,
             "engram": self._loader.engram,
@@ -75,8 +75,8 @@ class Engines:
             adopted = dataclasses.replace(options, engram="auto", kv_offloading_dir=None)
             model = Adopter(model, adopted).read()
         limits = self.limits_for(options)
-        identity = self._loader.identity(options, limits.block_size)
-        engine = assemble(model, self._loader.hasher, limits, options, identity)
+        fingerprint = self._loader.fingerprint(options, limits.block_size)
+        engine = assemble(model, self._loader.hasher, limits, options, fingerprint)
         try:
             yield engine
         finally:

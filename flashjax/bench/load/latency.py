@@ -11,9 +11,9 @@ from flashjax.bench.load.engines import Engines, without_compiling
 from flashjax.bench.load.metrics import Row, latencies
 from flashjax.bench.load.workload import Workload
 from flashjax.bench.roofline import Roofline
-from flashjax.cache.replay import Hit, Replay
+from flashjax.cache.replay import PrefixHit, Replay
 from flashjax.errors import FlashjaxError
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.utils.log import logger
 
 _WARM_UP_TOKENS = 3
@@ -30,7 +30,7 @@ def measure_latency(
         for batch in batches:
             for _ in range(warm_ups):
                 logger.info("batch %d: warming up", batch.num_prompts)
-                run_batch(engine, engines.requests, rehearsal(batch, engines.limits, replay))
+                run_batch(engine, engines.requests, warmup_workload(batch, engines.limits, replay))
             runs = []
             for index in range(iterations):
                 logger.info("batch %d: run %d of %d", batch.num_prompts, index + 1, iterations)
@@ -42,13 +42,13 @@ def measure_latency(
     return rows
 
 
-def rehearsal(batch: Workload, limits: Limits, replay: Replay) -> Workload:
+def warmup_workload(batch: Workload, limits: SchedulerConfig, replay: Replay) -> Workload:
     """A short run that is likely to need the same sizes of step.
 
     Whole steps are cut from each prompt, but not those that the decoder has a part in.
     """
     budget, length = limits.max_num_batched_tokens, batch.input_len
-    skipped = replay.route(length, length - limits.block_size, Hit()).decoder_from
+    skipped = replay.route(length, length - limits.block_size, PrefixHit()).decoder_from
     least = max(budget, length - skipped + 1 if skipped else 0)
     return dataclasses.replace(
         batch,
@@ -59,7 +59,7 @@ def rehearsal(batch: Workload, limits: Limits, replay: Replay) -> Workload:
 
 def latency_row(runs: Sequence[BatchRun], roofline: Roofline) -> Row:
     """Rates are the median of the runs."""
-    prompts = [(timeline.prompt_tokens, timeline.cached_tokens) for timeline in runs[0].timelines]
+    prompts = [(result.prompt_tokens, result.cached_tokens) for result in runs[0].results]
     tokens = sum(length for length, _ in prompts)
     rates = [tokens / run.prefill_seconds for run in runs]
     prefill = _rates(rates)
@@ -74,7 +74,7 @@ def latency_row(runs: Sequence[BatchRun], roofline: Roofline) -> Row:
         decode["roofline"] = roofline.beside(
             roofline.work.decode(tokens, steps), tokens, decode["tokens_per_s"]
         )
-    spreads = latencies(timeline for run in runs for timeline in run.timelines)
+    spreads = latencies(result for run in runs for result in run.results)
     return {"batch_size": len(prompts), "prefill": prefill, "decode": decode, **spreads}
 
 
@@ -82,7 +82,7 @@ def _rates(each: list[float]) -> Row:
     return {"tokens_per_s": statistics.median(each), "runs": each}
 
 
-def _check_runs_at_once(batch: Workload, limits: Limits) -> None:
+def _check_runs_at_once(batch: Workload, limits: SchedulerConfig) -> None:
     each_rank = math.ceil(batch.num_prompts / limits.ranks)
     pages = math.ceil((batch.prompt_len + batch.output_len) / limits.block_size)
     for flag, needed, there in (

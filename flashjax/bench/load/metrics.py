@@ -22,7 +22,7 @@ _TARGETED = "ttft", "tpot", "e2el"
 
 
 @dataclasses.dataclass
-class Timeline:
+class RequestResult:
     """One request. Times are in seconds, on any one clock."""
 
     sent: float
@@ -44,7 +44,7 @@ class Timeline:
         }
         return {name: [1000 * value for value in values] for name, values in seconds.items()}
 
-    def strain(self, targets: Targets) -> float:
+    def slo_ratio(self, targets: Targets) -> float:
         """Its worst latency as a multiple of the target, so at most 1 for a good request."""
         if self.error:
             return math.inf
@@ -67,43 +67,43 @@ def parse_targets(pairs: Iterable[str]) -> Targets:
     return targets
 
 
-def latencies(timelines: Iterable[Timeline]) -> Row:
+def latencies(results: Iterable[RequestResult]) -> Row:
     """Of the requests that were answered. A metric with no samples is None."""
-    each = [timeline.milliseconds() for timeline in timelines if not timeline.error]
+    each = [result.milliseconds() for result in results if not result.error]
     return {
         f"{name}_ms": _spread([value for taken in each for value in taken[name]])
         for name in ("ttft", "tpot", "itl", "e2el")
     }
 
 
-def summarize(timelines: Sequence[Timeline], targets: Targets) -> Row:
+def summarize(results: Sequence[RequestResult], targets: Targets) -> Row:
     """A failed request takes up time, gives no tokens, and misses every target."""
-    answered = [timeline for timeline in timelines if not timeline.error]
-    seconds = max(t.ended for t in timelines) - min(t.sent for t in timelines)
-    prompt = sum(timeline.prompt_tokens for timeline in answered)
-    output = sum(timeline.output_tokens for timeline in answered)
-    good = sum(timeline.strain(targets) <= 1 for timeline in timelines)
+    answered = [result for result in results if not result.error]
+    seconds = max(t.ended for t in results) - min(t.sent for t in results)
+    prompt = sum(result.prompt_tokens for result in answered)
+    output = sum(result.output_tokens for result in answered)
+    good = sum(result.slo_ratio(targets) <= 1 for result in results)
     return {
         "completed": len(answered),
-        "failed": len(timelines) - len(answered),
-        "errors": dict(Counter(timeline.error for timeline in timelines if timeline.error)),
+        "failed": len(results) - len(answered),
+        "errors": dict(Counter(result.error for result in results if result.error)),
         "duration_s": seconds,
         "peak_concurrency": peak_concurrency(answered),
         "prompt_tokens": prompt,
-        "cached_tokens": sum(timeline.cached_tokens for timeline in answered),
+        "cached_tokens": sum(result.cached_tokens for result in answered),
         "output_tokens": output,
         "requests_per_s": len(answered) / seconds,
         "output_tokens_per_s": output / seconds,
         "total_tokens_per_s": (prompt + output) / seconds,
         "good_requests": good if targets else None,
         "goodput_per_s": good / seconds if targets else None,
-        **latencies(timelines),
+        **latencies(results),
     }
 
 
-def peak_concurrency(timelines: Sequence[Timeline]) -> int:
+def peak_concurrency(results: Sequence[RequestResult]) -> int:
     """A request that starts as another ends does not overlap it."""
-    changes = sorted([(t.sent, 1) for t in timelines] + [(t.ended, -1) for t in timelines])
+    changes = sorted([(t.sent, 1) for t in results] + [(t.ended, -1) for t in results])
     return max(itertools.accumulate(change for _, change in changes), default=0)
 
 

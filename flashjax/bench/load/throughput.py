@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from flashjax.bench.load.driver import run_load
 from flashjax.bench.load.engines import Engines, without_compiling
-from flashjax.bench.load.metrics import Timeline
+from flashjax.bench.load.metrics import RequestResult
 from flashjax.bench.load.workload import Workload
 from flashjax.options import Options
 
 
 def run_loads(
     engines: Engines, options: Options, workloads: Sequence[Workload]
-) -> Iterator[list[Timeline]]:
+) -> Iterator[list[RequestResult]]:
     for workload in workloads:
         engines.check(workload)
     # Random arrivals meet other sizes of step in each run, so repeating one would not settle.

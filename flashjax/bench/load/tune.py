@@ -9,18 +9,18 @@ from flashjax.bench.load.engines import Engines
 from flashjax.bench.load.metrics import Row, Targets, summarize
 from flashjax.bench.load.throughput import run_loads
 from flashjax.bench.load.workload import Workload
-from flashjax.bench.search import Score, Settings, Unordered, climb, ladder
+from flashjax.bench.search import Candidate, Score, Unordered, coordinate_search, ladder
 from flashjax.errors import FlashjaxError
 from flashjax.options import Options
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.utils.log import logger
 
 _LEAST_STEP, _MOST_STEP = 16, 16_384
 
 
 def search_space(
-    workload: Workload, limits: Limits, options: Options
-) -> tuple[dict[str, list[int]], Settings]:
+    workload: Workload, limits: SchedulerConfig, options: Options
+) -> tuple[dict[str, list[int]], Candidate]:
     """The values to try, and where to start: the defaults, cut to what the workload can use.
 
     An option that the user has set keeps its value.
@@ -49,7 +49,7 @@ def tune(engines: Engines, workload: Workload, targets: Targets) -> tuple[list[R
     engines.check(workload)
     rows: list[Row] = []
 
-    def trial(settings: Settings) -> Score:
+    def trial(settings: Candidate) -> Score:
         changes: dict[str, Any] = settings
         options = dataclasses.replace(engines.options, **changes)
         try:
@@ -59,18 +59,18 @@ def tune(engines: Engines, workload: Workload, targets: Targets) -> tuple[list[R
             logger.info("%s is passed over: %s", flags(settings), error)
             return Score(0, math.inf)
         logger.info("trying %s", flags(settings))
-        (timelines,) = run_loads(engines, options, [workload])
-        row = {"settings": settings, **summarize(timelines, targets)}
-        row["roofline"] = engines.roofline.beside_load(timelines, row["output_tokens_per_s"])
+        (results,) = run_loads(engines, options, [workload])
+        row = {"settings": settings, **summarize(results, targets)}
+        row["roofline"] = engines.roofline.beside_load(results, row["output_tokens_per_s"])
         rows.append(row)
-        strain = statistics.median(timeline.strain(targets) for timeline in timelines)
-        return Score(row["goodput_per_s"], strain)
+        slo_ratio = statistics.median(result.slo_ratio(targets) for result in results)
+        return Score(row["goodput_per_s"], slo_ratio)
 
-    best = climb(*search_space(workload, engines.limits, engines.options), trial)
+    best = coordinate_search(*search_space(workload, engines.limits, engines.options), trial)
     return rows, next(row for row in rows if row["settings"] == best)
 
 
-def flags(settings: Settings) -> str:
+def flags(settings: Candidate) -> str:
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
 
 

@@ -119,9 +119,9 @@ def value_at(row: Row, path: str) -> Any:
 def _heading(setup: Row) -> str:
     known = (f"{k}={value}" for k, value in setup.items() if k != "ceilings" and value is not None)
     facts = textwrap.fill(", ".join(known), 100, break_long_words=False, break_on_hyphens=False)
-    if not (ceilings := setup.get("ceilings")):
+    if not (peaks := setup.get("ceilings")):
         return facts
-    read, matrix = (_number(ceilings[name] / 1e9) for name in ("bytes_per_s", "flops_per_s"))
+    read, matrix = (_number(peaks[name] / 1e9) for name in ("bytes_per_s", "flops_per_s"))
     return f"{facts}\nCeilings, measured in this run: {read} GB/s read, {matrix} GFLOP/s"
 
 

@@ -15,32 +15,32 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from flashjax.cache.offload.disk_thread import DiskThread
-from flashjax.cache.offload.stores import Folder, Recency
-from flashjax.cache.serialization import State
+from flashjax.cache.offload.stores import DiskStore, LRUCache
+from flashjax.cache.serialization import HostKV
 from flashjax.utils.log import logger
 
 _MOST_UNWRITTEN = 2**31  # Bytes. A disk that is further behind than this misses some.
 _PATIENCE = 30  # Seconds that anyone waits for a disk that gives no sign of life.
 
 
-class Wanted(NamedTuple):
+class OffloadRequest(NamedTuple):
     """What to read from the device, and where to put it."""
 
     pages: list[int]  # Places in the sequence.
     window: bool
-    result: Future[State]
+    result: Future[HostKV]
 
 
 class _Load(NamedTuple):
-    states: dict[str, State]
+    states: dict[str, HostKV]
     job: Future[None]
 
 
 class Offload:
-    def __init__(self, host_bytes: int, folder: Folder | None, window_layers: int) -> None:
-        self.host: Recency[State] = Recency(host_bytes)
+    def __init__(self, host_bytes: int, folder: DiskStore | None, window_layers: int) -> None:
+        self.host: LRUCache[HostKV] = LRUCache(host_bytes)
         self.folder, self._window_suffix = folder, f".window{window_layers}"
-        self._unwritten: Recency[State] = Recency(_MOST_UNWRITTEN if folder else 0)
+        self._unwritten: LRUCache[HostKV] = LRUCache(_MOST_UNWRITTEN if folder else 0)
         self._loads: weakref.WeakKeyDictionary[object, _Load] = weakref.WeakKeyDictionary()
         if folder:
             self._reader = DiskThread("kv-in", self, _PATIENCE)
@@ -52,7 +52,7 @@ class Offload:
 
     def find(
         self, owner: object, keys: Sequence[bytes], held: int, snapshots: Container[bytes]
-    ) -> State | None:
+    ) -> HostKV | None:
         """The pages that follow the `held` ones, and a window if it is later than any snapshot.
 
         None means that they are being read from the folder: ask again.
@@ -60,7 +60,7 @@ class Offload:
         load, is_late = self._loads.get(owner), self._disk_is_stuck()
         if load and not load.job.done() and not is_late:
             return None
-        found: dict[str, State | None] = {}
+        found: dict[str, HostKV | None] = {}
 
         def look_up(name: str) -> bool:
             state = self._in_memory(name) or (load.states.get(name) if load else None)
@@ -81,16 +81,16 @@ class Offload:
             self._deadlines.append((job, time.monotonic() + _PATIENCE))
             return None
         pages = [page for state in states.values() for page in state.pages]
-        return State(pages, next((s.window for s in states.values() if s.window), None))
+        return HostKV(pages, next((s.window for s in states.values() if s.window), None))
 
-    def claim(self, owner: object, state: State, window: bytes | None) -> None:
+    def claim(self, owner: object, state: HostKV, window: bytes | None) -> None:
         """What `find` gave is in use, and so is this key's window, wherever that came from."""
         self._loads.pop(owner, None)
         self.on_restore(state.size)
         if window:
             self._store([window.hex() + self._window_suffix], {})
 
-    def keep(self, keys: Sequence[bytes], with_window: bool) -> Wanted | None:
+    def keep(self, keys: Sequence[bytes], with_window: bool) -> OffloadRequest | None:
         """Keep these pages and the window at their end. Says which of them are not here yet."""
         names = list(map(_page_name, keys))
         names += [keys[-1].hex() + self._window_suffix] if with_window else []
@@ -98,11 +98,13 @@ class Offload:
         if not new:
             self._store(names, {})
             return None
-        result: Future[State] = Future()
+        result: Future[HostKV] = Future()
         with self._copied:
             self._copying.update(names[place] for place in new)
         result.add_done_callback(functools.partial(self._receive, names, new))
-        return Wanted([place for place in new if place < len(keys)], new[-1] == len(keys), result)
+        return OffloadRequest(
+            [place for place in new if place < len(keys)], new[-1] == len(keys), result
+        )
 
     def wait(self, seconds: float) -> None:
         """For an engine that has nothing to do until a read ends."""
@@ -130,7 +132,7 @@ class Offload:
             self._deadlines.popleft()
         return bool(self._deadlines) and time.monotonic() > self._deadlines[0][1]
 
-    def _in_memory(self, name: str) -> State | None:
+    def _in_memory(self, name: str) -> HostKV | None:
         return self.host.get(name) or self._unwritten.get(name)
 
     def _has(self, name: str) -> bool:
@@ -138,24 +140,24 @@ class Offload:
         places = self._copying, self.host, self._unwritten, self.folder or ()
         return any(name in place for place in places)
 
-    def _read(self, names: list[str], states: dict[str, State]) -> None:
+    def _read(self, names: list[str], states: dict[str, HostKV]) -> None:
         assert self.folder is not None
         for name in names:  # Past a damaged file too, so that one request mends them all.
             if state := self.folder.read(name):
                 states[name] = state
                 self.host.add(name, state.size, state)
 
-    def _receive(self, names: list[str], new: list[int], result: Future[State]) -> None:
+    def _receive(self, names: list[str], new: list[int], result: Future[HostKV]) -> None:
         if not result.cancelled() and result.exception() is None:
             pages, window = result.result()
             # Copies, or one page would keep all that were read with it.
-            states = [*(State([page.copy()]) for page in pages), State(window=window)]
+            states = [*(HostKV([page.copy()]) for page in pages), HostKV(window=window)]
             self._store(names, {names[p]: state for p, state in zip(new, states, strict=False)})
         with self._copied:
             self._copying.difference_update(names[place] for place in new)
             self._copied.notify_all()
 
-    def _store(self, names: list[str], new: dict[str, State]) -> None:
+    def _store(self, names: list[str], new: dict[str, HostKV]) -> None:
         """Last name first, since a page is useless without those before it and so must go first."""
         for name in names:  # So that the new ones do not push these out.
             self.host.touch(name)
@@ -169,7 +171,7 @@ class Offload:
         if self.folder:
             self._writer.submit(functools.partial(self._write, self.folder, names))
 
-    def _write(self, folder: Folder, names: list[str]) -> None:
+    def _write(self, folder: DiskStore, names: list[str]) -> None:
         for name in names:
             folder.spare(name)
         for name in reversed(names):

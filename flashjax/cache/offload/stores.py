@@ -16,17 +16,17 @@ from pathlib import Path
 
 import numpy as np
 
-from flashjax.cache.serialization import State, Unreadable, decode, encode, subject_of
+from flashjax.cache.serialization import HostKV, Unreadable, content_tag, decode, encode
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.utils.log import logger, size_text
 
 # Nothing else in the folder is counted or removed.
 _OURS = re.compile(r"[0-9a-f]{16}/[0-9a-f]{2}/[0-9a-f]{64}\.(page|window\d+)(?P<partial>\.\w+)?")
-_IDENTITIES = "[0-9a-f]" * 16
+_FINGERPRINTS = "[0-9a-f]" * 16
 _QUIET_SECONDS = 600  # Between warnings.
 
 
-class Recency[T]:
+class LRUCache[T]:
     """Entries with sizes, under a cap on their sum."""
 
     def __init__(self, capacity: int) -> None:
@@ -70,12 +70,12 @@ class Recency[T]:
             self.size -= self._entries.pop(name, (0, None))[0]
 
 
-class Folder:
+class DiskStore:
     """A file for each page and each window. The cap covers other checkpoints' files too."""
 
-    def __init__(self, path: Path, identity: bytes, capacity: int) -> None:
-        self._path, self._identity, self._prefix = path, identity, identity[:8].hex()
-        self.files: Recency[None] = Recency(capacity)
+    def __init__(self, path: Path, fingerprint: bytes, capacity: int) -> None:
+        self._path, self._fingerprint, self._prefix = path, fingerprint, fingerprint[:8].hex()
+        self.files: LRUCache[None] = LRUCache(capacity)
         self._warned = -math.inf
         for _, place, size in sorted(self._scan()):
             self._delete(self.files.add(place, size, None))
@@ -84,11 +84,11 @@ class Folder:
     def __contains__(self, name: str) -> bool:
         return self._place(name) in self.files
 
-    def read(self, name: str) -> State | None:
+    def read(self, name: str) -> HostKV | None:
         """After a None, the name is no longer in the folder."""
         place = self._place(name)
         try:
-            return decode(np.fromfile(self._path / place, np.uint8), self._subject(name))
+            return decode(np.fromfile(self._path / place, np.uint8), self._tag(name))
         except FileNotFoundError:
             pass
         except (OSError, Unreadable) as error:
@@ -109,8 +109,8 @@ class Folder:
                 os.utime(self._path / place)
         return found
 
-    def write(self, name: str, state: State) -> None:
-        data, place = encode(state, self._subject(name)), self._place(name)
+    def write(self, name: str, state: HostKV) -> None:
+        data, place = encode(state, self._tag(name)), self._place(name)
         if len(data) > self.files.capacity:
             return
         self._delete(self.files.make_room(len(data)))
@@ -126,7 +126,7 @@ class Folder:
 
     def _scan(self) -> Iterator[tuple[int, str, int]]:
         """Each file's time, place and size. Partial ones are removed."""
-        for folder in self._path.glob(f"{_IDENTITIES}/*/"):
+        for folder in self._path.glob(f"{_FINGERPRINTS}/*/"):
             prefix = f"{folder.parent.name}/{folder.name}/"
             with contextlib.suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
@@ -139,8 +139,8 @@ class Folder:
     def _place(self, name: str) -> str:
         return f"{self._prefix}/{name[:2]}/{name}"
 
-    def _subject(self, name: str) -> bytes:
-        return subject_of(self._identity, name.encode())
+    def _tag(self, name: str) -> bytes:
+        return content_tag(self._fingerprint, name.encode())
 
     def _delete(self, places: list[str]) -> None:
         for place in places:

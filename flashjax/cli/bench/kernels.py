@@ -13,7 +13,7 @@ from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
 from flashjax.errors import FlashjaxError, require, require_integer, require_known
 from flashjax.options import DEMO, RELEASE_ID, Options
 from flashjax.utils.log import logger
-from sharding.parallel_config import Layout
+from sharding.parallel_config import ParallelConfig
 
 if TYPE_CHECKING:
     from flashjax.bench.load.metrics import Row
@@ -78,7 +78,7 @@ def kernels(
     operands = _operands(name, options, input_len)
     setup = {
         "model": name or RELEASE_ID,
-        "kernels": str(operands.numerics.backend),
+        "kernels": str(operands.execution.backend),
         "shard_of": options.layout.flags if options.layout.size > 1 else None,
     }
     names = list(dict.fromkeys(operations or OPERATIONS))
@@ -95,19 +95,19 @@ def _operands(name: str | None, options: Options, context: int) -> "Operands":
     alone = dataclasses.replace(options, tensor_parallel_size=1, data_parallel_size=1)
     model = abstract_model(name, alone)
     check_layout(model, options.layout)
-    return operands_for_timing(model.config, model.numerics, context, options.layout)
+    return operands_for_timing(model.config, model.execution, context, options.layout)
 
 
 def _time(
     operands: "Operands", names: Sequence[str], sizes: Sequence[int], setup: "Row", output: Output
 ) -> None:
     from flashjax.bench.kernels.run import measure_kernels
-    from flashjax.bench.peak_rates import measure_ceilings
+    from flashjax.bench.peak_rates import measure_peak_rates
     from flashjax.bench.roofline import machine_facts
 
-    ceilings = measure_ceilings(operands.numerics)
-    rows = list(measure_kernels(operands, ceilings, names, sizes))
-    output.show("kernels", setup | machine_facts(operands.numerics, ceilings), rows)
+    peaks = measure_peak_rates(operands.execution)
+    rows = list(measure_kernels(operands, peaks, names, sizes))
+    output.show("kernels", setup | machine_facts(operands.execution, peaks), rows)
     wrong = [row["operation"] for row in rows if row["correct"] is False]
     _refuse(wrong, "do not agree with XLA; use --kernels xla, and put this table in a bug")
 
@@ -120,7 +120,7 @@ def _tune(
     from flashjax.bench.kernels.autotune import search_tiles
     from flashjax.runtime.tile_cache import save_tiles, tiles_file
 
-    backend, kind = operands.numerics.backend, jax.local_devices()[0].device_kind
+    backend, kind = operands.execution.backend, jax.local_devices()[0].device_kind
     if backend.on_cpu:
         raise FlashjaxError("--tune times tiles on a GPU, but JAX has only a CPU")
     require(backend.kernels == "pallas", "--kernels", backend.kernels, "pallas for --tune")
@@ -152,7 +152,7 @@ def _compile(
     from flashjax.planning.placement import workable_layouts
 
     config, tensors = config_of(name), [tensor] if tensor else [1, 8]
-    if not tensor and Layout(tensor=8) not in workable_layouts(Transformer(config), 8):
+    if not tensor and ParallelConfig(tensor=8) not in workable_layouts(Transformer(config), 8):
         logger.info("-tp 8 cannot divide this model, so it is left out")
         tensors = [1]
     rows = list(compile_kernels(config, targets, tensors, sizes))

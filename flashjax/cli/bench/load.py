@@ -24,7 +24,7 @@ from flashjax.options import DEMO
 from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
-    from flashjax.bench.load.metrics import Row, Targets, Timeline
+    from flashjax.bench.load.metrics import RequestResult, Row, Targets
     from flashjax.bench.load.workload import Workload
     from flashjax.bench.roofline import Roofline
 
@@ -148,16 +148,16 @@ def _is_loopback(url: str) -> bool:
 
 def _load_rows(
     workloads: Sequence["Workload"],
-    runs: Iterable[list["Timeline"]],
+    runs: Iterable[list["RequestResult"]],
     targets: "Targets",
     roofline: "Roofline | None",
 ) -> list["Row"]:
     from flashjax.bench.load.metrics import summarize
 
     rows = []
-    for workload, timelines in zip(workloads, runs, strict=True):
-        rate, summary = workload.request_rate, summarize(timelines, targets)
-        best = roofline and roofline.beside_load(timelines, summary["output_tokens_per_s"])
+    for workload, results in zip(workloads, runs, strict=True):
+        rate, summary = workload.request_rate, summarize(results, targets)
+        best = roofline and roofline.beside_load(results, summary["output_tokens_per_s"])
         rows.append(
             {
                 "request_rate": rate if math.isfinite(rate) else None,  # JSON has no infinity.

@@ -11,48 +11,57 @@ from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.executables import Program
+from flashjax.engine.runner.executables import StageProgram
 from flashjax.engine.runner.input_batch import Batch
-from flashjax.engine.runner.padding import bucket_for, buckets, busiest, fields_by_rank
+from flashjax.engine.runner.padding import bucket_for, buckets, fields_by_rank, max_rows_per_rank
 from flashjax.engine.runner.sampler import (
-    Block,
-    Settings,
-    Verdict,
-    choose,
+    SampleRequest,
+    SamplerOutput,
+    SamplingMetadata,
     pack_settings,
     rows_of,
     runs_of,
+    sample_tokens,
 )
 from flashjax.model import stages
 from flashjax.model.context import Carry
-from flashjax.model.dspark import Draft
-from flashjax.model.paged_context import Tokens
+from flashjax.model.dspark import DrafterOutput
+from flashjax.model.paged_context import TokenMetadata
 from flashjax.model.transformer import Transformer
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import Backend
-from sharding.mesh import Mesh, per_rank
+from sharding.mesh import DeviceMesh, per_rank
 
 
-class Drafting:
-    def __init__(self, model: Transformer, limits: Limits, fused: bool) -> None:
-        self._config, self._dtype = model.config, model.numerics.dtype
+class DSparkRunner:
+    def __init__(self, model: Transformer, limits: SchedulerConfig, fused: bool) -> None:
+        self._config, self._dtype = model.config, model.execution.dtype
         self.sizes = buckets(min(limits.max_num_seqs, limits.max_num_batched_tokens))
-        self._embedding, self._mesh = model.embed.weight, model.numerics.mesh
-        self._blocks = Program(model.drafter.stages(), model, fused, model.config.dspark_block_size)
+        self._embedding, self._mesh = model.embed.weight, model.execution.mesh
+        self._blocks = StageProgram(
+            model.drafter.stages(), model, fused, model.config.dspark_block_size
+        )
         self._head_weights, structure = jax.tree.flatten((model.drafter.head, model.head))
-        self._head = _compiled_head(structure, model.numerics.backend, self._mesh)
+        self._head = _compiled_head(structure, model.execution.backend, self._mesh)
 
     def __call__(
-        self, cache: Cache, blocks: Sequence[Block], verdict: Verdict, size: int | None = None
-    ) -> tuple[Cache, Draft]:
+        self,
+        cache: Cache,
+        blocks: Sequence[SampleRequest],
+        verdict: SamplerOutput,
+        size: int | None = None,
+    ) -> tuple[Cache, DrafterOutput]:
         """Draft on from the last token that each request is about to get.
 
         The result has a row for each request, laid out by rank.
         """
         mesh, config, capacity = self._mesh, self._config, self.sizes[-1]
-        plain, sampled = [Block(request) for request, _ in blocks], len(verdict.tokens) // mesh.data
-        size = size or bucket_for(busiest(runs_of(plain)), self.sizes)
+        plain, sampled = (
+            [SampleRequest(request) for request, _ in blocks],
+            len(verdict.tokens) // mesh.data,
+        )
+        size = size or bucket_for(max_rows_per_rank(runs_of(plain)), self.sizes)
         sequences = np.zeros((5, mesh.data * capacity), np.int32)
         places = zip(blocks, rows_of(plain, capacity), rows_of(blocks, sampled), strict=True)
         for (request, drafts), column, rows in places:
@@ -71,13 +80,13 @@ class Drafting:
 
 @per_rank()
 def _latest_tokens(
-    verdict: Verdict, sequences: Int32[Array, "5 capacity"]
+    verdict: SamplerOutput, sequences: Int32[Array, "5 capacity"]
 ) -> Int32[Array, "4 capacity"]:
     """At one fixed size, so that the counts of rows and of sequences compile apart."""
     slot, window_start, length, first_row, end_row = sequences
     row = jnp.arange(len(verdict.tokens))
     own = (first_row[:, None] <= row) & (row < end_row[:, None])
-    accepted = (own & verdict.stands).sum(1) - 1
+    accepted = (own & verdict.accepted).sum(1) - 1
     position = jnp.where(accepted >= 0, length + accepted, -1)
     return jnp.stack(
         [slot, window_start, position, verdict.tokens[first_row + jnp.maximum(accepted, 0)]]
@@ -91,13 +100,13 @@ def _draft_blocks(
     size: int,
     config: ModelConfig,
     dtype: str,
-    mesh: Mesh,
+    mesh: DeviceMesh,
 ) -> tuple[Int32[Array, "ranks fields tokens"], Carry]:
     """Each sequence's latest token, followed by noise."""
     block = config.dspark_block_size
     slot, window_start, start, token = latest[:, :size].repeat(block, 1)
     index, zeros = jnp.arange(size * block) % block, jnp.zeros_like(slot)
-    tokens = Tokens(
+    tokens = TokenMetadata(
         id=jnp.where(index == 0, token, config.dspark_noise_token_id),
         position=jnp.where(start >= 0, start + index, -1),
         slot=slot,
@@ -108,23 +117,25 @@ def _draft_blocks(
         in_image=zeros,
     )
     return jnp.stack(tokens).astype(jnp.int32)[None], stages.embed(
-        embedding[...], tokens.id, config, dtype, mesh
+        embedding[...], tokens.id, config, dtype, mesh.parallel
     )
 
 
 @functools.cache
-def _compiled_head(structure: Any, backend: Backend, mesh: Mesh) -> Any:
-    def draft(heads: Any, carry: Carry, fields: Array, integers: Array, floats: Array) -> Draft:
+def _compiled_head(structure: Any, backend: Backend, mesh: DeviceMesh) -> Any:
+    def draft(
+        heads: Any, carry: Carry, fields: Array, integers: Array, floats: Array
+    ) -> DrafterOutput:
         own, shared = heads
-        settings = Settings(*integers, *floats)
-        first = Tokens(*fields[0].reshape(len(fields[0]), len(settings.slot), -1)[..., 0])
+        settings = SamplingMetadata(*integers, *floats)
+        first = TokenMetadata(*fields[0].reshape(len(fields[0]), len(settings.slot), -1)[..., 0])
 
         def with_the_samplers_noise(logits: Array, index: Array) -> Array:
-            return choose(logits, settings._replace(position=first.position + 1 + index))
+            return sample_tokens(logits, settings._replace(position=first.position + 1 + index))
 
-        return own(carry, shared, first.id, with_the_samplers_noise, backend, mesh)
+        return own(carry, shared, first.id, with_the_samplers_noise, backend, mesh.parallel)
 
-    def draft_head(weights: list[Array], *arrays: Any) -> Draft:
+    def draft_head(weights: list[Array], *arrays: Any) -> DrafterOutput:
         return mesh.map(draft, jax.tree.unflatten(structure, weights), *arrays)
 
     return jax.jit(

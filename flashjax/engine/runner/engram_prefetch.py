@@ -13,7 +13,7 @@ from jax.profiler import annotate_function
 
 from flashjax.config import ModelConfig
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler.scheduler import Chunk
+from flashjax.engine.scheduler.scheduler import ScheduledRequest
 from flashjax.inputs.engram import NgramHasher
 from flashjax.model.engram import EngramInput, HostTable
 
@@ -23,7 +23,7 @@ class _Ahead(NamedTuple):
     rows: Future[dict[int, Any]]  # By layer.
 
 
-class Lookups:
+class EngramPrefetcher:
     def __init__(
         self, config: ModelConfig, hasher: NgramHasher | None, tables: dict[int, HostTable]
     ) -> None:
@@ -32,7 +32,11 @@ class Lookups:
         self._ahead: dict[Request, _Ahead] = {}
 
     def of(
-        self, chunks: Sequence[Chunk], firsts: Sequence[int], rows: int, layers: Sequence[int]
+        self,
+        chunks: Sequence[ScheduledRequest],
+        firsts: Sequence[int],
+        rows: int,
+        layers: Sequence[int],
     ) -> dict[int, EngramInput]:
         """For a batch of `rows` rows, in which the chunks start at `firsts`."""
         if not layers:
@@ -65,7 +69,7 @@ class Lookups:
 
         return {layer: lookup(layer) for layer in layers}
 
-    def read_ahead(self, chunks: Sequence[Chunk], budget: int) -> None:
+    def read_ahead(self, chunks: Sequence[ScheduledRequest], budget: int) -> None:
         """Start on what follows these chunks, for a next step of `budget` tokens."""
         going = [
             chunk for chunk in chunks if self.tables and chunk.end < len(chunk.request.token_ids)

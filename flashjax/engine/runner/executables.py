@@ -20,25 +20,25 @@ from flashjax.engine.runner.input_batch import Batch
 from flashjax.engine.runner.trace_capture import Watcher
 from flashjax.model import dspark, stages
 from flashjax.model.context import Carry
-from flashjax.model.paged_context import LayerCache, PagedContext, Tokens
+from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.stages import Stage
 from flashjax.model.transformer import Transformer
 from flashjax.runtime.xla_options import compiler_options, options_for_layers
 from pallas_kernels.backend import Backend
 from pallas_kernels.norm_rope_store.reference import scatter
-from sharding.mesh import Mesh, per_rank
+from sharding.mesh import DeviceMesh, per_rank
 
 # What a profile calls each stage's executable.
 _PARTS: dict[Callable[..., Carry], str] = {
-    stages.recall: "engram",
-    stages.enter: "enter",
+    stages.engram: "engram",
+    stages.input_norm: "enter",
     stages.compress: "compressor",
     stages.select: "indexer",
     stages.attend: "attention",
     stages.feed_forward: "moe",
-    stages.connect: "hyper_connection",
-    dspark.summarize: "draft_context",
-    dspark.remember: "draft_window",
+    stages.hyper_connection: "hyper_connection",
+    dspark.project_aux_hidden: "draft_context",
+    dspark.write_draft_kv: "draft_window",
 }
 
 
@@ -51,20 +51,20 @@ class _Call(NamedTuple):
     uses: tuple[tuple[str, str, int], ...]  # A field of LayerCache, and its field and key in Cache.
 
 
-class Program:
+class StageProgram:
     """A run of stages. With `draft_block`, its chunks are blocks of that many drafts."""
 
     def __init__(
         self, run: Sequence[Stage], model: Transformer, fused: bool, draft_block: int = 0
     ) -> None:
         self._stages, self._model, self.fused = run, model, fused
-        self._mesh = model.numerics.mesh
+        self._mesh = model.execution.mesh
         calls, self.weights = [], []
-        backend, mesh = model.numerics.backend, model.numerics.mesh
+        backend, mesh = model.execution.backend, model.execution.mesh
         for stage in run:
             leaves, structure = jax.tree.flatten(stage.modules)
             function = _compiled_stage(stage.run, structure, backend, mesh, fused, draft_block)
-            takes_lookup = stage.run is stages.recall
+            takes_lookup = stage.run is stages.engram
             calls.append(_Call(function, stage.layer, takes_lookup, _uses(model.config, stage)))
             self.weights.append(leaves)
         self.calls = tuple(calls)
@@ -76,7 +76,7 @@ class Program:
         """The cache and the carry that are passed in are used up."""
         if watch is None:
             return self.run(self.calls, self.weights, cache, carry, batch)
-        apart = Program(self._stages, self._model, fused=False) if self.fused else self
+        apart = StageProgram(self._stages, self._model, fused=False) if self.fused else self
         for stage, call, weights in zip(self._stages, apart.calls, apart.weights, strict=True):
             cache, after = run_calls((call,), [weights], cache, _copy(self._mesh, carry), batch)
             watch(stage, carry, after, batch)
@@ -98,9 +98,9 @@ class Program:
         return list(distinct.values())
 
 
-class Forward:
+class ForwardExecutables:
     def __init__(self, model: Transformer, block_size: int, fused: bool) -> None:
-        mesh, dtype = model.numerics.mesh, model.numerics.dtype
+        mesh, dtype = model.execution.mesh, model.execution.dtype
         self._embed = _embed.compiled(
             mesh, block_size=block_size, config=model.config, dtype=dtype, mesh=mesh
         )
@@ -108,7 +108,7 @@ class Forward:
         run = model.stages() + (model.drafter.context_stages() if hasattr(model, "drafter") else [])
         border = max((i + 1 for i, s in enumerate(run) if s.run is stages.compress), default=0)
         self.encoder, self.decoder = (
-            Program(half, model, fused) for half in (run[:border], run[border:])
+            StageProgram(half, model, fused) for half in (run[:border], run[border:])
         )
 
     def embed(self, cache: Cache, batch: Batch) -> tuple[Cache, Carry]:
@@ -116,7 +116,9 @@ class Forward:
         return cache._replace(page_table=table), carry
 
 
-def take_rows(mesh: Mesh, carry: Carry, rows: Int32[np.ndarray, " size"], largest: int) -> Carry:
+def take_rows(
+    mesh: DeviceMesh, carry: Carry, rows: Int32[np.ndarray, " size"], largest: int
+) -> Carry:
     """By way of a buffer of one size, so that the two halves' sizes compile apart."""
     return _take(mesh, _pad(mesh, carry, size=largest), rows)
 
@@ -144,19 +146,19 @@ def _embed(
     block_size: int,
     config: ModelConfig,
     dtype: str,
-    mesh: Mesh,
+    mesh: DeviceMesh,
 ) -> tuple[Array, Carry]:
     """Each token also enters its own page in the table, so the host never sends the table."""
-    tokens = Tokens(*fields[0])
+    tokens = TokenMetadata(*fields[0])
     opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
     entry = tokens.slot * page_table.shape[2] + tokens.position // block_size
     table = scatter(page_table[0], jnp.where(opens_page, entry, -1), tokens.page)
-    return table[None], stages.embed(embedding[...], tokens.id, config, dtype, mesh)
+    return table[None], stages.embed(embedding[...], tokens.id, config, dtype, mesh.parallel)
 
 
 def _uses(config: ModelConfig, stage: Stage) -> tuple[tuple[str, str, int], ...]:
     uses, layer, source = [], stage.layer, config.kv_source(stage.layer)
-    if stage.run in (stages.attend, dspark.remember):
+    if stage.run in (stages.attend, dspark.write_draft_kv):
         uses.append(("window", "windows", layer))
     if stage.run in (stages.compress, stages.select, stages.attend) and source is not None:
         uses.append(("pages", "pages", source))
@@ -170,7 +172,7 @@ def _compiled_stage(
     run: Callable[..., Carry],
     structure: Any,
     backend: Backend,
-    mesh: Mesh,
+    mesh: DeviceMesh,
     fused: bool,
     draft_block: int,
 ) -> Any:
@@ -180,7 +182,7 @@ def _compiled_stage(
         cache, (fields, lookup) = jax.tree.map(
             lambda by_rank: by_rank[0], (owned._replace(page_table=table), inputs)
         )
-        context = PagedContext(backend, Tokens(*fields), cache, draft_block, mesh)
+        context = PagedContext(backend, TokenMetadata(*fields), cache, draft_block, mesh.parallel)
         carry = run(modules, carry, context, lookup)
         return carry, jax.tree.map(lambda a: a[None], context.cache._replace(page_table=None))
 
@@ -221,7 +223,7 @@ def _operands(
 
 
 @functools.cache
-def _fused_calls(mesh: Mesh, backend: Backend) -> Any:
+def _fused_calls(mesh: DeviceMesh, backend: Backend) -> Any:
     return jax.jit(
         run_calls,
         static_argnums=0,

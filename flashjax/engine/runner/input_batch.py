@@ -8,27 +8,29 @@ import numpy as np
 from jaxtyping import Int32
 
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.engram_prefetch import Lookups
-from flashjax.engine.runner.padding import Run, fields_by_rank, lay_out
-from flashjax.engine.scheduler.scheduler import Chunk
+from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
+from flashjax.engine.runner.padding import RankRows, fields_by_rank, row_offsets
+from flashjax.engine.scheduler.scheduler import ScheduledRequest
 from flashjax.inputs.engram import NgramHasher
 from flashjax.model.engram import EngramInput, HostTable
-from flashjax.model.paged_context import Tokens
+from flashjax.model.paged_context import TokenMetadata
 
 
 class Batch(NamedTuple):
     """Every array leads with the data-parallel rank."""
 
-    tokens: Int32[np.ndarray, "ranks fields tokens"]  # The fields of `Tokens`, for one transfer.
+    tokens: Int32[
+        np.ndarray, "ranks fields tokens"
+    ]  # The fields of `TokenMetadata`, for one transfer.
     lookups: dict[int, EngramInput]  # By Engram layer.
 
 
-def runs_of(chunks: Iterable[Chunk]) -> list[Run]:
+def runs_of(chunks: Iterable[ScheduledRequest]) -> list[RankRows]:
     return [(chunk.request.rank, chunk.end - chunk.start) for chunk in chunks]
 
 
-def first_rows(chunks: Sequence[Chunk], size: int) -> list[int]:
-    return lay_out(runs_of(chunks), size)
+def first_rows(chunks: Sequence[ScheduledRequest], size: int) -> list[int]:
+    return row_offsets(runs_of(chunks), size)
 
 
 class BatchBuilder:
@@ -41,16 +43,16 @@ class BatchBuilder:
         ranks: int = 1,
     ) -> None:
         self.config, self.block_size, self.ranks = config, block_size, ranks
-        self.lookups = Lookups(config, hasher, host_tables)
+        self.lookups = EngramPrefetcher(config, hasher, host_tables)
 
-    def build(self, chunks: Sequence[Chunk], size: int, decoder: bool) -> Batch:
+    def build(self, chunks: Sequence[ScheduledRequest], size: int, decoder: bool) -> Batch:
         """For one half of the model."""
         config, block_size = self.config, self.block_size
         border = config.first_decoder_layer if config.kv_source_layer_ids else -1
         layers = [layer for layer in config.engram_layer_ids if (layer > border) == decoder]
-        fields = np.zeros((len(Tokens._fields), self.ranks * size), np.int32)
+        fields = np.zeros((len(TokenMetadata._fields), self.ranks * size), np.int32)
         firsts = first_rows(chunks, size)
-        tokens: Any = Tokens(*fields)
+        tokens: Any = TokenMetadata(*fields)
         tokens.position[:] = -1
         for (request, start, end), first in zip(chunks, firsts, strict=True):
             rows, positions, route = (

@@ -16,10 +16,10 @@ from jax import lax
 from jaxtyping import Array, Int32, UInt8
 
 from flashjax.cache.layout import Cache, CacheLayout, rows_before
-from flashjax.cache.serialization import State, Window
+from flashjax.cache.serialization import HostKV, Window
 from flashjax.engine.runner.padding import bucket_for, for_one_rank
-from flashjax.engine.step import StateRead, StateWrite
-from sharding.mesh import Everywhere, Mesh, per_rank
+from flashjax.engine.step import CopyFromHost, CopyToHost
+from sharding.mesh import DeviceMesh, Replicated, per_rank
 
 _SIZES = (4, 64)  # Pages in one copy.
 _NOWHERE = 2**31 - 1  # What is written to this page or slot is dropped.
@@ -29,11 +29,11 @@ _COPIER = ThreadPoolExecutor(1, "kv-copy")
 type Rings = tuple[Any, Any]  # The open groups, and the windows.
 
 
-class Mover:
-    def __init__(self, layout: CacheLayout, mesh: Mesh) -> None:
+class KVCopier:
+    def __init__(self, layout: CacheLayout, mesh: DeviceMesh) -> None:
         self._layout, self._mesh, self._page_bytes = layout, mesh, layout.bytes_per_page
 
-    def read(self, cache: Cache, read: StateRead) -> None:
+    def read(self, cache: Cache, read: CopyToHost) -> None:
         """Starts the copies. Another thread waits for them, and sets the result."""
         mesh, rank, parts, rows = self._mesh, read.rank, [], None
         for pages in itertools.batched(read.pages, _SIZES[-1]):
@@ -48,7 +48,7 @@ class Mover:
         if read.result is not None:
             _COPIER.submit(_deliver, read, read.result, parts, rows)
 
-    def write(self, cache: Cache, write: StateWrite) -> Cache:
+    def write(self, cache: Cache, write: CopyFromHost) -> Cache:
         mesh, (pages, window) = self._mesh, write.state
         for start in range(0, len(pages), _SIZES[-1]):
             some = slice(start, start + _SIZES[-1])
@@ -56,31 +56,31 @@ class Mover:
             data = np.zeros((len(ids), self._page_bytes), np.uint8)
             data[: len(pages[some])] = pages[some]
             targets = for_one_rank(ids, write.rank, mesh.data)
-            cache = cache._replace(pages=_write_pages(mesh, cache.pages, targets, Everywhere(data)))
+            cache = cache._replace(pages=_write_pages(mesh, cache.pages, targets, Replicated(data)))
         if window:
             place = for_one_rank([write.slot, window.end], write.rank, mesh.data)
             rings = cache.open_groups, cache.windows
             groups, windows = _write_window(
-                mesh, rings, place, Everywhere(window.rows), layout=self._layout
+                mesh, rings, place, Replicated(window.rows), layout=self._layout
             )
             cache = cache._replace(open_groups=groups, windows=windows)
         return cache
 
 
-def rehearsal(layout: CacheLayout) -> Iterator[StateRead | StateWrite]:
+def warmup_copies(layout: CacheLayout) -> Iterator[CopyToHost | CopyFromHost]:
     """Copies that change nothing, and so compile every kind."""
     page = np.zeros(layout.bytes_per_page, np.uint8)
     window = Window(0, 0, np.zeros(layout.bytes_per_window, np.uint8))
     for size in _SIZES:
-        yield StateRead(0, [0] * size, 0, 0, None)
-        yield StateWrite(_NOWHERE, [_NOWHERE] * size, State([page] * size, window))
+        yield CopyToHost(0, [0] * size, 0, 0, None)
+        yield CopyFromHost(_NOWHERE, [_NOWHERE] * size, HostKV([page] * size, window))
 
 
 def _padded(pages: Sequence[int]) -> list[int]:
     return [*pages, *[_NOWHERE] * (bucket_for(len(pages), _SIZES) - len(pages))]
 
 
-def _deliver(read: StateRead, result: Future[State], parts: list[Any], rows: Any) -> None:
+def _deliver(read: CopyToHost, result: Future[HostKV], parts: list[Any], rows: Any) -> None:
     if not result.set_running_or_notify_cancel():
         return
     try:
@@ -90,7 +90,7 @@ def _deliver(read: StateRead, result: Future[State], parts: list[Any], rows: Any
     except Exception as error:
         result.set_exception(error)
     else:
-        result.set_result(State(pages, window))
+        result.set_result(HostKV(pages, window))
 
 
 def _as_bytes(arrays: list[Array]) -> UInt8[Array, "count bytes"]:
@@ -117,7 +117,7 @@ def _read_pages(pools: Any, ids: Int32[Array, " count"]) -> UInt8[Array, "count 
 
 
 @per_rank(donate_argnums=0)
-def _write_pages(pools: Any, ids: Int32[Array, " count"], data: Everywhere) -> Any:
+def _write_pages(pools: Any, ids: Int32[Array, " count"], data: Replicated) -> Any:
     leaves, structure = jax.tree.flatten(pools)
     new = _from_bytes(data.value, [pool[0, ids] for pool in leaves])
     return jax.tree.unflatten(
@@ -146,7 +146,7 @@ def _read_window(
 
 @per_rank(donate_argnums=0)
 def _write_window(
-    rings: Rings, place: Int32[Array, " 2"], data: Everywhere, layout: CacheLayout
+    rings: Rings, place: Int32[Array, " 2"], data: Replicated, layout: CacheLayout
 ) -> Rings:
     leaves, structure = jax.tree.flatten(rings)
     pairs = list(zip(leaves, _places(rings, place, layout), strict=True))

@@ -10,14 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.completion import Logprobs
-from flashjax.engine.runner.padding import bucket_for, buckets, busiest, lay_out
+from flashjax.engine.runner.padding import bucket_for, buckets, max_rows_per_rank, row_offsets
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import dense_product
-from sharding.collectives import whole_vocabulary
-from sharding.mesh import Mesh, PerRank, per_rank
+from pallas_kernels.matmul import matmul
+from sharding.collectives import all_gather_logits
+from sharding.mesh import DeviceMesh, PerRank, per_rank
 
 _LEAST_CAPACITY = 32  # Each pass over a prompt's rows reads the whole head.
 _TOP = 20  # Alternatives ranked on the device. For more, the host fetches the whole row.
@@ -28,8 +28,8 @@ class Head:
 
     def __init__(self, model: Transformer, most_rows: int) -> None:
         self.sizes = buckets(max(most_rows, _LEAST_CAPACITY))
-        self._weight, self._mesh = model.head.weight, model.numerics.mesh
-        self._project = _compiled_projection(model.numerics.backend, self._mesh)
+        self._weight, self._mesh = model.head.weight, model.execution.mesh
+        self._project = _compiled_projection(model.execution.backend, self._mesh)
 
     def logits(self, carry: Carry, rows: Sequence[int]) -> Float32[Array, "ranks*bucket vocab"]:
         """Each rank's rows come first in its part of the result, in order."""
@@ -37,9 +37,11 @@ class Head:
         ranks, local = np.divmod(rows, len(carry.pre) // mesh.data)
         runs = [(rank, 1) for rank in ranks.tolist()]
         index = np.zeros(mesh.data * capacity, np.int32)
-        index[lay_out(runs, capacity)] = local
+        index[row_offsets(runs, capacity)] = local
         hidden = _final_hidden(mesh, carry.input, index)
-        return self._project(mesh, self._weight, hidden, size=bucket_for(busiest(runs), self.sizes))
+        return self._project(
+            mesh, self._weight, hidden, size=bucket_for(max_rows_per_rank(runs), self.sizes)
+        )
 
 
 @per_rank()
@@ -50,15 +52,15 @@ def _final_hidden(
 
 
 @functools.cache
-def _compiled_projection(backend: Backend, mesh: Mesh) -> PerRank:
+def _compiled_projection(backend: Backend, mesh: DeviceMesh) -> PerRank:
     @jax.named_scope("head")
     def head(weight: Any, hidden: Array, size: int) -> Float32[Array, "size vocab"]:
-        return whole_vocabulary(mesh, dense_product(hidden[:size, None], weight[...], backend))
+        return all_gather_logits(mesh.parallel, matmul(hidden[:size, None], weight[...], backend))
 
     return PerRank(head, compiler_options=compiler_options(backend))
 
 
-class Ranking(NamedTuple):
+class LogprobsArrays(NamedTuple):
     """Logprobs of a batch of rows."""
 
     chosen: Float32[Array, " rows"]
@@ -78,23 +80,25 @@ class Ranking(NamedTuple):
         return {token: float(self.chosen[row]), **dict(zip(ids, values, strict=True))}
 
 
-def rank(
-    mesh: Mesh,
+def compute_logprobs(
+    mesh: DeviceMesh,
     logits: Float32[Array, "rows vocab"],
     tokens: Int32[Array, " rows"],
     counts: Sequence[int | None],
-) -> Ranking | None:
+) -> LogprobsArrays | None:
     """As much as the rows' `logprobs` settings call for."""
     wanted = [count for count in counts if count is not None]
     if not wanted:
         return None
-    ranking: Ranking = _rank(mesh, logits, tokens)
+    ranking: LogprobsArrays = _logprobs(mesh, logits, tokens)
     return ranking._replace(everything=None) if 0 <= min(wanted) <= max(wanted) <= _TOP else ranking
 
 
 @per_rank()
 @jax.named_scope("logprobs")
-def _rank(logits: Float32[Array, "rows vocab"], tokens: Int32[Array, " rows"]) -> Ranking:
+def _logprobs(
+    logits: Float32[Array, "rows vocab"], tokens: Int32[Array, " rows"]
+) -> LogprobsArrays:
     logprobs = jax.nn.log_softmax(logits)
     chosen = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
-    return Ranking(chosen, *jax.lax.top_k(logprobs, min(_TOP, logits.shape[1])), logprobs)
+    return LogprobsArrays(chosen, *jax.lax.top_k(logprobs, min(_TOP, logits.shape[1])), logprobs)

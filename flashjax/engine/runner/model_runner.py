@@ -9,41 +9,43 @@ import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
 
 from flashjax.completion import Logprobs
-from flashjax.engine.request import Drafts, Outcome, Request
-from flashjax.engine.runner.drafter import Drafting
-from flashjax.engine.runner.executables import Forward, take_rows
+from flashjax.engine.request import DraftTokens, Request, RunnerOutput
+from flashjax.engine.runner.drafter import DSparkRunner
+from flashjax.engine.runner.executables import ForwardExecutables, take_rows
 from flashjax.engine.runner.input_batch import BatchBuilder, first_rows, runs_of
-from flashjax.engine.runner.kv_copy import Mover
-from flashjax.engine.runner.logits import Head, rank
-from flashjax.engine.runner.padding import bucket_for, buckets, busiest, lay_out
-from flashjax.engine.runner.sampler import Block, Sampler, rows_of
+from flashjax.engine.runner.kv_copy import KVCopier
+from flashjax.engine.runner.logits import Head, compute_logprobs
+from flashjax.engine.runner.padding import bucket_for, buckets, max_rows_per_rank, row_offsets
+from flashjax.engine.runner.sampler import Sampler, SampleRequest, rows_of
 from flashjax.engine.runner.trace_capture import watcher
 from flashjax.engine.runner.vision import ImageEncoder
 from flashjax.engine.runner.window_snapshots import Snapshots
-from flashjax.engine.scheduler.scheduler import Chunk
-from flashjax.engine.step import Copy, StateRead, StateWrite, TableRow, WindowCopy
+from flashjax.engine.scheduler.scheduler import ScheduledRequest
+from flashjax.engine.step import CacheOp, CopyFromHost, CopySnapshot, CopyToHost, SetPageTable
 from flashjax.inputs.engram import NgramHasher
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
-from flashjax.planning.limits import Limits
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import cache_layout
 from flashjax.runtime.xla_options import compile_at_once
 from flashjax.utils.log import progress
 
 
-class Runner:
-    def __init__(self, model: Transformer, hasher: NgramHasher | None, limits: Limits) -> None:
-        fused = not model.numerics.backend.on_cpu
-        self._watcher, self._mesh = functools.partial(watcher, model=model), model.numerics.mesh
+class ModelRunner:
+    def __init__(
+        self, model: Transformer, hasher: NgramHasher | None, limits: SchedulerConfig
+    ) -> None:
+        fused = not model.execution.backend.on_cpu
+        self._watcher, self._mesh = functools.partial(watcher, model=model), model.execution.mesh
         self.layout = cache_layout(model, limits)
         self.sizes = buckets(limits.max_num_batched_tokens)
-        self.forward = Forward(model, limits.block_size, fused)
+        self.forward = ForwardExecutables(model, limits.block_size, fused)
         tables = model.engram_host.tables if model.engram_host else {}
         self._builder = BatchBuilder(model.config, limits.block_size, hasher, tables, limits.ranks)
         self._head = Head(model, limits.sampled_rows)
         self._images = ImageEncoder(model) if hasattr(model, "vision") else None
-        self._drafting = Drafting(model, limits, fused) if hasattr(model, "drafter") else None
-        self._mover = Mover(self.layout, self._mesh)
+        self._drafting = DSparkRunner(model, limits, fused) if hasattr(model, "drafter") else None
+        self._kv_copier = KVCopier(self.layout, self._mesh)
         self.reset()
 
     def reset(self) -> None:
@@ -55,16 +57,18 @@ class Runner:
         config = layout.config
         self._sampler = Sampler(layout.num_slots, config.vocab_size, config.max_drafts, mesh)
 
-    def run(self, chunks: Sequence[Chunk], copies: Sequence[Copy]) -> list[Outcome]:
+    def run(
+        self, chunks: Sequence[ScheduledRequest], copies: Sequence[CacheOp]
+    ) -> list[RunnerOutput]:
         self._copy(copies)
         if not chunks:
             return []
         carry = self._encode(chunks, size := self._size_of(chunks))
-        kept: list[Chunk] = []
+        kept: list[ScheduledRequest] = []
         sources: list[int] = []  # Where each starts among its rank's rows.
         for (request, start, end), first in zip(chunks, first_rows(chunks, size), strict=True):
             if (skipped := max(request.route.decoder_from - start, 0)) < end - start:
-                kept.append(Chunk(request, start + skipped, end))
+                kept.append(ScheduledRequest(request, start + skipped, end))
                 sources.append(first % size + skipped)
         firsts = first_rows(kept, size := self._size_of(kept))
         if kept and kept != list(chunks):
@@ -83,8 +87,10 @@ class Runner:
         for request, _, end in kept:
             if positions := request.positions_to_score(end):
                 scores = list(self._score(carry, request, positions, offsets[request]))
-                outcomes[request] = outcomes.get(request, Outcome())._replace(prompt_scores=scores)
-        return [outcomes.get(chunk.request, Outcome()) for chunk in chunks]
+                outcomes[request] = outcomes.get(request, RunnerOutput())._replace(
+                    prompt_scores=scores
+                )
+        return [outcomes.get(chunk.request, RunnerOutput()) for chunk in chunks]
 
     def warm_up(self) -> None:
         """Compile everything that a step can call. Only what is cheap on padding is run."""
@@ -101,9 +107,9 @@ class Runner:
                 self._head.logits(carry, [0])
                 advance(1)
             for size in self._head.sizes:
-                logits = self._sampler.restrict(self._head.logits(carry, [0] * size), {})
+                logits = self._sampler.apply_grammar_mask(self._head.logits(carry, [0] * size), {})
                 verdict = self._sampler.sample(logits, [])
-                mesh.fetch((verdict, rank(mesh, logits, verdict.tokens, [-1])))
+                mesh.fetch((verdict, compute_logprobs(mesh, logits, verdict.tokens, [-1])))
                 if drafting:
                     self.cache, _ = drafting(self.cache, [], verdict)
                 advance(1)
@@ -116,15 +122,15 @@ class Runner:
             images.warm_up(carries)
         self._sampler.warm_up()
         if self.layout.num_snapshots:
-            copies = [WindowCopy(0, 0, 0, saves) for saves in (True, False)]
-            self._copy([*copies, TableRow(0, [])])
+            copies = [CopySnapshot(0, 0, 0, saves) for saves in (True, False)]
+            self._copy([*copies, SetPageTable(0, [])])
 
-    def _copy(self, copies: Sequence[Copy]) -> None:
+    def _copy(self, copies: Sequence[CacheOp]) -> None:
         for copy in copies:
-            if isinstance(copy, StateRead):
-                self._mover.read(self.cache, copy)
-            elif isinstance(copy, StateWrite):
-                self.cache = self._mover.write(self.cache, copy)
+            if isinstance(copy, CopyToHost):
+                self._kv_copier.read(self.cache, copy)
+            elif isinstance(copy, CopyFromHost):
+                self.cache = self._kv_copier.write(self.cache, copy)
             else:
                 self.cache = self._snapshots.apply(self.cache, copy)
 
@@ -139,23 +145,23 @@ class Runner:
         with progress("Compiling the layers", len(lowerings)) as advance:
             compile_at_once((lower() for lower in lowerings), advance)
 
-    def _size_of(self, chunks: Sequence[Chunk]) -> int:
-        return bucket_for(busiest(runs_of(chunks)), self.sizes)
+    def _size_of(self, chunks: Sequence[ScheduledRequest]) -> int:
+        return bucket_for(max_rows_per_rank(runs_of(chunks)), self.sizes)
 
     @functools.partial(annotate_function, name="encoder")
-    def _encode(self, chunks: Sequence[Chunk], size: int) -> Carry:
+    def _encode(self, chunks: Sequence[ScheduledRequest], size: int) -> Carry:
         batch = self._mesh.put(self._builder.build(chunks, size, decoder=False))
         self._builder.lookups.read_ahead(chunks, self.sizes[-1] * self._mesh.data)
         self.cache, carry = self.forward.embed(self.cache, batch)
         if self._images:
-            carry = self._images.paste(carry, chunks)
+            carry = self._images.merge_image_embeddings(carry, chunks)
         self.cache, carry = self.forward.encoder(
             self.cache, carry, batch, self._watcher(chunks, size)
         )
         return carry
 
     @functools.partial(annotate_function, name="decoder")
-    def _decode(self, carry: Carry, chunks: Sequence[Chunk], size: int) -> Carry:
+    def _decode(self, carry: Carry, chunks: Sequence[ScheduledRequest], size: int) -> Carry:
         batch = self._mesh.put(self._builder.build(chunks, size, decoder=True))
         self.cache, carry = self.forward.decoder(
             self.cache, carry, batch, self._watcher(chunks, size)
@@ -164,16 +170,16 @@ class Runner:
 
     @functools.partial(annotate_function, name="sample")
     def _sample(
-        self, carry: Carry, chunks: list[Chunk], offsets: dict[Request, int]
-    ) -> dict[Request, Outcome]:
+        self, carry: Carry, chunks: list[ScheduledRequest], offsets: dict[Request, int]
+    ) -> dict[Request, RunnerOutput]:
         if not chunks:
             carry.pre.block_until_ready()  # Or a long prompt's steps would all queue up at once.
             return {}
-        blocks = [Block(r, r.inputs(len(r.token_ids), end)) for r, _, end in chunks]
+        blocks = [SampleRequest(r, r.inputs(len(r.token_ids), end)) for r, _, end in chunks]
         rows = [offsets[r] + p for r, _, end in chunks for p in range(len(r.token_ids) - 1, end)]
         logits, mesh = self._head.logits(carry, rows), self._mesh
         verdict, guesses = self._sampler.sample(logits, blocks), None
-        ranking = rank(
+        ranking = compute_logprobs(
             mesh, logits, verdict.tokens, [request.params.logprobs for request, _ in blocks]
         )
         if self._drafting:
@@ -185,13 +191,13 @@ class Runner:
 
         outcomes = {}
         drafted = len(guesses[0]) // mesh.data if guesses else 0
-        indices = lay_out([(request.rank, 1) for request, _ in blocks], drafted)
+        indices = row_offsets([(request.rank, 1) for request, _ in blocks], drafted)
         places = zip(blocks, rows_of(blocks, len(logits) // mesh.data), indices, strict=True)
         for (request, _), own, index in places:
             tokens, logprobs, drafts = (
-                verdict.tokens[own][verdict.stands[own]].tolist(),
+                verdict.tokens[own][verdict.accepted[own]].tolist(),
                 [],
-                Drafts(),
+                DraftTokens(),
             )
             if ranking and (count := request.params.logprobs) is not None:
                 logprobs = [
@@ -199,8 +205,8 @@ class Runner:
                 ]
             if guesses:
                 chances = (1 + np.tanh(guesses[1][index] / 2)) / 2  # The sigmoid, with no overflow.
-                drafts = Drafts(guesses[0][index].tolist(), np.nan_to_num(chances).tolist())
-            outcomes[request] = Outcome(tokens, logprobs, drafts)
+                drafts = DraftTokens(guesses[0][index].tolist(), np.nan_to_num(chances).tolist())
+            outcomes[request] = RunnerOutput(tokens, logprobs, drafts)
         return outcomes
 
     def _score(
@@ -214,7 +220,7 @@ class Runner:
                 continue
             following = np.zeros(len(logits), np.int32)
             following[first : first + len(part)] = request.token_ids[part[0] + 1 : part[-1] + 2]
-            ranking = mesh.fetch(rank(mesh, logits, mesh.put(following), [count]))
+            ranking = mesh.fetch(compute_logprobs(mesh, logits, mesh.put(following), [count]))
             assert ranking is not None
             for row in range(first, first + len(part)):
                 yield ranking.report(row, int(following[row]), count)

@@ -18,11 +18,11 @@ def bucket_for(size: int, sizes: Sequence[int]) -> int:
     return next(bucket for bucket in sizes if bucket >= size)
 
 
-type Run = tuple[int, int]
+type RankRows = tuple[int, int]
 """A rank, and a number of rows that belong together."""
 
 
-def busiest(runs: Iterable[Run]) -> int:
+def max_rows_per_rank(runs: Iterable[RankRows]) -> int:
     """The most rows that any rank has. All the ranks are padded to one size."""
     totals: Counter[int] = Counter()
     for rank, rows in runs:
@@ -30,7 +30,7 @@ def busiest(runs: Iterable[Run]) -> int:
     return max(totals.values(), default=0)
 
 
-def lay_out(runs: Iterable[Run], size: int) -> list[int]:
+def row_offsets(runs: Iterable[RankRows], size: int) -> list[int]:
     """Where each run starts, with the ranks end to end and `size` rows for each."""
     starts, filled = [], Counter[int]()
     for rank, rows in runs:

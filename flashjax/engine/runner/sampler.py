@@ -17,23 +17,23 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from flashjax.engine.request import NO_TOKEN, Request
-from flashjax.engine.runner.padding import Run, fields_by_rank, for_one_rank, lay_out
+from flashjax.engine.runner.padding import RankRows, fields_by_rank, for_one_rank, row_offsets
 from flashjax.inputs.structured_output import Mask
-from sharding.mesh import ONE_DEVICE, Everywhere, Mesh, per_rank
+from sharding.mesh import ONE_DEVICE, DeviceMesh, Replicated, per_rank
 
 _GREEDY_BELOW = 1e-5
 _LARGEST = 1e30  # Logits and settings are kept inside this, so that their differences are finite.
 
 
-class History(NamedTuple):
+class PenaltyState(NamedTuple):
     """What a slot's request adds to its logits. It is filled only for requests that use it."""
 
-    uses: Int32[Array, "slots vocab"]  # Twice the count in the reply, plus 1 if in the prompt.
+    token_counts: Int32[Array, "slots vocab"]  # 2 for each use in the reply, 1 for the prompt.
     bias: Float32[Array, "slots vocab"]
     ends: Bool[Array, "slots vocab"]  # Tokens that would end the reply.
 
 
-class Settings(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """An entry for each row of logits."""
 
     slot: Int32[Array, " rows"]  # -1 if the row has no history.
@@ -52,15 +52,15 @@ class Settings(NamedTuple):
     repetition: Float32[Array, " rows"]
 
 
-_INTEGERS = Settings._fields.index("temperature")
+_INTEGERS = SamplingMetadata._fields.index("temperature")
 
 
-class Verdict(NamedTuple):
+class SamplerOutput(NamedTuple):
     tokens: Int32[Array, " rows"]
-    stands: Bool[Array, " rows"]  # Every draft before the row was accepted.
+    accepted: Bool[Array, " rows"]  # Every draft before the row was accepted.
 
 
-class Block(NamedTuple):
+class SampleRequest(NamedTuple):
     """A request's rows of logits: after its last token, and after each draft."""
 
     request: Request
@@ -68,12 +68,12 @@ class Block(NamedTuple):
 
 
 def pack_settings(
-    blocks: Sequence[Block], size: int, vocab_size: int, ranks: int = 1
+    blocks: Sequence[SampleRequest], size: int, vocab_size: int, ranks: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The integer and the float fields of `Settings`, with no history. Spare rows are padding."""
+    """The integer and the float fields of `SamplingMetadata`. Spare rows are padding."""
     integers = np.zeros((_INTEGERS, ranks * size), np.int32)
-    floats = np.zeros((len(Settings._fields) - _INTEGERS, ranks * size), np.float32)
-    settings: Any = Settings(*integers, *floats)
+    floats = np.zeros((len(SamplingMetadata._fields) - _INTEGERS, ranks * size), np.float32)
+    settings: Any = SamplingMetadata(*integers, *floats)
     settings.slot[:], settings.draft[:], settings.top_p[:] = -1, -1, 1
     for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
         params, depth = request.params, np.arange(len(drafts) + 1)
@@ -91,47 +91,55 @@ def pack_settings(
     return integers, floats
 
 
-def runs_of(blocks: Sequence[Block]) -> list[Run]:
+def runs_of(blocks: Sequence[SampleRequest]) -> list[RankRows]:
     return [(block.request.rank, len(block.drafts) + 1) for block in blocks]
 
 
-def rows_of(blocks: Sequence[Block], size: int) -> list[slice]:
+def rows_of(blocks: Sequence[SampleRequest], size: int) -> list[slice]:
     runs = runs_of(blocks)
-    return [slice(at, at + rows) for at, (_, rows) in zip(lay_out(runs, size), runs, strict=True)]
+    return [
+        slice(at, at + rows) for at, (_, rows) in zip(row_offsets(runs, size), runs, strict=True)
+    ]
 
 
 class Sampler:
     def __init__(
-        self, slots: int, vocab_size: int, max_drafts: int, mesh: Mesh = ONE_DEVICE
+        self, slots: int, vocab_size: int, max_drafts: int, mesh: DeviceMesh = ONE_DEVICE
     ) -> None:
         self._vocab_size, self._max_drafts, self._mesh = vocab_size, max_drafts, mesh
         shape, types = (mesh.data * slots, vocab_size), ("int32", "float32", bool)
-        self._history = mesh.zeros(History._make(jax.ShapeDtypeStruct(shape, t) for t in types))
+        self._history = mesh.zeros(
+            PenaltyState._make(jax.ShapeDtypeStruct(shape, t) for t in types)
+        )
         # Whose history each slot of each rank has.
         self._holder: dict[tuple[int, int], weakref.ref[Request]] = {}
 
-    def sample(self, logits: Float32[Array, "rows vocab"], blocks: Sequence[Block]) -> Verdict:
+    def sample(
+        self, logits: Float32[Array, "rows vocab"], blocks: Sequence[SampleRequest]
+    ) -> SamplerOutput:
         mesh, size = self._mesh, len(logits) // self._mesh.data
         integers, floats = pack_settings(blocks, size, self._vocab_size, mesh.data)
         masks: dict[int, Mask] = {}
         for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
-            integers[Settings._fields.index("slot"), rows] = self._history_slot(request)
+            integers[SamplingMetadata._fields.index("slot"), rows] = self._history_slot(request)
             if request.guide:
                 ahead = enumerate(request.guide.masks(drafts), rows.start)
                 masks |= {row: mask for row, mask in ahead if mask is not None}
         if masks:
-            logits = self.restrict(logits, masks)
+            logits = self.apply_grammar_mask(logits, masks)
         settings = (fields_by_rank(fields, mesh.data) for fields in (integers, floats))
         self._history, verdict = _sample(
             mesh, self._history, logits, *settings, max_drafts=self._max_drafts
         )
         return verdict
 
-    def restrict(self, logits: Float32[Array, "rows vocab"], masks: Mapping[int, Mask]) -> Array:
+    def apply_grammar_mask(
+        self, logits: Float32[Array, "rows vocab"], masks: Mapping[int, Mask]
+    ) -> Array:
         words = np.full((len(logits), math.ceil(self._vocab_size / 32)), 2**32 - 1, np.uint32)
         for row, mask in masks.items():
             words[row] = mask[: words.shape[1]]
-        return _restrict(self._mesh, logits, words)
+        return _apply_grammar_mask(self._mesh, logits, words)
 
     def warm_up(self) -> None:
         self._upload((0, 0), self._blank_row())
@@ -145,8 +153,8 @@ class Sampler:
             return -1
         if self._holder.get(place := (request.rank, request.slot)) != holder:
             row = self._blank_row()
-            row.uses[request.token_ids[: request.prompt_length]] = 1
-            np.add.at(row.uses, request.token_ids[request.prompt_length :], 2)
+            row.token_counts[request.token_ids[: request.prompt_length]] = 1
+            np.add.at(row.token_counts, request.token_ids[request.prompt_length :], 2)
             bias = params.logit_bias or {}
             row.bias[list(bias)] = np.clip(list(bias.values()), -_LARGEST, _LARGEST)
             row.ends[list(request.end_tokens)] = True
@@ -159,20 +167,22 @@ class Sampler:
     def _blank_row(self) -> Any:
         return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._history)
 
-    def _upload(self, place: tuple[int, int], row: History) -> None:
+    def _upload(self, place: tuple[int, int], row: PenaltyState) -> None:
         self._holder.pop(place, None)
         slot = for_one_rank([place[1]], place[0], self._mesh.data)
-        self._history = _set_row(self._mesh, self._history, slot, Everywhere(row))
+        self._history = _set_row(self._mesh, self._history, slot, Replicated(row))
 
 
 @per_rank(donate_argnums=0)
-def _set_row(history: History, slot: Int32[Array, " 1"], row: Everywhere) -> History:
+def _set_row(history: PenaltyState, slot: Int32[Array, " 1"], row: Replicated) -> PenaltyState:
     return jax.tree.map(lambda array, new: array.at[slot[0]].set(new), history, row.value)
 
 
 @per_rank()
 @jax.named_scope("grammar")
-def _restrict(logits: Float32[Array, "rows vocab"], words: UInt32[Array, "rows words"]) -> Array:
+def _apply_grammar_mask(
+    logits: Float32[Array, "rows vocab"], words: UInt32[Array, "rows words"]
+) -> Array:
     bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
     return jnp.where(bits.reshape(len(words), -1)[:, : logits.shape[1]], logits, -jnp.inf)
 
@@ -180,27 +190,31 @@ def _restrict(logits: Float32[Array, "rows vocab"], words: UInt32[Array, "rows w
 @per_rank(donate_argnums=0)
 @jax.named_scope("sampler")
 def _sample(
-    history: History, logits: Array, integers: Array, floats: Array, max_drafts: int
-) -> tuple[History, Verdict]:
-    settings, row = Settings(*integers, *floats), jnp.arange(len(logits))[:, None]
+    history: PenaltyState, logits: Array, integers: Array, floats: Array, max_drafts: int
+) -> tuple[PenaltyState, SamplerOutput]:
+    settings, row = SamplingMetadata(*integers, *floats), jnp.arange(len(logits))[:, None]
     back = jnp.arange(1, max_drafts + 1)
     earlier, in_block = jnp.maximum(row - back, 0), back <= settings.depth[:, None]
 
-    uses, bias, ends = (array[settings.slot] for array in history)
-    uses = uses.at[row, jnp.maximum(settings.draft[earlier], 0)].add(2 * in_block)
-    penalized = _penalize(logits, History(uses, bias, ends), settings)
-    tokens = choose(jnp.where(settings.slot[:, None] >= 0, penalized, logits), settings)
+    token_counts, bias, ends = (array[settings.slot] for array in history)
+    token_counts = token_counts.at[row, jnp.maximum(settings.draft[earlier], 0)].add(2 * in_block)
+    penalized = _penalize(logits, PenaltyState(token_counts, bias, ends), settings)
+    tokens = sample_tokens(jnp.where(settings.slot[:, None] >= 0, penalized, logits), settings)
     # A NaN or +inf must fail its request, and not pass for a token.
     finite = (logits < jnp.inf).all(1) & (logits > -jnp.inf).any(1)
     tokens = jnp.where(finite, tokens, NO_TOKEN)
 
-    stands = ((tokens == settings.draft)[earlier] | ~in_block).all(1)
+    accepted = ((tokens == settings.draft)[earlier] | ~in_block).all(1)
     where = (settings.slot, tokens)
-    uses = history.uses.at[where].add(2 * stands, mode="drop", wrap_negative_indices=False)
-    return history._replace(uses=uses), Verdict(tokens, stands)
+    token_counts = history.token_counts.at[where].add(
+        2 * accepted, mode="drop", wrap_negative_indices=False
+    )
+    return history._replace(token_counts=token_counts), SamplerOutput(tokens, accepted)
 
 
-def choose(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Array, " rows"]:
+def sample_tokens(
+    logits: Float32[Array, "rows vocab"], settings: SamplingMetadata
+) -> Int32[Array, " rows"]:
     likeliest, greedy = logits.argmax(1).astype(jnp.int32), settings.temperature < _GREEDY_BELOW
     return lax.cond(
         greedy.all(),
@@ -209,13 +223,15 @@ def choose(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Ar
     )
 
 
-def _penalize(logits: Float32[Array, "rows vocab"], history: History, settings: Settings) -> Array:
-    columns: Settings = jax.tree.map(lambda array: array[:, None], settings)
-    uses, barred = history.uses, logits == -jnp.inf
+def _penalize(
+    logits: Float32[Array, "rows vocab"], history: PenaltyState, settings: SamplingMetadata
+) -> Array:
+    columns: SamplingMetadata = jax.tree.map(lambda array: array[:, None], settings)
+    token_counts, barred = history.token_counts, logits == -jnp.inf
     logits += history.bias
     weakened = jnp.where(logits > 0, logits / columns.repetition, logits * columns.repetition)
-    logits = jnp.where(uses > 0, weakened, logits).clip(-_LARGEST, _LARGEST)
-    logits -= columns.frequency * (uses // 2) + columns.presence * (uses > 1)
+    logits = jnp.where(token_counts > 0, weakened, logits).clip(-_LARGEST, _LARGEST)
+    logits -= columns.frequency * (token_counts // 2) + columns.presence * (token_counts > 1)
     too_early = barred | (history.ends & (columns.may_end == 0))
     # A grammar that can only end overrules min_tokens.
     return jnp.where(
@@ -223,7 +239,9 @@ def _penalize(logits: Float32[Array, "rows vocab"], history: History, settings: 
     )
 
 
-def _draw(logits: Float32[Array, "rows vocab"], settings: Settings) -> Int32[Array, " rows"]:
+def _draw(
+    logits: Float32[Array, "rows vocab"], settings: SamplingMetadata
+) -> Int32[Array, " rows"]:
     """Temperature, then min-p, top-k and top-p, each on what the one before has left."""
     temperature = jnp.maximum(settings.temperature, _GREEDY_BELOW)[:, None]
     gaps = jnp.abs(logits.max(1, keepdims=True) - logits) / temperature

@@ -10,15 +10,15 @@ from jaxtyping import Array
 
 from flashjax.config import ModelConfig
 from flashjax.engine.runner.input_batch import Batch, first_rows
-from flashjax.engine.scheduler.scheduler import Chunk
+from flashjax.engine.scheduler.scheduler import ScheduledRequest
 from flashjax.model import stages
 from flashjax.model.context import Carry
-from flashjax.model.paged_context import LayerCache, PagedContext, Tokens
+from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.stages import Stage
 from flashjax.model.transformer import Transformer
 from flashjax.trace import LayerTrace, MixTrace
 from pallas_kernels.backend import Backend
-from sharding.mesh import Mesh, per_rank
+from sharding.mesh import DeviceMesh, per_rank
 
 type Watcher = Callable[[Stage, Carry, Carry, Batch], None]
 """Is shown each stage, with the carry before and after it."""
@@ -31,7 +31,9 @@ class Recording:
         self._config, self._length, self.keeps_stream = config, length, keeps_stream
         self._layers: list[dict[str, Any]] = [{} for _ in range(config.num_hidden_layers)]
 
-    def write(self, layer: int, found: dict[str, Any], chunk: Chunk, first_row: int) -> None:
+    def write(
+        self, layer: int, found: dict[str, Any], chunk: ScheduledRequest, first_row: int
+    ) -> None:
         def fill(whole: np.ndarray, rows: np.ndarray) -> None:
             whole[chunk.start : chunk.end] = rows[first_row:][: chunk.end - chunk.start]
 
@@ -52,7 +54,7 @@ class Recording:
         ]
 
 
-def watcher(chunks: Sequence[Chunk], size: int, model: Transformer) -> Watcher | None:
+def watcher(chunks: Sequence[ScheduledRequest], size: int, model: Transformer) -> Watcher | None:
     """For one half of a step, if any of its requests is being traced."""
     if not any(chunk.request.recording for chunk in chunks):
         return None
@@ -61,27 +63,27 @@ def watcher(chunks: Sequence[Chunk], size: int, model: Transformer) -> Watcher |
         for chunk, first in zip(chunks, first_rows(chunks, size), strict=True)
         if chunk.request.recording
     ]
-    config, mesh, after_moe = model.config, model.numerics.mesh, False
-    static = {"backend": model.numerics.backend, "mesh": mesh}
+    config, mesh, after_moe = model.config, model.execution.mesh, False
+    static = {"backend": model.execution.backend, "mesh": mesh}
 
     def watch(stage: Stage, before: Carry, after: Carry, batch: Batch) -> None:
         nonlocal after_moe
         run, modules, layer = stage
         found: dict[str, Any] = {}
-        if run is stages.recall:
+        if run is stages.engram:
             found["engram_gates"] = _gates(mesh, modules, before, batch, layer=layer, **static)
         elif run is stages.attend and (ratio := config.role(layer).ratio):
-            found["selected"] = np.maximum(mesh.fetch(before.groups) * ratio, -1)
+            found["selected"] = np.maximum(mesh.fetch(before.topk_indices) * ratio, -1)
         elif run is stages.feed_forward:
             found["experts"], found["expert_weights"] = _routes(
                 mesh, modules, before, batch, **static
             )
-        elif run is stages.connect:
+        elif run is stages.hyper_connection:
             found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(
                 mesh, modules[0], before
             )
             if after_moe and any(recording.keeps_stream for recording, _, _ in traced):
-                found["stream"] = mesh.fetch(after.stream).astype(np.float32)
+                found["stream"] = mesh.fetch(after.residual).astype(np.float32)
         after_moe, found = run is stages.feed_forward, mesh.fetch(found)
         for recording, chunk, first in traced if found else ():
             recording.write(layer, found, chunk, first)
@@ -91,22 +93,24 @@ def watcher(chunks: Sequence[Chunk], size: int, model: Transformer) -> Watcher |
 
 @per_rank()
 def _gates(
-    engram: Any, carry: Carry, batch: Batch, layer: int, backend: Backend, mesh: Mesh
+    engram: Any, carry: Carry, batch: Batch, layer: int, backend: Backend, mesh: DeviceMesh
 ) -> Array:
     fields, lookup = jax.tree.map(lambda a: a[0], (batch.tokens, batch.lookups[layer]))
-    context = PagedContext(backend, Tokens(*fields), LayerCache(), mesh=mesh)
-    gates, _ = engram.gated_value(carry.stream, lookup, context)
+    context = PagedContext(backend, TokenMetadata(*fields), LayerCache(), parallel=mesh.parallel)
+    gates, _ = engram.gated_value(carry.residual, lookup, context)
     return jnp.where(context.in_image[:, None], 0, gates)
 
 
 @per_rank()
 def _routes(
-    moe: Any, carry: Carry, batch: Batch, backend: Backend, mesh: Mesh
+    moe: Any, carry: Carry, batch: Batch, backend: Backend, mesh: DeviceMesh
 ) -> tuple[Array, Array]:
-    context = PagedContext(backend, Tokens(*batch.tokens[0]), LayerCache(), mesh=mesh)
+    context = PagedContext(
+        backend, TokenMetadata(*batch.tokens[0]), LayerCache(), parallel=mesh.parallel
+    )
     return moe.gate.route(carry.input, context)
 
 
 @per_rank()
 def _mixes(connection: Any, carry: Carry) -> MixTrace:
-    return MixTrace(*connection.mixes(carry.stream))
+    return MixTrace(*connection.mixes(carry.residual))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int32
 
 from flashjax.engine.runner.input_batch import first_rows
 from flashjax.engine.runner.padding import bucket_for, buckets
-from flashjax.engine.scheduler.scheduler import Chunk
+from flashjax.engine.scheduler.scheduler import ScheduledRequest
 from flashjax.inputs.images import Grid, Span
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
@@ -20,7 +20,7 @@ from flashjax.model.vision import Patches, Tower, aligned_span, span_vectors
 from flashjax.runtime.xla_options import compile_at_once
 from flashjax.utils.log import progress
 from pallas_kernels.backend import Backend
-from sharding.mesh import Everywhere, Mesh, per_rank
+from sharding.mesh import DeviceMesh, Replicated, per_rank
 from sharding.parallel_config import EVERY
 
 _START, _NEWLINE, _END, _FIRST_CELL = range(4)  # Rows of the table that a span is drawn from.
@@ -34,13 +34,13 @@ class ImageEncoder:
         most = config.max_image_tokens * config.downsample_ratio**2
         least = min(config.min_pixels // config.patch_size**2, most)
         self.sizes = [size for size in buckets(most) if size >= least]
-        self._mesh = model.numerics.mesh
+        self._mesh = model.execution.mesh
         # By rank and slot: a span that a chunk ended in, with its vectors and their first row.
         self._open: dict[tuple[int, int], tuple[Span, Array, int]] = {}
 
-    def paste(self, carry: Carry, chunks: Sequence[Chunk]) -> Carry:
-        firsts = first_rows(chunks, len(carry.stream) // self._mesh.data)
-        wanted: dict[Span, list[tuple[Chunk, int]]] = {}
+    def merge_image_embeddings(self, carry: Carry, chunks: Sequence[ScheduledRequest]) -> Carry:
+        firsts = first_rows(chunks, len(carry.residual) // self._mesh.data)
+        wanted: dict[Span, list[tuple[ScheduledRequest, int]]] = {}
         kept = []
         for chunk, first in zip(chunks, firsts, strict=True):
             request, start, end = chunk
@@ -49,14 +49,14 @@ class ImageEncoder:
             for span in request.spans_in(start, end):
                 wanted.setdefault(span, []).append((chunk, first))
         for span, vectors, offset in self._vectors(list(wanted), kept):
-            source = np.full(len(carry.stream), -1, np.int32)
+            source = np.full(len(carry.residual), -1, np.int32)
             for (request, start, end), first in wanted[span]:
                 positions = np.arange(max(span.start, start), min(span.end, end))
                 source[first + positions - start] = offset + positions - span.start
                 if span.end > end:
                     self._open[request.rank, request.slot] = span, vectors, offset
             carry = carry._replace(
-                stream=_paste(self._mesh, carry.stream, Everywhere(vectors), source)
+                residual=_merge_embeddings(self._mesh, carry.residual, Replicated(vectors), source)
             )
         return carry
 
@@ -80,17 +80,19 @@ class ImageEncoder:
 
     def warm_up(self, carries: Sequence[Carry]) -> None:
         """The tower is only compiled. On a CPU, one large image takes minutes."""
-        mesh, numerics = self._mesh, self._model.numerics
+        mesh, execution = self._mesh, self._model.execution
         lowered = [each for size in self.sizes for each in self._lowered(size)]
         with progress("Compiling the vision tower", len(lowered)) as advance:
             compile_at_once(lowered, advance)
         shape = mesh.size * self._config.max_image_tokens, self._model.config.hidden_size
-        vectors = jnp.zeros(shape, numerics.dtype, device=mesh.sharding(jax.P()))
+        vectors = jnp.zeros(shape, execution.dtype, device=mesh.sharding(jax.P()))
         for carry in carries:
-            _paste(mesh, carry.stream, Everywhere(vectors), np.zeros(len(carry.stream), np.int32))
+            _merge_embeddings(
+                mesh, carry.residual, Replicated(vectors), np.zeros(len(carry.residual), np.int32)
+            )
 
     def _lowered(self, size: int) -> list[Any]:
-        mesh, backend, tower = self._mesh, self._model.numerics.backend, Tower.of(self._model)
+        mesh, backend, tower = self._mesh, self._model.execution.backend, Tower.of(self._model)
         patches, layout = self._operands([(self.blank(size), self.layout(Grid(1, 1, 1, 1)))])
         if mesh.devices:
             return [_on_every_device(mesh, backend).lower(tower, patches, layout)]
@@ -101,7 +103,7 @@ class ImageEncoder:
         return [*tower.vision.lowered(patches, features, backend), span]
 
     def _run(self, images: list[tuple[Patches, np.ndarray]]) -> Array:
-        mesh, backend, tower = self._mesh, self._model.numerics.backend, Tower.of(self._model)
+        mesh, backend, tower = self._mesh, self._model.execution.backend, Tower.of(self._model)
         patches, layout = self._operands(images)
         if mesh.devices:
             return _on_every_device(mesh, backend)(tower, patches, layout)
@@ -129,7 +131,7 @@ class ImageEncoder:
         config = self._config
         return Patches._make(
             [
-                np.zeros((size, 3 * config.patch_size**2), jnp.dtype(self._model.numerics.dtype)),
+                np.zeros((size, 3 * config.patch_size**2), jnp.dtype(self._model.execution.dtype)),
                 np.full((size, 2), -1, np.int32),
                 np.full(
                     (min(size, config.max_image_tokens), config.downsample_ratio**2), -1, np.int32
@@ -146,7 +148,7 @@ class ImageEncoder:
 
 
 @functools.cache
-def _on_every_device(mesh: Mesh, backend: Backend) -> Any:
+def _on_every_device(mesh: DeviceMesh, backend: Backend) -> Any:
     def vision(tower: Tower, *image: Any) -> Array:
         patches, layout = jax.tree.map(lambda array: array[0], image)
         return jax.lax.all_gather(span_vectors(tower, patches, layout, backend), EVERY, tiled=True)
@@ -158,5 +160,7 @@ def _on_every_device(mesh: Mesh, backend: Backend) -> Any:
 
 
 @per_rank()
-def _paste(stream: Array, vectors: Everywhere, source: Int32[Array, " tokens"]) -> Array:
-    return jnp.where(source[:, None, None] >= 0, vectors.value[source][:, None], stream)
+def _merge_embeddings(
+    residual: Array, vectors: Replicated, source: Int32[Array, " tokens"]
+) -> Array:
+    return jnp.where(source[:, None, None] >= 0, vectors.value[source][:, None], residual)

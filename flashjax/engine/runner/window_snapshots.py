@@ -8,21 +8,21 @@ from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache, CacheLayout, rows_before
 from flashjax.engine.runner.padding import for_one_rank
-from flashjax.engine.step import TableRow, WindowCopy
-from sharding.mesh import Everywhere, Mesh, per_rank
+from flashjax.engine.step import CopySnapshot, SetPageTable
+from sharding.mesh import DeviceMesh, Replicated, per_rank
 
 
 class Snapshots:
-    def __init__(self, layout: CacheLayout, mesh: Mesh) -> None:
+    def __init__(self, layout: CacheLayout, mesh: DeviceMesh) -> None:
         self._windows, self._mesh = mesh.zeros(layout.abstract_snapshots()), mesh
 
-    def apply(self, cache: Cache, item: WindowCopy | TableRow) -> Cache:
+    def apply(self, cache: Cache, item: CopySnapshot | SetPageTable) -> Cache:
         mesh = self._mesh
-        if isinstance(item, TableRow):
+        if isinstance(item, SetPageTable):
             row = np.zeros(cache.page_table.shape[-1], np.int32)
             row[: len(item.pages)] = item.pages
             slot = for_one_rank([item.slot], item.rank, mesh.data)
-            table = _set_row(mesh, cache.page_table, slot, Everywhere(row))
+            table = _set_row(mesh, cache.page_table, slot, Replicated(row))
             return cache._replace(page_table=table)
         copy = for_one_rank(item[:3], item.rank, mesh.data)
         if not item.saves:
@@ -32,7 +32,7 @@ class Snapshots:
 
 
 @per_rank(donate_argnums=0)
-def _set_row(table: Int32[Array, "ranks slots pages"], slot: Array, row: Everywhere) -> Array:
+def _set_row(table: Int32[Array, "ranks slots pages"], slot: Array, row: Replicated) -> Array:
     return table.at[0, slot[0]].set(row.value)
 
 

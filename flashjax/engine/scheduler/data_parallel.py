@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler.scheduler import Chunk, Scheduler
-from flashjax.engine.step import Copy
+from flashjax.engine.scheduler.scheduler import ScheduledRequest, Scheduler
+from flashjax.engine.step import CacheOp
 
 _LEAD, _TOKENS_WORTH_A_REQUEST = 4, 1024
 
@@ -15,7 +15,7 @@ class PageCount(NamedTuple):
     available: int
 
 
-class Ranks:
+class DataParallelScheduler:
     def __init__(self, schedulers: Sequence[Scheduler]) -> None:
         self.schedulers, self.limits = schedulers, schedulers[0].limits
 
@@ -29,7 +29,7 @@ class Ranks:
 
         def cost(rank: int) -> tuple[int, int]:
             scheduler, load = self.schedulers[rank], loads[rank]
-            cached = len(scheduler.residency.cached_pages(request)) * self.limits.block_size
+            cached = len(scheduler.kv_cache.cached_pages(request)) * self.limits.block_size
             allowed_lead = _LEAD + cached // _TOKENS_WORTH_A_REQUEST
             claims = load < scheduler.slots.capacity and load <= min(loads) + allowed_lead
             return -cached if claims else 0, load
@@ -37,10 +37,10 @@ class Ranks:
         request.rank = min(range(len(self.schedulers)), key=cost)
         self.schedulers[request.rank].add(request)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> list[ScheduledRequest]:
         return [chunk for scheduler in self.schedulers for chunk in scheduler.schedule()]
 
-    def drain(self) -> list[Copy]:
+    def drain(self) -> list[CacheOp]:
         ranked = enumerate(self.schedulers)
         return [work._replace(rank=rank) for rank, each in ranked for work in each.drain()]
 

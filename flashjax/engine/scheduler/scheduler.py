@@ -12,15 +12,15 @@ from typing import NamedTuple
 from flashjax.cache.allocator import Allocator
 from flashjax.cache.pools import PagePool
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler.kv_cache_manager import Residency
-from flashjax.engine.step import Copy
-from flashjax.planning.limits import Limits
+from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
+from flashjax.engine.step import CacheOp
+from flashjax.planning.limits import SchedulerConfig
 
 _OLDEST_PROMPT_SHARE = 0.25  # Of the budget that decoding leaves; shorter prompts get the rest.
 _DRAFT_SHARE = 0.5  # Of that budget, when prompts want it too.
 
 
-class Chunk(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """The positions of one request that a step runs. Those past its known tokens are drafts."""
 
     request: Request
@@ -34,8 +34,8 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, residency: Residency) -> None:
-        self.limits, self.residency = limits, residency
+    def __init__(self, limits: SchedulerConfig, kv_cache: KVCacheManager) -> None:
+        self.limits, self.kv_cache = limits, kv_cache
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # Oldest first.
         # No more run than the budget has a token for.
@@ -44,22 +44,22 @@ class Scheduler:
 
     @property
     def pages(self) -> PagePool:
-        return self.residency.pages
+        return self.kv_cache.pages
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> list[ScheduledRequest]:
         self.retire()
         self._grow()
         self._admit()
         return self._share_budget()
 
-    def drain(self) -> list[Copy]:
-        return self.residency.drain()
+    def drain(self) -> list[CacheOp]:
+        return self.kv_cache.drain()
 
     def record(self, request: Request) -> None:
-        self.residency.record(request)
+        self.kv_cache.record(request)
 
     def retire(self) -> None:
         """Free what finished and cancelled requests hold."""
@@ -79,11 +79,11 @@ class Scheduler:
         """Forget everything that has been computed."""
         while self.running:
             self.preempt()
-        self.residency.clear()
+        self.kv_cache.clear()
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
-        self.residency.release(request)
+        self.kv_cache.release(request)
         self.slots.release([request.slot])
         request.pages, request.slot, request.computed = [], -1, 0
 
@@ -111,13 +111,13 @@ class Scheduler:
             request = self.waiting[0]
             if not request.finish_reason:
                 (request.slot,) = self.slots.take(1)
-                if not self.residency.admit(request, self._pages_for(len(request.token_ids))):
+                if not self.kv_cache.admit(request, self._pages_for(len(request.token_ids))):
                     self.slots.release([request.slot])
                     return
                 self.running.append(request)
             self.waiting.popleft()
 
-    def _share_budget(self) -> list[Chunk]:
+    def _share_budget(self) -> list[ScheduledRequest]:
         """Decoding first, then drafts; a share for the oldest prompt; then the shortest prompts."""
         budget = self.limits.max_num_batched_tokens
         longest_chunk = self.limits.long_prefill_token_threshold or budget
@@ -143,5 +143,7 @@ class Scheduler:
         for request in sorted(prompts, key=lambda request: request.uncomputed):
             budget -= grant(request, budget)
         return [
-            Chunk(r, r.computed, r.computed + tokens) for r, tokens in granted.items() if tokens
+            ScheduledRequest(r, r.computed, r.computed + tokens)
+            for r, tokens in granted.items()
+            if tokens
         ]

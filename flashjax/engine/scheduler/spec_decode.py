@@ -10,9 +10,9 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 
-from flashjax.engine.request import Drafts, Request
-from flashjax.engine.scheduler.scheduler import Chunk
-from flashjax.planning.limits import Limits
+from flashjax.engine.request import DraftTokens, Request
+from flashjax.engine.scheduler.scheduler import ScheduledRequest
+from flashjax.planning.limits import SchedulerConfig
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 4, 2
 _LOOKUP_TOKENS = 65_536
@@ -22,7 +22,7 @@ _TIMINGS_LAST = 512  # Steps.
 _WORTH_A_PROMPT_ROW = 0.5  # Beside a prefill, a draft takes the place of a prompt token.
 
 
-def look_up(request: Request, count: int) -> Drafts:
+def propose_ngram(request: Request, count: int) -> DraftTokens:
     """What followed the latest earlier use of the sequence's last few tokens."""
     tokens = request.token_ids[-_LOOKUP_TOKENS:]
     text, width = array("i", tokens).tobytes(), array("i").itemsize
@@ -34,8 +34,8 @@ def look_up(request: Request, count: int) -> Drafts:
             # A match near the end means a short loop, which is taken to go on.
             following = itertools.cycle(tokens[found // width + length :][:count])
             chance = (request.accepted + 1) / (request.drafted + 2)
-            return Drafts(list(itertools.islice(following, count)), [chance**0.5] * count)
-    return Drafts()
+            return DraftTokens(list(itertools.islice(following, count)), [chance**0.5] * count)
+    return DraftTokens()
 
 
 class StepTimes:
@@ -74,11 +74,11 @@ class StepTimes:
         return self._sizes[min(bisect.bisect_left(self._sizes, rows), len(self._sizes) - 1)]
 
 
-class Speculation:
+class DraftPlanner:
     def __init__(
         self,
-        limits: Limits,
-        drafter: Callable[[Request, int], Drafts] | None,
+        limits: SchedulerConfig,
+        drafter: Callable[[Request, int], DraftTokens] | None,
         times: StepTimes | None,
     ) -> None:
         """Without a `drafter`, drafts come from the last step. Without `times`, all are kept."""
@@ -97,7 +97,7 @@ class Speculation:
             self._keep_the_profitable(self.times, decoding, alone=len(decoding) == len(running))
 
     @contextlib.contextmanager
-    def timing(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+    def timing(self, chunks: Sequence[ScheduledRequest]) -> Iterator[None]:
         start = time.perf_counter()
         yield
         if self.times and all(chunk.request.uncomputed == 1 for chunk in chunks):
@@ -109,7 +109,7 @@ class Speculation:
         survivals = (
             (chance, index)
             for index, request in enumerate(requests)
-            for chance in itertools.accumulate(request.drafts.chances, operator.mul)
+            for chance in itertools.accumulate(request.drafts.accept_probs, operator.mul)
         )
         ranked = sorted(survivals, key=lambda pair: -pair[0])
         if not alone:
