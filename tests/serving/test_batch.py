@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import servers
+from conformance import DATA
 
 from flashjax import FlashjaxError
 from serving.batch.run import run_batch
@@ -97,6 +98,13 @@ def test_a_rerun_goes_on_from_wherever_the_results_were_cut(run):
         (results := run(CLEAN)).write_bytes(whole[:cut])
         assert answers(run(CLEAN)) == wanted(12)
         assert results.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, cut) + 1])
+
+
+def test_results_in_format_1_still_resume(run, tmp_path):
+    old = (DATA / "batch-results-format-1.jsonl").read_bytes()
+    (tmp_path / "out").write_bytes(old)
+    assert answers(results := run(CLEAN)) == wanted(12)
+    assert results.read_bytes().startswith(old)
 
 
 def test_other_files_are_left_alone(run, tmp_path):
