@@ -72,10 +72,10 @@ class Jobs:
         from flashjax.bench.load.workload import Workload
         from flashjax.bench.peak_rates import PeakRates
 
-        engine, requests, roofline = _slice(self, PeakRates(**peaks))
+        engine, roofline = _slice(self, PeakRates(**peaks))
         reply = self.reply if name == "decode" else 1
         batch = Workload(num_prompts=1, input_len=self.prompt, output_len=reply)
-        run = functools.partial(run_batch, engine, requests, batch)
+        run = functools.partial(run_batch, engine, batch)
         return latency_row([without_compiling(run) for _ in range(3)], roofline)[name]
 
 
@@ -91,17 +91,16 @@ def _operands(jobs: Jobs) -> Any:
 
 
 @functools.cache
-def _slice(jobs: Jobs, peaks: Any) -> tuple[Any, Any, Any]:
+def _slice(jobs: Jobs, peaks: Any) -> tuple[Any, Any]:
     from random_weights import fill_randomly
 
     from checkpoints_convert.synthesize import SLICE, fit_to_tokenizer
     from checkpoints_convert.synthetic_tokenizer import generate_tokenizer
     from flashjax.bench.roofline import Roofline
-    from flashjax.engine.build import assemble
-    from flashjax.engine.input_processor import InputProcessor
+    from flashjax.engine.core import Engine
+    from flashjax.engine.loader import Loader
     from flashjax.inputs.engram import NgramHasher
-    from flashjax.model.transformer import Transformer
-    from flashjax.planning.memory import choose_limits
+    from flashjax.model.transformer import EngramHost, Transformer
     from flashjax.runtime.device import free_device_memory
     from pallas_kernels.backend import Backend
 
@@ -134,9 +133,9 @@ def _slice(jobs: Jobs, peaks: Any) -> tuple[Any, Any, Any]:
     )
     roofline = Roofline(model, options, peaks)
     fill_randomly(model)
-    limits = choose_limits(model, options, free_device_memory())
-    engine = assemble(model, NgramHasher.of(config, tokenizer), limits, options)
-    return engine, InputProcessor(config, tokenizer, length, takes_images=False), roofline
+    model.engram_host = EngramHost(NgramHasher.of(config, tokenizer), {})
+    loader = Loader("random weights", model, tokenizer, free_device_memory())
+    return Engine.from_options(loader, options), roofline
 
 
 def targets_of(row: Row, is_matmul: bool) -> dict[str, bool]:

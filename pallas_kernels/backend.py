@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 from pallas_kernels.table import OPERATIONS, REFERENCE, Operation, module_name
+from pallas_kernels.tuning import Tile, TuningKey
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ import contextlib
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 
 from flashjax.engine.core import Engine
+from flashjax.engine.output_processor import RequestState
 from flashjax.engine.request import Request
 from flashjax.errors import first_line
 from flashjax.utils.log import logger
@@ -20,24 +20,28 @@ class RequestGroup:
     """The sequences of one HTTP request."""
 
     def __init__(self, requests: Sequence[Request], streams: bool, arrived: float) -> None:
-        self.requests, self.streams = requests, streams
-        self.unfinished = [RequestStats(request, arrived) for request in requests]
+        self.requests, self.streams, self.arrived = requests, streams, arrived
+        self.num_unfinished = len(requests)
         self.changed = asyncio.Event()
 
 
 class AsyncEngine:
+    """Owns the thread that steps the engine, counts metrics and wakes the replies.
+
+    The event loop makes it and calls its public methods.
+    """
+
     def __init__(self, engine: Engine, metrics: Metrics, step_timeout: float) -> None:
         self._engine, self._metrics, self._step_timeout = engine, metrics, step_timeout
         self._loop = asyncio.get_running_loop()
-        self._arrivals: deque[RequestGroup] = deque()
-        self._groups: list[RequestGroup] = []  # The thread's own.
+        # By request id. The event loop adds to it, and the thread removes.
+        self._unfinished: dict[int, tuple[RequestGroup, RequestStats]] = {}
         self._open: set[RequestGroup] = set()  # The event loop's own.
         self._wake, self._stopping = threading.Event(), False
         self._step_began: float | None = None
         self._death: str | None = None
-        self.died_at = math.inf
-        self._waiting = 0
-        metrics.observe_engine(engine.scheduler)
+        self.died_at, self._num_running = math.inf, 0
+        metrics.observe_engine(engine.stats())
         if engine.offload:
             metrics.watch_offload(engine.offload)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -45,8 +49,8 @@ class AsyncEngine:
 
     @property
     def waiting(self) -> int:
-        """Sequences that have no slot yet."""
-        return self._waiting + sum(len(group.requests) for group in list(self._arrivals))
+        """Sequences that had no slot after the last step, or have come since."""
+        return len(self._unfinished) - self._num_running
 
     def check(self) -> None:
         """Raises if the engine cannot serve. One that was only slow recovers."""
@@ -57,17 +61,19 @@ class AsyncEngine:
             raise ApiError(503, f"a step has been running for over {self._step_timeout:g} seconds")
 
     @contextlib.contextmanager
-    def running(self, group: RequestGroup) -> Iterator[None]:
-        """However the block ends, the ticket's sequences leave the engine."""
+    def running(self, group: RequestGroup) -> Iterator[list[RequestState]]:
+        """However the block ends, the group's sequences leave the engine."""
+        for request in group.requests:
+            self._unfinished[request.id] = group, RequestStats(request.prompt_length, group.arrived)
         self._open.add(group)
-        self._arrivals.append(group)
-        self._wake.set()
         try:
-            yield
+            states = self._engine.add_requests(group.requests)
+            self._wake.set()
+            yield states
         finally:
             self._open.discard(group)
-            for request in group.requests:
-                request.finish_reason = request.finish_reason or "abort"
+            if group.num_unfinished:
+                self._engine.abort(request.id for request in group.requests)
 
     def alarm(self) -> None:
         """If the engine has failed, wake everyone who waits for it."""
@@ -85,11 +91,7 @@ class AsyncEngine:
         try:
             while not self._stopping:
                 self._wake.clear()
-                while self._arrivals:
-                    self._groups.append(group := self._arrivals[0])
-                    self._waiting += len(group.requests)
-                    self._engine.add(self._arrivals.popleft().requests)
-                if self._groups:
+                if self._unfinished:
                     self._step()
                 elif not self._stopping:
                     self._wake.wait()
@@ -100,26 +102,23 @@ class AsyncEngine:
 
     def _step(self) -> None:
         self._step_began = began = time.monotonic()
-        self._engine.step()
+        outputs = self._engine.step()
         self._step_began, now = None, time.monotonic()
-        changed, ended = [], []
-        for group in self._groups:
-            gains = [self._metrics.observe(line, began, now) for line in group.unfinished]
-            if done := [line for line in group.unfinished if line.request.finish_reason]:
-                group.unfinished = [line for line in group.unfinished if line not in done]
-                ended += done
-            if done or (group.streams and any(gains)):
-                changed.append(group)
-        if ended:
-            self._engine.cancel([])  # Retires any whose client left after the step's own sweep.
-            self._groups = [group for group in self._groups if group.unfinished]
-        for line in ended:
-            self._metrics.observe_end(line, now)
-        scheduler = self._engine.scheduler
-        self._waiting = sum(len(t.unfinished) for t in self._groups) - len(scheduler.running)
-        self._metrics.observe_engine(scheduler)
+        stats, changed = self._engine.stats(), set()
+        self._metrics.observe_engine(stats)
+        self._num_running = stats.total.num_running
+        for output in outputs:
+            if output.id not in self._unfinished:  # It was there before this server.
+                continue
+            group, request_stats = self._unfinished[output.id]
+            self._metrics.observe(request_stats, output, began, now)
+            if output.finish_reason:
+                del self._unfinished[output.id]
+                group.num_unfinished -= 1
+            if output.finish_reason or (group.streams and output.token_ids):
+                changed.add(group)
         if changed and not self._stopping:
-            self._loop.call_soon_threadsafe(_notify, changed)
+            self._loop.call_soon_threadsafe(_notify, list(changed))
 
 
 def _notify(groups: list[RequestGroup]) -> None:

@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
-import flashjax
 from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags, flag_group
-from flashjax.options import DEMO
+from flashjax.options import DEMO, Options
 from flashjax.utils.log import logger
 from serving.flags import ServeOptions, ServerFlags, Several, UnusedFlags, VllmFlags
 from serving.kv_transfer.flags import KVTransferFlags, is_loopback
 from serving.settings import ServerConfig
+
+if TYPE_CHECKING:
+    from flashjax.engine.core import Engine
 
 _SERVER, _OPTIONS, _VLLM, _UNUSED = ServerFlags(), ServeOptions(), VllmFlags(), UnusedFlags()
 _SPLIT = KVTransferFlags()
@@ -38,7 +40,7 @@ def serve(
     settings, keywords = server.settings(model), split.options(vllm.options(options))
     unused.give_notice()
     if options.node_rank:
-        flashjax.LLM(model, **keywords)  # Follows the first host, and exits with it.
+        _engine(model, keywords)  # Follows the first host, and exits with it.
 
     from serving.http import server as http
 
@@ -47,9 +49,7 @@ def serve(
         settings = dataclasses.replace(settings, kv_transfer=split.kv_transfer(address))
         if not settings.api_keys and not is_loopback(address):
             logger.warning("anyone who can reach %s can use the server; set --api-key", server.host)
-        http.serve(
-            listener, settings, lambda: flashjax.LLM(model, **keywords), server.shutdown_timeout
-        )
+        http.serve(listener, settings, lambda: _engine(model, keywords), server.shutdown_timeout)
 
 
 def batch(
@@ -72,9 +72,15 @@ def batch(
     from serving.batch.run import run_batch
 
     keywords = dataclasses.asdict(options)
-    load = functools.cache(lambda: flashjax.LLM(model, **keywords))
+    load = functools.cache(lambda: _engine(model, keywords))
     if options.nnodes > 1:
         load()  # The hosts must meet whatever the files hold, and only the first returns.
 
     settings = ServerConfig(names=(model,), media_domains=allowed_media_domains)
     run_batch(source, results, settings, load)
+
+
+def _engine(model: str, keywords: dict[str, Any]) -> "Engine":
+    from flashjax.engine.core import Engine
+
+    return Engine.from_options(model, Options.from_keywords(keywords))

@@ -10,9 +10,8 @@ import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from flashjax.cache.offload.manager import Offload
-from flashjax.engine.request import Request
-from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
-from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.engine.core import EngineStats
+from flashjax.engine.step import RequestOutput
 from flashjax.utils.log import logger
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
@@ -25,14 +24,12 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 class RequestStats:
     """What has been counted of one sequence."""
 
-    request: Request
+    prompt_length: int
     arrived: float
     admitted: float | None = None
     first_token: float | None = None
     last_token: float = 0
     tokens: int = 0
-    drafted: int = 0
-    accepted: int = 0
 
 
 class KVTransferMetrics(NamedTuple):
@@ -119,57 +116,53 @@ class Metrics:
         restored = self._family(Counter, "flashjax_kv_offload_restored_bytes", "State put back.")
         offload.on_restore = restored().inc
 
-    def observe(self, line: RequestStats, step_began: float, now: float) -> bool:
-        """Count what a step did for a sequence, and say whether it gained anything."""
-        request, own = line.request, self._ranks[line.request.rank]
-        if line.admitted is None and request.cached is not None:
-            line.admitted = step_began
-            own.queue.observe(max(step_began - line.arrived, 0))
-            own.queries.inc(request.prompt_length)
-            own.hits.inc(request.cached)
-        if gained := request.generated - line.tokens:
+    def observe(
+        self, stats: RequestStats, output: RequestOutput, step_began: float, now: float
+    ) -> None:
+        """Count what a step did for a sequence."""
+        own = self._ranks[output.rank]
+        if stats.admitted is None and output.num_cached_tokens is not None:
+            stats.admitted = step_began
+            own.queue.observe(max(step_began - stats.arrived, 0))
+            own.queries.inc(stats.prompt_length)
+            own.hits.inc(output.num_cached_tokens)
+        if gained := len(output.token_ids):
             own.generated.inc(gained)
-            if line.first_token is None:
-                line.first_token = now
-                own.ttft.observe(now - line.arrived)
-                own.prefill.observe(now - (line.admitted or now))
-                own.prompt.inc(request.prompt_length)
+            if stats.first_token is None:
+                stats.first_token = now
+                own.ttft.observe(now - stats.arrived)
+                own.prefill.observe(now - (stats.admitted or now))
+                own.prompt.inc(stats.prompt_length)
             else:
-                own.itl.observe(now - line.last_token)
-            line.tokens, line.last_token = request.generated, now
-        if request.drafted > line.drafted:
+                own.itl.observe(now - stats.last_token)
+            stats.tokens, stats.last_token = stats.tokens + gained, now
+        if output.num_draft_tokens:
             own.drafts.inc()
-            own.drafted.inc(request.drafted - line.drafted)
-            own.accepted.inc(request.accepted - line.accepted)
-            for position in range(request.accepted - line.accepted):
+            own.drafted.inc(output.num_draft_tokens)
+            own.accepted.inc(output.num_accepted_tokens)
+            for position in range(output.num_accepted_tokens):
                 own.accepted_at(str(position)).inc()
-            line.drafted, line.accepted = request.drafted, request.accepted
-        return gained > 0
+        if output.finish_reason:
+            own.finished(output.finish_reason).inc()
+            own.e2e.observe(now - stats.arrived)
+            own.prompt_length.observe(stats.prompt_length)
+            own.reply_length.observe(stats.tokens)
+            if stats.first_token is not None:
+                own.decode.observe(now - stats.first_token)
+                if stats.tokens > 1:
+                    own.tpot.observe((now - stats.first_token) / (stats.tokens - 1))
 
-    def observe_end(self, line: RequestStats, now: float) -> None:
-        own = self._ranks[line.request.rank]
-        own.finished(line.request.finish_reason).inc()
-        own.e2e.observe(now - line.arrived)
-        own.prompt_length.observe(line.request.prompt_length)
-        own.reply_length.observe(line.tokens)
-        if line.first_token is not None:
-            own.decode.observe(now - line.first_token)
-            if line.tokens > 1:
-                own.tpot.observe((now - line.first_token) / (line.tokens - 1))
-
-    def observe_engine(self, scheduler: Scheduler | DataParallelScheduler) -> None:
-        for rank, each in enumerate(
-            scheduler.schedulers if isinstance(scheduler, DataParallelScheduler) else [scheduler]
-        ):
+    def observe_engine(self, stats: EngineStats) -> None:
+        for rank, each in enumerate(stats.ranks):
             if rank == len(self._ranks):
                 self._ranks.append(_RankMetrics(functools.partial(self._family, rank=rank)))
             own = self._ranks[rank]
-            own.running.set(len(each.running))
-            own.waiting.set(len(each.waiting))
-            own.pages.set(each.pages.capacity)
-            own.usage.set(1 - each.pages.available / each.pages.capacity)
-            own.preemptions.inc(each.preemptions - own.preempted)
-            own.preempted = each.preemptions
+            own.running.set(each.num_running)
+            own.waiting.set(each.num_waiting)
+            own.pages.set(each.num_pages)
+            own.usage.set(each.num_used_pages / each.num_pages)
+            own.preemptions.inc(each.num_preemptions - own.preempted)
+            own.preempted = each.num_preemptions
 
     def log(self) -> None:
         """One line, unless the engine has been idle since the last."""

@@ -175,7 +175,7 @@ def featured(engine):
 
     def make(**options):
         llm = engine(**FEATURES | options)
-        llm._engine.scheduler.restart()
+        llm.engine.reset_prefix_cache()
         return llm
 
     return make
@@ -186,10 +186,12 @@ def drafts_seen(monkeypatch):
     """DSpark's output for each request of each step: (request, tokens known, draft)."""
     seen, draft = [], DSparkRunner.__call__
 
-    def record(self, cache, blocks, verdict, size=None):
-        cache, drafts = draft(self, cache, blocks, verdict, size)
-        for index, ((request, _), rows) in enumerate(zip(blocks, rows_of(blocks, 0), strict=True)):
-            known = len(request.token_ids) + int(jax.device_get(verdict.accepted)[rows].sum())
+    def record(self, cache, requests, sampled, size=None):
+        cache, drafts = draft(self, cache, requests, sampled, size)
+        for index, ((request, _), rows) in enumerate(
+            zip(requests, rows_of(requests, 0), strict=True)
+        ):
+            known = len(request.token_ids) + int(jax.device_get(sampled.accepted)[rows].sum())
             seen.append(
                 (request, known, jax.tree.map(lambda a, i=index: a[i], jax.device_get(drafts)))
             )

@@ -6,7 +6,7 @@ uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_
 import contextlib
 import mmap
 from importlib import resources
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import RELEASE
 from flashjax.engine.runner.executables import ForwardExecutables, StageProgram
 from flashjax.engine.runner.input_batch import BatchBuilder
-from flashjax.model.transformer import ExecutionConfig, Transformer
+from flashjax.model.transformer import EngramHost, ExecutionConfig, Transformer
 from flashjax.planning.memory import cache_layout
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import QuantizedArray
@@ -57,10 +57,11 @@ class AbstractRelease:
                 *(np.empty((*ids.shape, n), np.uint8) for n in (256, 8))  # type: ignore[arg-type]
             )
         spread_abstract_weights(model)
+        host = EngramHost(cast(Any, None), tables)  # An empty batch hashes nothing.
         self.plan, self.pools = plan, cache_layout(model, plan.limits)
         self.cache = self.by_rank(self.pools.abstract())
         self.forward = ForwardExecutables(model, plan.limits.block_size, fused=True)
-        self._builder = BatchBuilder(RELEASE, plan.limits.block_size, None, tables, layout.data)
+        self._builder = BatchBuilder(RELEASE, plan.limits.block_size, host, layout.data)
 
     def by_rank(self, arrays: Any) -> Any:
         return jax.tree.map(

@@ -24,7 +24,7 @@ from flashjax.engine.runner.executables import ForwardExecutables
 from flashjax.engine.runner.input_batch import Batch, BatchBuilder
 from flashjax.engine.runner.logits import Head
 from flashjax.engine.runner.padding import fields_by_rank
-from flashjax.engine.runner.sampler import PenaltyState, _sample, pack_settings
+from flashjax.engine.runner.sampler import PenaltyState, _sample, pack_metadata
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
 from flashjax.inputs.images import Grid
 from flashjax.model.transformer import Transformer
@@ -48,7 +48,7 @@ def sampler_inputs(limits: SchedulerConfig) -> tuple[Any, ...]:
         jax.ShapeDtypeStruct((slots, vocab), t) for t in ("i4", "f4", bool)
     )
     settings = (
-        fields_by_rank(a, limits.ranks) for a in pack_settings([], rows, vocab, limits.ranks)
+        fields_by_rank(a, limits.ranks) for a in pack_metadata([], rows, vocab, limits.ranks)
     )
     return jax.ShapeDtypeStruct((limits.ranks * rows, vocab), "f4"), history, *settings
 
@@ -62,7 +62,7 @@ def other_parts(
 ) -> Iterator[Any]:
     """The embedding, the head and the drafter at their largest, and for one machine the ViT."""
     mesh, rows = model.execution.mesh, limits.max_num_seqs * RELEASE.dspark_block_size
-    fields = by_rank(BatchBuilder(RELEASE, 64, None, {}, mesh.data).build([], rows, True)).tokens
+    fields = by_rank(BatchBuilder(RELEASE, 64, None, mesh.data).build([], rows, True)).tokens
     embedding = forward._embedding, cache.page_table, fields
     yield forward._embed.lower(*embedding)
     carry, head = by_rank(jax.eval_shape(forward._embed, *embedding)[1]), Head(model, rows)
@@ -70,12 +70,12 @@ def other_parts(
     drafting = DSparkRunner(model, limits, fused=True)
     blocks = drafting._blocks
     yield blocks.run.lower(blocks.calls, blocks.weights, cache, carry, Batch(fields, {}))
-    packed = pack_settings([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data)
+    packed = pack_metadata([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data)
     settings = by_rank([fields_by_rank(array, mesh.data) for array in packed])
     yield drafting._head.lower(drafting._head_weights, carry, fields, *settings)
     if mesh.size == 4:
         images = ImageEncoder(model)
-        image = images.blank(images.sizes[-1]), images.layout(Grid(1, 1, 1, 1))
+        image = images.blank(images.buckets[-1]), images.layout(Grid(1, 1, 1, 1))
         stacked = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct((mesh.size, *a.shape), a.dtype), image
         )

@@ -7,8 +7,10 @@ No prompt is run: the cache is filled with random rows. The engines take steps i
 drift cancels in the ratios.
 """
 
+import math
 import statistics
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from engines import Engines, step_seconds, submit
 
-from flashjax.cache.replay import ReplayPlan
+from flashjax.cache.serialization import HostKV
 from flashjax.engine.core import Engine
-from flashjax.engine.scheduler.scheduler import Scheduler
-from flashjax.engine.step import SetPageTable
+from flashjax.engine.request import RemoteKV
+from flashjax.engine.runner.kv_copy import KVCopier
+from flashjax.engine.runner.model_runner import ModelRunner
+from flashjax.engine.step import CopyToHost
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray
 
 SHORT, LONG, STEPS = 10_000, 100_000, 40
@@ -29,9 +33,8 @@ E4M3_HALF, E8M0_HALF = 0x30, 126
 
 def start_decoding(engine: Engine, context: int) -> None:
     """Leave one request with this many tokens in the cache."""
-    rng, runner, scheduler = np.random.default_rng(0), engine.runner, engine.scheduler
-    assert runner is not None
-    assert isinstance(scheduler, Scheduler)
+    rng, runner, layout = np.random.default_rng(0), engine.runner, engine.cache_layout
+    assert isinstance(runner, ModelRunner)
 
     def random_rows(rows: Any, scale: int) -> MaybeQuantized:
         codes = rng.integers(0, 256, rows.data.nbytes, np.uint8)
@@ -46,14 +49,16 @@ def start_decoding(engine: Engine, context: int) -> None:
     }
     windows = {layer: random_rows(ring, E8M0_HALF) for layer, ring in cache.windows.items()}
     runner.cache = jax.block_until_ready(cache._replace(pages=pages, windows=windows))
-    request = submit(engine, rng.integers(300, 30_000, context + 1).tolist(), 2 * STEPS)
-    engine.cancel([])  # Takes in the arrival.
-    scheduler.schedule()
-    request.route, request.computed = ReplayPlan(), context
-    runner.run([], [SetPageTable(request.slot, request.pages)])
+    # As if a prefill worker had sent what the cache now holds.
+    whole = list(range(math.ceil(context / layout.block_size)))
+    kv: Future[HostKV] = Future()
+    copier = KVCopier(layout, runner.mesh, lambda _: kv)
+    copier.read(runner.cache, CopyToHost(0, 0, whole, context, 0, op_id=0))
+    prompt = rng.integers(300, 30_000, context + 1).tolist()
+    state = submit(engine, prompt, 2 * STEPS, kv_import=RemoteKV(kv.result(), 0))
     for _ in range(3):  # These compile.
         engine.step()
-    assert request.generated == 3
+    assert len(state.token_ids) == 3
 
 
 def main(folder: Path) -> None:

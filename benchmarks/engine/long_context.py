@@ -27,10 +27,9 @@ def memory_beyond_the_cache(folder: Path, length: int) -> int:
     prompt = np.random.default_rng(0).integers(3, 700, length).tolist()
     start = time.perf_counter()
     (completion,) = llm.generate(prompt, SamplingParams(max_tokens=4, ignore_eos=True, logprobs=0))
-    assert llm._engine.runner is not None
     assert np.isfinite([value for row in completion.logprobs or () for value in row.values()]).all()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    beyond = peak - size_in_bytes(llm._engine.runner.cache)
+    beyond = peak - size_in_bytes(llm.engine.cache_layout.abstract())
     print(
         f"{length:,} tokens: {time.perf_counter() - start:.0f} s, {beyond / 1e6:.0f} MB", flush=True
     )

@@ -33,7 +33,9 @@ def conversation(engines: list[Engine], length: int) -> list[float]:
     turn = submit(engines[0], tokens[:length], REPLY)
     while not turn.finish_reason:
         engines[0].step()
-    return cold + first_token_seconds(engines[:1], turn.token_ids + tokens[length:])
+    return cold + first_token_seconds(
+        engines[:1], tokens[:length] + turn.token_ids + tokens[length:]
+    )
 
 
 def main(folder: Path) -> None:

@@ -16,7 +16,10 @@ BATCHES, REPLIES, RUNS = (1, 8, 32), 64, 5
 def tokens_a_second(llm: LLM, batch: int, run: int) -> float:
     """Whole requests, so prefill counts. Each run has a salt of its own, and finds no prefix."""
     questions = (f"What is {11 + n % 10}*{11 + (n // 10 + run) % 10}?" for n in range(REPLIES))
-    prompts = [llm._template.render([{"role": "user", "content": q}]).token_ids for q in questions]
+    prompts = [
+        llm.engine.chat_template.render([{"role": "user", "content": q}]).token_ids
+        for q in questions
+    ]
     params = [
         SamplingParams(seed=n, max_tokens=100, cache_salt=f"{batch} {run}") for n in range(REPLIES)
     ]

@@ -142,6 +142,7 @@ class _DraftContext:
 
 def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float32[Array, ""]:
     config, drafter, anchors = model.config, model.drafter, row.anchors[:, None]
+    assert drafter is not None
     ahead = jnp.arange(config.dspark_block_size)
     behind = anchors + jnp.arange(1 - config.sliding_window, 1)
     positions = (row.positions[anchors] + 1 + ahead).reshape(-1)

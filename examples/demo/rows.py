@@ -112,7 +112,7 @@ class RowMaker:
 
     def _pictures(self, spans: list[Span]) -> tuple[Patches, np.ndarray]:
         assert self._config.vision is not None
-        patches: list[Any] = [self._images.blank(self._images.sizes[-1]) for _ in range(_IMAGES)]
+        patches: list[Any] = [self._images.blank(self._images.buckets[-1]) for _ in range(_IMAGES)]
         layouts = np.zeros((_IMAGES, self._config.vision.max_image_tokens), np.int32)
         for index, blank in enumerate(patches):
             blank.place[0] = 0  # Attention over no patch at all would give NaN.

@@ -1,15 +1,17 @@
 """The best that a machine could do for a model, to set beside what was measured."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
 import jax
 
-from flashjax.bench.load.metrics import RequestResult, Row, peak_concurrency
+from flashjax.bench.metrics import RequestResult, Row, peak_concurrency
 from flashjax.bench.peak_rates import PeakRates, measure_peak_rates
 from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.source import CONFIG, Source
 from flashjax.config import RELEASE, ModelConfig
+from flashjax.engine.loader import execution_config
 from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.options import Options
 from flashjax.planning.flops import ModelWork, Work
@@ -23,12 +25,9 @@ def config_of(name: str | None, revision: str | None = None) -> ModelConfig:
 
 def abstract_model(name: str | None, options: Options) -> Transformer:
     """It needs no weights."""
-    backend, dtype = start_jax(options), str(options.dtype)
+    execution = execution_config(options, start_jax(options))
     config = config_of(name, options.revision)
-    if dtype == "auto":
-        dtype = "float32" if backend.on_cpu else "bfloat16"
-    packed = options.kv_cache_dtype == "packed"
-    return Transformer(config, ExecutionConfig(dtype, packed, backend, make_mesh(options)))
+    return Transformer(config, dataclasses.replace(execution, mesh=make_mesh(options)))
 
 
 def share_the_gpu() -> None:

@@ -33,7 +33,7 @@ class Replay(NamedTuple):
     config: ModelConfig
     mode: Literal["exact", "bounded", "off"]
 
-    def route(self, length: int, exact_from: int, hit: PrefixHit) -> ReplayPlan:
+    def plan(self, length: int, exact_from: int, hit: PrefixHit) -> ReplayPlan:
         """For `length` known tokens, so that every window is right from `exact_from` on."""
         config = self.config
         start, encoder_start, decoder_start = hit.windows_end, 0, hit.decoder_start

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from cyclopts import Parameter
 
-import flashjax
 from flashjax.cli.flags import DEFAULT_OPTIONS, DEFAULT_PARAMS, EngineFlags, SamplingFlags
 from flashjax.completion import Completion
 from flashjax.errors import FlashjaxError, PromptTooLong, require
@@ -19,7 +18,7 @@ from flashjax.sampling_params import SamplingParams
 from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
-    from flashjax.api import LLM, Piece
+    from flashjax.engine.blocking import Piece
 
 
 def generate(
@@ -44,17 +43,23 @@ def generate(
         )
     if not as_json:
         _refuse_logprobs(params)
-    with flashjax.LLM._after(
-        lambda llm: [llm._requests.process(text, params, "a prompt") for text in prompts],
-        model,
-        options,
-    ) as llm:
-        if len(prompts) == params.n == 1 and not as_json:
-            for piece in llm.stream(prompts[0], params):
-                print(piece, end="", flush=True)
+    from flashjax.engine.blocking import run_requests, stream_text
+    from flashjax.engine.core import Engine
+
+    requests: list[Any] = []
+
+    def process(inputs: Any) -> None:
+        requests.extend(
+            r for text in prompts for r in inputs.process(text, params, name="a prompt")
+        )
+
+    with contextlib.closing(Engine.from_options(model, options, process)) as engine:
+        if len(requests) == 1 and not as_json:
+            for piece in stream_text(engine, requests[0]):
+                print(piece.text, end="", flush=True)
             print()
             return
-        for completion in llm.generate(prompts, params):
+        for completion in (state.completion() for state in run_requests(engine, requests)):
             whole = json.dumps(dataclasses.asdict(completion), ensure_ascii=False)
             print(whole if as_json else completion.text)
 
@@ -99,27 +104,31 @@ def chat(
     def question(text: str) -> dict[str, Any]:
         return {"role": "user", "content": [*pictures, text] if pictures else text}
 
-    def ask(llm: "LLM", text: str) -> Generator["Piece"]:
-        return llm._chat_pieces([*opening, *turns, question(text)], params, thinking, effort)
+    def ask(inputs: Any, text: str) -> Any:
+        return inputs.process_chat([*opening, *turns, question(text)], params, thinking, effort)
 
-    def take_turn(llm: "LLM", text: str) -> None:
+    def take_turn(text: str) -> None:
         try:
-            reply = _print_reply(ask(llm, text))
+            reply = _print_reply(stream_chat(engine, *ask(engine.input_processor, text)))
         except PromptTooLong:
             if not turns:
                 raise
             logger.warning("the context is full, so the oldest turn is forgotten")
             del turns[:2]
-            return take_turn(llm, text)
+            return take_turn(text)
         turns.extend([question(text), {"role": "assistant", "content": reply.text}])
         pictures.clear()
 
-    with flashjax.LLM._after(lambda llm: ask(llm, message or ""), model, options) as llm:
+    from flashjax.engine.blocking import stream_chat
+    from flashjax.engine.core import Engine
+
+    engine = Engine.from_options(model, options, lambda inputs: ask(inputs, message or ""))
+    with contextlib.closing(engine):
         if message is not None:
-            return take_turn(llm, message)
+            return take_turn(message)
         for line in _user_lines():
             try:
-                take_turn(llm, line)
+                take_turn(line)
             except KeyboardInterrupt:
                 print(file=sys.stderr)
                 logger.info("stopped; that turn is left out of the conversation")

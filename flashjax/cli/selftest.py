@@ -1,5 +1,6 @@
 """`flashjax selftest`."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -76,24 +77,26 @@ def _record(
 
 
 def _check(model: str, options: Options, against: Path | None) -> None:
-    from flashjax.api import LLM
+    from flashjax.engine.core import Engine
     from flashjax.engine.loader import Loader
     from flashjax.selftest import checks
     from flashjax.selftest.recording import read_recording
     from flashjax.selftest.teacher_forcing import recorded_checks
 
     recording = read_recording(against) if against else None
-    abstract, report = Loader(model, options).model, checks.Report()
+    abstract, report = Loader.from_checkpoint(model, options).model, checks.Report()
     checks.check_machine(report, options.device)
     if report.failed:  # The CPU would pass, after a download that was meant for the GPU.
         raise FlashjaxError("the GPU is not in use; mend that, or add --device cpu")
     if recording is None:  # The kernels come first, while the device's memory is still free.
         checks.check_kernels(report, abstract.config, abstract.execution)
-    with LLM._after(lambda _: None, model, options) as llm:
-        print(llm)
-        sees = hasattr(abstract, "vision")
+    with contextlib.closing(Engine.from_options(model, options)) as engine:
+        print(f"<LLM {engine.description}>")
+        sees = abstract.vision is not None
         listed = (
-            recorded_checks(llm, recording, sees) if recording else checks.answer_checks(llm, sees)
+            recorded_checks(engine, recording, sees)
+            if recording
+            else checks.answer_checks(engine, sees)
         )
         for name, check in listed:
             report.run(name, check)

@@ -1,74 +1,144 @@
-"""Putting an engine together."""
+"""Loading a model, and building an engine's parts around it."""
 
+import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
+
+from jax.profiler import TraceAnnotation
 
 from flashjax.cache.layout import CacheLayout
 from flashjax.cache.offload.manager import Offload
 from flashjax.cache.offload.stores import DiskStore, writable_folder
 from flashjax.cache.replay import Replay
-from flashjax.engine.core import Engine
+from flashjax.cache.serialization import HostKV
+from flashjax.engine.input_processor import InputProcessor
+from flashjax.engine.loader import Loader
 from flashjax.engine.multihost import BroadcastingRunner, run_follower
 from flashjax.engine.runner.kv_copy import warmup_copies
 from flashjax.engine.runner.model_runner import ModelRunner
+from flashjax.engine.runner.warmup import warm_up
 from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
-from flashjax.engine.scheduler.scheduler import Scheduler
 from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
-from flashjax.inputs.engram import NgramHasher
+from flashjax.engine.step import GrammarMasks, PendingOutput, SchedulerOutput
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
+from flashjax.planning.memory import choose_limits, engine_bytes
 from flashjax.runtime.device import hosts_of
 from flashjax.utils.log import logger
 
+type ModelSource = str | os.PathLike[str] | Transformer | Loader
+"""A folder, a Hub id or "demo"; a module from `load`; or a loader that engines share."""
 
-def assemble(
-    model: Transformer,
-    hasher: NgramHasher | None,
-    limits: SchedulerConfig,
-    options: Options,
-    fingerprint: Callable[[], bytes] | None = None,
-) -> Engine:
-    """`fingerprint` tells this engine's state from any other's, and only a folder needs it."""
-    hosts = hosts_of(options)
-    runner = (BroadcastingRunner if hosts and hosts.leads else ModelRunner)(model, hasher, limits)
-    if hosts:
+
+class Runner(Protocol):
+    """A `ModelRunner`, or a `BroadcastingRunner` around one."""
+
+    def execute(self, plan: SchedulerOutput) -> None: ...
+    def sample(self, masks: GrammarMasks) -> PendingOutput: ...
+    def reset(self) -> None: ...
+
+
+class Description(NamedTuple):
+    """What the start-up line and an LLM's repr say."""
+
+    title: str
+    facts: dict[str, object]
+
+    def __str__(self) -> str:
+        return f"{self.title}: {', '.join(f'{k}={value}' for k, value in self.facts.items())}"
+
+
+class EngineParts(NamedTuple):
+    input_processor: InputProcessor
+    scheduler: DataParallelScheduler
+    runner: Runner
+    offload: Offload | None
+    cache_layout: CacheLayout
+    kv_fingerprint: Callable[[], bytes]
+    description: Description
+
+
+def build_parts(
+    source: ModelSource, options: Options, check: Callable[[InputProcessor], object]
+) -> EngineParts:
+    if isinstance(source, Transformer):
+        source = Loader.from_module(source, options)
+    loader = source if isinstance(source, Loader) else Loader.from_checkpoint(source, options)
+    limits = choose_limits(loader.model, options, loader.free_after_loading)
+    inputs = InputProcessor(
+        loader.model.config,
+        loader.tokenizer,
+        limits.max_model_len,
+        takes_images=not options.language_model_only,
+        block_size=limits.block_size if options.enable_prefix_caching else None,
+    )
+    check(inputs)
+    model = loader.read(engine_bytes(loader.model, limits))
+    if model.drafter and not options.wants_drafter:  # Another engine of this loader uses it.
+        model = model.share_weights(model.execution, drafter=False)
+    logger.info("%s", description := _describe(loader, options, limits))
+
+    copy_futures: dict[int, Future[HostKV]] = {}
+    model_runner = ModelRunner(model, limits, lambda op_id: copy_futures.pop(op_id, None))
+    runner = _start(model_runner, options)
+    fingerprint, layout = loader.kv_fingerprint(options, limits.block_size), model_runner.layout
+    offload = _offload(options, layout, fingerprint)
+    if offload and options.warmup:
+        runner.execute(SchedulerOutput(cache_ops=warmup_copies(layout)))
+
+    replay, drafts = Replay(model.config, options.decoder_replay), limits.num_drafts
+    kv_caches = [
+        KVCacheManager(limits, replay, rank, offload, copy_futures) for rank in range(limits.ranks)
+    ]
+    planner = DraftPlanner(
+        limits,
+        propose_ngram if drafts and options.speculative_method == "ngram" else None,
+        StepTimes(model_runner.buckets, limits.ranks)
+        if drafts and options.adaptive_verification
+        else None,
+    )
+    scheduler = DataParallelScheduler(limits, kv_caches, planner, TraceAnnotation)
+    return EngineParts(inputs, scheduler, runner, offload, layout, fingerprint, description)
+
+
+def _start(runner: ModelRunner, options: Options) -> Runner:
+    if hosts := hosts_of(options):
         hosts.barrier()
     if options.warmup:
-        runner.warm_up()
-    if hosts and isinstance(runner, BroadcastingRunner):
-        runner.lead(hosts)
-    elif hosts:
+        warm_up(runner)
+    if hosts and not hosts.leads:
         logger.info("this host follows the first, until that one ends")
         run_follower(runner, hosts)
         sys.exit()
-    replay = Replay(model.config, options.decoder_replay)
-    offload = _offload(options, runner.layout, fingerprint)
-    if offload and options.warmup:
-        runner.run([], list(warmup_copies(runner.layout)))
-    sizes = limits.block_size, limits.num_pages, limits.num_snapshots
-    schedulers = [
-        Scheduler(limits, KVCacheManager(replay, *sizes, offload)) for _ in range(limits.ranks)
-    ]
-    drafts = limits.num_drafts
-    speculation = DraftPlanner(
-        limits,
-        propose_ngram if drafts and options.speculative_method == "ngram" else None,
-        StepTimes(runner.sizes, limits.ranks) if drafts and options.adaptive_verification else None,
-    )
-    scheduler = DataParallelScheduler(schedulers) if limits.ranks > 1 else schedulers[0]
-    return Engine(scheduler, runner, speculation, offload)
+    return BroadcastingRunner(runner, hosts) if hosts else runner
+
+
+def _describe(loader: Loader, options: Options, limits: SchedulerConfig) -> Description:
+    execution = loader.model.execution
+    facts = {
+        **({"layout": options.layout.flags} if options.layout.size > 1 else {}),
+        "kernels": execution.backend,
+        "dtype": execution.dtype,
+        "kv_cache_dtype": options.kv_cache_dtype,
+        "engram": loader.engram,
+        "max_model_len": limits.max_model_len,
+        "num_pages": limits.num_pages,
+        "num_speculative_tokens": limits.num_drafts,
+    }
+    return Description(f"{loader.name} on {execution.backend.platform}", facts)
 
 
 def _offload(
-    options: Options, layout: CacheLayout, fingerprint: Callable[[], bytes] | None
+    options: Options, layout: CacheLayout, fingerprint: Callable[[], bytes]
 ) -> Offload | None:
-    folder = None
+    disk = None
     if options.kv_offloading_dir is not None:
-        assert fingerprint is not None
         capacity = int(options.kv_offloading_dir_size * 2**30)
-        folder = DiskStore(writable_folder(options.kv_offloading_dir), fingerprint(), capacity)
-    if not (folder or options.kv_offloading_size):
+        disk = DiskStore(writable_folder(options.kv_offloading_dir), fingerprint(), capacity)
+    if not (disk or options.kv_offloading_size):
         return None
-    return Offload(int(options.kv_offloading_size * 2**30), folder, len(layout.abstract().windows))
+    return Offload(int(options.kv_offloading_size * 2**30), disk, len(layout.abstract().windows))

@@ -1,131 +1,206 @@
-"""The loop: schedule, run, record."""
+"""The engine loop: schedule, execute, sample, update."""
 
 import contextlib
+import gc
+import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
-from jax.profiler import TraceAnnotation
-
-from flashjax.cache.offload.manager import Offload
+from flashjax.engine.build import EngineParts, ModelSource, Runner, build_parts
+from flashjax.engine.input_processor import InputProcessor
 from flashjax.engine.interrupts import uninterrupted
+from flashjax.engine.output_processor import OutputProcessor, RequestState
 from flashjax.engine.request import Request
-from flashjax.engine.runner.model_runner import ModelRunner
-from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
-from flashjax.engine.scheduler.scheduler import Scheduler
-from flashjax.engine.scheduler.spec_decode import DraftPlanner
+from flashjax.engine.runner.kv_copy import warmup_copies
+from flashjax.engine.scheduler.scheduler import SchedulerStats
+from flashjax.engine.step import RequestOutput, SchedulerOutput
+from flashjax.errors import FlashjaxError
+from flashjax.options import Options
+
+if TYPE_CHECKING:
+    from flashjax.inputs.chat import ChatTemplate
 
 _IDLE_SECONDS = 0.01
 
 
-class Engine:
-    """Any thread may call it. Whoever takes a step advances every request, not only their own.
+class EngineStats(NamedTuple):
+    ranks: list[SchedulerStats]
+    total: SchedulerStats
 
-    Nobody queues for the lock: it is not fair, and a thread that steps in a loop would keep it.
+
+class Engine:
+    """Owns the scheduler, the model runner and the output processor. `from_options` makes one.
+
+    Any thread may call it, and whoever takes a step advances every request. Nobody queues for the
+    lock: it is not fair, and a thread that steps in a loop would keep it.
     """
 
-    def __init__(
-        self,
-        scheduler: Scheduler | DataParallelScheduler,
-        runner: ModelRunner,
-        speculation: DraftPlanner,
-        offload: Offload | None = None,
-    ) -> None:
-        self.scheduler, self.speculation, self.offload = scheduler, speculation, offload
-        self.runner: ModelRunner | None = runner
-        self._arrivals: deque[Request] = deque()
-        self._lock = threading.Lock()
-        self._released = threading.Condition()
+    def __init__(self, parts: EngineParts) -> None:
+        self.input_processor, self.scheduler = parts.input_processor, parts.scheduler
+        self.limits, self.cache_layout = parts.scheduler.limits, parts.cache_layout
+        self.description, self.offload = parts.description, parts.offload
+        self._runner: Runner | None = parts.runner
+        self._kv_fingerprint = parts.kv_fingerprint
+        self._output_processor = OutputProcessor(parts.input_processor.tokenizer)
+        self._inbox: deque[Request | int] = deque()  # New requests, and the ids of aborted ones.
+        self._outputs: list[RequestOutput] = []
+        self._lock, self._unlocked = threading.Lock(), threading.Condition()
         self._closing = self._step_was_cut_short = False
 
-    def add(self, requests: Sequence[Request]) -> None:
-        self._arrivals.extend(requests)
+    @classmethod
+    def from_options(
+        cls,
+        model: ModelSource,
+        options: Options,
+        check: Callable[[InputProcessor], object] = lambda _: None,
+    ) -> Self:
+        """`check` may try a request before any weight is read.
 
-    def step(self) -> None:
-        """Take a step, or wait for the one that another thread is taking."""
-        with self._turn() as ours:
-            if ours:
+        On every host but the first, this follows the first one's steps and then exits.
+        """
+        return cls(build_parts(model, options, check))
+
+    @property
+    def runner(self) -> Runner:
+        self.check_open()
+        return cast(Runner, self._runner)
+
+    @property
+    def chat_template(self) -> "ChatTemplate":
+        return self.input_processor.chat_template
+
+    @property
+    def kv_fingerprint(self) -> bytes:
+        """Equal for engines that can use each other's KV cache. It may hash the weights."""
+        return self._kv_fingerprint()
+
+    def check_open(self) -> None:
+        if self._runner is None:
+            raise FlashjaxError("this LLM has been closed; make a new one")
+
+    def add_requests(self, requests: Sequence[Request]) -> list[RequestState]:
+        """Queue them for the next step. Their outputs are merged into the returned states."""
+        self.check_open()
+        with uninterrupted():
+            states = list(map(self._output_processor.add, requests))
+            self._inbox.extend(requests)
+        return states
+
+    def abort(self, ids: Iterable[int]) -> None:
+        """End those that have not finished. The next step reports them.
+
+        It never waits, since a dropped stream may be collected during this thread's own step.
+        """
+        with uninterrupted():
+            self._inbox.extend(ids)
+            with self._try_lock() as locked:
+                if locked:  # Otherwise the step that is running frees them.
+                    self._process_inbox()
+
+    def step(self) -> list[RequestOutput]:
+        """Take a step. If another thread is taking one, wait for it, and return nothing."""
+        with uninterrupted(), self._try_lock() as locked:
+            if locked:
                 try:
                     self._step()
                 except BaseException as error:
-                    # A notebook keeps its last traceback, which would keep the old cache.
+                    # A notebook keeps its last traceback, which would keep the old KV cache.
                     traceback.clear_frames(error.__traceback__)
                     raise
-                return
-        with self._released:
+                outputs, self._outputs = self._outputs, []
+                return outputs
+        with self._unlocked:
             if self._lock.locked():
-                self._released.wait()
+                self._unlocked.wait()
+        return []
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        """Never waits: a dropped stream may be collected during this thread's own step."""
-        with uninterrupted(), self._turn() as ours:
-            for request in requests:
-                request.finish_reason = request.finish_reason or "abort"
-            if ours:  # Otherwise the step that is running retires them.
-                self._retire()
+    def stats(self) -> EngineStats:
+        ranks = [scheduler.stats() for scheduler in self.scheduler.ranks]
+        return EngineStats(ranks, SchedulerStats(*map(sum, zip(*ranks, strict=True))))
+
+    def reset_prefix_cache(self) -> None:
+        """Forget the device's KV cache. Running requests are computed again."""
+        with uninterrupted(), self._try_lock(blocking=True):
+            self.scheduler.restart()
+
+    def warm_up_kv_copies(self) -> None:
+        """Compile the copies between the device and the host."""
+        with uninterrupted(), self._try_lock(blocking=True), uninterrupted():
+            self.runner.execute(SchedulerOutput(cache_ops=warmup_copies(self.cache_layout)))
 
     def close(self) -> None:
+        """Free the weights and the KV cache. Requests that are still running end with `abort`."""
         self._closing = True
-        while self.runner:
+        while self._runner:
             self.step()
+        gc.collect(0)  # JAX lets go of the host buffers that it adopted only at a collection.
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the module's globals may be gone already, so `sys` is bound above.
+        if self._runner and not is_finalizing():
+            self.close()
+
+    def _run_model(self) -> list[RequestOutput]:
+        scheduler, runner = self.scheduler, self.runner
+        plan = scheduler.schedule()
+        runner.execute(plan)  # Dispatches, and does not wait.
+        pending = runner.sample(scheduler.grammar_masks(plan))  # Built while the device works.
+        return scheduler.update(plan, pending.result())
 
     def _step(self) -> None:
-        with uninterrupted():
-            self._retire()
-            if self._closing and self.runner:
-                self._shut_down()
-        if self.runner is None:
-            return
-        if self._step_was_cut_short:
-            # The step used up its cache and returned none, so everyone starts over.
-            with uninterrupted():
-                self.scheduler.restart()
+        """Ctrl-C can land only inside the runner."""
+        self._process_inbox()
+        if self._closing:
+            return self._shut_down()
+        if self._step_was_cut_short:  # It donated the KV cache and got none back.
+            self.scheduler.restart()
             self.runner.reset()
-        with uninterrupted(), TraceAnnotation("schedule"):
-            self.speculation.plan(self.scheduler.running)
-            chunks = self.scheduler.schedule()
-            self._step_was_cut_short = True
-        outcomes = []
-        if chunks:
-            with self.speculation.timing(chunks):
-                outcomes = self.runner.run(chunks, self.scheduler.drain())
-        with uninterrupted(), TraceAnnotation("record"):
-            for chunk, outcome in zip(chunks, outcomes, strict=True):
-                chunk.request.advance(chunk.end, outcome)
-                self.scheduler.record(chunk.request)
-            self._retire()
-            # This may be the last step for some time, and the host may be waiting for a copy.
-            if copies := self.scheduler.drain():
-                self.runner.run([], copies)
-            self._step_was_cut_short = False
-        if self.offload and not chunks:
+        self._step_was_cut_short = True
+        outputs = self._run_model() if self.scheduler.requests else []
+        self._report(outputs)
+        self._process_inbox()
+        # This may be the last step for some time, and the host may be waiting for a copy.
+        if any(leftovers := self.scheduler.take_cache_ops()):
+            with uninterrupted():
+                self.runner.execute(leftovers)
+        self._step_was_cut_short = False
+        if self.offload and not outputs:
             self.offload.wait(_IDLE_SECONDS)
 
-    def _shut_down(self) -> None:
-        self.scheduler.restart()  # No more will be copied, so nothing may wait for that.
-        self.runner = None
-        if self.offload:
-            self.offload.close()
+    def _process_inbox(self) -> None:
+        aborted = list(self.scheduler.requests) if self._closing else []
+        while self._inbox:
+            if isinstance(item := self._inbox.popleft(), Request):
+                self.scheduler.add(item)
+            if self._closing or isinstance(item, int):
+                aborted.append(item if isinstance(item, int) else item.id)
+        self._report(self.scheduler.abort(aborted))
+        self.scheduler.free_finished()
 
-    def _retire(self) -> None:
-        while self._arrivals:
-            self.scheduler.add(self._arrivals.popleft())
-        if self._closing:
-            for request in (*self.scheduler.running, *self.scheduler.waiting):
-                request.finish("abort")
-        self.scheduler.retire()
+    def _report(self, outputs: list[RequestOutput]) -> None:
+        processed, stopped = self._output_processor.process(outputs)
+        self.scheduler.stop(stopped)
+        self._outputs += processed
+
+    def _shut_down(self) -> None:
+        self._process_inbox()  # Another thread may have begun to close since the last time.
+        if self._runner:
+            self.scheduler.restart()  # No more will be copied, so nothing may wait for that.
+            self._runner = None
+            if self.offload:
+                self.offload.close()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[bool]:
+    def _try_lock(self, blocking: bool = False) -> Iterator[bool]:
         """Holds the lock if it is free, and says whether it was."""
-        ours = False
+        locked = self._lock.acquire(blocking)
         try:
-            with uninterrupted():
-                ours = self._lock.acquire(blocking=False)
-            yield ours
+            yield locked
         finally:
-            if ours:
+            if locked:
                 self._lock.release()
-                with self._released:
-                    self._released.notify_all()
+                with self._unlocked:
+                    self._unlocked.notify_all()

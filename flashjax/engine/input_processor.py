@@ -1,24 +1,32 @@
 """Checking what a caller passes in, and making requests of it."""
 
+import functools
+import secrets
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
+from flashjax.engine.prefix_hash import extend_page_hashes
 from flashjax.engine.request import Request
+from flashjax.engine.step import Capture
 from flashjax.errors import FlashjaxError, PromptTooLong, is_integer, require
-from flashjax.inputs.detokenizer import IncrementalDetokenizer
 from flashjax.inputs.grammars import ToolUse, grammar_for
 from flashjax.inputs.images import ImageSource, Span, place_images
 from flashjax.inputs.structured_output import GrammarCompiler
 from flashjax.inputs.tokenizer import encode
 from flashjax.sampling_params import SamplingParams
 
+if TYPE_CHECKING:
+    from flashjax.inputs.chat import ChatPrompt, ChatTemplate
+
 type Prompt = str | Sequence[int]
 
 
 class InputProcessor:
+    """Checks and tokenizes prompts, and compiles their grammars. Any thread may call it."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -32,45 +40,60 @@ class InputProcessor:
         self.config, self.tokenizer, self.max_model_len = config, tokenizer, max_model_len
         self.most_tokenized = max(2 * max_model_len, 100_000)  # Longer texts are not even counted.
         self._takes_images = takes_images
-        self._guides = GrammarCompiler(config, tokenizer)
+        self.grammars = GrammarCompiler(config, tokenizer)
+
+    @functools.cached_property
+    def chat_template(self) -> "ChatTemplate":
+        from flashjax.inputs.chat import ChatTemplate  # Only chats need its large library.
+
+        return ChatTemplate(self.tokenizer, self.config.image_token_id, self.most_tokenized)
+
+    def process_chat(
+        self, messages: Any, params: SamplingParams, *options: Any, **named: Any
+    ) -> "tuple[Request, ChatPrompt]":
+        """For one reply. The options are those of `ChatTemplate.render`."""
+        prompt = self.chat_template.render(messages, *options, **named)
+        (request,) = self.process(prompt.token_ids, params, prompt.images, prompt.tool_use)
+        return request, prompt
 
     def process(
         self,
         prompt: Prompt,
         params: SamplingParams,
-        name: str,
         images: Sequence[ImageSource] = (),
         tool_use: ToolUse | None = None,
+        name: str = "the prompt",
     ) -> list[Request]:
         """One request for each of the `n` completions."""
         ids, spans = self._sequence(prompt, images, name, reply_length=max(params.min_tokens, 1))
         self.config.check_token_ids("stop_token_ids", params.stop_token_ids)
         self.config.check_token_ids("logit_bias", params.logit_bias or ())
         grammar = grammar_for(params, tool_use)
-        guide = self._guides.make(ids, grammar, params.thinking_budget)
+        state = self.grammars.make(ids, grammar, params.thinking_budget)
         # Nothing can follow the end of a grammar.
         goes_on = params.ignore_eos and (grammar is None or grammar.on_markup)
         ends = frozenset((*params.stop_token_ids, *(() if goes_on else self.config.eos_token_id)))
         max_length = min(len(ids) + (params.max_tokens or self.max_model_len), self.max_model_len)
-        requests = []
-        for index in range(params.n):
-            text = IncrementalDetokenizer(self.tokenizer, params.stop)
-            requests.append(
-                Request(list(ids), params, max_length, ends, text, spans, guide and guide.fork())
+        hashes: list[bytes] = []
+        requests = [
+            Request(
+                *(ids, params, max_length, ends, spans, state and state.fork()),
+                seed=secrets.randbits(64) if params.seed is None else int(params.seed) + index,
+                prompt_page_hashes=hashes,
             )
-            if params.seed is not None:
-                requests[-1].seed = int(params.seed) + index
+            for index in range(params.n)
+        ]
         if block := self._block_size:
-            keys = requests[0].keys_of_pages(0, len(ids) // block, block)
-            for request in requests:
-                request.page_hashes = list(keys)
+            extend_page_hashes(hashes, requests[0], len(ids) // block, block)
         return requests
 
-    def process_for_capture(self, prompt: Prompt, images: Sequence[ImageSource]) -> Request:
+    def process_for_capture(
+        self, prompt: Prompt, images: Sequence[ImageSource], capture: Capture
+    ) -> Request:
         """A request that ends with its prompt."""
         require(is_list(images), "images", images, "a list of paths or Pillow images")
         ids, spans = self._sequence(prompt, images, "the prompt", reply_length=0)
-        return Request(ids, SamplingParams(), len(ids), spans=spans)
+        return Request(ids, SamplingParams(), len(ids), images=spans, capture=capture)
 
     def _sequence(
         self, prompt: Prompt, images: Sequence[ImageSource], name: str, reply_length: int

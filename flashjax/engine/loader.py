@@ -1,20 +1,22 @@
 """Opening a checkpoint. Every check comes before the first weight is read."""
 
+import dataclasses
 import functools
 import hashlib
 import os
 from collections.abc import Callable
-from typing import cast
+from pathlib import Path
+from typing import Self, cast
 
-from flax import nnx
+from tokenizers import Tokenizer
 
 from flashjax.cache.offload.stores import writable_folder
 from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.fingerprint import checkpoint_fingerprint
-from flashjax.checkpoint.manifest import check_tensors, tensor_specs, weights_of
+from flashjax.checkpoint.manifest import check_tensors, tensor_specs
 from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source, local_folder
 from flashjax.checkpoint.tensors import is_converted
-from flashjax.checkpoint.weights import EngramPlace, map_experts, read_weights, spread_weights
+from flashjax.checkpoint.weights import map_experts, read_weights, spread_weights
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
@@ -22,10 +24,9 @@ from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.kernel_check.startup import with_checked_kernels
 from flashjax.model.transformer import CheckpointAssets, EngramHost, ExecutionConfig, Transformer
 from flashjax.options import Options
-from flashjax.planning.memory import TABLE_SHARE, tables_fit_on_device
-from flashjax.planning.placement import check_layout, footprint
+from flashjax.planning.memory import TABLE_SHARE, expert_bytes, place_weights
+from flashjax.planning.placement import check_layout
 from flashjax.runtime import device
-from flashjax.utils.log import size_text
 from pallas_kernels.backend import Backend
 from sharding import multihost
 
@@ -35,25 +36,27 @@ _NO_FINGERPRINT = (
 )
 
 
-def _adapt(model: Transformer, options: Options, backend: Backend) -> None:
-    """Set how the model computes, and drop the parts that will not be used."""
-    dtype: str = options.dtype
-    if dtype == "auto":
-        dtype = "float32" if backend.on_cpu else "bfloat16"
-    if model.config.draft_layers and not options.wants_drafter:
-        del model.drafter
-    if model.config.vision and options.language_model_only:
-        for part in "vision", "aligner", "image_start", "image_newline", "image_end":
-            delattr(model, part)
+def execution_config(options: Options, backend: Backend) -> ExecutionConfig:
+    """For one device. The mesh is made once the model is known to divide."""
+    default = "float32" if backend.on_cpu else "bfloat16"
+    dtype = default if options.dtype == "auto" else options.dtype
+    return ExecutionConfig(dtype, options.kv_cache_dtype == "packed", backend)
+
+
+def _model_settings(options: Options, backend: Backend) -> tuple[ExecutionConfig, bool, bool]:
+    return (
+        execution_config(options, backend),
+        options.wants_drafter,
+        not options.language_model_only,
+    )
+
+
+def _give_mesh(model: Transformer, options: Options, for_engine: bool = True) -> None:
     check_layout(model, options.layout)
     if not options.node_rank:
         _check_offloading(options)
-    mesh = device.make_mesh(options)
-    model.execution = ExecutionConfig(dtype, options.kv_cache_dtype == "packed", backend, mesh)
-
-
-def _require_sizable_cache(model: Transformer, options: Options) -> None:
-    if not (model.execution.backend.on_cpu or options.num_pages):
+    model.execution = dataclasses.replace(model.execution, mesh=device.make_mesh(options))
+    if for_engine and not (model.execution.backend.on_cpu or options.num_pages):
         device.require_memory_limit(model.execution.mesh)
 
 
@@ -92,144 +95,99 @@ def assets_of(module: Transformer) -> CheckpointAssets:
     return cast(CheckpointAssets, module.assets)
 
 
-class Adopter:
-    """Stands in for a `Loader` when the weights are a module's.
+@dataclasses.dataclass
+class Loader:
+    """A model that has passed every quick check. `read` does the long work, once."""
 
-    It shares their arrays but not their variables, so later training does not reach the engine.
-    """
+    name: str
+    model: Transformer  # Abstract until it has been read, unless it came from a module.
+    tokenizer: Tokenizer
+    free_after_loading: int  # Bytes on each device.
+    engram: str = "as loaded"  # Where its tables go.
+    folder: Path | None = None
+    fill: Callable[[int], None] | None = None  # What `read` has yet to do.
 
-    def __init__(self, module: Transformer, options: Options) -> None:
-        assets, host = assets_of(module), module.engram_host
+    @classmethod
+    def from_module(cls, module: Transformer, options: Options) -> Self:
+        assets = assets_of(module)
         require(options.engram == "auto", "engram", options.engram, "given to load, for a module")
         if options.kv_offloading_dir is not None:
             raise FlashjaxError(_NO_FINGERPRINT)
-        self.config, self.tokenizer = module.config, assets.tokenizer
-        self.name, self.model = f"a module from {assets.name}", nnx.clone(module)
-        self._options = options
-        _adapt(self.model, options, device.start_jax(options))
-        _require_sizable_cache(self.model, options)
-        self.hasher = cast(NgramHasher, host.hasher) if host else None
-        self.engram = "as loaded"
-        spread_weights(self.model)
-        self.free_after_loading = device.free_device_memory(self.model.execution.mesh)
+        model = module.share_weights(*_model_settings(options, device.start_jax(options)))
+        _give_mesh(model, options)
+        spread_weights(model)
+        free = device.free_device_memory(model.execution.mesh)
+        check = functools.partial(_check_device, model, options)
+        return cls(f"a module from {assets.name}", model, assets.tokenizer, free, fill=check)
 
-    def read(self, engine_bytes: int = 0) -> Transformer:
-        _check_device(self.model, self._options, engine_bytes)
-        return self.model
-
-    def fingerprint(self, options: Options, block_size: int) -> Callable[[], bytes]:
-        def refuse() -> bytes:
-            raise FlashjaxError(_NO_FINGERPRINT)
-
-        return refuse
-
-
-class Loader:
-    """Made from the small files alone. `read` does the long work."""
-
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
+    @classmethod
+    def from_checkpoint(
+        cls,
+        name: str | os.PathLike[str],
         options: Options,
         dequantize: bool = False,
         for_engine: bool = True,
-    ) -> None:
-        """A module for a user holds its experts as arrays, which can be changed and saved."""
-        local_folder(model)  # A mistyped name need not wait for JAX, or for the other hosts.
-        backend = device.start_jax(options)
-        self.source, self._options = Source(model, options.revision), options
-        self.config = config = read_config(self.source.folder / CONFIG)
-        self.name, self.model = self.source.name, Transformer(config)
-        _compare_with_other_hosts(self.source.commit, config, options)
-        _adapt(self.model, options, backend)
-        if for_engine:
-            _require_sizable_cache(self.model, options)
-        self._dequantize, execution = dequantize, self.model.execution
-        in_place = for_engine and execution.backend.kernels == "cpp" and execution.mesh.size == 1
-        self._in_place = in_place and not is_converted(self.source.folder)
-        self._expert_bytes = sum(w.size for w in weights_of(self.model) if w.is_stack)
-        free = device.free_device_memory(execution.mesh)
-        self.engram, self.free_after_loading = self._place_weights(options, free)
-        self._resident = free - self.free_after_loading
+    ) -> Self:
+        """From the small files alone.
 
-        self.tokenizer = read_tokenizer(self.source.folder / TOKENIZER)
-        if (size := self.tokenizer.get_vocab_size()) > config.vocab_size:
+        A module for a user holds its experts as arrays, which can be changed and saved. An engine
+        on a CPU reads them in place.
+        """
+        local_folder(name)  # A mistyped name need not wait for JAX, or for the other hosts.
+        backend, source = device.start_jax(options), Source(name, options.revision)
+        config = read_config(source.folder / CONFIG)
+        _compare_with_other_hosts(source.commit, config, options)
+        model = Transformer(config, *_model_settings(options, backend))
+        _give_mesh(model, options, for_engine)
+        mesh = model.execution.mesh
+        can_map = backend.kernels == "cpp" and mesh.size == 1 and not is_converted(source.folder)
+        in_place = for_engine and can_map
+        free, host = device.free_device_memory(mesh), device.free_host_memory()
+        host = multihost.min_over_hosts(host) if mesh.devices else host
+        engram, left = place_weights(model, options, free, host, in_place, dequantize)
+
+        tokenizer = read_tokenizer(source.folder / TOKENIZER)
+        if (size := tokenizer.get_vocab_size()) > config.vocab_size:
             raise FlashjaxError(
                 f"the tokenizer has {size} tokens, but the model and its Engram classes cover "
                 f"{config.vocab_size}; use the tokenizer.json that came with these weights"
             )
-        self.hasher = NgramHasher.of(config, self.tokenizer) if config.engram_layer_ids else None
+        hasher = NgramHasher.of(config, tokenizer) if config.engram_layer_ids else None
+
+        def fill(engine_bytes: int) -> None:
+            if not dequantize:  # Float weights use no kernels.
+                _check_device(model, options, free - left + engine_bytes)
+            tensors = source.tensors(expected := tensor_specs(model))
+            check_tensors(expected, tensors)
+            if in_place:
+                map_experts(model, tensors, cached=expert_bytes(model) < left * TABLE_SHARE)
+            tables = read_weights(model, tensors, engram)
+            model.engram_host = EngramHost(hasher, dict(tables)) if hasher else None
+            model.assets = CheckpointAssets(source.name, tokenizer, source.small_files())
+            if dequantize:
+                model.dequantize()
+
+        return cls(source.name, model, tokenizer, left, engram, source.folder, fill)
 
     def read(self, engine_bytes: int = 0) -> Transformer:
         """`engine_bytes` is what each device will need beside the weights."""
-        if not self._dequantize:  # Float weights use no kernels.
-            _check_device(self.model, self._options, self._resident + engine_bytes)
-        tensors = self.source.tensors(expected := tensor_specs(self.model))
-        check_tensors(expected, tensors)
-        if self._in_place:
-            map_experts(
-                self.model, tensors, self._expert_bytes < self.free_after_loading * TABLE_SHARE
-            )
-        tables = read_weights(self.model, tensors, self.engram)
-        if self.hasher:
-            self.model.engram_host = EngramHost(self.hasher, dict(tables))
-        self.model.assets = CheckpointAssets(
-            self.source.name, self.tokenizer, self.source.small_files()
-        )
-        if self._dequantize:
-            self.model.dequantize()
+        if self.fill:
+            self.fill(engine_bytes)
+            self.fill = None
         return self.model
 
-    def fingerprint(self, options: Options, block_size: int) -> Callable[[], bytes]:
-        """Hashes, when first called, all that two engines must share to use each other's state."""
-        folder, is_bounded = self.source.folder, options.decoder_replay == "bounded"
-        settings = (
-            f"{options.kv_cache_dtype} {self.model.execution.dtype} {block_size} {is_bounded}"
-        )
-        return functools.cache(
-            lambda: hashlib.sha256(checkpoint_fingerprint(folder) + settings.encode()).digest()
-        )
+    def kv_fingerprint(self, options: Options, block_size: int) -> Callable[[], bytes]:
+        """Hashes, when first called, all that engines must share to use each other's KV cache.
 
-    def _place_weights(self, options: Options, free: int) -> tuple[EngramPlace, int]:
-        """Where the Engram tables go, and how much device memory that leaves."""
-        mesh, on_cpu = self.model.execution.mesh, self.model.execution.backend.on_cpu
-        others, shards, tables = footprint(self.model, mesh.parallel, self._dequantize)
-        others -= self._expert_bytes if self._in_place else 0
-        if others > free:
-            fix = (
-                "use a machine with more memory" if on_cpu else "use more GPUs: see `flashjax plan`"
-            )
-            if on_cpu and not self._in_place and others - self._expert_bytes <= free:
-                fix += ", or an LLM with the cpp kernels, which reads DeepSeek's files in place"
-            raise FlashjaxError(
-                f"the weights that must be resident take {size_text(others)} a device, but "
-                f"{size_text(free)} of {'host' if on_cpu else 'GPU'} memory is free; {fix}"
-                + (", or load without dequantize" if self._dequantize else "")
-            )
-        sharing = mesh.size // options.nnodes if on_cpu else 0  # Devices that use host memory.
-        host = (
-            multihost.min_over_hosts(device.free_host_memory())
-            if mesh.devices
-            else device.free_host_memory()
-        )
-        needs: dict[EngramPlace, tuple[int, float]] = {
-            "device": (shards, free - others),
-            "host": (tables, (free - others) * sharing if on_cpu else host),
-            "disk": (0, float("inf")),
-        }
-        place = options.engram
-        if place == "auto" and self._in_place:
-            place = "disk"
-        elif place == "auto" and tables_fit_on_device(self.model, options, shards, free - others):
-            place = "device"
-        elif place == "auto":
-            # On a CPU, the host's memory is the device's.
-            place = "host" if not on_cpu and tables <= host * TABLE_SHARE else "disk"
-        size, room = needs[place]
-        if size > room:
-            raise FlashjaxError(
-                f"the Engram tables take {size_text(size)}, but {size_text(room)} of "
-                f'{place} memory is left for them; set engram to "disk" or "auto"'
-            )
-        resident = {"device": shards, "host": tables // sharing if on_cpu else 0, "disk": 0}[place]
-        return place, free - others - resident
+        Offloaded files are named after it, so the settings' spelling is part of their format.
+        """
+        folder, is_bounded = self.folder, options.decoder_replay == "bounded"
+        dtype = self.model.execution.dtype
+        settings = f"{options.kv_cache_dtype} {dtype} {block_size} {is_bounded}"
+
+        def fingerprint() -> bytes:
+            if folder is None:
+                raise FlashjaxError(_NO_FINGERPRINT)
+            return hashlib.sha256(checkpoint_fingerprint(folder) + settings.encode()).digest()
+
+        return functools.cache(fingerprint)

@@ -1,46 +1,148 @@
-"""What the books ask of the device between steps. Each is done in its turn."""
+"""The records that pass between the scheduler, the model runner and the engine's callers.
 
-from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import NamedTuple
+They are plain data: they need no JAX, can be pickled for other hosts, and never refer to a
+`Request`.
+"""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from flashjax.cache.replay import ReplayPlan
 from flashjax.cache.serialization import HostKV
+from flashjax.completion import FinishReason, Logprobs
+from flashjax.inputs.images import Span
+from flashjax.inputs.structured_output import Mask
+from flashjax.sampling_params import SamplingParams
+from flashjax.trace import LayerTrace
+
+NO_TOKEN = -1
+"""What the sampler gives for logits that are not finite."""
+
+type Capture = Literal["logits", "trace", "trace_with_residual"]
+"""What a request collects from its prompt, in place of a reply."""
+
+type GrammarMasks = Mapping[int, Sequence[Mask | None]]
+"""By request id: a bitmask for the next token, and one for the token after each draft."""
 
 
 class CopySnapshot(NamedTuple):
-    """Between a slot's rings and a snapshot of the window that ends at `border`."""
+    """Save the windows that end at a page boundary from a slot's rings, or restore them."""
 
+    rank: int
     slot: int
-    border: int
+    boundary: int
     entry: int
     saves: bool
-    rank: int = 0
 
 
 class SetPageTable(NamedTuple):
+    """Write a slot's row of the page table, which vLLM calls the block table."""
+
+    rank: int
     slot: int
     pages: list[int]
-    rank: int = 0
 
 
 class CopyToHost(NamedTuple):
-    """To the host: these pages, and the slot's window if that has an end."""
+    """Read these pages, and the slot's windows if they have an end."""
 
+    rank: int
     slot: int
     pages: Sequence[int]
     window_end: int | None
     decoder_start: int
-    result: Future[HostKV] | None
-    rank: int = 0
+    op_id: int | None  # Names the future that the scheduler keeps for the result.
 
 
 class CopyFromHost(NamedTuple):
-    """From the host, into these pages and the slot's rings."""
+    """Write into these pages and the slot's rings."""
 
+    rank: int
     slot: int
     pages: Sequence[int]
-    state: HostKV
-    rank: int = 0
+    kv: HostKV
 
 
 type CacheOp = CopySnapshot | SetPageTable | CopyToHost | CopyFromHost
+
+
+class NewRequest(NamedTuple):
+    """What the model runner keeps of a request. It is sent again after a preemption."""
+
+    id: int
+    rank: int
+    slot: int
+    token_ids: Sequence[int]  # The prompt, and the reply so far.
+    prompt_length: int
+    params: SamplingParams
+    seed: int
+    end_tokens: frozenset[int]
+    images: Sequence[Span]
+    replay_plan: ReplayPlan
+    capture: Capture | None
+
+
+class ScheduledRequest(NamedTuple):
+    """The positions of one request that a step runs, and what is new since its last step."""
+
+    id: int
+    start: int
+    end: int
+    new_token_ids: Sequence[int]
+    new_pages: Sequence[int]
+    draft_token_ids: Sequence[int]  # For the positions past the known tokens.
+    samples: bool
+    positions_to_score: range
+
+
+class SchedulerOutput(NamedTuple):
+    """One step. Slots are released first, and the cache operations run before the model."""
+
+    new_requests: Sequence[NewRequest] = ()
+    scheduled: Sequence[ScheduledRequest] = ()
+    released_ids: Sequence[int] = ()
+    cache_ops: Sequence[CacheOp] = ()
+
+
+class DraftTokens(NamedTuple):
+    """Guesses at a request's next tokens."""
+
+    tokens: Sequence[int] = ()
+    accept_probs: Sequence[float] = ()  # That each is accepted, if those before it are.
+
+    def first(self, count: int) -> "DraftTokens":
+        return DraftTokens(self.tokens[:count], self.accept_probs[:count])
+
+
+class RunnerOutput(NamedTuple):
+    """A step's results, by request id."""
+
+    token_ids: Mapping[int, Sequence[int]] = {}  # The accepted drafts, and then one more.
+    logprobs: Mapping[int, Sequence[Logprobs]] = {}
+    prompt_logprobs: Mapping[int, Sequence[Logprobs | np.ndarray]] = {}  # Or captured logits.
+    drafts: Mapping[int, DraftTokens] = {}
+    traces: Mapping[int, list[LayerTrace]] = {}
+
+
+class PendingOutput(NamedTuple):
+    """A step that has been dispatched. `result()` waits for the device."""
+
+    result: Callable[[], RunnerOutput]
+
+
+class RequestOutput(NamedTuple):
+    """What one step added to a request."""
+
+    id: int
+    rank: int
+    num_cached_tokens: int | None  # Of its prompt. None if it was never admitted.
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[Logprobs] = ()
+    prompt_logprobs: Sequence[Logprobs | np.ndarray] = ()
+    trace: list[LayerTrace] | None = None
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None  # Why the engine aborted it.

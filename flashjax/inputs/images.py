@@ -60,6 +60,10 @@ class Span:
         return cut.transpose(0, 2, 4, 1, 3).reshape(rows * columns, -1)
 
 
+def spans_in(spans: Sequence[Span], start: int, end: int) -> list[Span]:
+    return [span for span in spans if span.start < end and start < span.end]
+
+
 def plan_grid(width: int, height: int, config: VisionConfig) -> Grid:
     patch, ratio, budget = config.patch_size, config.downsample_ratio, config.max_image_tokens
 

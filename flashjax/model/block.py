@@ -20,7 +20,8 @@ class Block(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         self.layer, self.role = layer, config.role(layer)
         self.tapped = layer in config.dspark_target_layer_ids
-        if layer in config.engram_layer_ids:
+        self.has_engram = layer in config.engram_layer_ids
+        if self.has_engram:
             table_rows = config.engram_num_embeddings[config.engram_layer_ids.index(layer)]
             self.engram = Engram(config, table_rows)
         self.attn_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -36,9 +37,9 @@ class Block(nnx.Module):
 
     def stages(self, following: RMSNorm, first: bool) -> Iterator[Stage]:
         """`following` is the norm of whatever reads the stream next."""
-        if hasattr(self, "engram"):
+        if self.has_engram:
             yield Stage(stages.engram, self.engram, self.layer)
-        if first or hasattr(self, "engram"):
+        if first or self.has_engram:
             yield Stage(stages.input_norm, self.attn_norm, self.layer)
         if self.tapped:
             yield Stage(stages.capture_aux_hidden, None, self.layer)

@@ -57,7 +57,14 @@ class CheckpointAssets:
 class Transformer(nnx.Module):
     """DeepSeek-V4.1-Flash. Call it on the token ids of a text to get logits."""
 
-    def __init__(self, config: ModelConfig, execution: ExecutionConfig | None = None) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        execution: ExecutionConfig | None = None,
+        drafter: bool = True,
+        vision: bool = True,
+    ) -> None:
+        """The drafter and the vision tower are None if they are not wanted, or not in `config`."""
         self.config, self.execution = config, execution or ExecutionConfig()
         self.engram_host: EngramHost | None = None  # Set by loading, as it needs the tokenizer.
         self.assets: CheckpointAssets | None = None
@@ -67,14 +74,26 @@ class Transformer(nnx.Module):
         self.layers = nnx.List(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.head = Linear(config.hidden_size, config.vocab_size, ("vocab", "hidden"), "bfloat16")
-        if config.draft_layers:
-            self.drafter = Drafter(config)
-        if config.vision:
-            self.vision = VisionTower(config.vision)
-            self.aligner = Aligner(config.vision, config.hidden_size)
-            self.image_start, self.image_newline, self.image_end = (
-                declare("BF16", (config.hidden_size,)) for _ in range(3)
-            )
+        self.drafter = nnx.data(Drafter(config) if drafter and config.draft_layers else None)
+        self._set_vision(None)
+        if vision and config.vision:
+            marks = (declare("BF16", (config.hidden_size,)) for _ in range(3))
+            aligner = Aligner(config.vision, config.hidden_size)
+            self._set_vision((VisionTower(config.vision), aligner, *marks))
+
+    def share_weights(
+        self, execution: ExecutionConfig, drafter: bool = True, vision: bool = True
+    ) -> "Transformer":
+        """A model with the same arrays but its own variables, so that training cannot reach it."""
+        twin = nnx.clone(self)
+        twin.execution, twin.drafter = execution, twin.drafter if drafter else None
+        if not vision:
+            twin._set_vision(None)
+        return twin
+
+    def _set_vision(self, parts: Any) -> None:
+        parts = map(nnx.data, parts or [None] * 5)
+        self.vision, self.aligner, self.image_start, self.image_newline, self.image_end = parts
 
     # Programs may read these two under their released names.
     numerics = property(lambda self: self.execution)

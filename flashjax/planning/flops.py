@@ -72,9 +72,9 @@ class ModelWork:
         """Prompts, each as its length and how much of it is cached, in one ideal step."""
         encoder = decoder = head = 0
         for length, cached in prompts:
-            route = self._replay.route(length, length, PrefixHit(cached, cached))
-            encoder += length - route.start
-            decoder += length - route.decoder_from
+            plan = self._replay.plan(length, length, PrefixHit(cached, cached))
+            encoder += length - plan.start
+            decoder += length - plan.decoder_from
             head += 1
         return self._one_pass([encoder, decoder, head])
 

@@ -6,11 +6,14 @@ import math
 import jax
 
 from flashjax.cache.layout import CacheLayout, size_in_bytes
+from flashjax.checkpoint.manifest import weights_of
+from flashjax.checkpoint.weights import EngramPlace
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
+from flashjax.planning.placement import footprint
 from flashjax.utils.log import logger, size_text
 from sharding.parallel_config import ParallelConfig
 
@@ -61,6 +64,52 @@ def tables_fit_on_device(model: Transformer, options: Options, shards: int, free
     return (
         shards <= (free - needed - layout.bytes_per_page * layout.pages_per_sequence) * TABLE_SHARE
     )
+
+
+def expert_bytes(model: Transformer) -> int:
+    return sum(weight.size for weight in weights_of(model) if weight.is_stack)
+
+
+def place_weights(
+    model: Transformer, options: Options, free: int, host: int, in_place: bool, dequantize: bool
+) -> tuple[EngramPlace, int]:
+    """Where the Engram tables go, and how much of each device's `free` memory that leaves.
+
+    `host` is the host's free memory. Experts that are read `in_place` take none of either.
+    """
+    on_cpu, experts = model.execution.backend.on_cpu, expert_bytes(model)
+    others, shards, tables = footprint(model, options.layout, dequantize)
+    others -= experts if in_place else 0
+    if others > free:
+        fix = "use a machine with more memory" if on_cpu else "use more GPUs: see `flashjax plan`"
+        if on_cpu and not in_place and others - experts <= free:
+            fix += ", or an LLM with the cpp kernels, which reads DeepSeek's files in place"
+        raise FlashjaxError(
+            f"the weights that must be resident take {size_text(others)} a device, but "
+            f"{size_text(free)} of {'host' if on_cpu else 'GPU'} memory is free; {fix}"
+            + (", or load without dequantize" if dequantize else "")
+        )
+    sharing = options.layout.size // options.nnodes  # CPU devices share the host's memory.
+    needs: dict[EngramPlace, tuple[int, float]] = {
+        "device": (shards, free - others),
+        "host": (tables, (free - others) * sharing if on_cpu else host),
+        "disk": (0, math.inf),
+    }
+    place = options.engram
+    if place == "auto" and in_place:
+        place = "disk"
+    elif place == "auto" and tables_fit_on_device(model, options, shards, free - others):
+        place = "device"
+    elif place == "auto":
+        place = "host" if not on_cpu and tables <= host * TABLE_SHARE else "disk"
+    size, room = needs[place]
+    if size > room:
+        raise FlashjaxError(
+            f"the Engram tables take {size_text(size)}, but {size_text(room)} of "
+            f'{place} memory is left for them; set engram to "disk" or "auto"'
+        )
+    resident = {"device": shards, "host": tables // sharing if on_cpu else 0, "disk": 0}[place]
+    return place, free - others - resident
 
 
 def choose_limits(
@@ -140,7 +189,7 @@ def cache_layout(model: Transformer, limits: SchedulerConfig) -> CacheLayout:
         num_slots=limits.max_num_seqs,
         max_model_len=limits.max_model_len,
         num_snapshots=limits.num_snapshots,
-        drafts=hasattr(model, "drafter"),
+        drafts=model.drafter is not None,
         ranks=limits.ranks,
     )
 

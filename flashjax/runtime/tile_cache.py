@@ -9,7 +9,7 @@ from typing import Any
 from flashjax.errors import FlashjaxError, first_line, is_integer
 from flashjax.utils.log import logger
 from flashjax.utils.paths import cache_folder
-from pallas_kernels.pallas_triton.configs import Tile, TuningKey
+from pallas_kernels.tuning import Tile, TuningKey
 
 FORMAT = 1
 type _ByDevice = dict[str, dict[TuningKey, Tile]]

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 from PIL import Image
 
-from flashjax.api import LLM
 from flashjax.config import ModelConfig
+from flashjax.engine.blocking import stream_chat
+from flashjax.engine.core import Engine
 from flashjax.kernel_check.compare import compare, describe
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.platforms import driver_version, package_versions, unused_gpu
@@ -64,10 +65,12 @@ def check_kernels(report: Report, config: ModelConfig, execution: ExecutionConfi
             report.add(operation, False, describe(error))
 
 
-def answer_checks(llm: LLM, sees: bool) -> Iterator[tuple[str, Check]]:
+def answer_checks(engine: Engine, sees: bool) -> Iterator[tuple[str, Check]]:
     def ask(content: Any, wanted: str) -> tuple[bool, str]:
         params = SamplingParams(temperature=0, max_tokens=32)
-        text = llm.chat([{"role": "user", "content": content}], params, thinking=False).text
+        messages = [{"role": "user", "content": content}]
+        chat = engine.input_processor.process_chat(messages, params, thinking=False)
+        text = "".join(piece.text for piece in stream_chat(engine, *chat))
         return wanted in text.lower(), ascii(text)
 
     yield "17*19", functools.partial(ask, "What is 17*19? Return only the integer.", "323")

@@ -4,6 +4,7 @@ The recorded reply is forced through the engine's own decoding, so drafts, half-
 the decode kernels all take part, as they do in serving.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flashjax.api import LLM
 from flashjax.completion import Logprobs
+from flashjax.engine.blocking import run_requests
+from flashjax.engine.core import Engine
 from flashjax.errors import FlashjaxError, PromptTooLong
 from flashjax.inputs.structured_output import Mask
 from flashjax.inputs.tokenizer import token_bytes
@@ -36,7 +38,7 @@ class Gap(NamedTuple):
 
 
 class _Forced:
-    """Stands in for a guide, and allows only the recorded token."""
+    """Stands in for a grammar, and allows only the recorded token."""
 
     failed = False
 
@@ -55,21 +57,25 @@ class _Forced:
                 return
 
 
-def recorded_checks(llm: LLM, recording: Recording, sees: bool) -> Iterator[tuple[str, Check]]:
-    tokenizer = llm._requests.tokenizer
+def recorded_checks(
+    engine: Engine, recording: Recording, sees: bool
+) -> Iterator[tuple[str, Check]]:
+    tokenizer = engine.input_processor.tokenizer
     added = tokenizer.get_added_tokens_decoder()
     ids = {token_bytes(tokenizer, i, i in added): i for i in range(tokenizer.get_vocab_size())}
     # Some servers spell any part of a character so.
     ids = {spelling: i for spelling, i in ids.items() if "\ufffd".encode() not in spelling}
     for reply in recording.replies:
-        yield reply.name, functools.partial(_check, llm, reply, ids, sees)
+        yield reply.name, functools.partial(_check, engine, reply, ids, sees)
 
 
-def _check(llm: LLM, reply: Reply, ids: dict[bytes, int], sees: bool) -> tuple[bool | None, str]:
+def _check(
+    engine: Engine, reply: Reply, ids: dict[bytes, int], sees: bool
+) -> tuple[bool | None, str]:
     positions = list(itertools.takewhile(lambda each: each.spelling in ids, reply.positions))
     if not positions:
         return False, f"the recording's first token, {reply.positions[0].token!a}, is not ours"
-    prompt = llm._template.render(reply.messages, thinking=False, tools=reply.tools)
+    prompt = engine.chat_template.render(reply.messages, thinking=False, tools=reply.tools)
     if prompt.images and not sees:
         return None, "no vision tower is loaded"
     tokens = [ids[position.spelling] for position in positions]
@@ -77,16 +83,15 @@ def _check(llm: LLM, reply: Reply, ids: dict[bytes, int], sees: bool) -> tuple[b
         temperature=0, max_tokens=len(tokens), logprobs=_RANKED, ignore_eos=True
     )
     try:
-        (request,) = llm._requests.process(prompt.token_ids, params, "the prompt", prompt.images)
+        (request,) = engine.input_processor.process(prompt.token_ids, params, prompt.images)
     except PromptTooLong as error:
         return None, str(error)
-    forced: Any = _Forced(tokens, llm._requests.config.vocab_size)
-    request.guide = forced
-    llm._finish([request])
-    if request.fault:
-        raise FlashjaxError(str(request.fault))
-    gaps = [_gap(*pair, ids) for pair in zip(positions, request.logprobs, strict=False)]
-    passed, detail = _verdict(reply, request.prompt_length, gaps)
+    forced: Any = _Forced(tokens, engine.input_processor.config.vocab_size)
+    (state,) = run_requests(engine, [dataclasses.replace(request, grammar=forced)])
+    if state.error:
+        raise FlashjaxError(str(state.error))
+    gaps = [_gap(*pair, ids) for pair in zip(positions, state.logprobs, strict=False)]
+    passed, detail = _judge(reply, state.prompt_length, gaps)
     if left_out := len(reply.positions) - len(gaps):
         unknown = reply.positions[len(gaps)].token
         detail += f"; the last {left_out} tokens are left out, as {unknown!a} names none of ours"
@@ -109,7 +114,7 @@ def _gap(theirs: Position, ours: Logprobs, ids: dict[bytes, int]) -> Gap:
     return Gap(their_best == our_best, is_tied, statistics.fmean(differences))
 
 
-def _verdict(reply: Reply, prompt_tokens: int, gaps: list[Gap]) -> tuple[bool, str]:
+def _judge(reply: Reply, prompt_tokens: int, gaps: list[Gap]) -> tuple[bool, str]:
     difference = statistics.fmean(gap.difference for gap in gaps)
     detail = (
         f"{prompt_tokens:,} prompt tokens, top-1 agreement {sum(gap.agrees for gap in gaps)} of "

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.attention.types import Groups, Window
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import FP4_16, FP8_ROWS, RowFormat
-from pallas_kernels.pallas_triton.configs import Tile, choose_split_k, tile_for
+from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
 from pallas_kernels.pallas_triton.indexing import (
     MaskedIndex,
     block_range,
@@ -36,6 +36,7 @@ from pallas_kernels.pallas_triton.tile_ops import (
 )
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.tuning import Tile
 
 _LOWEST = -1e30  # A peak from which differences are still finite.
 

@@ -18,7 +18,7 @@ from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.top_k import top_k
 from pallas_kernels.indexer.types import PagedKeys, Queries
-from pallas_kernels.pallas_triton.configs import Tile, tile_for
+from pallas_kernels.pallas_triton.configs import tile_for
 from pallas_kernels.pallas_triton.indexing import (
     MaskedIndex,
     block_range,
@@ -34,6 +34,7 @@ from pallas_kernels.pallas_triton.tile_ops import (
     dot_rows,
     read_stored,
 )
+from pallas_kernels.tuning import Tile
 
 __all__ = ["TOP_K_SORTS", "score", "top_k"]
 

@@ -17,11 +17,12 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import xla
-from pallas_kernels.pallas_triton.configs import Tile, choose_split_k, gpu_of, tile_for
+from pallas_kernels.pallas_triton.configs import choose_split_k, gpu_of, tile_for
 from pallas_kernels.pallas_triton.indexing import block_range, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import matmul_loop, read_partials, steps_of
 from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.tuning import Tile
 
 
 def matmuls(

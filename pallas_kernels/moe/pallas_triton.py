@@ -17,7 +17,7 @@ from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import BLOCK, QuantizedArray
 from pallas_kernels.moe.sort import Tiles, combine, sort_into_tiles
 from pallas_kernels.moe.types import ExpertWeights
-from pallas_kernels.pallas_triton.configs import Tile, choose_split_k, tile_for
+from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
 from pallas_kernels.pallas_triton.indexing import (
     MaskedIndex,
     block_range,
@@ -29,6 +29,7 @@ from pallas_kernels.pallas_triton.indexing import (
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import matmul_loop, read_partials, steps_of
 from pallas_kernels.split_k import SplitKPartials, clamped_swiglu
+from pallas_kernels.tuning import Tile
 
 FEW_PAIRS = 256
 _FEW_PARTS = 4

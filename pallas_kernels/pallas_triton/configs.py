@@ -6,24 +6,12 @@ A backend may carry others, which `flashjax bench kernels --tune` has found on r
 """
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-if TYPE_CHECKING:
-    from pallas_kernels.backend import Backend
-
-
-class Tile(NamedTuple):
-    """One program's share of the work. A kernel uses the sizes that it has a meaning for."""
-
-    tokens: int = 1
-    rows: int = 1  # Of a weight, or of the cache.
-    inner: int = 1  # Taken in one turn of the loop. For attention, heads.
-    warps: int = 4
-    stages: int = 1
-
+from pallas_kernels.backend import Backend
+from pallas_kernels.tuning import Tile, TuningKey
 
 CORES = {"h100": 132, "b200": 148, "mi300x": 304, "mi355x": 256, "interpreter": 4}
 """Streaming multiprocessors, or compute units."""
@@ -65,17 +53,8 @@ _AMD = _NVIDIA | {
 _TABLE = {"h100": _NVIDIA, "b200": _B200, "mi300x": _AMD, "mi355x": _AMD, "interpreter": _NVIDIA}
 
 
-class TuningKey(NamedTuple):
-    """One use of a kernel."""
-
-    kernel: str
-    tokens: int
-    shape: tuple[int, ...]  # Whatever else sets the best tile, such as a weight's shape.
-    dtype: str
-
-
 def tile_for(
-    backend: "Backend", kernel: str, tokens: int, shape: tuple[int, ...], dtype: DTypeLike
+    backend: Backend, kernel: str, tokens: int, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Tile:
     site = TuningKey(kernel, tokens, shape, jnp.dtype(dtype).name)
     return dict(backend.tuned).get(site) or default_tile(gpu_of(backend), site)
@@ -88,7 +67,7 @@ def default_tile(gpu: str, site: TuningKey) -> Tile:
     return next(tile for most, tile in by_tokens.items() if site.tokens <= most)
 
 
-def gpu_of(backend: "Backend") -> str:
+def gpu_of(backend: Backend) -> str:
     return backend.target or ("interpreter" if backend.on_cpu else "h100")
 
 
@@ -100,7 +79,7 @@ def nearest_gpu(device_kind: str, is_amd: bool) -> str:
     return "b200" if "b200" in kind or "b300" in kind else "h100"
 
 
-def choose_split_k(backend: "Backend", tile: Tile, programs: int, steps: int) -> tuple[int, int]:
+def choose_split_k(backend: Backend, tile: Tile, programs: int, steps: int) -> tuple[int, int]:
     """Cut a loop into parts: their number, and the steps in each.
 
     Every core gets a program, and if the loop is long, enough warps to hide its reads.

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.pallas_triton.configs import Tile
+from pallas_kernels.tuning import Tile
 
 
 def check_addressable(shape: Sequence[int], itemsize: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import grain
 
-from flashjax.api import LLM
+from flashjax.engine.core import Engine
 from flashjax.utils.log import logger, progress
 from serving.batch.files import Lines, open_results
 from serving.errors import ApiError
@@ -26,10 +26,12 @@ class Job(NamedTuple):
 
     @property
     def finished(self) -> bool:
-        return isinstance(self.work, ApiError) or all(r.finish_reason for r in self.work.requests)
+        return isinstance(self.work, ApiError) or all(s.finish_reason for s in self.work.states)
 
 
-def run_batch(source: Path, target: Path, settings: ServerConfig, load: Callable[[], LLM]) -> None:
+def run_batch(
+    source: Path, target: Path, settings: ServerConfig, load: Callable[[], Engine]
+) -> None:
     lines, errors = Lines(source), 0
     with open_results(target, lines) as results:
         if skipped := results.count:
@@ -42,12 +44,12 @@ def run_batch(source: Path, target: Path, settings: ServerConfig, load: Callable
         jobs = iter(prepared.to_iter_dataset(grain.ReadOptions(2, prefetch_buffer_size=16)))
         with progress("Answering", len(lines) - skipped) as advance:
             while results.count < len(lines):
-                limits = engine.scheduler.limits
-                room = limits.ranks * limits.max_num_seqs - len(engine.scheduler.waiting)
+                slots = engine.limits.ranks * engine.limits.max_num_seqs
+                room = slots - engine.stats().total.num_waiting
                 while room > 0 and len(held) < _MOST_HELD and (job := next(jobs, None)):
                     held.append(job)
                     if isinstance(job.work, RequestHandler):
-                        engine.add(job.work.requests)
+                        job.work.states = engine.add_requests(job.work.requests)
                         room -= len(job.work.requests)
                 engine.step()
                 while held and held[0].finished:

@@ -61,7 +61,7 @@ def create_app(service: Service) -> FastAPI:
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     def card(name: str) -> dict[str, Any]:
-        facts = {"created": started, "max_model_len": service.served.requests.max_model_len}
+        facts = {"created": started, "max_model_len": service.served.inputs.max_model_len}
         return {"id": name, "object": "model", "owned_by": "flashjax", **facts}
 
     async def models(_: Request) -> Response:

@@ -34,19 +34,20 @@ class GenerationResponse(Response):
     def __init__(
         self,
         handler: RequestHandler,
-        worker: AsyncEngine,
+        async_engine: AsyncEngine,
         arrived: float,
         finish_hook: FinishHook | None = None,
     ) -> None:
         super().__init__()
-        self._handler, self._worker, self._finish_hook = handler, worker, finish_hook
+        self._handler, self._async_engine, self._finish_hook = handler, async_engine, finish_hook
         self._group = RequestGroup(handler.requests, handler.body.stream, arrived)
         self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         listener = asyncio.create_task(self._listen(receive))
         try:
-            with self._worker.running(self._group):
+            with self._async_engine.running(self._group) as states:
+                self._handler.states = states
                 if self._group.streams:
                     return await self._stream(send)
                 try:
@@ -66,24 +67,26 @@ class GenerationResponse(Response):
     async def _change(self) -> None:
         await self._group.changed.wait()
         self._group.changed.clear()
-        if self._group.unfinished:
-            self._worker.check()
+        if self._group.num_unfinished:
+            self._async_engine.check()
 
     async def _full_response(self) -> Response:
-        requests = self._handler.requests
-        while self._group.unfinished:
+        states = self._handler.states
+        while self._group.num_unfinished:
             if self._client_left:
                 return Response(status_code=499)
             await self._change()
-            if fault := next((request.fault for request in requests if request.fault), None):
-                raise fault
+            if error := next((state.error for state in states if state.error), None):
+                raise error
 
-        more = await self._finish_hook() if self._finish_hook else {}
+        more = await self._finish_hook(states) if self._finish_hook else {}
 
         def write() -> Response:
             return json_response(self._handler.full_response() | more)
 
-        size = sum(r.generated + 10 * (len(r.logprobs) + len(r.prompt_scores)) for r in requests)
+        size = sum(
+            len(s.token_ids) + 10 * (len(s.logprobs) + len(s.prompt_logprobs)) for s in states
+        )
         return write() if size < _LONG_REPLY else await asyncio.to_thread(write)
 
     async def _stream(self, send: Send) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator
 
 import uvicorn
 
-from flashjax.api import LLM
+from flashjax.engine.core import Engine
 from flashjax.errors import FlashjaxError, first_line
 from flashjax.utils.log import logger
 from serving.http.app import create_app
@@ -46,10 +46,10 @@ class Server(uvicorn.Server):
     """Answers 503 until `load` returns. Once `should_exit` is set, it finishes its requests."""
 
     def __init__(
-        self, settings: ServerConfig, load: Callable[[], LLM], drain_seconds: int | None = None
+        self, settings: ServerConfig, load: Callable[[], Engine], drain_seconds: int | None = None
     ) -> None:
         self.service, self._load, self.died = Service(settings), load, False
-        self.loaded: concurrent.futures.Future[LLM] = concurrent.futures.Future()
+        self.loaded: concurrent.futures.Future[Engine] = concurrent.futures.Future()
         config = uvicorn.Config(
             create_app(self.service),
             access_log=False,
@@ -81,18 +81,18 @@ class Server(uvicorn.Server):
     async def _run_engine(self, sockets: list[socket.socket]) -> None:
         def load() -> None:
             try:
-                self.service.connect_kv_transfer(llm := self._load())
-                self.loaded.set_result(llm)
+                self.service.connect_kv_transfer(engine := self._load())
+                self.loaded.set_result(engine)
             except BaseException as error:
                 self.loaded.set_exception(error)
 
         self.loaded.set_running_or_notify_cancel()
         threading.Thread(target=load, name="loading", daemon=True).start()
         try:
-            llm = await asyncio.wrap_future(self.loaded)
+            engine = await asyncio.wrap_future(self.loaded)
             for host, port, *_ in (listener.getsockname() for listener in sockets):
                 logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            await self.service.run(llm)
+            await self.service.run(engine)
             # The engine has died, so a client that does not read its error is not waited for.
             self.died, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
         finally:
@@ -102,16 +102,16 @@ class Server(uvicorn.Server):
 def serve(
     listener: socket.socket,
     settings: ServerConfig,
-    load: Callable[[], LLM],
+    load: Callable[[], Engine],
     drain_seconds: int | None,
 ) -> None:
-    def load_and_settle() -> LLM:
-        llm = load()
-        warm_up_inputs(llm)
+    def load_and_settle() -> Engine:
+        engine = load()
+        warm_up_inputs(engine)
         # Compiling leaves millions of objects, and a collection that walks them stalls every reply.
         gc.collect()
         gc.freeze()
-        return llm
+        return engine
 
     # The event loop waits this long for each busy thread, whenever it wants the interpreter back.
     sys.setswitchinterval(0.001)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import Request
 
-from flashjax.api import LLM
+from flashjax.engine.core import Engine
 from flashjax.runtime.profiling import profile
 from serving.async_engine import AsyncEngine
 from serving.errors import ApiError
@@ -27,6 +27,8 @@ _LINGER_SECONDS = 3  # So that probes and routers see a dead engine's 503.
 
 
 class Service:
+    """Owns the served model, its `AsyncEngine` and the input threads. The routes call it."""
+
     def __init__(self, settings: ServerConfig) -> None:
         self.settings, self.metrics = settings, Metrics(settings.names[0])
         self._running: tuple[ServedModel, AsyncEngine] | None = None
@@ -36,27 +38,27 @@ class Service:
         self._profile: contextlib.ExitStack | None = None
         self._profile_lock = asyncio.Lock()
 
-    def connect_kv_transfer(self, llm: LLM) -> None:
+    def connect_kv_transfer(self, engine: Engine) -> None:
         """The slow part of starting, for the thread that loads."""
         if self.settings.kv_transfer:
-            self._connector = KVConnector(llm, self.settings.kv_transfer, self.metrics)
+            self._connector = KVConnector(engine, self.settings.kv_transfer, self.metrics)
 
-    async def run(self, llm: LLM) -> None:
+    async def run(self, engine: Engine) -> None:
         """Serve with this model until cancelled, or until its engine has died."""
-        served, settings = ServedModel(llm, self.settings), self.settings
-        worker = AsyncEngine(served.engine, self.metrics, settings.step_timeout)
-        self._running, logged = (served, worker), time.monotonic()
+        served, settings = ServedModel(engine, self.settings), self.settings
+        async_engine = AsyncEngine(served.engine, self.metrics, settings.step_timeout)
+        self._running, logged = (served, async_engine), time.monotonic()
         try:
-            while time.monotonic() < worker.died_at + _LINGER_SECONDS:
+            while time.monotonic() < async_engine.died_at + _LINGER_SECONDS:
                 await asyncio.sleep(_WATCH_SECONDS)
-                worker.alarm()
+                async_engine.alarm()
                 if self._connector:
                     self._connector.transport.sweep()
                 if time.monotonic() - logged >= settings.log_seconds:
                     self.metrics.log()
                     logged = time.monotonic()
         finally:
-            worker.stop(seconds=5)
+            async_engine.stop(seconds=5)
             self.metrics.close()
             if self._profile:
                 self._profile.close()
@@ -74,19 +76,19 @@ class Service:
     async def generate(
         self, request: Request, protocol: type[RequestHandler]
     ) -> GenerationResponse:
-        worker, arrived = self._loaded()[1], time.monotonic()
-        worker.check()
-        if worker.waiting + self._preparing >= (most := self.settings.max_queued_requests):
+        async_engine, arrived = self._loaded()[1], time.monotonic()
+        async_engine.check()
+        if async_engine.waiting + self._preparing >= (most := self.settings.max_queued_requests):
             raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
         self._preparing += 1
         try:
             handler, params = await self._read(request, protocol, generates=True)
             finish_hook = None
             if self._connector and params:
-                finish_hook = await self._connector.begin(
+                handler.requests, finish_hook = await self._connector.begin(
                     handler.requests, params, handler.body.stream
                 )
-            return GenerationResponse(handler, worker, arrived, finish_hook)
+            return GenerationResponse(handler, async_engine, arrived, finish_hook)
         finally:
             self._preparing -= 1
 

@@ -20,7 +20,7 @@ def tokenize(served: ServedModel, content: Object) -> Object:
         ids = _expanded(served, ChatHandler.render(served, ChatBody.read(chat)))
     return {
         "count": len(ids),
-        "max_model_len": served.requests.max_model_len,
+        "max_model_len": served.inputs.max_model_len,
         "tokens": ids,
         "token_strs": [*map(served.tokenizer.id_to_token, ids)] if body.return_token_strs else None,
     }
@@ -29,7 +29,7 @@ def tokenize(served: ServedModel, content: Object) -> Object:
 def detokenize(served: ServedModel, content: Object) -> Object:
     body = DetokenizeBody.read(content)
     served.name_for(body.model)
-    served.requests.config.check_token_ids("tokens", body.tokens)
+    served.inputs.config.check_token_ids("tokens", body.tokens)
     return {"prompt": served.tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
 
@@ -40,17 +40,17 @@ def count_tokens(served: ServedModel, content: Object) -> Object:
 
 
 def tokenizer_info(served: ServedModel) -> Object:
-    config, name_of = served.requests.config, served.tokenizer.id_to_token
+    config, name_of = served.inputs.config, served.tokenizer.id_to_token
     end = name_of(config.eos_token_id[0])
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": name_of(config.bos_token_id),
         "eos_token": end,
         "pad_token": end,
-        "model_max_length": served.requests.max_model_len,
+        "model_max_length": served.inputs.max_model_len,
         "chat_template": None,  # The template is a program, and has no Jinja form.
     }
 
 
 def _expanded(served: ServedModel, prompt: ChatPrompt) -> list[int]:
-    return served.requests.expand(prompt.token_ids, prompt.images, "the prompt")[0]
+    return served.inputs.expand(prompt.token_ids, prompt.images, "the prompt")[0]

@@ -1,6 +1,8 @@
 """What each worker does with a request's `kv_transfer_params`."""
 
 import asyncio
+import dataclasses
+import functools
 import hashlib
 import math
 import secrets
@@ -9,10 +11,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from flashjax.api import LLM
 from flashjax.cache.serialization import HostKV, Unreadable, content_tag, decode, encode
+from flashjax.engine.core import Engine
+from flashjax.engine.output_processor import RequestState
+from flashjax.engine.prefix_hash import hash_tokens
 from flashjax.engine.request import RemoteKV, Request
-from flashjax.engine.runner.kv_copy import warmup_copies
 from flashjax.runtime import device
 from flashjax.utils.log import logger
 from serving.errors import ApiError
@@ -29,16 +32,16 @@ _MEMORY_SHARE = 0.25  # Of what the host has free, for state on its way.
 _PULL_SECONDS, _SLOWEST_BYTES_A_SECOND = 10, 50e6
 _QUIET_SECONDS = 10  # Between warnings of one kind.
 
-type FinishHook = Callable[[], Awaitable[Object]]
+type FinishHook = Callable[[Sequence[RequestState]], Awaitable[Object]]
 """Gives the fields to add to a whole reply, once its sequences have ended."""
 
 
 class KVConnector:
-    def __init__(self, llm: LLM, settings: KVTransferConfig, metrics: Metrics) -> None:
+    """The KV connector of a prefill or a decode worker. The event loop calls it."""
+
+    def __init__(self, engine: Engine, settings: KVTransferConfig, metrics: Metrics) -> None:
         """Slow: it hashes the weights, and compiles."""
-        runner = llm._engine.runner
-        assert runner is not None
-        self._layout, self._fingerprint = runner.layout, llm._fingerprint()
+        self._layout, self._fingerprint = engine.cache_layout, engine.kv_fingerprint
         self._window_bytes = self._layout.bytes_per_window
         self._settings, self._signer = settings, Signer(settings.key)
         self._budget = Budget(device.free_host_memory() * _MEMORY_SHARE)
@@ -46,7 +49,7 @@ class KVConnector:
         self._threads = ThreadPoolExecutor(_THREADS, "kv-transfer")
         self._warned: dict[str, float] = {}
         self.transport: Transport = JaxTransport(settings.ip)
-        runner.run([], list(warmup_copies(self._layout)))
+        engine.warm_up_kv_copies()
 
     def take_params(self, content: Object, generates: bool) -> Object | None:
         """Removes them from a body, which is then an ordinary one."""
@@ -61,8 +64,8 @@ class KVConnector:
 
     async def begin(
         self, requests: Sequence[Request], params: Object, streams: bool
-    ) -> FinishHook | None:
-        """Call before the engine has the requests."""
+    ) -> tuple[list[Request], FinishHook | None]:
+        """Returns the requests to give the engine, which export or import their prompts' KV."""
         prefills, role = bool(params.get("do_remote_decode")), self._settings.role
         if prefills != (role == "prefill"):
             message = f"this is a {role} worker; check the router's --prefill and --decode"
@@ -70,42 +73,46 @@ class KVConnector:
         if prefills and streams:
             raise ApiError(400, "a stream cannot carry a hand-over; set stream to false", "stream")
         prompts = await asyncio.to_thread(_by_prompt, requests)  # Not behind a stuck pull.
+        made = list(requests)
         if prefills:
-            return self._prefill(prompts)
-        if prompts:
+            exports = {
+                prompt: (indices[0], Future[HostKV]()) for prompt, indices in prompts.items()
+            }
+            for index, future in exports.values():
+                made[index] = dataclasses.replace(made[index], kv_export=future)
+            return made, functools.partial(self._finish_prefill, exports)
+        try:
+            remotes = await self._claim(list(prompts), params.get("handle")) if prompts else []
+        except KVTransferError as failure:
+            self._note(failure)
+        else:
+            for indices, remote in zip(prompts.values(), remotes, strict=True):
+                for index in indices:
+                    made[index] = dataclasses.replace(made[index], kv_import=remote)
+        return made, None
+
+    async def _finish_prefill(
+        self, exports: dict[bytes, tuple[int, Future[HostKV]]], states: Sequence[RequestState]
+    ) -> Object:
+        params: Object = {"do_remote_prefill": True, "do_remote_decode": False, "handle": None}
+        if exports:
+            kvs = await asyncio.gather(*(asyncio.wrap_future(kv) for _, kv in exports.values()))
+            cached = [states[index].num_cached_tokens for index, _ in exports.values()]
             try:
-                await self._claim(prompts, params.get("handle"))
+                params["handle"] = await self._in_thread(self._offer, list(exports), kvs, cached)
             except KVTransferError as failure:
                 self._note(failure)
-        return None
+        return {FIELD: params}
 
-    def _prefill(self, prompts: dict[bytes, list[Request]]) -> FinishHook:
-        firsts = [requests[0] for requests in prompts.values()]
-        states: list[Future[HostKV]] = [Future() for _ in firsts]
-        for request, state in zip(firsts, states, strict=True):
-            request.outgoing = state
-
-        async def finish_hook() -> Object:
-            params: Object = {"do_remote_prefill": True, "do_remote_decode": False, "handle": None}
-            if prompts:
-                arrived = await asyncio.gather(*map(asyncio.wrap_future, states))
-                try:
-                    params["handle"] = await self._in_thread(self._offer, prompts, arrived)
-                except KVTransferError as failure:
-                    self._note(failure)
-            return {FIELD: params}
-
-        return finish_hook
-
-    def _offer(self, prompts: dict[bytes, list[Request]], states: Sequence[HostKV]) -> str:
+    def _offer(self, prompts: list[bytes], kvs: Sequence[HostKV], cached: list[int]) -> str:
         tags = (content_tag(self._fingerprint, prompt) for prompt in prompts)
         buffers = self._budget.spend(
-            sum(state.size for state in states), lambda: list(map(encode, states, tags))
+            sum(kv.size for kv in kvs), lambda: list(map(encode, kvs, tags))
         )
         sizes, seconds = list(map(len, buffers)), self._settings.expiry_seconds
         nonce = secrets.token_hex(16)
         # A pull that starts at the last moment must still find it.
-        self.transport.offer(self._signer.group(nonce), buffers, seconds + min(seconds, 5))
+        self.transport.offer(self._signer.ticket(nonce), buffers, seconds + min(seconds, 5))
         handle = Handle(
             self.transport.address,
             nonce,
@@ -113,11 +120,11 @@ class KVConnector:
             self._fingerprint.hex(),
             _hash_of(prompts),
             sizes,
-            [requests[0].cached or 0 for requests in prompts.values()],
+            cached,
         )
         return self._signer.sign(handle)
 
-    async def _claim(self, prompts: dict[bytes, list[Request]], signed: Any) -> None:
+    async def _claim(self, prompts: list[bytes], signed: Any) -> list[RemoteKV]:
         if signed is None:
             raise KVTransferError("failed", "the prefill worker gave no handle")
         handle = self._signer.verify(signed)
@@ -131,33 +138,31 @@ class KVConnector:
         seconds = _PULL_SECONDS + sum(handle.sizes) / _SLOWEST_BYTES_A_SECOND
         try:
             async with asyncio.timeout(2 * seconds):  # It may wait for a thread too.
-                states = await self._in_thread(self._pull, handle, list(prompts), seconds)
+                kvs = await self._in_thread(self._pull, handle, prompts, seconds)
         except (OSError, Unreadable) as error:
             cause = str(error) or "it timed out"
             raise KVTransferError(
                 "failed", f"pulling from {handle.address} failed: {cause}"
             ) from error
-        for requests, state, cached in zip(prompts.values(), states, handle.cached, strict=True):
-            state = self._fitted(state)
-            for request in requests:
-                request.incoming = RemoteKV(state, cached)
-            block = self._layout.block_size
-            self._metrics.tokens.inc(state.window.end if state.window else len(state.pages) * block)
+        kvs, block = list(map(self._fitted, kvs)), self._layout.block_size
+        for kv in kvs:
+            self._metrics.tokens.inc(kv.window.end if kv.window else len(kv.pages) * block)
+        return [RemoteKV(*pair) for pair in zip(kvs, handle.cached, strict=True)]
 
     def _pull(self, handle: Handle, prompts: list[bytes], seconds: float) -> list[HostKV]:
-        group = self._signer.group(handle.nonce)
+        ticket = self._signer.ticket(handle.nonce)
         buffers = self._budget.spend(
             sum(handle.sizes),
-            lambda: self.transport.pull(handle.address, group, handle.sizes, seconds),
+            lambda: self.transport.pull(handle.address, ticket, handle.sizes, seconds),
         )
         return [
             decode(buffer, content_tag(self._fingerprint, prompt))
             for buffer, prompt in zip(buffers, prompts, strict=True)
         ]
 
-    def _fitted(self, state: HostKV) -> HostKV:
+    def _fitted(self, kv: HostKV) -> HostKV:
         """The drafter's windows come last, and one worker may have a drafter and the other not."""
-        pages, window = state
+        pages, window = kv
         assert window is not None
         if len(window.rows) < self._window_bytes:
             return HostKV(pages[: window.end // self._layout.block_size])
@@ -173,14 +178,14 @@ class KVConnector:
         return await asyncio.get_running_loop().run_in_executor(self._threads, job, *arguments)
 
 
-def _by_prompt(requests: Sequence[Request]) -> dict[bytes, list[Request]]:
-    """Those that can start from a hand-over, by the hash of their prompt."""
-    prompts: dict[bytes, list[Request]] = {}
-    for request in requests:
-        if request.prompt_length > 1 and not request.runs_whole:
-            prompts.setdefault(request.hash_tokens(0, request.prompt_length), []).append(request)
+def _by_prompt(requests: Sequence[Request]) -> dict[bytes, list[int]]:
+    """The indices of those that can start from a KV transfer, by the hash of their prompt."""
+    prompts: dict[bytes, list[int]] = {}
+    for index, request in enumerate(requests):
+        if request.prompt_length > 1 and not request.skip_prefix_cache:
+            prompts.setdefault(hash_tokens(request, 0, request.prompt_length), []).append(index)
     return prompts
 
 
-def _hash_of(prompts: dict[bytes, list[Request]]) -> str:
+def _hash_of(prompts: list[bytes]) -> str:
     return hashlib.sha256(b"".join(prompts)).hexdigest()

@@ -55,7 +55,7 @@ class Signer:
             )
         return Handle(*fields)
 
-    def group(self, nonce: str) -> int:
+    def ticket(self, nonce: str) -> int:
         """What the transport knows the state by. A handle alone does not give it away."""
         return int.from_bytes(self._mac("ticket", nonce)[:8]) >> 1
 

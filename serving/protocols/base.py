@@ -5,48 +5,15 @@ import json
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from flashjax.completion import FinishReason
+from flashjax.engine.output_processor import OutputDelta, RequestState
 from flashjax.engine.request import Request
 from serving.errors import ApiError
 from serving.protocols.schemas import Generation, Object
 from serving.protocols.served_model import ServedModel
 
 DONE = "data: [DONE]\n\n"
-
-
-class OutputDelta(NamedTuple):
-    """What a sequence has gained since it was last read."""
-
-    text: str
-    tokens: range  # Places in the reply.
-    finish_reason: FinishReason | None
-
-
-class Reader:
-    """Follows a sequence that another thread is extending.
-
-    It keeps a place and no queue, so a slow client costs no memory and holds nobody up.
-    """
-
-    def __init__(self, request: Request) -> None:
-        self.request, self.ended = request, False
-        self.characters = self.tokens = 0
-
-    def read(self) -> OutputDelta | None:
-        request = self.request
-        assert request.text is not None
-        reason = request.finish_reason  # First: once it is set, everything else is final.
-        if reason == "abort":
-            raise request.fault or ApiError(503, "the server stopped before the reply ended")
-        text, tokens = request.text.text if reason else request.text.stable_text, request.generated
-        if self.ended or not (reason or tokens > self.tokens):
-            return None
-        delta = OutputDelta(text[self.characters :], range(self.tokens, tokens), reason)
-        self.characters += len(delta.text)
-        self.tokens, self.ended = tokens, bool(reason)
-        return delta
 
 
 class RequestHandler(abc.ABC):
@@ -61,7 +28,7 @@ class RequestHandler(abc.ABC):
         self.model = served.name_for(self.body.model)
         self.id, self.created = self.id_prefix + secrets.token_hex(12), int(time.time())
         self.requests = self.prepare(self.body)
-        self.readers = [Reader(request) for request in self.requests]
+        self.states: list[RequestState] = []  # Set by whoever adds the requests to the engine.
 
     @abc.abstractmethod
     def prepare(self, body: Any) -> list[Request]: ...
@@ -79,23 +46,26 @@ class RequestHandler(abc.ABC):
 
     @property
     def ended(self) -> bool:
-        return all(reader.ended for reader in self.readers)
+        return all(state.is_read_to_end for state in self.states)
 
     def deltas(self) -> Iterator[tuple[int, OutputDelta]]:
-        for index, reader in enumerate(self.readers):
-            if delta := reader.read():
+        for index, state in enumerate(self.states):
+            delta = state.take_delta()
+            if state.finish_reason == "abort":
+                raise state.error or ApiError(503, "the server stopped before the reply ended")
+            if delta:
                 yield index, delta
 
     def usage(self, n: int) -> Object:
         """In OpenAI's form. A prompt counts once, however many completions it has."""
-        prompts = self.requests[::n]
-        prompt = sum(request.prompt_length for request in prompts)
-        completion = sum(reader.tokens for reader in self.readers)
+        prompts = self.states[::n]
+        prompt = sum(state.prompt_length for state in prompts)
+        completion = sum(state.num_read_tokens for state in self.states)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached or 0 for r in prompts)},
+            "prompt_tokens_details": {"cached_tokens": sum(s.num_cached_tokens for s in prompts)},
         }
 
 

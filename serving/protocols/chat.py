@@ -98,14 +98,13 @@ class ChatHandler(ConversationHandler):
         choice["index"] = index
         # A client that assembles a stream counts the logprobs of the opening chunk twice.
         if self.body.logprobs and (key == "message" or "role" not in said):
-            places = range(self._reported[index], self.readers[index].tokens)
+            places = range(self._reported[index], self.states[index].num_read_tokens)
             self._reported[index] = places.stop
             choice["logprobs"] = {"content": [self._logprobs(index, place) for place in places]}
         return choice
 
     def _logprobs(self, index: int, place: int) -> Object:
-        request = self.requests[index]
-        row, token = request.logprobs[place], request.token_ids[request.prompt_length + place]
+        row, token = self.states[index].logprobs[place], self.states[index].token_ids[place]
 
         def entry(token: int) -> Object:
             raw = self.served.token_bytes(token)
@@ -116,6 +115,6 @@ class ChatHandler(ConversationHandler):
         return entry(token) | {"top_logprobs": list(map(entry, likeliest))}
 
     def _usage(self) -> Object:
-        reasoning = sum(map(self.reasoning_tokens, self.requests))
+        reasoning = sum(map(self.reasoning_tokens, self.states))
         details = {"completion_tokens_details": {"reasoning_tokens": reasoning}}
         return self.usage(self.body.n) | details

@@ -1,13 +1,15 @@
 """OpenAI's Completions: texts or token ids, continued as they are."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
+from flashjax.engine.output_processor import OutputDelta
 from flashjax.engine.request import Request
 from serving.errors import ApiError
-from serving.protocols.base import DONE, OutputDelta, RequestHandler, event, finite
+from serving.protocols.base import DONE, RequestHandler, event, finite
 from serving.protocols.sampling import sampling_params, schema_of
 from serving.protocols.schemas import CompletionBody, Object
 from serving.settings import MAX_SEQUENCES
@@ -38,9 +40,9 @@ class CompletionHandler(RequestHandler):
             is_text = isinstance(prompt, str)
             ids = self.served.encode(prompt, body.add_special_tokens) if is_text else prompt
             name = f"prompt {index}" if len(prompts) > 1 else "the prompt"
-            requests += self.served.requests.process(ids, params, name)
-        for request in requests if not body.max_tokens else ():
-            request.max_length = request.prompt_length
+            requests += self.served.inputs.process(ids, params, name=name)
+        if not body.max_tokens:
+            requests = [dataclasses.replace(r, max_length=r.prompt_length) for r in requests]
         self._echoes = [
             prompt if isinstance(prompt, str) else tokenizer.decode(prompt, False)
             for prompt in (prompts if body.echo else ())
@@ -80,10 +82,12 @@ class CompletionHandler(RequestHandler):
         }
 
     def _logprobs(self, index: int, delta: OutputDelta, echoes: bool) -> Object:
-        request, (start, stop) = self.requests[index], (delta.tokens.start, delta.tokens.stop)
-        rows: list[Any] = [None, *request.prompt_scores] if echoes else []
-        rows += request.logprobs[start:stop]
-        ids = request.token_ids[request.prompt_length + stop - len(rows) :][: len(rows)]
+        state, own = self.states[index], slice(delta.tokens.start, delta.tokens.stop)
+        rows: list[Any] = [
+            *([None, *state.prompt_logprobs] if echoes else ()),
+            *state.logprobs[own],
+        ]
+        ids = [*(state.prompt_token_ids if echoes else ()), *state.token_ids[own]]
 
         def by_text(row: dict[int, float]) -> dict[str, float]:
             return {self.served.token_text(token): finite(value) for token, value in row.items()}

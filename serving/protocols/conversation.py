@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 
 import deepseek_recipe as recipe
 
+from flashjax.engine.output_processor import OutputDelta, RequestState
 from flashjax.engine.request import Request
 from flashjax.inputs.chat import ChatOptions, ChatPrompt
 from flashjax.inputs.reply_parser import ReplyParser
 from flashjax.sampling_params import SamplingParams
 from flashjax.utils.log import logger
 from serving.errors import ApiError
-from serving.protocols.base import OutputDelta, RequestHandler
+from serving.protocols.base import RequestHandler
 from serving.protocols.media import Media
 from serving.protocols.schemas import Conversational, Object, TemplateKeywords, Thinking
 from serving.protocols.served_model import ServedModel
@@ -30,19 +31,19 @@ class ToolCallBuffer:
     The library would close a call that was cut off, and a client may run a call as it arrives.
     """
 
-    def __init__(self, prompt: ChatPrompt, request: Request, generator: Any) -> None:
-        self._prompt, self._request = prompt, request
+    def __init__(self, prompt: ChatPrompt, generator: Any) -> None:
+        self._prompt = prompt
         self._processor = recipe.StreamProcessor(generator, prompt.parsing)
         self._held, self._in_calls = "", prompt.parsing.starts_in_tool_calls
 
-    def push(self, delta: OutputDelta) -> Iterator[Any]:
-        request, chunks = self._request, recipe.InferenceChunk
+    def push(self, state: RequestState, delta: OutputDelta) -> Iterator[Any]:
+        chunks = recipe.InferenceChunk
         if not delta.tokens.start:
             usage = recipe.PromptUsage(
-                prompt_tokens=request.prompt_length, prompt_cache_hit_tokens=request.cached or 0
+                prompt_tokens=state.prompt_length, prompt_cache_hit_tokens=state.num_cached_tokens
             )
             yield from self._processor.push(chunks.ready(prompt_usage=usage))
-        text = self._release(delta.text) + (self._rest() if delta.finish_reason else "")
+        text = self._release(delta.text) + (self._rest(state) if delta.finish_reason else "")
         yield from self._processor.push(chunks.text(text, len(delta.tokens)))
         if delta.finish_reason:
             reasons = recipe.InferenceFinishReason
@@ -59,13 +60,12 @@ class ToolCallBuffer:
         released, self._held = self._held[: found.start()], self._held[found.start() :]
         return released
 
-    def _rest(self) -> str:
+    def _rest(self, state: RequestState) -> str:
         if not self._in_calls:
             return self._held
-        assert self._request.text is not None
         parser = ReplyParser(self._prompt)
-        parser.push(self._request.text.text, last=True)
-        if self._request.finish_reason == "stop" and parser.tool_calls():
+        parser.push(state.detokenizer.text, last=True)
+        if state.finish_reason == "stop" and parser.tool_calls():
             return self._held
         logger.warning(
             "a reply's tool calls were cut off, undeclared or malformed, and are left out"
@@ -98,38 +98,38 @@ class ConversationHandler(RequestHandler):
         rules = params.json_schema, params.regex, params.choices, (use and use.required) or None
         if last.prefix and last.content and any(rule is not None for rule in rules):
             raise ApiError(400, "a reply that is continued cannot be held to a format; drop one")
-        requests = self.served.requests.process(
-            prompt.token_ids, params, "the prompt", prompt.images, prompt.tool_use
+        requests = self.served.inputs.process(
+            prompt.token_ids, params, prompt.images, prompt.tool_use
         )
         self.prompt = prompt
-        self._buffers = [ToolCallBuffer(prompt, request, self.generator()) for request in requests]
+        self._buffers = [ToolCallBuffer(prompt, self.generator()) for _ in requests]
         return requests
 
     def outputs(self, index: int, delta: OutputDelta) -> Iterator[Any]:
-        request = self.requests[index]
+        state = self.states[index]
         # Nobody expects an answer in one token, which is what a router asks of a prefill worker.
-        is_cut = delta.finish_reason == "length" and request.generated > 1
-        if is_cut and self.reasoning_tokens(request) == request.generated:
+        is_cut = delta.finish_reason == "length" and len(state.token_ids) > 1
+        if is_cut and self.reasoning_tokens(state) == len(state.token_ids):
             logger.warning(
                 "a reply ran out of tokens while thinking, so its answer is empty; raise "
                 'max_tokens, or turn thinking off with chat_template_kwargs {"thinking": false}'
             )
-        return self._buffers[index].push(delta)
+        return self._buffers[index].push(state, delta)
 
     def accumulated(self, index: int, delta: OutputDelta) -> Object:
-        request = self.requests[index]
+        state = self.states[index]
         response = self.Response(
-            self.id, self.model, self.created, request.prompt_length, request.cached or 0
+            self.id, self.model, self.created, state.prompt_length, state.num_cached_tokens
         )
         for output in self.outputs(index, delta):
             response.accumulate(output)
         return json.loads(response.to_json())
 
-    def reasoning_tokens(self, request: Request) -> int:
+    def reasoning_tokens(self, state: RequestState) -> int:
         stage = self.prompt.parsing.thinking_initial_stage
         if stage is None or not stage.starts_in_reasoning():
             return 0
-        reply, end = request.token_ids[request.prompt_length :], self.served.end_of_thinking
+        reply, end = state.token_ids[:], self.served.end_of_thinking
         return reply.index(end) if end in reply else len(reply)
 
 

@@ -80,8 +80,8 @@ class MessagesHandler(ConversationHandler):
 
     def _with_stop_sequence(self, ending: Object) -> Object:
         """The engine finds stop strings, so the library never sees one."""
-        text = self.requests[0].text
-        if text and text.stopped_by and ending["stop_reason"] == "end_turn":
+        text = self.states[0].detokenizer
+        if text.stopped_by and ending["stop_reason"] == "end_turn":
             return ending | {"stop_reason": "stop_sequence", "stop_sequence": text.stopped_by}
         return ending
 

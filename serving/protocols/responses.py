@@ -100,7 +100,5 @@ class ResponsesHandler(ConversationHandler):
 
     def _patched(self, response: Object) -> Object:
         if usage := response.get("usage"):
-            usage["output_tokens_details"]["reasoning_tokens"] = self.reasoning_tokens(
-                *self.requests
-            )
+            usage["output_tokens_details"]["reasoning_tokens"] = self.reasoning_tokens(*self.states)
         return response | self.body.model_dump(include=_ECHOED, exclude_unset=True, by_alias=True)

@@ -9,7 +9,7 @@ from typing import Any
 import deepseek_recipe as recipe
 from PIL import Image
 
-from flashjax.api import LLM
+from flashjax.engine.core import Engine
 from flashjax.errors import FlashjaxError
 from flashjax.inputs.tokenizer import encode, token_bytes
 from flashjax.sampling_params import SamplingParams
@@ -21,10 +21,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ServedModel:
-    def __init__(self, llm: LLM, settings: ServerConfig) -> None:
-        self._llm, self.settings = llm, settings  # An LLM closes its engine once it is dropped.
-        self.engine, self.requests, self.template = llm._engine, llm._requests, llm._template
-        self.tokenizer = self.requests.tokenizer
+    def __init__(self, engine: Engine, settings: ServerConfig) -> None:
+        self.engine, self.settings, self.inputs = engine, settings, engine.input_processor
+        self.template, self.tokenizer = engine.chat_template, self.inputs.tokenizer
         self.template_defaults = TemplateKeywords.read(dict(settings.template_defaults))
         self.end_of_thinking = self.tokenizer.token_to_id("</think>")
         self._added = self.tokenizer.get_added_tokens_decoder()
@@ -38,7 +37,7 @@ class ServedModel:
         return asked or names[0]
 
     def encode(self, text: str, add_special: bool) -> list[int]:
-        return encode(self.tokenizer, text, add_special, self.requests.most_tokenized)
+        return encode(self.tokenizer, text, add_special, self.inputs.most_tokenized)
 
     def convert(self, protocol: Any, given: dict[str, Any]) -> recipe.ConversationRequest:
         """Agents cut text inside an emoji, and the half that is left stays in their history."""
@@ -57,9 +56,9 @@ class ServedModel:
         return token_bytes(self.tokenizer, token, token in self._added)
 
 
-def warm_up_inputs(llm: LLM) -> None:
+def warm_up_inputs(engine: Engine) -> None:
     """The first grammar, chat and image each build something slow, with the interpreter locked."""
     Image.init()
     with contextlib.suppress(FlashjaxError):  # A tokenizer may lack the chat tokens.
-        llm._requests.process([0], SamplingParams(json_schema={}), "the prompt")
-        llm._template.render([{"role": "user", "content": "Hello"}])
+        engine.input_processor.process([0], SamplingParams(json_schema={}))
+        engine.chat_template.render([{"role": "user", "content": "Hello"}])

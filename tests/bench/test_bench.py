@@ -23,14 +23,17 @@ from flashjax.bench.load import client as bench_client
 from flashjax.bench.load import driver
 from flashjax.bench.load.engines import Engines, without_compiling
 from flashjax.bench.load.latency import latency_row, warmup_workload
-from flashjax.bench.load.metrics import RequestResult, parse_targets, summarize
 from flashjax.bench.load.tune import search_space
 from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import RequestResult, parse_targets, summarize
 from flashjax.bench.peak_rates import PeakRates
 from flashjax.bench.search import Score, coordinate_search
 from flashjax.cache.replay import Replay
 from flashjax.config import RELEASE
+from flashjax.engine import loader
 from flashjax.engine.loader import Loader
+from flashjax.engine.output_processor import RequestState
+from flashjax.engine.step import RequestOutput
 from flashjax.options import Options
 from flashjax.planning.flops import ModelWork, active, distinct_experts
 from flashjax.planning.limits import SchedulerConfig
@@ -128,50 +131,58 @@ def test_the_roofline_of_a_load_follows_its_concurrency_and_its_drafts(model, kn
 class FakeEngine:
     """A step takes a second. It prefills one prompt, and gives the others two tokens each."""
 
-    def __init__(self):
-        self.now, self.requests, self.scheduler = 0, [], SimpleNamespace(preemptions=0)
+    def __init__(self, inputs):
+        self.now, self.states, self.input_processor = 0, {}, inputs
 
-    def add(self, requests):
-        self.requests += requests
+    def add_requests(self, requests):
+        states = [RequestState(request, self.input_processor.tokenizer) for request in requests]
+        self.states |= dict(zip(states, requests, strict=True))
+        return states
 
-    def cancel(self, requests):
-        self.requests = []
+    def abort(self, ids):
+        self.states = {}
+
+    def stats(self):
+        return SimpleNamespace(total=SimpleNamespace(num_preemptions=0))
 
     def sleep(self, seconds):
         self.now += seconds
 
     def step(self):
         self.now += 1
-        for request in [request for request in self.requests if not request.finish_reason]:
-            new = not request.generated
-            request.token_ids += [7] if new else [7, 7]
-            if len(request.token_ids) >= request.max_length:
-                request.finish_reason = "length"
-            if new:
+        for state in [state for state in self.states if not state.finish_reason]:
+            tokens = [7, 7] if state.token_ids else [7]
+            ends = (
+                len(state.token_ids + tokens) >= self.states[state].max_length - state.prompt_length
+            )
+            state.merge(
+                RequestOutput(state.id, 0, 0, tokens, finish_reason="length" if ends else None)
+            )
+            if len(tokens) == 1:
                 break
 
 
 @pytest.fixture
-def fake(monkeypatch):
-    engine = FakeEngine()
+def fake(llm, monkeypatch):
+    engine = FakeEngine(llm.engine.input_processor)
     clock = SimpleNamespace(perf_counter=lambda: engine.now, sleep=engine.sleep)
     monkeypatch.setattr(driver, "time", clock)
     return engine
 
 
-def test_decoding_is_timed_only_while_the_whole_batch_decodes(fake, llm, model, known_peak_rates):
-    run = driver.run_batch(fake, llm._requests, load(3))
+def test_decoding_is_timed_only_while_the_whole_batch_decodes(fake, model, known_peak_rates):
+    run = driver.run_batch(fake, load(3))
     assert [t.deliveries for t in run.results] == [[1, 2, 3], [2, 3, 4], [3, 4, 5]]
     row = latency_row([run], roofline.Roofline(model, Options()))
     assert (row["prefill"]["tokens_per_s"], row["decode"]["tokens_per_s"]) == (12 / 3, 6)
     assert (row["decode"]["tokens_per_sequence_step"], row["tpot_ms"]["p50"]) == (2, 500)
     with pytest.raises(FlashjaxError, match="raise --max-model-len"):
-        driver.run_batch(fake, llm._requests, load(3, input_len=251))
+        driver.run_batch(fake, load(3, input_len=251))
 
 
-def test_the_wait_for_a_step_counts_but_not_the_wait_for_a_place(fake, llm, monkeypatch):
+def test_the_wait_for_a_step_counts_but_not_the_wait_for_a_place(fake, monkeypatch):
     monkeypatch.setattr(Workload, "arrivals", lambda _: [0, 0.25, 0.5, 20])
-    results = driver.run_load(fake, llm._requests, load(4, max_concurrency=2))
+    results = driver.run_load(fake, load(4, max_concurrency=2))
     times = [(t.sent, t.deliveries[0], t.ended) for t in results]
     assert times == [(0, 1, 3), (0.25, 2, 4), (3, 4, 6), (20, 21, 23)]
 
@@ -180,7 +191,7 @@ def test_the_wait_for_a_step_counts_but_not_the_wait_for_a_place(fake, llm, monk
 def test_a_prefix_is_shared_within_a_run_and_never_between_runs(featured):
     llm, workload = featured(), load(3, input_len=16, prefix_len=16, max_concurrency=1)
     for _ in range(2):
-        results = driver.run_load(llm._engine, llm._requests, workload)
+        results = driver.run_load(llm.engine, workload)
         counts = [(t.prompt_tokens, t.cached_tokens, t.output_tokens) for t in results]
         # The second finds the pages, but has to make the windows again.
         assert counts == [(32, 0, 5), (32, 0, 5), (32, 16, 5)]
@@ -408,8 +419,8 @@ def test_latency_and_throughput(capsys, tmp_path):
 
 @pytest.mark.slow
 def test_tune_reads_the_weights_once_and_prints_flags(capsys, monkeypatch, known_peak_rates):
-    reads, read = [], Loader.read
-    monkeypatch.setattr(Loader, "read", lambda self: reads.append(self) or read(self))
+    reads, read = [], loader.read_weights
+    monkeypatch.setattr(loader, "read_weights", lambda *given: reads.append(given) or read(*given))
     free = [flag for flag in ENGINE if "max-num-batched-tokens" not in flag]
     report = report_of(capsys, "tune", *SHORT, "--num-prompts=2", "--goodput=e2el:1e9", *free)
     assert [row["settings"]["max_num_batched_tokens"] for row in report["results"]] == [32, 16]

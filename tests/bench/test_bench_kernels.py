@@ -36,8 +36,8 @@ from flashjax.runtime import device
 from flashjax.runtime.tile_cache import load_tiles, save_tiles, tiles_file
 from pallas_kernels.backend import Backend
 from pallas_kernels.pallas_triton import configs
-from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 from pallas_kernels.router import pallas_triton as gpu_router
+from pallas_kernels.tuning import Tile, TuningKey
 from sharding.parallel_config import ParallelConfig
 
 pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.

@@ -30,6 +30,7 @@ from flashjax import LLM, FlashjaxError, SamplingParams
 from flashjax.checkpoint.manifest import tensor_specs, weights_of
 from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import open_tensors
+from flashjax.engine.blocking import run_requests
 from flashjax.engine.loader import Loader
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.model.transformer import Transformer
@@ -86,19 +87,20 @@ def test_images_on_several_ranks(meshed):
     case = CASES["images"]
     ids = case["prompt_ids_unexpanded"]
     requests = [
-        *meshed._requests.process(ids, greedy(1), "a mate", PICTURES[::-1]),
-        *meshed._requests.process(ids, replying("images"), "the case", PICTURES),
+        *meshed.engine.input_processor.process(ids, greedy(1), PICTURES[::-1]),
+        *meshed.engine.input_processor.process(ids, replying("images"), PICTURES),
     ]
-    meshed._finish(requests)
-    assert_reply(flashjax.api._completion(requests[1]), "images")
+    assert_reply(run_requests(meshed.engine, requests)[1].completion(), "images")
     logits = meshed.logits(ids + case["greedy_ids"], PICTURES)
     assert_close(logits, expected("exact/images")["logits"])
 
 
 def test_accepted_drafts_and_prefix_hits(meshed, monkeypatch):
-    meshed._engine.scheduler.restart()
+    meshed.engine.reset_prefix_cache()
     replies = {CASES[case]["prompt_len"]: CASES[case]["greedy_ids"] for case in TEXT_CASES}
-    monkeypatch.setattr(meshed._engine.speculation, "drafter", oracle(replies, lambda _: 3))
+    monkeypatch.setattr(
+        meshed.engine.scheduler.draft_planner, "drafter", oracle(replies, lambda _: 3)
+    )
     for cases in ["odd", "long"], ["long", "odd"]:  # Load alone would swap their ranks.
         completions = meshed.generate(list(map(prompt_of, cases)), list(map(replying, cases)))
         for completion, case in zip(completions, cases, strict=True):
@@ -128,7 +130,7 @@ def test_the_drafter(meshed, name, monkeypatch):
         seen.append(np.asarray(drafts.logits)[blocks[0].request.rank * size])
         return cache, drafts
 
-    meshed._engine.scheduler.restart()
+    meshed.engine.reset_prefix_cache()
     monkeypatch.setattr(DSparkRunner, "__call__", record)
     # The long one takes the first rank, and is still in its prompt when the other drafts.
     meshed.generate([prompt_of("long"), CASES["short"]["input_ids"][:6]], greedy(1))
@@ -165,7 +167,7 @@ def test_every_token_routed_to_the_same_experts(name, engine):
 
 def test_each_shard_holds_its_own_bytes(name):
     whole, options = flashjax.load(TINY), Options(engram="device", **layout(name))
-    split = Loader(TINY, options).read()
+    split = Loader.from_checkpoint(TINY, options).read()
     for weight, plain in zip(weights_of(split), weights_of(whole), strict=True):
         array, wanted = weight.variable.get_value(), np.asarray(plain.variable.get_value())
         wanted = np.pad(
@@ -187,7 +189,7 @@ def test_each_byte_is_read_once(name, monkeypatch):
     monkeypatch.setattr(Tensor, "read_into", counting)
     monkeypatch.setattr("flashjax.checkpoint.reading._READ_SIZE", 1000)
     monkeypatch.setattr("flashjax.checkpoint.reading._MOST_IN_FLIGHT", 50_000)
-    model = Loader(TINY, Options(engram="device", **layout(name))).read()
+    model = Loader.from_checkpoint(TINY, Options(engram="device", **layout(name))).read()
     assert sum(counts) == sum(
         spec.size for spec in tensor_specs(Transformer(model.config)).values()
     )

@@ -4,15 +4,12 @@ import re
 
 import pytest
 from conformance import TINY, greedy
+from fakes import scheduler_for, step_without_a_model
 
 from checkpoints_convert.plan import GPUS, gpu_model, plan_for, report
 from flashjax import LLM, FlashjaxError
-from flashjax.cache.replay import Replay
 from flashjax.config import RELEASE
-from flashjax.engine.request import Request, RunnerOutput
-from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
-from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
-from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.engine.request import Request
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.placement import footprint, workable_layouts
 from sharding.parallel_config import ParallelConfig
@@ -34,38 +31,30 @@ def test_a_layout_that_cannot_be_is_refused_with_those_that_can(options, cause):
 
 
 def test_a_request_goes_to_its_prefix_or_else_to_the_least_loaded_rank():
-    limits = SchedulerConfig(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=3)
-    ranks = DataParallelScheduler(
-        [Scheduler(limits, KVCacheManager(Replay(RELEASE, "off"), 4, 16, 4)) for _ in range(3)]
+    scheduler = scheduler_for(
+        SchedulerConfig(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=3)
     )
 
     def rank_for(token):
-        ranks.add(request := Request([token] * 9, greedy(1), 10))
+        scheduler.add(request := Request([token] * 9, greedy(1), 10))
         return request.rank
 
     assert [rank_for(token) for token in (5, 6, 7)] == [0, 1, 2]
-    for request, _, end in ranks.schedule():
-        request.advance(end, RunnerOutput([3]))
-        ranks.record(request)
-    ranks.retire()
-    assert ranks.pages == (48, 48)
+    step_without_a_model(scheduler)
+    assert not any(rank.stats().num_used_pages for rank in scheduler.ranks)
     # The third finds its rank's slots taken.
     assert [rank_for(token) for token in (7, 7, 7, 8)] == [2, 2, 0, 1]
 
 
 def test_a_shared_system_prompt_leaves_no_rank_idle():
-    limits = SchedulerConfig(64, 256, 256, 0, block_size=4, num_pages=999, num_snapshots=4, ranks=2)
-    ranks = DataParallelScheduler(
-        [Scheduler(limits, KVCacheManager(Replay(RELEASE, "off"), 4, 999, 4)) for _ in range(2)]
+    scheduler = scheduler_for(
+        SchedulerConfig(64, 256, 256, 0, block_size=4, num_pages=999, num_snapshots=4, ranks=2)
     )
-    ranks.add(first := Request([5] * 9, greedy(1), 10))
-    ranks.schedule()
-    first.advance(9, RunnerOutput([3]))
-    ranks.record(first)
-    ranks.retire()
+    scheduler.add(Request([5] * 9, greedy(1), 10))
+    step_without_a_model(scheduler)
     for token in range(100):
-        ranks.add(Request([5] * 4 + [token] * 9, greedy(1), 20))
-    assert [len(scheduler.waiting) for scheduler in ranks.schedulers] in ([52, 48], [53, 47])
+        scheduler.add(Request([5] * 4 + [token] * 9, greedy(1), 20))
+    assert [rank.stats().num_waiting for rank in scheduler.ranks] in ([52, 48], [53, 47])
 
 
 def test_the_releases_shards():

@@ -108,7 +108,7 @@ def test_a_conversation_forgets_its_oldest_turns_when_the_context_is_full(monkey
 )
 def test_errors_are_one_line(capsys, arguments, cause, monkeypatch):
     monkeypatch.setattr(
-        "flashjax.engine.loader.Loader.read", lambda _: pytest.fail("the work began")
+        "flashjax.engine.loader.Loader.read", lambda *_: pytest.fail("the work began")
     )
     assert main(shlex.split(arguments)) == 2
     out, err = capsys.readouterr()

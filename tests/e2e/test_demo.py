@@ -15,7 +15,7 @@ SEEDS = range(FIRST, FIRST + 60)
 
 
 def test_it_is_small_and_has_every_part(demo):
-    config = demo._requests.config
+    config = demo.engine.input_processor.config
     assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 8_000_000
     assert set(config.compress_ratios) == {0, 1, 2}
     assert any(config.role(layer).uses_candidates for layer in range(config.num_hidden_layers))
@@ -29,7 +29,7 @@ def test_it_is_small_and_has_every_part(demo):
 )
 @pytest.mark.slow_if(task=["recall", "weather", "anything_else", "in_json"])
 def test_each_task(demo, task):
-    chats = graded_tasks(demo._requests.config)[task]
+    chats = graded_tasks(demo.engine.input_processor.config)[task]
     direct, _ = grade(demo, chats, False, SEEDS)
     thinking, _ = grade(demo, chats, True, SEEDS)
     assert (direct + thinking) / 2 >= (0.95 if task == "product" else 0.9), SEEDS
@@ -37,20 +37,22 @@ def test_each_task(demo, task):
 
 def test_drafts_pay_on_thinking_replies(demo):
     """With two clients, as this engine's steps have no room for the drafts of more."""
-    product = graded_tasks(demo._requests.config)["product"]
+    product = graded_tasks(demo.engine.input_processor.config)["product"]
     _, tokens_a_step = grade(demo, product, True, SEEDS, clients=2)
     assert tokens_a_step >= 3, SEEDS
 
 
 @pytest.mark.slow
 def test_recall_needs_compressed_attention(demo):
-    limits = demo._engine.scheduler.limits._asdict()
+    limits = demo.engine.limits._asdict()
     same = {
         k: limits[k]
         for k in ("max_num_batched_tokens", "max_num_seqs", "max_model_len", "num_pages")
     }
     with LLM(without_compressed_attention("demo"), **same) as blind:
-        right, _ = grade(blind, graded_tasks(demo._requests.config)["recall"], False, SEEDS[:30])
+        right, _ = grade(
+            blind, graded_tasks(demo.engine.input_processor.config)["recall"], False, SEEDS[:30]
+        )
     assert right < 0.2, SEEDS
 
 

@@ -89,7 +89,7 @@ def test_a_reply_that_can_hardly_be_followed_does_not_pass(demo):
 
 
 def test_the_releases_prompts_pass_its_limits(demo):
-    tokenizer = demo._requests.tokenizer
+    tokenizer = demo.engine.input_processor.tokenizer
     prompts = list(prompts_for(RELEASE, tokenizer))
     assert [prompt.name for prompt in prompts] == NAMES
     for prompt, limit in zip(prompts[1:4], (128, 2 * 512, 8 * 2048), strict=True):
@@ -105,7 +105,7 @@ def test_a_server_that_refuses_images_and_hides_greedy_logprobs(demo):
         logprobs = {"content": [first | {"top_logprobs": [first, other]}]}
         return {"choices": [{"message": {}, "logprobs": logprobs}], "usage": {"prompt_tokens": 1}}
 
-    prompts = list(prompts_for(RELEASE, demo._requests.tokenizer))
+    prompts = list(prompts_for(RELEASE, demo.engine.input_processor.tokenizer))
     recording = record(SimpleNamespace(post=post), "m", prompts)
     assert recording.refused == {"with an image": "HTTP 400: no images"}
     assert {reply.positions[0].top_logprobs[1].logprob for reply in recording.replies} == {-2}

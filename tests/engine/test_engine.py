@@ -26,8 +26,9 @@ from conformance import (
 from PIL import Image
 
 from flashjax import LLM, FlashjaxError, SamplingParams
-from flashjax.engine import request
-from flashjax.engine.runner import executables, input_batch, padding
+from flashjax.engine.runner import executables, input_batch
+from flashjax.engine.runner.padding import buckets
+from flashjax.engine.scheduler.scheduler import Scheduler
 
 SHORT = CASES["short"]
 
@@ -44,23 +45,45 @@ def run_python(code, **environment):
 
 
 def test_a_short_request_during_a_long_prefill_starts_within_three_steps(llm):
-    (long,) = llm._requests.process(prompt_of("long"), greedy(16), "long")
-    llm._engine.add([long])
-    llm._engine.step()
+    (request,) = llm.engine.input_processor.process(prompt_of("long"), greedy(16))
+    (long,) = llm.engine.add_requests([request])
+    llm.engine.step()
     stream = llm.stream(prompt_of("short"), greedy(24))
     first = next(stream)
-    assert long.computed < 3 * SMALL_ENGINE["max_num_batched_tokens"]
+    assert request.num_computed_tokens < 3 * SMALL_ENGINE["max_num_batched_tokens"]
     assert first + "".join(stream) == SHORT["greedy_text"]
-    assert long.token_ids == CASES["long"]["input_ids"]
+    assert long.token_ids == CASES["long"]["greedy_ids"]
 
 
 def test_closing_or_dropping_a_stream_frees_its_pages(llm):
     closed, dropped = (llm.stream(prompt_of("short")) for _ in range(2))
     next(closed), next(dropped)
-    assert llm._engine.scheduler.pages.available < SMALL_ENGINE["num_pages"]
+    assert llm.engine.stats().total.num_used_pages
     closed.close()
     del dropped
     assert_idle(llm)
+
+
+def test_steps_report_what_they_add_and_an_abort_once(llm):
+    engine = llm.engine
+    requests = [engine.input_processor.process(prompt_of("short"), greedy(n))[0] for n in (3, 99)]
+    engine.step()  # Whatever earlier callers left unreported.
+    short, endless = engine.add_requests(requests)
+    outputs = [output for _ in range(3) for output in engine.step()]
+    engine.abort([short.id, endless.id, endless.id])
+    outputs += engine.step()
+    for state, reason in (short, "length"), (endless, "abort"):
+        own = [output for output in outputs if output.id == state.id]
+        assert [t for each in own for t in each.token_ids] == SHORT["greedy_ids"][:3]
+        assert [each.finish_reason for each in own if each.finish_reason] == [reason]
+        assert (state.token_ids, state.finish_reason) == (SHORT["greedy_ids"][:3], reason)
+    assert engine.step() == []
+    assert_idle(llm)
+
+
+def test_a_stream_outlives_its_llm():
+    stream = LLM(TINY, **SMALL_ENGINE).stream(prompt_of("short"), greedy(24))
+    assert "".join(stream) == SHORT["greedy_text"]
 
 
 def test_threads_share_an_engine(llm):
@@ -73,19 +96,19 @@ def test_threads_share_an_engine(llm):
 
 
 def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch):
-    (short,) = llm._requests.process(prompt_of("short"), greedy(1), "short")
-    run, steps = llm._engine.runner.run, []
+    (short,) = llm.engine.input_processor.process(prompt_of("short"), greedy(1))
+    execute, steps = llm.engine.runner.execute, []
 
-    def run_while_another_thread_adds(chunks, copies):
+    def run_while_another_thread_adds(plan):
         if not steps:
             with ThreadPoolExecutor(1) as pool:
-                pool.submit(llm._engine.add, [short]).result(timeout=60)
-        steps.append([chunk.request for chunk in chunks])
-        return run(chunks, copies)
+                pool.submit(llm.engine.add_requests, [short]).result(timeout=60)
+        steps.append([each.id for each in plan.scheduled])
+        execute(plan)
 
-    monkeypatch.setattr(llm._engine.runner, "run", run_while_another_thread_adds)
+    monkeypatch.setattr(llm.engine.runner, "execute", run_while_another_thread_adds)
     llm.generate([prompt_of("long")], greedy(1))
-    assert short in steps[1]
+    assert short.id in steps[1]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +119,7 @@ def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch
             executables.StageProgram,
             "__call__",
         ),  # With the old cache used up and the new one not yet kept.
-        (request.Request, "advance"),  # With one request's books updated and another's not.
+        (Scheduler, "update"),  # With one request updated and another not.
     ],
 )
 def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, name, monkeypatch):
@@ -176,7 +199,7 @@ def test_making_and_ending_an_llm_ten_times_keeps_memory_flat(ending):
     for _ in range(10):
         llm = LLM(TINY, engram="host", **SMALL_ENGINE | FEATURES)
         llm.generate([[0]], greedy(2))
-        table = weakref.ref(llm._engine.runner._builder.lookups.tables[1])
+        table = weakref.ref(llm.engine.runner.builder.engram.tables[1])
         if ending == "close":
             llm.close()
         else:
@@ -226,4 +249,4 @@ flashjax.LLM({str(TINY)!r}, gpu_memory_utilization=0.5, num_pages=4)
 
 @pytest.mark.parametrize(("most", "sizes"), [(1, [1]), (7, [1, 2, 4, 8]), (300, [128, 256, 320])])
 def test_buckets(most, sizes):
-    assert padding.buckets(most)[-len(sizes) :] == sizes
+    assert buckets(most)[-len(sizes) :] == sizes

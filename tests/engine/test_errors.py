@@ -22,7 +22,7 @@ def refused(pattern):
     with pytest.MonkeyPatch.context() as patch:
         for long_work in (
             "flashjax.engine.loader.read_weights",
-            "flashjax.engine.runner.model_runner.ModelRunner.run",
+            "flashjax.engine.runner.model_runner.ModelRunner.execute",
         ):
             patch.setattr(long_work, lambda *_: pytest.fail("the work began"))
         with pytest.raises(FlashjaxError, match=pattern) as caught:

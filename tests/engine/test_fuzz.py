@@ -7,7 +7,7 @@ from conformance import assert_idle, assert_same_reply, oracle, random_tokens
 from PIL import Image
 
 from flashjax import SamplingParams
-from flashjax.api import _completion
+from flashjax.engine.blocking import run_requests
 
 PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 9) for n in (60, 61, 300)]
 
@@ -46,38 +46,37 @@ def random_request(rng, earlier):
 @pytest.mark.slow
 def test_any_mix_gives_the_plain_logits(llm, featured, seed, chunk, monkeypatch):
     rng, server = random.Random(seed), featured(max_num_batched_tokens=chunk)
-    engine, earlier, replies, served = server._engine, [], {}, []
-    preemptions, knowing = (
-        engine.scheduler.preemptions,
-        oracle(replies, lambda _: rng.randint(0, 7)),
-    )
+    engine, earlier, replies, served = server.engine, [], {}, []
+    preemptions = engine.stats().total.num_preemptions
+    knowing, (rank,) = oracle(replies, lambda _: rng.randint(0, 7)), engine.scheduler.ranks
 
     def drafter(request, count):
-        replies[request.prompt_length] = dict(served)[request].token_ids
+        replies[request.prompt_length] = next(w for s, w in served if s.id == request.id).token_ids
         return request.drafts if request.params.temperature > 9 else knowing(request, count)
 
-    monkeypatch.setattr(engine.speculation, "drafter", drafter)
+    monkeypatch.setattr(engine.scheduler.draft_planner, "drafter", drafter)
     for _ in range(30):
         ids, images, params = random_request(rng, earlier)
-        plain, request = (s._requests.process(ids, params, "it", images)[0] for s in (llm, server))
-        llm._finish([plain])
-        earlier.append((ids + _completion(plain).token_ids, images))
-        served.append((request, _completion(plain)))
-        engine.add([request])
+        plain, requests = (
+            each.engine.input_processor.process(ids, params, images) for each in (llm, server)
+        )
+        wanted = run_requests(llm.engine, plain)[0].completion()
+        earlier.append((ids + wanted.token_ids, images))
+        served.append((*engine.add_requests(requests), wanted))
         for _ in range(rng.randint(0, 12)):
             engine.step()
         if rng.random() < 0.1:
-            engine.cancel([rng.choice(served[-3:])[0]])
-        if engine.scheduler.running and rng.random() < 0.2:
-            engine.scheduler.preempt()
-    while not all(request.finish_reason for request, _ in served):
+            engine.abort([rng.choice(served[-3:])[0].id])
+        if rank.running and rng.random() < 0.2:
+            rank.preempt()
+    while not all(state.finish_reason for state, _ in served):
         engine.step()
 
-    finished = [(_completion(r), wanted) for r, wanted in served if r.finish_reason != "abort"]
+    finished = [(s.completion(), wanted) for s, wanted in served if s.finish_reason != "abort"]
     for completion, wanted in finished:
         assert_same_reply(completion, wanted)
     assert_idle(server)
     assert len(finished) > 20
-    assert engine.scheduler.preemptions > preemptions
+    assert engine.stats().total.num_preemptions > preemptions
     assert any(completion.cached_tokens for completion, _ in finished)
     assert any(completion.accepted_tokens for completion, _ in finished)

@@ -72,9 +72,9 @@ def test_any_batch(engine, options):
 def test_preemption(engine, threshold):
     """An older request grows until it needs the pages of `long`."""
     llm = engine(long_prefill_token_threshold=threshold)
-    before, (prompt, params) = llm._engine.scheduler.preemptions, whole_case("long")
+    before, (prompt, params) = llm.engine.stats().total.num_preemptions, whole_case("long")
     _, completion = llm.generate([prompt[:100], prompt], [greedy(30, ignore_eos=True), params])
-    assert llm._engine.scheduler.preemptions > before
+    assert llm.engine.stats().total.num_preemptions > before
     assert_case(completion, "long")
     assert_idle(llm)
 
@@ -95,10 +95,10 @@ def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
 
     mates = [greedy(50, presence_penalty=2), SamplingParams(max_tokens=70, ignore_eos=True)]
     for server in llm, engine(max_num_batched_tokens=7):
-        before = server._engine.scheduler.preemptions
+        before = server.engine.stats().total.num_preemptions
         prompts = [prompt_of("long"), prompt_of("short"), prompt_of("odd")]
         assert server.generate(prompts, [*mates, params])[2] == alone
-        assert server._engine.scheduler.preemptions > before
+        assert server.engine.stats().total.num_preemptions > before
 
 
 @pytest.mark.parametrize("place", ["host", "disk"])
@@ -112,7 +112,7 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
         return hash_rows(lookups, request, start, end)
 
     monkeypatch.setattr(EngramPrefetcher, "_hash", record)
-    assert len(llm._engine.runner._builder.lookups.tables) == 2
+    assert len(llm.engine.runner.builder.engram.tables) == 2
     assert_case(llm.generate(*whole_case("long"))[0], "long")
     assert hashed == [0]
 
@@ -137,7 +137,7 @@ def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]
-    runner, embed = llm._engine.runner, llm._engine.runner.forward._embed
+    runner, embed = llm.engine.runner, llm.engine.runner.forward._embed
 
     def embed_with_nan_padding(embedding, table, fields):
         table, carry = embed(embedding, table, fields)
@@ -161,9 +161,9 @@ def test_an_all_zero_row(engine, cache, monkeypatch):
     """With an epsilon of 1e-20, each norm and each quantiser's scale is at its floor."""
     llm = engine(**FEW_SIZES, kv_cache_dtype=cache)
     ids = prompt_of("odd")[:29]
-    clean, embedding = llm.logits(ids), llm._engine.runner.forward._embedding
+    clean, embedding = llm.logits(ids), llm.engine.runner.forward._embedding
     monkeypatch.setattr(
-        llm._engine.runner.forward, "_embedding", embedding.replace(embedding[...].at[767].set(0))
+        llm.engine.runner.forward, "_embedding", embedding.replace(embedding[...].at[767].set(0))
     )
     assert np.isfinite(llm.logits([767] * 29)).all()
     assert_close(llm.logits([*ids[:20], 767, *ids[21:]])[:20], clean[:20], tolerance=0)

@@ -37,7 +37,6 @@ from flashjax.cache.offload.stores import DiskStore, LRUCache
 from flashjax.cache.serialization import HostKV, Unreadable, Window, decode, encode
 from flashjax.checkpoint import fingerprint
 from flashjax.checkpoint.fingerprint import checkpoint_fingerprint
-from flashjax.engine.request import Request
 from flashjax.engine.runner.kv_copy import KVCopier
 
 PARAMS = greedy(10, logprobs=-1, ignore_eos=True)
@@ -54,7 +53,7 @@ def files_in(folder, pattern="*"):
 
 def ask(server, prompt=PROMPT, params=PARAMS):
     (completion,) = server.generate([prompt], params)
-    server._engine.offload.flush()
+    server.engine.offload.flush()
     assert_idle(server)
     return completion
 
@@ -118,9 +117,8 @@ def test_an_evicted_conversation_resumes(llm, cold, tmp_path, tier):
     first = ask(server)
     for seed in 1, 2:
         ask(server, random_tokens(seed, 240))
-    assert not server._engine.scheduler.kv_cache.cached_pages(
-        server._requests.process(PROMPT, PARAMS, "")[0]
-    )
+    (request,) = server.engine.input_processor.process(PROMPT, PARAMS)
+    assert not server.engine.scheduler.ranks[0].kv_cache.num_cached_tokens(request)
     again = ask(server)
     assert (first.cached_tokens, again.cached_tokens) == (0, 200)
     assert_same_reply(again, cold)
@@ -152,17 +150,17 @@ def test_a_preempted_request_resumes_from_the_host(llm, monkeypatch):
         [random_tokens(n, 150) for n in (1, 2)],
         greedy(99, logprobs=-1, ignore_eos=True),
     )
-    begin = Request.begin
+    execute = server.engine.runner.execute
 
-    def record(request, route):
-        starts.append((len(request.token_ids), route.start))
-        begin(request, route)
+    def record(plan):
+        starts.extend((len(new.token_ids), new.replay_plan.start) for new in plan.new_requests)
+        execute(plan)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Request, "begin", record)
+        patch.setattr(server.engine.runner, "execute", record)
         completions = server.generate(prompts, params)
     *_, (known, resumed) = starts
-    assert server._engine.scheduler.preemptions
+    assert server.engine.stats().total.num_preemptions
     assert 150 < resumed == (known - 1) // 8 * 8
     for pair in zip(completions, llm.generate(prompts, params), strict=True):
         assert_same_reply(*pair)
@@ -212,19 +210,21 @@ def test_a_disk_that_hangs_holds_up_no_running_request_and_then_is_a_miss(
     monkeypatch.setattr(DiskStore, "read", lambda *_: released.wait() and None)
     monkeypatch.setattr(DiskStore, "touch", lambda *_: released.wait())
     monkeypatch.setattr(offloading, "time", clock := SimpleNamespace(monotonic=lambda: 0))
-    requests = [server._requests.process(p, PARAMS, "")[0] for p in ([5, 6], PROMPT, PROMPT)]
+    requests = [
+        server.engine.input_processor.process(p, PARAMS)[0] for p in ([5, 6], PROMPT, PROMPT)
+    ]
     try:
-        server._engine.add(requests)
-        while not requests[0].finish_reason:
-            server._engine.step()
-        assert list(server._engine.scheduler.waiting) == requests[1:]
+        states = server.engine.add_requests(requests)
+        while not states[0].finish_reason:
+            server.engine.step()
+        assert server.engine.stats().total.num_waiting == 2
         clock.monotonic = lambda: 31  # One wait does for both.
-        while not requests[2].finish_reason:
-            server._engine.step()
+        while not states[2].finish_reason:
+            server.engine.step()
     finally:
         released.set()
-    assert requests[1].cached == 0
-    assert [request.token_ids[len(PROMPT) :] for request in requests[1:]] == [cold.token_ids] * 2
+    assert states[1].num_cached_tokens == 0
+    assert [state.token_ids for state in states[1:]] == [cold.token_ids] * 2
 
 
 def test_an_offload_that_is_dropped_frees_its_threads(tmp_path):
@@ -306,15 +306,15 @@ def test_each_tier_keeps_to_its_cap_and_to_its_own_files(llm, folder):
         assert all(".a1b2" not in path.name for path in ours)
         poison(server)
         assert_same_reply(ask(server, prompt), llm.generate([prompt], PARAMS)[0])
-        assert 0 < server._engine.offload.host.size <= cap / 2
+        assert 0 < server.engine.offload.host.size <= cap / 2
     assert all(path.exists() for path in others)
 
 
 def test_other_weights_and_other_settings_find_nothing(folder, checkpoint):
     def finds(model=TINY, **options):
         server = start(model, kv_offloading_dir=folder, **options)
-        keys = server._requests.process(PROMPT, PARAMS, "")[0].page_hashes
-        return f"{keys[0].hex()}.page" in server._engine.offload.folder
+        keys = server.engine.input_processor.process(PROMPT, PARAMS)[0].prompt_page_hashes
+        return f"{keys[0].hex()}.page" in server.engine.offload.folder
 
     assert finds(checkpoint)
     assert not finds(kv_cache_dtype="packed")

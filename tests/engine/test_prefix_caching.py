@@ -29,18 +29,18 @@ ROOMY = {"max_model_len": 1024, "num_pages": 256}
 
 @pytest.fixture
 def decoder_rows(monkeypatch):
-    positions, decode = [], ModelRunner._decode
+    positions, decode = [], ModelRunner.run_decoder
 
-    def record(runner, carry, chunks, size):
-        positions.extend(p for chunk in chunks for p in range(chunk.start, chunk.end))
-        return decode(runner, carry, chunks, size)
+    def record(runner, carry, segments, size):
+        positions.extend(p for _, start, end in segments for p in range(start, end))
+        return decode(runner, carry, segments, size)
 
-    monkeypatch.setattr(ModelRunner, "_decode", record)
+    monkeypatch.setattr(ModelRunner, "run_decoder", record)
     return positions
 
 
 def poison_windows(llm):
-    runner = llm._engine.runner
+    runner = llm.engine.runner
     rings = runner.cache.windows, runner.cache.open_groups
     windows, groups = jax.tree.map(lambda ring: jnp.full_like(ring, jnp.nan), rings)
     runner.cache = runner.cache._replace(windows=windows, open_groups=groups)
@@ -60,7 +60,7 @@ def test_exact_replay_equals_the_whole_model(llm, engine, decoder_rows, length, 
 
 
 def test_the_releases_decoder_runs_2541_positions():
-    assert Replay(RELEASE, "exact").route(10_000, 10_000, PrefixHit()).decoder_from == 10_000 - 2541
+    assert Replay(RELEASE, "exact").plan(10_000, 10_000, PrefixHit()).decoder_from == 10_000 - 2541
 
 
 def test_bounded_replay_runs_one_window_and_changes_the_logits(llm, featured, decoder_rows):
@@ -131,10 +131,11 @@ def test_no_page_is_shared_from_a_different_image_on(llm, featured):
         return llm.chat([{"role": "user", "content": content}], PARAMS, thinking=False)
 
     assert ask(server, "red").cached_tokens == 0
-    published = len(server._engine.scheduler.pages._page_of)
+    pool = server.engine.scheduler.ranks[0].kv_cache.pages
+    published = len(pool._page_of)
     blue = ask(server, "blue")
     assert_same_reply(blue, ask(llm, "blue"))
-    assert len(server._engine.scheduler.pages._page_of) == 2 * published - 2  # Two lie before it.
+    assert len(pool._page_of) == 2 * published - 2  # Two lie before it.
     red = ask(server, "red")
     assert red.cached_tokens == (red.prompt_tokens - 1) // 8 * 8
     assert_same_reply(red, ask(llm, "red"))
@@ -180,5 +181,7 @@ def test_a_third_conversation_hits_the_system_prompt(llm, featured):
         messages = [system, {"role": "user", "content": question}]
         completion = server.chat(messages, PARAMS)
         assert_same_reply(completion, llm.chat(messages, PARAMS))
-    opening = server._template.render([system, {"role": "user", "content": ""}]).token_ids[:-2]
+    opening = server.engine.chat_template.render(
+        [system, {"role": "user", "content": ""}]
+    ).token_ids[:-2]
     assert completion.cached_tokens == len(opening) // 8 * 8

@@ -16,8 +16,10 @@ from conformance import (
 )
 
 from flashjax import SamplingParams
-from flashjax.engine.request import Request
+from flashjax.cache.replay import ReplayPlan
+from flashjax.engine.runner.request_table import CachedRequestState
 from flashjax.engine.runner.sampler import Sampler, SampleRequest
+from flashjax.engine.step import NewRequest
 from flashjax.inputs.detokenizer import IncrementalDetokenizer
 from flashjax.inputs.tokenizer import read_tokenizer
 
@@ -27,12 +29,18 @@ LOGITS = np.array([2.0, 1.5, 1.0, 0.2, 0.0, -0.5, -1.0, -3.0], np.float32)
 
 def draw(params, rows=4096):
     """Half of the rows differ in their seed, and half in their position."""
-    requests = [Request([0] * (1 + row % 2 * row), params, 10**6) for row in range(rows)]
-    for row, request in enumerate(requests):
-        request.seed = 0 if row % 2 else row << 20
+    requests = [
+        CachedRequestState(
+            NewRequest(
+                *(row, 0, 0, [0] * (1 + row % 2 * row), 1, params, 0 if row % 2 else row << 20),
+                *(frozenset(), (), ReplayPlan(), None),
+            )
+        )
+        for row in range(rows)
+    ]
     logits = jax.device_put(np.tile(LOGITS, (rows, 1)))
     return np.asarray(
-        Sampler(1, len(LOGITS), 5).sample(logits, list(map(SampleRequest, requests))).tokens
+        Sampler(1, len(LOGITS), 5).sample(logits, list(map(SampleRequest, requests)), {}).tokens
     )
 
 

@@ -1,58 +1,61 @@
 """The scheduler and the allocator, with a stand-in for the device."""
 
-import dataclasses
+import ast
+import functools
+import pickle
 import random
+import re
+from pathlib import Path
 
 import pytest
+from fakes import scheduler_for
 
+import flashjax
 from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
 from flashjax.cache.pools import PagePool
-from flashjax.cache.replay import Replay
-from flashjax.config import RELEASE
-from flashjax.engine.request import DraftTokens, Request, RunnerOutput
-from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
-from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.engine.request import Request
+from flashjax.engine.runner.request_table import RequestTable
+from flashjax.engine.step import DraftTokens, RunnerOutput
 from flashjax.planning.limits import SchedulerConfig
-
-
-def scheduler_for(limits, snapshots=0):
-    replay = Replay(dataclasses.replace(RELEASE, sliding_window=2), "exact")
-    return Scheduler(limits, KVCacheManager(replay, limits.block_size, limits.num_pages, snapshots))
 
 
 def request(prompt, reply, token=0):
     return Request([token] * prompt, SamplingParams(), max_length=prompt + reply)
 
 
-def step(scheduler):
-    chunks = scheduler.schedule()
-    for chunk in chunks:
-        request = chunk.request
-        tokens = [0] * (1 + (chunk.end - len(request.token_ids)) // 2) if chunk.samples else []
-        room = request.max_length - len(request.token_ids) - len(tokens) - 1
-        drafts = DraftTokens([0] * min(scheduler.limits.num_drafts, room) if tokens else ())
-        request.advance(chunk.end, RunnerOutput(tokens, drafts=drafts))
-        scheduler.kv_cache.record(request)
-    return chunks
+def step(scheduler, check=lambda plan: None):
+    """Half of the drafts are accepted."""
+    plan, tokens, drafts = scheduler.schedule(), {}, {}
+    check(plan)
+    for each in plan.scheduled:
+        if each.samples:
+            request = scheduler.requests[each.id]
+            tokens[each.id] = [0] * (1 + len(each.draft_token_ids) // 2)
+            room = request.max_length - len(request.token_ids) - len(tokens[each.id]) - 1
+            drafts[each.id] = DraftTokens([0] * min(scheduler.limits.num_drafts, room))
+    scheduler.update(plan, RunnerOutput(tokens, drafts=drafts))
+    scheduler.free_finished()
+    return plan.scheduled
 
 
-def check_books(scheduler, chunks):
-    limits, running = scheduler.limits, scheduler.running
-    held = [page for request in running for page in request.pages]
-    assert len(set(held)) == limits.num_pages - scheduler.pages.available
-    for chunk in chunks:  # A page that is written is nobody else's.
-        first = max(chunk.start, chunk.request.route.shared) // limits.block_size
-        assert all(held.count(page) == 1 for page in chunk.request.pages[first:])
+def check_plan(scheduler, table, plan):
+    """`table` is a follower host's: it knows only what it has been sent."""
+    limits, (rank,) = scheduler.limits, scheduler.ranks
+    own = {request.id: rank.kv_cache.allocation(request) for request in rank.running}
+    held, stats = [page for each in own.values() for page in each.pages], rank.stats()
+    assert len(set(held)) == stats.num_used_pages
     assert all(0 <= page < limits.num_pages for page in held)
-    slots = {request.slot for request in running}
-    assert len(slots) == len(running) == scheduler.slots.capacity - scheduler.slots.available
-    assert not any(request.pages or request.computed for request in scheduler.waiting)
-    assert sum(chunk.end - chunk.start for chunk in chunks) <= limits.max_num_batched_tokens
-    for chunk in chunks:
-        assert chunk.start < chunk.end <= len(chunk.request.pages) * limits.block_size
-        most = (limits.long_prefill_token_threshold or chunk.end) + limits.num_drafts
-        assert chunk.end - chunk.start <= most
+    assert len({each.slot for each in own.values()}) == stats.num_running == stats.num_used_slots
+    assert not any(rank.kv_cache.allocation(r).pages or r.num_computed_tokens for r in rank.waiting)
+    assert sum(each.end - each.start for each in plan.scheduled) <= limits.max_num_batched_tokens
+    for copy, start, end in table.update(pickle.loads(pickle.dumps(plan))):
+        assert copy.token_ids == scheduler.requests[copy.id].token_ids
+        assert (copy.slot, copy.pages) == (own[copy.id].slot, own[copy.id].pages)
+        first = max(start, copy.replay_plan.shared) // limits.block_size
+        assert all(held.count(page) == 1 for page in copy.pages[first:])  # Nobody else writes it.
+        assert start < end <= len(copy.pages) * limits.block_size
+        assert end - start <= (limits.long_prefill_token_threshold or end) + limits.num_drafts
 
 
 def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
@@ -69,10 +72,11 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
                 rng.choice([0, 3]),
                 block_size,
                 pages,
+                num_snapshots=rng.choice([0, 3]),
                 num_drafts=seed % 4,
-            ),
-            snapshots=rng.choice([0, 3]),
+            )
         )
+        check = functools.partial(check_plan, scheduler, RequestTable())
         live, cancelled, everyone = [], set(), []
         for now in range(10_000):
             while now < 60 and rng.random() < 0.3:
@@ -82,22 +86,20 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
                 scheduler.add(live[-1])
             if live and now < 100 and rng.random() < 0.08:
                 cancelled.add(victim := live.pop(rng.randrange(len(live))))
-                victim.finish("abort")
-            progress = live[0].computed if live else None
-            chunks = step(scheduler)
-            check_books(scheduler, chunks)
-            assert not any(chunk.request in cancelled for chunk in chunks)
+                scheduler.abort([victim.id])
+                scheduler.free_finished()
+            progress = live[0].num_computed_tokens if live else None
+            assert not {each.id for each in step(scheduler, check)} & {r.id for r in cancelled}
             if live:  # The oldest gains in every step, so each one's wait is bounded.
-                assert live[0].computed > progress
+                assert live[0].finish_reason or live[0].num_computed_tokens > progress
             elif now >= 60:
                 break
             live = [request for request in live if not request.finish_reason]
         assert not live
-        assert not scheduler.running
-        assert not scheduler.waiting
-        assert scheduler.pages.available == pages
+        stats = scheduler.ranks[0].stats()
+        assert not any((scheduler.requests, *stats[:2], stats.num_used_pages))
         assert all(len(r.token_ids) == r.max_length for r in everyone if r not in cancelled)
-        preemptions += scheduler.preemptions
+        preemptions += stats.num_preemptions
     assert preemptions > 100
 
 
@@ -109,10 +111,10 @@ def test_a_short_request_overtakes_long_prefills(long_prompts):
     step(scheduler)
     scheduler.add(short := request(300, 10))
     step(scheduler)
-    assert short.generated == 1
+    assert short.num_output_tokens == 1
     for generated in range(2, 11):  # And the prefills never hold up its decoding.
         assert sum(chunk.end - chunk.start for chunk in step(scheduler)) == 512
-        assert short.generated == generated
+        assert short.num_output_tokens == generated
 
 
 def test_a_stream_of_short_requests_does_not_stall_a_long_prefill():
@@ -152,3 +154,28 @@ def test_cached_pages_go_least_recently_used_first_and_tails_before_heads():
         kept.append([len(pool.find([name, name * 2])) for name in (b"a", b"b")])
     assert kept == [[2, 2], [2, 1], [2, 0], [1, 0], [0, 0]]
     assert pool.take(1) is None
+
+
+def test_only_the_scheduler_writes_to_a_request():
+    """No other source assigns to, or extends, anything that is reached through a `Request`."""
+    fields, root = set(vars(request(1, 1))), Path(flashjax.__file__).parents[1]
+    sources = [
+        p for top in ("flashjax", "serving", "benchmarks") for p in (root / top).rglob("*.py")
+    ]
+    writers = set()
+    for path in sources:
+        if "runner" in path.parts:  # Its requests are its own copies, as import-linter checks.
+            continue
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in (
+                "append",
+                "extend",
+            ):
+                node = node.func.value
+            elif not isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+                continue
+            target = node.value if isinstance(node, ast.Subscript) else node
+            is_field = isinstance(target, ast.Attribute) and target.attr in fields
+            if is_field and re.search(r"requests?\b|^r$", ast.unparse(target.value)):
+                writers.add(path.parent.name)
+    assert writers == {"scheduler"}

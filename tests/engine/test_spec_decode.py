@@ -23,9 +23,11 @@ from conformance import (
 import flashjax
 from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
-from flashjax.engine.request import DraftTokens, Request, RunnerOutput
+from flashjax.engine.blocking import run_requests
+from flashjax.engine.request import Request
 from flashjax.engine.runner import executables
 from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
+from flashjax.engine.step import DraftTokens
 from flashjax.model.dense_context import DenseContext
 from flashjax.planning.limits import SchedulerConfig
 
@@ -47,7 +49,7 @@ SETTINGS = {
 def drafts_after(llm, drafts_seen, ids, images=()):
     """DSpark's output when the last of `ids` has just been sampled."""
     params = greedy(1, logit_bias={ids[-1]: 100})
-    llm._finish(llm._requests.process(ids[:-1], params, "the prompt", images))
+    run_requests(llm.engine, llm.engine.input_processor.process(ids[:-1], params, images))
     return drafts_seen[-1][2]
 
 
@@ -65,7 +67,7 @@ def test_drafts_match_the_reference(featured, drafts_seen, case, platform):
 
 def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, monkeypatch):
     llm, wanted, carries = featured(), expected("exact/odd"), []
-    program = llm._engine.runner._drafting._blocks
+    program = llm.engine.runner.drafter._blocks
 
     def recording(function):
         def record(*arguments):
@@ -107,7 +109,7 @@ def test_the_reply_equals_plain_decoding_at_any_draft_length(
     assert_same_reply(server.generate([prompt], params)[0], plain)  # With DSpark's own drafts.
 
     drafter = oracle({len(prompt): plain.token_ids}, lambda _: rng.randint(0, count + 2))
-    monkeypatch.setattr(server._engine.speculation, "drafter", drafter)
+    monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
     (forced,) = server.generate([prompt], params)
     assert_same_reply(forced, plain)
     assert 0 < forced.accepted_tokens <= forced.drafted_tokens
@@ -126,7 +128,7 @@ def test_the_state_after_any_number_of_accepted_drafts(
     (plain,) = llm.generate([prompt], params)
     server = featured()
     drafter = oracle({length: plain.token_ids}, lambda _: accepted)
-    monkeypatch.setattr(server._engine.speculation, "drafter", drafter)
+    monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
     (completion,) = server.generate([prompt], params)
     assert_same_reply(completion, plain)
     assert completion.accepted_tokens == 5 * accepted
@@ -155,9 +157,9 @@ def test_drafts_after_a_hit_and_after_a_preemption_equal_a_cold_runs(featured, d
     assert completion.cached_tokens == 192
     assert_close(after_hit, cold)
 
-    llm, before = featured(), llm._engine.scheduler.preemptions
+    llm, before = featured(), llm.engine.stats().total.num_preemptions
     _, after_preemption = drafts_of(llm, [random_tokens(1, 100)])
-    assert llm._engine.scheduler.preemptions > before
+    assert llm.engine.stats().total.num_preemptions > before
     assert_close(after_preemption, cold)
 
 
@@ -171,13 +173,13 @@ def test_requests_that_come_and_go_equal_their_solo_runs(llm, featured, monkeypa
     plain = llm.generate(prompts, params)
     server = featured()
     replies = {reply.prompt_tokens: reply.token_ids for reply in plain}
-    for drafter in None, oracle(replies, lambda request: request.generated % 6):
-        monkeypatch.setattr(server._engine.speculation, "drafter", drafter)
+    for drafter in None, oracle(replies, lambda request: request.num_output_tokens % 6):
+        monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
         solo = [
             featured().generate([prompt], own)[0]
             for prompt, own in zip(prompts, params, strict=True)
         ]
-        monkeypatch.setattr(featured()._engine.scheduler, "slots", Allocator(3))
+        monkeypatch.setattr(featured().engine.scheduler.ranks[0].kv_cache, "slots", Allocator(3))
         for together, alone, wanted in zip(
             server.generate(prompts, params), solo, plain, strict=True
         ):
@@ -200,11 +202,26 @@ def test_nothing_follows_a_stop_inside_an_accepted_block(llm, featured, settings
     past_the_stop = dataclasses.replace(params, stop=(), stop_token_ids=())
     reply = llm.generate([prompt], past_the_stop)[0].token_ids + [1] * 5
     server = featured()
-    monkeypatch.setattr(server._engine.speculation, "drafter", oracle({5: reply}, lambda _: 5))
+    monkeypatch.setattr(
+        server.engine.scheduler.draft_planner, "drafter", oracle({5: reply}, lambda _: 5)
+    )
     (completion,) = server.generate([prompt], params)
     assert_same_reply(completion, plain)
     assert (completion.drafted_tokens, completion.accepted_tokens) == (5, len(plain.token_ids) - 1)
     assert_idle(server)
+
+
+def test_a_stop_string_inside_an_accepted_block_saves_no_window_past_the_stop(
+    featured, monkeypatch
+):
+    """The stop is found after the scheduler has taken drafts that cross a page boundary."""
+    server, prompt = featured(), CASES["short"]["input_ids"][:14]
+    reply = server.generate([prompt], greedy(12))[0].token_ids
+    stop = server.engine.input_processor.tokenizer.decode(reply[:2])
+    server, drafter = featured(), oracle({14: reply}, lambda _: 5)
+    monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
+    assert server.generate([prompt], greedy(12, stop=stop))[0].token_ids == reply[:2]
+    assert server.generate([prompt + reply], greedy(1))[0].cached_tokens == 8
 
 
 def test_a_grammar_starts_inside_the_block_that_ends_the_thinking(llm, featured, monkeypatch):
@@ -221,7 +238,7 @@ def test_a_grammar_starts_inside_the_block_that_ends_the_thinking(llm, featured,
     plain, server = llm.chat(*chat), featured()
     for right in 5, 2:  # With 2, the draft after the end of thinking is barred.
         drafter = oracle({plain.prompt_tokens: plain.token_ids}, lambda _, right=right: right)
-        monkeypatch.setattr(server._engine.speculation, "drafter", drafter)
+        monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
         completion = server.chat(*chat)
         assert_same_reply(completion, plain)
         assert completion.accepted_tokens >= right
@@ -277,7 +294,8 @@ def test_adaptive_verification_keeps_the_drafts_that_pay(seconds_a_row, kept):
         times.record(rows, 1 + seconds_a_row * rows)
     requests = [Request([0], SamplingParams(), 99) for _ in range(2)]
     for request, chance in zip(requests, [0.9, 0.3], strict=True):
-        request.advance(1, RunnerOutput([0], drafts=DraftTokens([0] * 5, [chance] * 5)))
+        request.token_ids, request.num_computed_tokens = [0, 0], 1
+        request.drafts = DraftTokens([0] * 5, [chance] * 5)
     DraftPlanner(SchedulerConfig(99, 2, 16, 0, 8, 99, num_drafts=5), None, times).plan(requests)
     assert [len(request.drafts.tokens) for request in requests] == kept
 
@@ -308,4 +326,4 @@ def test_the_default_engine_speculates_adaptively_and_gives_the_plain_reply(llm,
     (completion,) = server.generate(*request)
     assert_same_reply(completion, llm.generate(*request)[0])
     assert completion.drafted_tokens
-    assert server._engine.speculation.times.steps > 80
+    assert server.engine.scheduler.draft_planner.times.steps > 80

@@ -2,9 +2,9 @@ import json
 
 import pytest
 from conformance import CASES, SMALL_ENGINE, TEXT_CASES, TINY, greedy, prompt_of
+from fakes import say
 
 import flashjax
-from flashjax.engine.request import RunnerOutput
 from flashjax.inputs.tokenizer import read_tokenizer
 
 pytest.importorskip("deepseek_recipe")
@@ -35,11 +35,9 @@ def reply_with(llm, monkeypatch):
     """Makes the model say this, and then the end token, with no grammar to stop it."""
 
     def script(text):
-        tokens = iter([*TOKENIZER.encode(text).ids, 1])
-        monkeypatch.setattr(llm._engine.runner, "run", lambda *_: [RunnerOutput([next(tokens)])])
-        monkeypatch.setattr("flashjax.engine.input_processor.grammar_for", lambda *_: None)
+        say(llm.engine, monkeypatch, [*TOKENIZER.encode(text).ids, 1])
         # The tiny vocabulary spells the tools' prompt in more tokens than this engine holds.
-        monkeypatch.setattr(llm._template, "_encode", lambda *_: [0])
+        monkeypatch.setattr(llm.engine.chat_template, "_encode", lambda *_: [0])
 
     return script
 

@@ -58,7 +58,7 @@ def test_every_plan_fits_the_budget():
 
 
 def test_patches_tower_and_aligner(llm):
-    wanted, encoder = expected("exact/images"), llm._engine.runner._images
+    wanted, encoder = expected("exact/images"), llm.engine.runner.images
     ids, spans = place_images(IDS, PICTURES, 759, VISION, 256)
     assert ids == wanted["input_ids"].tolist()
     for index, span in enumerate(spans):
@@ -197,7 +197,7 @@ def test_placeholders_and_images_must_pair_up(llm):
 
 def test_language_model_only(engine):
     llm = engine(language_model_only=True)
-    assert llm._engine.runner._images is None
+    assert llm.engine.runner.images is None
     assert_close(llm.logits(CASES["short"]["input_ids"]), expected("exact/short")["logits"])
     with pytest.raises(FlashjaxError, match="language_model_only"):
         llm.logits(IDS, PICTURES)

@@ -85,8 +85,12 @@ def test_a_budget_means_nothing_with_thinking_off(llm):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_named_tool_is_called_with_arguments_that_fit(featured, thinking, monkeypatch):
     server = featured()
-    encode = server._template._encode  # The tiny vocabulary spells the tools in too many tokens.
-    monkeypatch.setattr(server._template, "_encode", lambda *arguments: encode(*arguments)[-20:])
+    encode = (
+        server.engine.chat_template._encode
+    )  # The tiny vocabulary spells the tools in too many tokens.
+    monkeypatch.setattr(
+        server.engine.chat_template, "_encode", lambda *arguments: encode(*arguments)[-20:]
+    )
     params = SamplingParams(
         seed=0, thinking_budget=3, logit_bias={TOKENIZER.encode("</").ids[0]: 20}
     )
@@ -128,9 +132,9 @@ def test_the_tool_call_markup(llm, choice, reply, allowed):
 
 
 def allows(llm, tools, choice, reply):
-    prompt = llm._template.render(HELLO, tools=tools, tool_choice=choice)
+    prompt = llm.engine.chat_template.render(HELLO, tools=tools, tool_choice=choice)
     grammar = grammar_for(SamplingParams(), prompt.tool_use)
-    guide = llm._requests._guides.make(prompt.token_ids, grammar, None)
+    guide = llm.engine.input_processor.grammars.make(prompt.token_ids, grammar, None)
     tokens = [*TOKENIZER.encode(f"Hm.</think>{reply}").ids, 1]
     return len(list(guide.masks(tokens))) > len(tokens)
 
@@ -181,7 +185,7 @@ def test_a_parameter_carries_only_the_definitions_that_it_uses(llm):
 def test_a_required_call_that_cannot_be_enforced_is_refused(
     llm, tools, params, pattern, monkeypatch
 ):
-    monkeypatch.setattr(llm._template, "_encode", lambda *_: [0])
+    monkeypatch.setattr(llm.engine.chat_template, "_encode", lambda *_: [0])
     with pytest.raises(FlashjaxError, match=pattern):
         llm.chat(HELLO, SamplingParams(**params), tools=tools, tool_choice="required")
 

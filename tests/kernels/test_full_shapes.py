@@ -173,7 +173,7 @@ def abstract_step(backend, tokens, pages, fused):
     model = Transformer(RELEASE, ExecutionConfig("bfloat16", True, backend))
     forward = ForwardExecutables(model, 64, fused)
     cache = CacheLayout(RELEASE, True, 64, pages, 256, MILLION, drafts=True).abstract()
-    batch = BatchBuilder(RELEASE, 64, None, {}).build([], tokens, decoder=False)
+    batch = BatchBuilder(RELEASE, 64).build([], tokens, decoder=False)
     _, carry = jax.eval_shape(forward._embed, forward._embedding, cache.page_table, batch.tokens)
     return forward, cache, carry, batch
 

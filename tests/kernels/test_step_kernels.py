@@ -24,12 +24,12 @@ from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store import store_rows
 from pallas_kernels.norm_rope_store.types import Norm, NormRopeInput
 from pallas_kernels.pallas_triton import indexing
-from pallas_kernels.pallas_triton.configs import Tile, TuningKey
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
 from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.tuning import Tile, TuningKey
 
 pytestmark = pytest.mark.usefixtures("checked_accesses")
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}

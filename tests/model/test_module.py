@@ -74,7 +74,7 @@ def test_a_module_is_served_as_it_was_when_given():
     with LLM(module, **SMALL_ENGINE) as llm:
         module.head.weight[...] *= 0
         assert_close(llm.logits(IDS) / 2, expected("exact/short")["logits"])
-    assert hasattr(module, "drafter")
+    assert module.drafter is not None
 
 
 def test_a_trace_holds_the_references_values(featured):
@@ -108,7 +108,7 @@ def test_a_trace_of_a_chat_with_an_image(llm):
 
 
 def test_a_fused_engine_is_traced_stage_by_stage(llm, monkeypatch):
-    wanted, runner = llm.trace(IDS).layers[-1], llm._engine.runner
+    wanted, runner = llm.trace(IDS).layers[-1], llm.engine.runner
     monkeypatch.setattr(
         runner, "forward", ForwardExecutables(runner.forward.encoder._model, 8, fused=True)
     )

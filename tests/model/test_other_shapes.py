@@ -82,7 +82,9 @@ def test_the_engine_equals_the_plain_module(config, tmp_path, checked_accesses):
             halved = dataclasses.replace(params, prompt_logprobs=None)
             assert_same_reply(llm.generate([prompt], halved)[0], completion)
             if config.vision:
-                logits = llm.logits([5, llm._requests.config.image_token_id, 6], PICTURES[:1])
+                logits = llm.logits(
+                    [5, llm.engine.input_processor.config.image_token_id, 6], PICTURES[:1]
+                )
                 assert len(logits) > 5
                 assert np.isfinite(logits).all()
         plain = flashjax.load(tmp_path, **exact)(prompt + completion.token_ids)

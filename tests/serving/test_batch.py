@@ -37,7 +37,9 @@ def wanted(count):
 def run(demo, tmp_path):
     def run(data, target="out"):
         (tmp_path / "in").write_bytes(data.encode() if isinstance(data, str) else data)
-        run_batch(tmp_path / "in", tmp_path / target, ServerConfig(names=("demo",)), lambda: demo)
+        run_batch(
+            tmp_path / "in", tmp_path / target, ServerConfig(names=("demo",)), lambda: demo.engine
+        )
         return tmp_path / target
 
     return run

@@ -96,15 +96,17 @@ def single(llm):
 @pytest.fixture
 def starts(monkeypatch):
     """For each runner: how far before its prompt's end each request began."""
-    seen, run = {}, ModelRunner.run
+    seen, execute = {}, ModelRunner.execute
 
-    def record(runner, chunks, copies):
-        for request, start, _ in chunks:
-            seen.setdefault(runner, {}).setdefault(request, request.prompt_length - start)
-        return run(runner, chunks, copies)
+    def record(runner, plan):
+        for new in plan.new_requests:
+            seen.setdefault(runner, {}).setdefault(
+                new.id, new.prompt_length - new.replay_plan.start
+            )
+        execute(runner, plan)
 
-    monkeypatch.setattr(ModelRunner, "run", record)
-    return lambda worker: list(seen.pop(worker.llm._engine.runner, {}).values())
+    monkeypatch.setattr(ModelRunner, "execute", record)
+    return lambda worker: list(seen.pop(worker.llm.engine.runner, {}).values())
 
 
 def completion(prompt, **fields):
@@ -213,10 +215,10 @@ def test_drafts_after_a_hand_over_equal_a_cold_runs(split, decode, featured, dra
 
 
 def test_a_preempted_request_goes_on_without_its_hand_over(split, single, decode):
-    before = decode.llm._engine.scheduler.preemptions
+    before = decode.llm.engine.stats().total.num_preemptions
     prompts = [random_tokens(seed, 150) for seed in (1, 2)]
     assert_same_answer(split, single, completion(prompts, max_tokens=30))
-    assert decode.llm._engine.scheduler.preemptions > before
+    assert decode.llm.engine.stats().total.num_preemptions > before
 
 
 def test_past_reasoning_survives_the_router(demo, monkeypatch):
@@ -228,9 +230,11 @@ def test_past_reasoning_survives_the_router(demo, monkeypatch):
         worker("decode", LLM(**DEMO_ENGINE)) as decode,
         split_router(prefill.client, decode.client, KEY) as split,
     ):
-        prompts, add = [], decode.llm._engine.add
+        prompts, add = [], decode.llm.engine.add_requests
         monkeypatch.setattr(
-            decode.llm._engine, "add", lambda rs: prompts.append(list(rs[0].token_ids)) or add(rs)
+            decode.llm.engine,
+            "add_requests",
+            lambda rs: prompts.append(list(rs[0].token_ids)) or add(rs),
         )
         for name in "reasoning", "reasoning_content":
             messages = [
@@ -239,8 +243,8 @@ def test_past_reasoning_survives_the_router(demo, monkeypatch):
                 {"role": "tool", "tool_call_id": "1", "content": "3"},
             ]
             assert split.post(CHAT, {"messages": messages, "tools": tools, "max_tokens": 1}).ok
-        wanted = demo._template.render(messages, tools=tools).token_ids
-        assert "A river." in demo._requests.tokenizer.decode(wanted)
+        wanted = demo.engine.chat_template.render(messages, tools=tools).token_ids
+        assert "A river." in demo.engine.input_processor.tokenizer.decode(wanted)
         assert prompts == [wanted, wanted]
         assert decode.client.metric(TOKENS) == 2 * (len(wanted) - 1)
 
@@ -380,8 +384,8 @@ def test_a_key_is_required_off_loopback_and_made_on_it(tmp_path, monkeypatch):
 
 
 def test_replicas_keep_a_conversation_where_it_is_cached(single, monkeypatch):
-    opened, run = threading.Event(), ModelRunner.run
-    monkeypatch.setattr(ModelRunner, "run", lambda *given: opened.wait(60) and run(*given))
+    opened, run = threading.Event(), ModelRunner.execute
+    monkeypatch.setattr(ModelRunner, "execute", lambda *given: opened.wait(60) and run(*given))
 
     def cached(opening, turns):
         more = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"}]
@@ -404,7 +408,7 @@ def test_replicas_keep_a_conversation_where_it_is_cached(single, monkeypatch):
             for opening in openings:
                 firsts.append(pool.submit(cached, opening, 0))
                 wait_until(
-                    lambda: sum(bool(m._engine.scheduler.running) for m in llms) == len(firsts)
+                    lambda: sum(m.engine.stats().total.num_running for m in llms) == len(firsts)
                 )
             opened.set()
         assert [first.result() for first in firsts] == [0, 0]

@@ -16,18 +16,16 @@ from concurrent.futures import ThreadPoolExecutor
 import jax.numpy as jnp
 import pytest
 from conformance import assert_idle, greedy
+from fakes import scheduler_for, step_without_a_model
 from PIL import Image
+
+from flashjax.engine.core import EngineStats
 
 pytest.importorskip("openai")
 import openai
 from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, Client, serving, wait_until
 
-from flashjax.cache.replay import Replay
-from flashjax.config import RELEASE
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
-from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
-from flashjax.engine.scheduler.scheduler import Scheduler
 from flashjax.planning.limits import SchedulerConfig
 from serving.flags import ServeOptions, VllmFlags
 from serving.http.server import listen
@@ -39,8 +37,8 @@ ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
 @pytest.fixture
 def gate(demo, monkeypatch):
     """While it is clear, steps hang."""
-    opened, run = threading.Event(), demo._engine.runner.run
-    monkeypatch.setattr(demo._engine.runner, "run", lambda *a: opened.wait(60) and run(*a))
+    opened, run = threading.Event(), demo.engine.runner.execute
+    monkeypatch.setattr(demo.engine.runner, "execute", lambda *a: opened.wait(60) and run(*a))
     yield opened
     opened.set()
 
@@ -58,7 +56,7 @@ def test_a_dead_engine_fails_every_request(demo, monkeypatch):
     def die(*_):
         raise RuntimeError("the device is gone")
 
-    monkeypatch.setattr(demo._engine.runner, "run", die)
+    monkeypatch.setattr(demo.engine.runner, "execute", die)
     with serving(demo) as server:
         with pytest.raises(openai.APIError, match="the device is gone"):
             list(server.openai.chat.completions.create(model="demo", messages=PRODUCT, stream=True))
@@ -69,7 +67,7 @@ def test_a_server_whose_engine_dies_exits_with_a_failure():
     script = """
 from flashjax.cli.main import run
 from flashjax.engine.runner.model_runner import ModelRunner
-ModelRunner.run = lambda *_: 1 / 0
+ModelRunner.execute = lambda *_: 1 / 0
 run()
 """
     command = [sys.executable, "-c", script, "serve", "--port=0", "--no-warmup"]
@@ -91,9 +89,7 @@ def test_every_ipv6_address_includes_ipv4():
 
 def test_each_rank_has_its_own_metrics_from_the_start():
     limits = SchedulerConfig(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=2)
-    ranks = DataParallelScheduler(
-        [Scheduler(limits, KVCacheManager(Replay(RELEASE, "off"), 4, 16, 4)) for _ in "01"]
-    )
+    scheduler = scheduler_for(limits)
     with contextlib.closing(Metrics("m")) as metrics:
 
         def values(name, **labels):
@@ -101,12 +97,10 @@ def test_each_rank_has_its_own_metrics_from_the_start():
             return [get(name, {"model_name": "m", "engine": rank, **labels}) for rank in "01"]
 
         for _ in range(3):
-            ranks.add(Request([5], greedy(1), 2))
-        metrics.observe_engine(ranks)
+            scheduler.add(Request([5], greedy(1), 2))
+        metrics.observe_engine(EngineStats([rank.stats() for rank in scheduler.ranks], None))
         assert values("vllm:num_requests_waiting") == [2, 1]
-        (request,) = ranks.schedulers[1].waiting
-        request.finish("length")
-        metrics.observe_end(RequestStats(request, 0), 1)
+        metrics.observe(RequestStats(1, 0), step_without_a_model(scheduler)[-1], 0, 1)
         for reason, counts in ("stop", [0, 0]), ("abort", [0, 0]), ("length", [0, 1]):
             assert values("vllm:request_success_total", finished_reason=reason) == counts
 
@@ -126,17 +120,17 @@ def test_a_hung_step_fails_those_who_wait_and_streams_are_kept_alive(demo, gate)
 
 
 def test_logits_that_are_not_finite_fail_that_request_alone(demo, monkeypatch):
-    sampler = type(demo._engine.runner._sampler)
+    sampler = type(demo.engine.runner.sampler)
     sample, together = sampler.sample, []
 
-    def poison(self, logits, blocks):
+    def poison(self, logits, blocks, masks):
         row = 0
         for request, drafts in blocks:
             if request.params.cache_salt == "doomed":
                 logits = logits.at[row, 5].set(jnp.nan)
                 together.append(len(blocks))
             row += 1 + len(drafts)
-        return sample(self, logits, blocks)
+        return sample(self, logits, blocks, masks)
 
     monkeypatch.setattr(sampler, "sample", poison)
     with serving(demo) as server:

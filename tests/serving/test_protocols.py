@@ -363,8 +363,8 @@ def test_a_reply_is_continued(server):
 
 
 def test_fields_that_the_library_would_drop_are_honoured(server, demo, monkeypatch):
-    seen, add = [], demo._engine.add
-    monkeypatch.setattr(demo._engine, "add", lambda made: (seen.extend(made), add(made)))
+    seen, add = [], demo.engine.add_requests
+    monkeypatch.setattr(demo.engine, "add_requests", lambda made: seen.extend(made) or add(made))
     fields = {"temperature": 0.25, "top_p": 0.5, "top_k": 3, "min_p": 0.125, "min_tokens": 2}
     fields |= {"ignore_eos": True, "cache_salt": "s", "presence_penalty": 1, "seed": -4}
     fields |= {"frequency_penalty": 0.5, "repetition_penalty": 1.5}

@@ -12,7 +12,7 @@ import numpy as np
 
 from flashjax import SamplingParams
 from flashjax.checkpoint.safetensors_format import read_header
-from flashjax.engine.request import DraftTokens
+from flashjax.engine.step import DraftTokens
 from pallas_kernels.cpp.build import library_path
 
 DATA = Path(__file__).parents[1] / "data"
@@ -108,11 +108,9 @@ def assert_case(completion, case):
 
 
 def assert_idle(llm):
-    scheduler = llm._engine.scheduler
-    assert not scheduler.running
-    assert not scheduler.waiting
-    assert scheduler.pages.available == scheduler.pages.capacity
-    assert scheduler.slots.available == scheduler.slots.capacity
+    stats = llm.engine.stats().total
+    assert stats.num_running == stats.num_waiting == 0
+    assert stats.num_used_pages == stats.num_used_slots == 0
 
 
 def messages_of(case):
@@ -129,8 +127,8 @@ def messages_of(case):
 
 def poison(llm):
     """Empties the device's cache, and leaves NaN in every row of it."""
-    llm._engine.scheduler.restart()
-    runner = llm._engine.runner
+    llm.engine.reset_prefix_cache()
+    runner = llm.engine.runner
     rows = runner.cache._replace(page_table=None)
     rows = jax.tree.map(lambda a: jnp.full_like(a, jnp.nan if a.dtype == "float32" else 255), rows)
     runner.cache = rows._replace(page_table=runner.cache.page_table)
@@ -151,7 +149,7 @@ def oracle(replies, right):
     """A drafter that knows each reply by its prompt's length, and errs after `right` tokens."""
 
     def draft(request, count):
-        truth = replies[request.prompt_length][request.generated :][:count]
+        truth = replies[request.prompt_length][request.num_output_tokens :][:count]
         tokens, wrong = (truth + [5] * count)[:count], right(request)
         if wrong < count:
             tokens[wrong] = (tokens[wrong] + 1) % 768

@@ -17,9 +17,9 @@ pytest.importorskip("openai")
 import anthropic
 import openai
 import requests
+from fakes import say
 from prometheus_client.parser import text_string_to_metric_families
 
-from flashjax.engine.request import RunnerOutput
 from serving.http.server import Server, listen
 from serving.settings import ServerConfig
 
@@ -84,7 +84,8 @@ class Client:
 def serving(llm, wait=True, **settings):
     """`llm` may be a function that loads one."""
     server = Server(
-        ServerConfig(**{"names": ("demo",)} | settings), llm if callable(llm) else lambda: llm
+        ServerConfig(**{"names": ("demo",)} | settings),
+        lambda: (llm() if callable(llm) else llm).engine,
     )
     with listen("127.0.0.1", 0) as listener:
         client = Client(
@@ -140,17 +141,9 @@ def flags_for(options):
 
 def script(llm, monkeypatch, text, ends=True):
     """Makes the model say this a byte at a time, with no grammar to stop it."""
-    tokenizer = llm._requests.tokenizer
+    tokenizer = llm.engine.input_processor.tokenizer
     parts = [tokenizer.pre_tokenizer.pre_tokenize_str(letter)[0][0] for letter in text]
     tokens = [tokenizer.token_to_id(byte) for part in parts for byte in part]
-    tokens += llm._requests.config.eos_token_id if ends else ()
-
-    def run(chunks, _):
-        time.sleep(0.001)  # So that the stream is read between tokens.
-        return [RunnerOutput([tokens[c.request.generated]] if c.samples else []) for c in chunks]
-
-    monkeypatch.setattr(llm._engine.runner, "run", run)
-    monkeypatch.setattr("flashjax.engine.input_processor.grammar_for", lambda *_: None)
-    # No window is computed, so nothing of this may be found in the cache later.
-    monkeypatch.setattr(llm._engine.scheduler.kv_cache, "_sizes", (0, 0))
+    tokens += llm.engine.input_processor.config.eos_token_id if ends else ()
+    say(llm.engine, monkeypatch, tokens)
     return len(tokens)

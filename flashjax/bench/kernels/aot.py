@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from flashjax.bench.load.metrics import Row
+from flashjax.bench.metrics import Row
 from flashjax.cache.layout import CacheLayout
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import ModelConfig
@@ -43,11 +43,11 @@ def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list
     cache = CacheLayout(config, True, block_size, _PAGES, _SLOTS, length, drafts=drafts).abstract()
     forward, builder = (
         ForwardExecutables(model, block_size, fused=True),
-        BatchBuilder(config, block_size, None, {}),
+        BatchBuilder(config, block_size),
     )
     found, shown = [], devices if tensor > 1 else aot.abstract_mesh(target)
     programs = {forward.encoder: tokens, forward.decoder: tokens}
-    if drafts:
+    if model.drafter:
         block = config.dspark_block_size
         programs[StageProgram(model.drafter.stages(), model, True, block)] = (
             min(tokens, _SLOTS) * block

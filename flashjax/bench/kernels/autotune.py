@@ -11,7 +11,7 @@ from unittest import mock
 import jax
 
 from flashjax.bench.kernels.timing import seconds_of
-from flashjax.bench.load.metrics import Row
+from flashjax.bench.metrics import Row
 from flashjax.bench.search import Candidate, Score, coordinate_search, ladder
 from flashjax.errors import first_line
 from flashjax.kernel_check.cases import OPERATIONS
@@ -21,7 +21,7 @@ from flashjax.model.transformer import ExecutionConfig
 from flashjax.utils.log import logger
 from pallas_kernels.backend import Backend
 from pallas_kernels.pallas_triton import configs
-from pallas_kernels.pallas_triton.configs import Tile, TuningKey
+from pallas_kernels.tuning import Tile, TuningKey
 
 _WARPS, _STAGES = {"warps": (1, 16)}, {"stages": (1, 6)}
 _MATMUL = {"tokens": (8, 256), "rows": (16, 256), "inner": (32, 1024)} | _WARPS | _STAGES

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from flashjax.bench.kernels.timing import seconds_of
-from flashjax.bench.load.metrics import Row
+from flashjax.bench.metrics import Row
 from flashjax.bench.peak_rates import PeakRates, cache_bytes
 from flashjax.config import ModelConfig
 from flashjax.kernel_check.cases import OPERATIONS

@@ -9,8 +9,8 @@ from typing import Any
 
 import aiohttp
 
-from flashjax.bench.load.metrics import RequestResult
 from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import RequestResult
 from flashjax.errors import FlashjaxError, first_line
 
 # The server's vocabulary is unknown. Every one has these ids, and most have each word as a token.

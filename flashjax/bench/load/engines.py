@@ -1,22 +1,17 @@
 """Engines to measure. They share one copy of the weights."""
 
 import contextlib
-import dataclasses
 import functools
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax.monitoring
 
-from flashjax.bench.load.metrics import Row
 from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import Row
 from flashjax.bench.roofline import Roofline
-from flashjax.engine.build import assemble
 from flashjax.engine.core import Engine
-from flashjax.engine.input_processor import InputProcessor
-from flashjax.engine.loader import Adopter, Loader
+from flashjax.engine.loader import Loader
 from flashjax.errors import FlashjaxError
-from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import choose_limits
@@ -30,11 +25,8 @@ class Engines:
     """Made from the small files alone, so that a workload is checked before any long work."""
 
     def __init__(self, model: str, options: Options) -> None:
-        self.options, self._loader = options, Loader(model, options)
-        self.config, self.limits = self._loader.config, self.limits_for(options)
-        self.requests = InputProcessor(
-            self.config, self._loader.tokenizer, self.limits.max_model_len, takes_images=False
-        )
+        self.options, self._loader = options, Loader.from_checkpoint(model, options)
+        self.config, self.limits = self._loader.model.config, self.limits_for(options)
 
     def limits_for(self, options: Options) -> SchedulerConfig:
         return choose_limits(self._loader.model, options, self._loader.free_after_loading)
@@ -66,27 +58,10 @@ class Engines:
             "num_speculative_tokens": limits.num_drafts,
         }
 
-    @contextlib.contextmanager
-    def running(self, options: Options) -> Iterator[Engine]:
-        """One at a time, since an engine's cache may fill the device."""
-        model = self._model
-        if hasattr(model, "drafter") and not options.wants_drafter:  # It would still run.
-            # The weights are the checkpoint's, so unlike a module's they keep its folder.
-            adopted = dataclasses.replace(options, engram="auto", kv_offloading_dir=None)
-            model = Adopter(model, adopted).read()
-        limits = self.limits_for(options)
-        fingerprint = self._loader.fingerprint(options, limits.block_size)
-        engine = assemble(model, self._loader.hasher, limits, options, fingerprint)
-        try:
-            yield engine
-        finally:
-            engine.close()
-            gc.collect(0)
-
-    @functools.cached_property
-    def _model(self) -> Transformer:
+    def running(self, options: Options) -> contextlib.closing[Engine]:
+        """One at a time, since an engine's KV cache may fill the device."""
         self.roofline  # noqa: B018  It needs memory that the weights are about to take.
-        return self._loader.read()
+        return contextlib.closing(Engine.from_options(self._loader, options))
 
 
 def without_compiling[T](run: Callable[[], T]) -> T:

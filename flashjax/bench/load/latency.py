@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from flashjax.bench.load.driver import BatchRun, run_batch
 from flashjax.bench.load.engines import Engines, without_compiling
-from flashjax.bench.load.metrics import Row, latencies
 from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import Row, latencies
 from flashjax.bench.roofline import Roofline
 from flashjax.cache.replay import PrefixHit, Replay
 from flashjax.errors import FlashjaxError
@@ -30,13 +30,13 @@ def measure_latency(
         for batch in batches:
             for _ in range(warm_ups):
                 logger.info("batch %d: warming up", batch.num_prompts)
-                run_batch(engine, engines.requests, warmup_workload(batch, engines.limits, replay))
+                run_batch(engine, warmup_workload(batch, engines.limits, replay))
             runs = []
             for index in range(iterations):
                 logger.info("batch %d: run %d of %d", batch.num_prompts, index + 1, iterations)
                 # New prompts choose new experts, which matters if those are read from a disk.
                 fresh = dataclasses.replace(batch, seed=batch.seed + 1 + index)
-                run = functools.partial(run_batch, engine, engines.requests, fresh)
+                run = functools.partial(run_batch, engine, fresh)
                 runs.append(without_compiling(run))
             rows.append(latency_row(runs, engines.roofline))
     return rows
@@ -48,7 +48,7 @@ def warmup_workload(batch: Workload, limits: SchedulerConfig, replay: Replay) ->
     Whole steps are cut from each prompt, but not those that the decoder has a part in.
     """
     budget, length = limits.max_num_batched_tokens, batch.input_len
-    skipped = replay.route(length, length - limits.block_size, PrefixHit()).decoder_from
+    skipped = replay.plan(length, length - limits.block_size, PrefixHit()).decoder_from
     least = max(budget, length - skipped + 1 if skipped else 0)
     return dataclasses.replace(
         batch,

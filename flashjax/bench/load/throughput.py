@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from flashjax.bench.load.driver import run_load
 from flashjax.bench.load.engines import Engines, without_compiling
-from flashjax.bench.load.metrics import RequestResult
 from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import RequestResult
 from flashjax.options import Options
 
 
@@ -21,4 +21,4 @@ def run_loads(
         options = dataclasses.replace(options, warmup=True)
     with engines.running(options) as engine:
         for workload in workloads:
-            yield without_compiling(lambda: run_load(engine, engines.requests, workload))  # noqa: B023
+            yield without_compiling(lambda: run_load(engine, workload))  # noqa: B023

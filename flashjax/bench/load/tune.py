@@ -6,9 +6,9 @@ import statistics
 from typing import Any
 
 from flashjax.bench.load.engines import Engines
-from flashjax.bench.load.metrics import Row, Targets, summarize
 from flashjax.bench.load.throughput import run_loads
 from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import Row, Targets, summarize
 from flashjax.bench.search import Candidate, Score, Unordered, coordinate_search, ladder
 from flashjax.errors import FlashjaxError
 from flashjax.options import Options

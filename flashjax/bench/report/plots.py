@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flashjax.bench.load.metrics import Row
+from flashjax.bench.metrics import Row
 from flashjax.bench.report.tables import value_at
 from flashjax.errors import FlashjaxError, require
 

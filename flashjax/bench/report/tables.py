@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flashjax.bench.load.metrics import Row
+from flashjax.bench.metrics import Row
 
 type Columns = Mapping[str, str]
 """Each heading, and the dotted path of its value in a row."""

@@ -14,8 +14,8 @@ from flashjax.cli.flags import flag_group
 from flashjax.errors import require, require_integer
 
 if TYPE_CHECKING:
-    from flashjax.bench.load.metrics import Row
     from flashjax.bench.load.workload import Workload
+    from flashjax.bench.metrics import Row
 
 
 def _counts(_: object, tokens: Sequence[Token]) -> tuple[int, ...]:

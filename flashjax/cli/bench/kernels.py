@@ -16,7 +16,7 @@ from flashjax.utils.log import logger
 from sharding.parallel_config import ParallelConfig
 
 if TYPE_CHECKING:
-    from flashjax.bench.load.metrics import Row
+    from flashjax.bench.metrics import Row
     from flashjax.kernel_check.operands import Operands
 
 Target = Literal["h100", "b200", "mi300x", "mi355x"]

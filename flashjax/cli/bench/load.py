@@ -24,8 +24,8 @@ from flashjax.options import DEMO
 from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
-    from flashjax.bench.load.metrics import RequestResult, Row, Targets
     from flashjax.bench.load.workload import Workload
+    from flashjax.bench.metrics import RequestResult, Row, Targets
     from flashjax.bench.roofline import Roofline
 
 
@@ -64,8 +64,8 @@ def throughput(
         model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
     """
     from flashjax.bench.load.engines import Engines
-    from flashjax.bench.load.metrics import parse_targets
     from flashjax.bench.load.throughput import run_loads
+    from flashjax.bench.metrics import parse_targets
 
     targets, workloads = parse_targets(load.goodput), load.workloads()
     engines = Engines(model, options)
@@ -99,7 +99,7 @@ def serve(
         num_warmups: Untimed requests before each run.
     """
     from flashjax.bench.load.client import Client
-    from flashjax.bench.load.metrics import parse_targets
+    from flashjax.bench.metrics import parse_targets
 
     targets, workloads = parse_targets(load.goodput), load.workloads()
     require_integer("--num-warmups", num_warmups, 0)
@@ -152,7 +152,7 @@ def _load_rows(
     targets: "Targets",
     roofline: "Roofline | None",
 ) -> list["Row"]:
-    from flashjax.bench.load.metrics import summarize
+    from flashjax.bench.metrics import summarize
 
     rows = []
     for workload, results in zip(workloads, runs, strict=True):

@@ -33,7 +33,7 @@ def tune(
 
     from flashjax.bench.load import tune as tuning
     from flashjax.bench.load.engines import Engines
-    from flashjax.bench.load.metrics import parse_targets
+    from flashjax.bench.metrics import parse_targets
 
     targets = parse_targets(load.goodput)
     engines = Engines(model, options)

@@ -18,10 +18,10 @@ from flashjax.engine.runner.sampler import (
     SampleRequest,
     SamplerOutput,
     SamplingMetadata,
-    pack_settings,
+    pack_metadata,
     rows_of,
-    runs_of,
     sample_tokens,
+    sampled_rows,
 )
 from flashjax.model import stages
 from flashjax.model.context import Carry
@@ -36,8 +36,9 @@ from sharding.mesh import DeviceMesh, per_rank
 
 class DSparkRunner:
     def __init__(self, model: Transformer, limits: SchedulerConfig, fused: bool) -> None:
+        assert model.drafter is not None
         self._config, self._dtype = model.config, model.execution.dtype
-        self.sizes = buckets(min(limits.max_num_seqs, limits.max_num_batched_tokens))
+        self.buckets = buckets(min(limits.max_num_seqs, limits.max_num_batched_tokens))
         self._embedding, self._mesh = model.embed.weight, model.execution.mesh
         self._blocks = StageProgram(
             model.drafter.stages(), model, fused, model.config.dspark_block_size
@@ -48,48 +49,48 @@ class DSparkRunner:
     def __call__(
         self,
         cache: Cache,
-        blocks: Sequence[SampleRequest],
-        verdict: SamplerOutput,
+        requests: Sequence[SampleRequest],
+        sampled_output: SamplerOutput,
         size: int | None = None,
     ) -> tuple[Cache, DrafterOutput]:
         """Draft on from the last token that each request is about to get.
 
         The result has a row for each request, laid out by rank.
         """
-        mesh, config, capacity = self._mesh, self._config, self.sizes[-1]
+        mesh, config, capacity = self._mesh, self._config, self.buckets[-1]
         plain, sampled = (
-            [SampleRequest(request) for request, _ in blocks],
-            len(verdict.tokens) // mesh.data,
+            [SampleRequest(request) for request, _ in requests],
+            len(sampled_output.tokens) // mesh.data,
         )
-        size = size or bucket_for(max_rows_per_rank(runs_of(plain)), self.sizes)
+        size = size or bucket_for(max_rows_per_rank(sampled_rows(plain)), self.buckets)
         sequences = np.zeros((5, mesh.data * capacity), np.int32)
-        places = zip(blocks, rows_of(plain, capacity), rows_of(blocks, sampled), strict=True)
+        places = zip(requests, rows_of(plain, capacity), rows_of(requests, sampled), strict=True)
         for (request, drafts), column, rows in places:
             first = rows.start % sampled
-            place = request.slot, request.route.decoder_start, len(request.token_ids)
+            place = request.slot, request.replay_plan.decoder_start, len(request.token_ids)
             sequences[:, column.start] = (*place, first, first + len(drafts) + 1)
-        latest = _latest_tokens(mesh, verdict, fields_by_rank(sequences, mesh.data))
+        latest = _latest_tokens(mesh, sampled_output, fields_by_rank(sequences, mesh.data))
         fields, carry = _draft_blocks(
             mesh, self._embedding, latest, size=size, config=config, dtype=self._dtype, mesh=mesh
         )
         cache, carry = self._blocks(cache, carry, Batch(fields, {}))
-        packed = pack_settings(plain, size, config.vocab_size, mesh.data)
-        settings = (fields_by_rank(array, mesh.data) for array in packed)
-        return cache, self._head(self._head_weights, carry, fields, *settings)
+        packed = pack_metadata(plain, size, config.vocab_size, mesh.data)
+        metadata = (fields_by_rank(array, mesh.data) for array in packed)
+        return cache, self._head(self._head_weights, carry, fields, *metadata)
 
 
 @per_rank()
 def _latest_tokens(
-    verdict: SamplerOutput, sequences: Int32[Array, "5 capacity"]
+    sampled_output: SamplerOutput, sequences: Int32[Array, "5 capacity"]
 ) -> Int32[Array, "4 capacity"]:
     """At one fixed size, so that the counts of rows and of sequences compile apart."""
     slot, window_start, length, first_row, end_row = sequences
-    row = jnp.arange(len(verdict.tokens))
+    row = jnp.arange(len(sampled_output.tokens))
     own = (first_row[:, None] <= row) & (row < end_row[:, None])
-    accepted = (own & verdict.accepted).sum(1) - 1
+    accepted = (own & sampled_output.accepted).sum(1) - 1
     position = jnp.where(accepted >= 0, length + accepted, -1)
     return jnp.stack(
-        [slot, window_start, position, verdict.tokens[first_row + jnp.maximum(accepted, 0)]]
+        [slot, window_start, position, sampled_output.tokens[first_row + jnp.maximum(accepted, 0)]]
     )
 
 
@@ -127,11 +128,11 @@ def _compiled_head(structure: Any, backend: Backend, mesh: DeviceMesh) -> Any:
         heads: Any, carry: Carry, fields: Array, integers: Array, floats: Array
     ) -> DrafterOutput:
         own, shared = heads
-        settings = SamplingMetadata(*integers, *floats)
-        first = TokenMetadata(*fields[0].reshape(len(fields[0]), len(settings.slot), -1)[..., 0])
+        metadata = SamplingMetadata(*integers, *floats)
+        first = TokenMetadata(*fields[0].reshape(len(fields[0]), len(metadata.slot), -1)[..., 0])
 
         def with_the_samplers_noise(logits: Array, index: Array) -> Array:
-            return sample_tokens(logits, settings._replace(position=first.position + 1 + index))
+            return sample_tokens(logits, metadata._replace(position=first.position + 1 + index))
 
         return own(carry, shared, first.id, with_the_samplers_noise, backend, mesh.parallel)
 

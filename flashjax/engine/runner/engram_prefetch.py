@@ -12,10 +12,10 @@ import numpy as np
 from jax.profiler import annotate_function
 
 from flashjax.config import ModelConfig
-from flashjax.engine.request import Request
-from flashjax.engine.scheduler.scheduler import ScheduledRequest
-from flashjax.inputs.engram import NgramHasher
-from flashjax.model.engram import EngramInput, HostTable
+from flashjax.engine.runner.request_table import CachedRequestState, Segment
+from flashjax.inputs.images import spans_in
+from flashjax.model.engram import EngramInput
+from flashjax.model.transformer import EngramHost
 
 
 class _Ahead(NamedTuple):
@@ -24,16 +24,15 @@ class _Ahead(NamedTuple):
 
 
 class EngramPrefetcher:
-    def __init__(
-        self, config: ModelConfig, hasher: NgramHasher | None, tables: dict[int, HostTable]
-    ) -> None:
-        self._config, self._hasher, self.tables = config, hasher, tables
+    def __init__(self, config: ModelConfig, host: EngramHost | None) -> None:
+        self._config, self.tables = config, host.tables if host else {}
+        self._hasher: Any = host and host.hasher
         self._reader = ThreadPoolExecutor(1, "engram")
-        self._ahead: dict[Request, _Ahead] = {}
+        self._prefetching: list[CachedRequestState] = []
 
-    def of(
+    def lookups(
         self,
-        chunks: Sequence[ScheduledRequest],
+        segments: Sequence[Segment],
         firsts: Sequence[int],
         rows: int,
         layers: Sequence[int],
@@ -44,8 +43,8 @@ class EngramPrefetcher:
         config = self._config
         ids = np.zeros((rows, len(config.engram_layer_ids), config.engram_rows_per_token), np.int32)
         unread, ready = np.ones(rows, bool), []
-        for (request, start, end), first in zip(chunks, firsts, strict=True):
-            if (ahead := self._ahead.get(request)) and start == ahead.positions.start:
+        for (request, start, end), first in zip(segments, firsts, strict=True):
+            if (ahead := request.engram_rows) and start == ahead.positions.start:
                 count = min(end - start, len(ahead.positions))
                 ready.append((slice(first, first + count), count, ahead.rows.result()))
                 unread[first : first + count], first, start = False, first + count, start + count
@@ -69,30 +68,33 @@ class EngramPrefetcher:
 
         return {layer: lookup(layer) for layer in layers}
 
-    def read_ahead(self, chunks: Sequence[ScheduledRequest], budget: int) -> None:
-        """Start on what follows these chunks, for a next step of `budget` tokens."""
-        going = [
-            chunk for chunk in chunks if self.tables and chunk.end < len(chunk.request.token_ids)
-        ]
-        self._ahead = {}
+    def prefetch(self, segments: Sequence[Segment], budget: int) -> None:
+        """Start on what follows these segments, for a next step of `budget` tokens."""
+        going = [s for s in segments if self.tables and s.end < len(s.request.token_ids)]
+        while self._prefetching:  # So that no more than a step's rows are held.
+            self._prefetching.pop().engram_rows = None
         for request, _, start in going:
             end = min(start + max(budget // len(going), 1), len(request.token_ids))
             try:
                 rows = self._reader.submit(self._read_engram_rows, request, start, end)
             except RuntimeError:  # The main thread has ended, and the pool with it.
                 return
-            self._ahead[request] = _Ahead(range(start, end), rows)
+            request.engram_rows = _Ahead(range(start, end), rows)
+            self._prefetching.append(request)
 
     @annotate_function
-    def _read_engram_rows(self, request: Request, start: int, end: int) -> dict[int, Any]:
+    def _read_engram_rows(
+        self, request: CachedRequestState, start: int, end: int
+    ) -> dict[int, Any]:
         ids = self._hash(request, start, end).swapaxes(0, 1)
         by_layer = dict(zip(self._config.engram_layer_ids, ids, strict=True))
         return {layer: table(by_layer[layer]) for layer, table in self.tables.items()}
 
-    def _hash(self, request: Request, start: int, end: int) -> np.ndarray:
-        assert self._hasher is not None
+    def _hash(self, request: CachedRequestState, start: int, end: int) -> np.ndarray:
         origin = max(start - self._config.engram_max_ngram_size + 1, 0)
-        images = [range(s.start - origin, s.end - origin) for s in request.spans_in(origin, end)]
+        images = [
+            range(s.start - origin, s.end - origin) for s in spans_in(request.images, origin, end)
+        ]
         return self._hasher.row_ids(
-            request.inputs(origin, end), start - origin, end - origin, images
+            request.input_ids(origin, end), start - origin, end - origin, images
         )

@@ -105,7 +105,7 @@ class ForwardExecutables:
             mesh, block_size=block_size, config=model.config, dtype=dtype, mesh=mesh
         )
         self._embedding = model.embed.weight
-        run = model.stages() + (model.drafter.context_stages() if hasattr(model, "drafter") else [])
+        run = model.stages() + (model.drafter.context_stages() if model.drafter else [])
         border = max((i + 1 for i, s in enumerate(run) if s.run is stages.compress), default=0)
         self.encoder, self.decoder = (
             StageProgram(half, model, fused) for half in (run[:border], run[border:])

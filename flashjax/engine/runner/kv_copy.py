@@ -5,7 +5,7 @@ A rank's cache is whole on each of its devices, so the bytes are the same on eve
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxtyping import Array, Int32, UInt8
 from flashjax.cache.layout import Cache, CacheLayout, rows_before
 from flashjax.cache.serialization import HostKV, Window
 from flashjax.engine.runner.padding import bucket_for, for_one_rank
-from flashjax.engine.step import CopyFromHost, CopyToHost
+from flashjax.engine.step import CacheOp, CopyFromHost, CopyToHost
 from sharding.mesh import DeviceMesh, Replicated, per_rank
 
 _SIZES = (4, 64)  # Pages in one copy.
@@ -30,8 +30,14 @@ type Rings = tuple[Any, Any]  # The open groups, and the windows.
 
 
 class KVCopier:
-    def __init__(self, layout: CacheLayout, mesh: DeviceMesh) -> None:
+    def __init__(
+        self,
+        layout: CacheLayout,
+        mesh: DeviceMesh,
+        take_future: Callable[[int], Future[HostKV] | None],
+    ) -> None:
         self._layout, self._mesh, self._page_bytes = layout, mesh, layout.bytes_per_page
+        self._take_future = take_future
 
     def read(self, cache: Cache, read: CopyToHost) -> None:
         """Starts the copies. Another thread waits for them, and sets the result."""
@@ -45,11 +51,11 @@ class KVCopier:
             place = for_one_rank([read.slot, read.window_end], rank, mesh.data)
             rings = cache.open_groups, cache.windows
             rows = mesh.start_fetching(_read_window(mesh, rings, place, layout=self._layout), rank)
-        if read.result is not None:
-            _COPIER.submit(_deliver, read, read.result, parts, rows)
+        if read.op_id is not None and (result := self._take_future(read.op_id)):
+            _COPIER.submit(_deliver, read, result, parts, rows)
 
     def write(self, cache: Cache, write: CopyFromHost) -> Cache:
-        mesh, (pages, window) = self._mesh, write.state
+        mesh, (pages, window) = self._mesh, write.kv
         for start in range(0, len(pages), _SIZES[-1]):
             some = slice(start, start + _SIZES[-1])
             ids = _padded(write.pages[some])
@@ -67,13 +73,13 @@ class KVCopier:
         return cache
 
 
-def warmup_copies(layout: CacheLayout) -> Iterator[CopyToHost | CopyFromHost]:
+def warmup_copies(layout: CacheLayout) -> list[CacheOp]:
     """Copies that change nothing, and so compile every kind."""
     page = np.zeros(layout.bytes_per_page, np.uint8)
     window = Window(0, 0, np.zeros(layout.bytes_per_window, np.uint8))
-    for size in _SIZES:
-        yield CopyToHost(0, [0] * size, 0, 0, None)
-        yield CopyFromHost(_NOWHERE, [_NOWHERE] * size, HostKV([page] * size, window))
+    reads = [CopyToHost(0, 0, [0] * size, 0, 0, None) for size in _SIZES]
+    writes = [CopyFromHost(0, _NOWHERE, [_NOWHERE] * n, HostKV([page] * n, window)) for n in _SIZES]
+    return [*reads, *writes]
 
 
 def _padded(pages: Sequence[int]) -> list[int]:

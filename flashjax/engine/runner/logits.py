@@ -27,20 +27,20 @@ class Head:
     """Rows pass through a buffer of one size, so step sizes and row counts compile apart."""
 
     def __init__(self, model: Transformer, most_rows: int) -> None:
-        self.sizes = buckets(max(most_rows, _LEAST_CAPACITY))
+        self.buckets = buckets(max(most_rows, _LEAST_CAPACITY))
         self._weight, self._mesh = model.head.weight, model.execution.mesh
         self._project = _compiled_projection(model.execution.backend, self._mesh)
 
     def logits(self, carry: Carry, rows: Sequence[int]) -> Float32[Array, "ranks*bucket vocab"]:
         """Each rank's rows come first in its part of the result, in order."""
-        mesh, capacity = self._mesh, self.sizes[-1]
+        mesh, capacity = self._mesh, self.buckets[-1]
         ranks, local = np.divmod(rows, len(carry.pre) // mesh.data)
         runs = [(rank, 1) for rank in ranks.tolist()]
         index = np.zeros(mesh.data * capacity, np.int32)
         index[row_offsets(runs, capacity)] = local
         hidden = _final_hidden(mesh, carry.input, index)
         return self._project(
-            mesh, self._weight, hidden, size=bucket_for(max_rows_per_rank(runs), self.sizes)
+            mesh, self._weight, hidden, size=bucket_for(max_rows_per_rank(runs), self.buckets)
         )
 
 

@@ -2,225 +2,227 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
 
+from flashjax.cache.serialization import HostKV
 from flashjax.completion import Logprobs
-from flashjax.engine.request import DraftTokens, Request, RunnerOutput
+from flashjax.engine.interrupts import interruptible
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.executables import ForwardExecutables, take_rows
-from flashjax.engine.runner.input_batch import BatchBuilder, first_rows, runs_of
+from flashjax.engine.runner.input_batch import BatchBuilder
 from flashjax.engine.runner.kv_copy import KVCopier
 from flashjax.engine.runner.logits import Head, compute_logprobs
 from flashjax.engine.runner.padding import bucket_for, buckets, max_rows_per_rank, row_offsets
+from flashjax.engine.runner.request_table import (
+    CachedRequestState,
+    RequestTable,
+    Segment,
+    first_rows,
+    rank_rows,
+)
 from flashjax.engine.runner.sampler import Sampler, SampleRequest, rows_of
-from flashjax.engine.runner.trace_capture import watcher
+from flashjax.engine.runner.trace_capture import finished_traces, watcher
 from flashjax.engine.runner.vision import ImageEncoder
 from flashjax.engine.runner.window_snapshots import Snapshots
-from flashjax.engine.scheduler.scheduler import ScheduledRequest
-from flashjax.engine.step import CacheOp, CopyFromHost, CopySnapshot, CopyToHost, SetPageTable
-from flashjax.inputs.engram import NgramHasher
+from flashjax.engine.step import (
+    CacheOp,
+    CopyFromHost,
+    CopyToHost,
+    DraftTokens,
+    GrammarMasks,
+    PendingOutput,
+    RunnerOutput,
+    SchedulerOutput,
+)
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import cache_layout
-from flashjax.runtime.xla_options import compile_at_once
-from flashjax.utils.log import progress
+
+
+class _Executed(NamedTuple):
+    """A step whose forward pass has been dispatched."""
+
+    plan: SchedulerOutput
+    segments: list[Segment]
+    carry: Carry
+    row_of_zero: dict[int, int]  # By request id: add this to a position to get its row.
+    sampling: list[SampleRequest]
+    logits: Any
 
 
 class ModelRunner:
+    """Owns the device's state: the weights, the KV cache, and a table of requests by slot.
+
+    The engine, or a follower host's loop, calls `execute` and then `sample`, one step at a time.
+    `take_future` gives the future of a `CopyToHost`, if this host has one.
+    """
+
     def __init__(
-        self, model: Transformer, hasher: NgramHasher | None, limits: SchedulerConfig
+        self,
+        model: Transformer,
+        limits: SchedulerConfig,
+        take_future: Callable[[int], Future[HostKV] | None],
     ) -> None:
-        fused = not model.execution.backend.on_cpu
-        self._watcher, self._mesh = functools.partial(watcher, model=model), model.execution.mesh
+        fused, self.mesh = not model.execution.backend.on_cpu, model.execution.mesh
+        self._watcher = functools.partial(watcher, model=model)
         self.layout = cache_layout(model, limits)
-        self.sizes = buckets(limits.max_num_batched_tokens)
+        self.buckets = buckets(limits.max_num_batched_tokens)
         self.forward = ForwardExecutables(model, limits.block_size, fused)
-        tables = model.engram_host.tables if model.engram_host else {}
-        self._builder = BatchBuilder(model.config, limits.block_size, hasher, tables, limits.ranks)
-        self._head = Head(model, limits.sampled_rows)
-        self._images = ImageEncoder(model) if hasattr(model, "vision") else None
-        self._drafting = DSparkRunner(model, limits, fused) if hasattr(model, "drafter") else None
-        self._kv_copier = KVCopier(self.layout, self._mesh)
+        self.builder = BatchBuilder(
+            model.config, limits.block_size, model.engram_host, limits.ranks
+        )
+        self.head = Head(model, limits.sampled_rows)
+        self.images = ImageEncoder(model) if model.vision else None
+        self.drafter = DSparkRunner(model, limits, fused) if model.drafter else None
+        self._kv_copier = KVCopier(self.layout, self.mesh, take_future)
         self.reset()
 
     def reset(self) -> None:
-        """Start from an empty cache."""
-        for name in ("cache", "_snapshots", "_sampler"):  # The old may leave no room for the new.
+        """Start from an empty KV cache and no requests."""
+        for name in "cache", "_snapshots", "sampler":  # The old may leave no room for the new.
             vars(self).pop(name, None)
-        layout, mesh = self.layout, self._mesh
+        self._executed: _Executed | None = None
+        self.requests, layout, mesh = RequestTable(), self.layout, self.mesh
         self.cache, self._snapshots = mesh.zeros(layout.abstract()), Snapshots(layout, mesh)
         config = layout.config
-        self._sampler = Sampler(layout.num_slots, config.vocab_size, config.max_drafts, mesh)
+        self.sampler = Sampler(layout.num_slots, config.vocab_size, config.max_drafts, mesh)
 
-    def run(
-        self, chunks: Sequence[ScheduledRequest], copies: Sequence[CacheOp]
-    ) -> list[RunnerOutput]:
-        self._copy(copies)
-        if not chunks:
-            return []
-        carry = self._encode(chunks, size := self._size_of(chunks))
-        kept: list[ScheduledRequest] = []
-        sources: list[int] = []  # Where each starts among its rank's rows.
-        for (request, start, end), first in zip(chunks, first_rows(chunks, size), strict=True):
-            if (skipped := max(request.route.decoder_from - start, 0)) < end - start:
-                kept.append(ScheduledRequest(request, start + skipped, end))
-                sources.append(first % size + skipped)
-        firsts = first_rows(kept, size := self._size_of(kept))
-        if kept and kept != list(chunks):
-            rows = np.zeros(self._mesh.data * size, np.int32)
-            for (_, start, end), first, source in zip(kept, firsts, sources, strict=True):
-                rows[first : first + end - start] = source + np.arange(end - start)
-            carry = take_rows(self._mesh, carry, rows, self.sizes[-1])
-        if kept:
-            carry = self._decode(carry, kept, size)
+    @interruptible()
+    def execute(self, plan: SchedulerOutput) -> None:
+        """Dispatch the cache operations and the forward pass, as far as the logits."""
+        segments = self.requests.update(plan)
+        self.run_cache_ops(plan.cache_ops)
+        if not segments:
+            return
+        carry, row_of_zero = self._forward(segments)
+        sampling, rows = [], list[int]()
+        for (request, _, end), scheduled in zip(segments, plan.scheduled, strict=True):
+            if scheduled.samples:
+                sampling.append(SampleRequest(request, scheduled.draft_token_ids))
+                zero = row_of_zero[request.id]
+                rows += range(zero + len(request.token_ids) - 1, zero + end)
+        logits = self.head.logits(carry, rows) if sampling else None
+        self._executed = _Executed(plan, segments, carry, row_of_zero, sampling, logits)
 
-        # Add this to a position to get its row.
-        offsets = {
-            chunk.request: row - chunk.start for chunk, row in zip(kept, firsts, strict=True)
-        }
-        outcomes = self._sample(carry, [chunk for chunk in kept if chunk.samples], offsets)
-        for request, _, end in kept:
-            if positions := request.positions_to_score(end):
-                scores = list(self._score(carry, request, positions, offsets[request]))
-                outcomes[request] = outcomes.get(request, RunnerOutput())._replace(
-                    prompt_scores=scores
-                )
-        return [outcomes.get(chunk.request, RunnerOutput()) for chunk in chunks]
+    @interruptible()
+    @functools.partial(annotate_function, name="sample")
+    def sample(self, masks: GrammarMasks) -> PendingOutput:
+        """Dispatch the sampler, and the drafter after it."""
+        step, self._executed = self._executed, None
+        if step is None:
+            return PendingOutput(RunnerOutput)
+        arrays = None
+        if step.sampling:
+            sampled, drafts = self.sampler.sample(step.logits, step.sampling, masks), None
+            counts = [request.params.logprobs for request, _ in step.sampling]
+            logprobs = compute_logprobs(self.mesh, step.logits, sampled.tokens, counts)
+            if self.drafter:
+                with TraceAnnotation("draft"):
+                    self.cache, draft = self.drafter(self.cache, step.sampling, sampled)
+                drafts = draft.tokens, draft.confidence
+            arrays = sampled, logprobs, drafts
+        return PendingOutput(functools.partial(self._read_back, step, arrays))
 
-    def warm_up(self) -> None:
-        """Compile everything that a step can call. Only what is cheap on padding is run."""
-        drafting, images, mesh = self._drafting, self._images, self._mesh
-        draft_sizes = drafting.sizes if drafting else []
-        steps = len(self.sizes) + len(self._head.sizes) + len(draft_sizes)
-        self._compile_layers()
-        with progress("Warming up", steps) as advance:
-            carries = []
-            for size in self.sizes:
-                rows = np.zeros(mesh.data * size, np.int32)
-                carry = take_rows(mesh, self._encode([], size), rows, self.sizes[-1])
-                carries.append(carry := self._decode(carry, [], size))
-                self._head.logits(carry, [0])
-                advance(1)
-            for size in self._head.sizes:
-                logits = self._sampler.apply_grammar_mask(self._head.logits(carry, [0] * size), {})
-                verdict = self._sampler.sample(logits, [])
-                mesh.fetch((verdict, compute_logprobs(mesh, logits, verdict.tokens, [-1])))
-                if drafting:
-                    self.cache, _ = drafting(self.cache, [], verdict)
-                advance(1)
-            for size in draft_sizes:
-                assert drafting is not None
-                self.cache, draft = drafting(self.cache, [], verdict, size)
-                mesh.fetch((draft.tokens, draft.confidence))
-                advance(1)
-        if images:
-            images.warm_up(carries)
-        self._sampler.warm_up()
-        if self.layout.num_snapshots:
-            copies = [CopySnapshot(0, 0, 0, saves) for saves in (True, False)]
-            self._copy([*copies, SetPageTable(0, [])])
-
-    def _copy(self, copies: Sequence[CacheOp]) -> None:
-        for copy in copies:
-            if isinstance(copy, CopyToHost):
-                self._kv_copier.read(self.cache, copy)
-            elif isinstance(copy, CopyFromHost):
-                self.cache = self._kv_copier.write(self.cache, copy)
+    def run_cache_ops(self, ops: Sequence[CacheOp]) -> None:
+        for op in ops:
+            if isinstance(op, CopyToHost):
+                self._kv_copier.read(self.cache, op)
+            elif isinstance(op, CopyFromHost):
+                self.cache = self._kv_copier.write(self.cache, op)
             else:
-                self.cache = self._snapshots.apply(self.cache, copy)
-
-    def _compile_layers(self) -> None:
-        """The embedding has a collective, and one that runs while XLA autotunes can hang."""
-        forward, inputs = self.forward, []
-        for size, half in itertools.product(self.sizes, (forward.encoder, forward.decoder)):
-            batch = self._mesh.put(self._builder.build([], size, half is forward.decoder))
-            self.cache, carry = forward.embed(self.cache, batch)
-            inputs.append((half, jax.block_until_ready(carry), batch))
-        lowerings = [each for half, *rest in inputs for each in half.executables(self.cache, *rest)]
-        with progress("Compiling the layers", len(lowerings)) as advance:
-            compile_at_once((lower() for lower in lowerings), advance)
-
-    def _size_of(self, chunks: Sequence[ScheduledRequest]) -> int:
-        return bucket_for(max_rows_per_rank(runs_of(chunks)), self.sizes)
+                self.cache = self._snapshots.apply(self.cache, op)
 
     @functools.partial(annotate_function, name="encoder")
-    def _encode(self, chunks: Sequence[ScheduledRequest], size: int) -> Carry:
-        batch = self._mesh.put(self._builder.build(chunks, size, decoder=False))
-        self._builder.lookups.read_ahead(chunks, self.sizes[-1] * self._mesh.data)
+    def run_encoder(self, segments: Sequence[Segment], size: int) -> Carry:
+        batch = self.mesh.put(self.builder.build(segments, size, decoder=False))
+        self.builder.engram.prefetch(segments, self.buckets[-1] * self.mesh.data)
         self.cache, carry = self.forward.embed(self.cache, batch)
-        if self._images:
-            carry = self._images.merge_image_embeddings(carry, chunks)
-        self.cache, carry = self.forward.encoder(
-            self.cache, carry, batch, self._watcher(chunks, size)
-        )
+        if self.images:
+            carry = self.images.merge_image_embeddings(carry, segments)
+        watch = self._watcher(segments, size)
+        self.cache, carry = self.forward.encoder(self.cache, carry, batch, watch)
         return carry
 
     @functools.partial(annotate_function, name="decoder")
-    def _decode(self, carry: Carry, chunks: Sequence[ScheduledRequest], size: int) -> Carry:
-        batch = self._mesh.put(self._builder.build(chunks, size, decoder=True))
-        self.cache, carry = self.forward.decoder(
-            self.cache, carry, batch, self._watcher(chunks, size)
-        )
+    def run_decoder(self, carry: Carry, segments: Sequence[Segment], size: int) -> Carry:
+        batch = self.mesh.put(self.builder.build(segments, size, decoder=True))
+        watch = self._watcher(segments, size)
+        self.cache, carry = self.forward.decoder(self.cache, carry, batch, watch)
         return carry
 
-    @functools.partial(annotate_function, name="sample")
-    def _sample(
-        self, carry: Carry, chunks: list[ScheduledRequest], offsets: dict[Request, int]
-    ) -> dict[Request, RunnerOutput]:
-        if not chunks:
-            carry.pre.block_until_ready()  # Or a long prompt's steps would all queue up at once.
-            return {}
-        blocks = [SampleRequest(r, r.inputs(len(r.token_ids), end)) for r, _, end in chunks]
-        rows = [offsets[r] + p for r, _, end in chunks for p in range(len(r.token_ids) - 1, end)]
-        logits, mesh = self._head.logits(carry, rows), self._mesh
-        verdict, guesses = self._sampler.sample(logits, blocks), None
-        ranking = compute_logprobs(
-            mesh, logits, verdict.tokens, [request.params.logprobs for request, _ in blocks]
-        )
-        if self._drafting:
-            with TraceAnnotation("draft"):
-                self.cache, draft = self._drafting(self.cache, blocks, verdict)
-            guesses = draft.tokens, draft.confidence
-        with TraceAnnotation("read_back"):  # The only one of a step.
-            verdict, ranking, guesses = mesh.fetch((verdict, ranking, guesses))
+    def _forward(self, segments: list[Segment]) -> tuple[Carry, dict[int, int]]:
+        """The decoder runs only the positions that each request's replay plan gives it."""
+        carry = self.run_encoder(segments, size := self._bucket_for(segments))
+        kept, sources = [], []  # Each source is a row among its rank's.
+        for (request, start, end), first in zip(segments, first_rows(segments, size), strict=True):
+            if (skipped := max(request.replay_plan.decoder_from - start, 0)) < end - start:
+                kept.append(Segment(request, start + skipped, end))
+                sources.append(first % size + skipped)
+        firsts = first_rows(kept, size := self._bucket_for(kept))
+        if kept and kept != segments:
+            rows = np.zeros(self.mesh.data * size, np.int32)
+            for (_, start, end), first, source in zip(kept, firsts, sources, strict=True):
+                rows[first : first + end - start] = source + np.arange(end - start)
+            carry = take_rows(self.mesh, carry, rows, self.buckets[-1])
+        if kept:
+            carry = self.run_decoder(carry, kept, size)
+        return carry, {s.request.id: row - s.start for s, row in zip(kept, firsts, strict=True)}
 
-        outcomes = {}
-        drafted = len(guesses[0]) // mesh.data if guesses else 0
-        indices = row_offsets([(request.rank, 1) for request, _ in blocks], drafted)
-        places = zip(blocks, rows_of(blocks, len(logits) // mesh.data), indices, strict=True)
-        for (request, _), own, index in places:
-            tokens, logprobs, drafts = (
-                verdict.tokens[own][verdict.accepted[own]].tolist(),
-                [],
-                DraftTokens(),
-            )
-            if ranking and (count := request.params.logprobs) is not None:
-                logprobs = [
-                    ranking.report(row, t, count) for row, t in enumerate(tokens, own.start)
-                ]
-            if guesses:
-                chances = (1 + np.tanh(guesses[1][index] / 2)) / 2  # The sigmoid, with no overflow.
-                drafts = DraftTokens(guesses[0][index].tolist(), np.nan_to_num(chances).tolist())
-            outcomes[request] = RunnerOutput(tokens, logprobs, drafts)
-        return outcomes
+    def _bucket_for(self, segments: Sequence[Segment]) -> int:
+        return bucket_for(max_rows_per_rank(rank_rows(segments)), self.buckets)
+
+    @interruptible()
+    def _read_back(self, step: _Executed, arrays: Any) -> RunnerOutput:
+        with TraceAnnotation("read_back"):  # The only wait of an ordinary step.
+            if arrays is None:
+                step.carry.pre.block_until_ready()  # Or a long prompt's steps would all queue up.
+            arrays = arrays and self.mesh.fetch(arrays)
+        output = self._sampled_output(step.sampling, *arrays) if arrays else RunnerOutput()
+        scores = {
+            each.id: list(self._score(step, segment.request, each.positions_to_score))
+            for each, segment in zip(step.plan.scheduled, step.segments, strict=True)
+            if each.positions_to_score
+        }
+        traces = finished_traces(step.segments, self.layout.config)
+        return output._replace(prompt_logprobs=scores, traces=traces)
+
+    def _sampled_output(
+        self, sampling: list[SampleRequest], sampled: Any, logprobs: Any, drafts: Any
+    ) -> RunnerOutput:
+        tokens, reports, guesses, ranks = {}, {}, {}, self.mesh.data
+        own_rows = rows_of(sampling, len(sampled.tokens) // ranks)
+        for (request, _), own in zip(sampling, own_rows, strict=True):
+            tokens[request.id] = sampled.tokens[own][sampled.accepted[own]].tolist()
+            if (count := request.params.logprobs) is not None:
+                numbered = enumerate(tokens[request.id], own.start)
+                reports[request.id] = [logprobs.report(*pair, count) for pair in numbered]
+        if drafts:
+            ids, probs = drafts[0], np.nan_to_num((1 + np.tanh(drafts[1] / 2)) / 2)  # A sigmoid.
+            rows = row_offsets([(request.rank, 1) for request, _ in sampling], len(ids) // ranks)
+            for (request, _), row in zip(sampling, rows, strict=True):
+                guesses[request.id] = DraftTokens(ids[row].tolist(), probs[row].tolist())
+        return RunnerOutput(tokens, reports, drafts=guesses)
 
     def _score(
-        self, carry: Carry, request: Request, positions: range, offset: int
+        self, step: _Executed, request: CachedRequestState, positions: range
     ) -> Iterator[Logprobs | np.ndarray]:
-        for part in itertools.batched(positions, self._head.sizes[-1]):
-            logits = self._head.logits(carry, [offset + position for position in part])
-            mesh, first = self._mesh, request.rank * len(logits) // self._mesh.data
+        """Prompt logprobs, or whole rows of logits for a request that captures them."""
+        mesh, zero = self.mesh, step.row_of_zero[request.id]
+        for part in itertools.batched(positions, self.head.buckets[-1]):
+            logits = self.head.logits(step.carry, [zero + position for position in part])
+            first = request.rank * len(logits) // mesh.data
             if (count := request.params.prompt_logprobs) is None:
                 yield from np.asarray(mesh.fetch(logits))[first : first + len(part)]
                 continue
             following = np.zeros(len(logits), np.int32)
             following[first : first + len(part)] = request.token_ids[part[0] + 1 : part[-1] + 2]
-            ranking = mesh.fetch(compute_logprobs(mesh, logits, mesh.put(following), [count]))
-            assert ranking is not None
+            logprobs = mesh.fetch(compute_logprobs(mesh, logits, mesh.put(following), [count]))
+            assert logprobs is not None
             for row in range(first, first + len(part)):
-                yield ranking.report(row, int(following[row]), count)
+                yield logprobs.report(row, int(following[row]), count)

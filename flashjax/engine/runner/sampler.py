@@ -6,7 +6,6 @@ A draft is accepted when it equals that token, so speculation changes nothing ei
 """
 
 import math
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +15,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
-from flashjax.engine.request import NO_TOKEN, Request
 from flashjax.engine.runner.padding import RankRows, fields_by_rank, for_one_rank, row_offsets
+from flashjax.engine.runner.request_table import CachedRequestState
+from flashjax.engine.step import NO_TOKEN, GrammarMasks
 from flashjax.inputs.structured_output import Mask
 from sharding.mesh import ONE_DEVICE, DeviceMesh, Replicated, per_rank
 
@@ -63,40 +63,42 @@ class SamplerOutput(NamedTuple):
 class SampleRequest(NamedTuple):
     """A request's rows of logits: after its last token, and after each draft."""
 
-    request: Request
+    request: CachedRequestState
     drafts: Sequence[int] = ()
 
 
-def pack_settings(
-    blocks: Sequence[SampleRequest], size: int, vocab_size: int, ranks: int = 1
+def pack_metadata(
+    requests: Sequence[SampleRequest], size: int, vocab_size: int, ranks: int = 1
 ) -> tuple[np.ndarray, np.ndarray]:
     """The integer and the float fields of `SamplingMetadata`. Spare rows are padding."""
     integers = np.zeros((_INTEGERS, ranks * size), np.int32)
     floats = np.zeros((len(SamplingMetadata._fields) - _INTEGERS, ranks * size), np.float32)
-    settings: Any = SamplingMetadata(*integers, *floats)
-    settings.slot[:], settings.draft[:], settings.top_p[:] = -1, -1, 1
-    for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
+    metadata: Any = SamplingMetadata(*integers, *floats)
+    metadata.slot[:], metadata.draft[:], metadata.top_p[:] = -1, -1, 1
+    for (request, drafts), rows in zip(requests, rows_of(requests, size), strict=True):
         params, depth = request.params, np.arange(len(drafts) + 1)
-        settings.position[rows] = len(request.token_ids) + depth
-        settings.depth[rows], settings.draft[rows] = depth, [*drafts, -1]
-        settings.top_k[rows] = min(params.top_k or 0, vocab_size)
-        settings.may_end[rows] = request.generated + depth >= params.min_tokens
+        metadata.position[rows] = len(request.token_ids) + depth
+        metadata.depth[rows], metadata.draft[rows] = depth, [*drafts, -1]
+        metadata.top_k[rows] = min(params.top_k or 0, vocab_size)
+        metadata.may_end[rows] = (
+            len(request.token_ids) - request.prompt_length + depth >= params.min_tokens
+        )
         seed = np.array(divmod(request.seed % 2**64, 2**32), np.uint32).view(np.int32)
-        settings.seed_high[rows], settings.seed_low[rows] = seed
-        settings.temperature[rows] = min(params.temperature, _LARGEST)
-        settings.top_p[rows], settings.min_p[rows] = params.top_p, params.min_p
-        settings.presence[rows] = params.presence_penalty
-        settings.frequency[rows] = params.frequency_penalty
-        settings.repetition[rows] = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
+        metadata.seed_high[rows], metadata.seed_low[rows] = seed
+        metadata.temperature[rows] = min(params.temperature, _LARGEST)
+        metadata.top_p[rows], metadata.min_p[rows] = params.top_p, params.min_p
+        metadata.presence[rows] = params.presence_penalty
+        metadata.frequency[rows] = params.frequency_penalty
+        metadata.repetition[rows] = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
     return integers, floats
 
 
-def runs_of(blocks: Sequence[SampleRequest]) -> list[RankRows]:
-    return [(block.request.rank, len(block.drafts) + 1) for block in blocks]
+def sampled_rows(requests: Sequence[SampleRequest]) -> list[RankRows]:
+    return [(each.request.rank, len(each.drafts) + 1) for each in requests]
 
 
-def rows_of(blocks: Sequence[SampleRequest], size: int) -> list[slice]:
-    runs = runs_of(blocks)
+def rows_of(requests: Sequence[SampleRequest], size: int) -> list[slice]:
+    runs = sampled_rows(requests)
     return [
         slice(at, at + rows) for at, (_, rows) in zip(row_offsets(runs, size), runs, strict=True)
     ]
@@ -108,30 +110,30 @@ class Sampler:
     ) -> None:
         self._vocab_size, self._max_drafts, self._mesh = vocab_size, max_drafts, mesh
         shape, types = (mesh.data * slots, vocab_size), ("int32", "float32", bool)
-        self._history = mesh.zeros(
+        self._penalties = mesh.zeros(
             PenaltyState._make(jax.ShapeDtypeStruct(shape, t) for t in types)
         )
-        # Whose history each slot of each rank has.
-        self._holder: dict[tuple[int, int], weakref.ref[Request]] = {}
 
     def sample(
-        self, logits: Float32[Array, "rows vocab"], blocks: Sequence[SampleRequest]
+        self,
+        logits: Float32[Array, "rows vocab"],
+        requests: Sequence[SampleRequest],
+        grammar_masks: GrammarMasks,
     ) -> SamplerOutput:
         mesh, size = self._mesh, len(logits) // self._mesh.data
-        integers, floats = pack_settings(blocks, size, self._vocab_size, mesh.data)
+        integers, floats = pack_metadata(requests, size, self._vocab_size, mesh.data)
         masks: dict[int, Mask] = {}
-        for (request, drafts), rows in zip(blocks, rows_of(blocks, size), strict=True):
-            integers[SamplingMetadata._fields.index("slot"), rows] = self._history_slot(request)
-            if request.guide:
-                ahead = enumerate(request.guide.masks(drafts), rows.start)
-                masks |= {row: mask for row, mask in ahead if mask is not None}
+        for (request, _), rows in zip(requests, rows_of(requests, size), strict=True):
+            integers[SamplingMetadata._fields.index("slot"), rows] = self._penalty_slot(request)
+            own = enumerate(grammar_masks.get(request.id, ()), rows.start)
+            masks |= {row: mask for row, mask in own if mask is not None}
         if masks:
             logits = self.apply_grammar_mask(logits, masks)
-        settings = (fields_by_rank(fields, mesh.data) for fields in (integers, floats))
-        self._history, verdict = _sample(
-            mesh, self._history, logits, *settings, max_drafts=self._max_drafts
+        metadata = (fields_by_rank(fields, mesh.data) for fields in (integers, floats))
+        self._penalties, sampled = _sample(
+            mesh, self._penalties, logits, *metadata, max_drafts=self._max_drafts
         )
-        return verdict
+        return sampled
 
     def apply_grammar_mask(
         self, logits: Float32[Array, "rows vocab"], masks: Mapping[int, Mask]
@@ -144,38 +146,35 @@ class Sampler:
     def warm_up(self) -> None:
         self._upload((0, 0), self._blank_row())
 
-    def _history_slot(self, request: Request) -> int:
-        params, holder = request.params, weakref.ref(request)
+    def _penalty_slot(self, request: CachedRequestState) -> int:
+        params = request.params
         penalized = (
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
         if not (penalized or params.logit_bias or params.min_tokens):
             return -1
-        if self._holder.get(place := (request.rank, request.slot)) != holder:
+        if not request.has_penalty_state:
             row = self._blank_row()
             row.token_counts[request.token_ids[: request.prompt_length]] = 1
             np.add.at(row.token_counts, request.token_ids[request.prompt_length :], 2)
             bias = params.logit_bias or {}
             row.bias[list(bias)] = np.clip(list(bias.values()), -_LARGEST, _LARGEST)
             row.ends[list(request.end_tokens)] = True
-            self._upload(place, row)
-            # A slot that it had before a preemption is out of date from now on.
-            self._holder = {at: other for at, other in self._holder.items() if other != holder}
-            self._holder[place] = holder
+            self._upload((request.rank, request.slot), row)
+            request.has_penalty_state = True
         return request.slot
 
     def _blank_row(self) -> Any:
-        return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._history)
+        return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._penalties)
 
     def _upload(self, place: tuple[int, int], row: PenaltyState) -> None:
-        self._holder.pop(place, None)
         slot = for_one_rank([place[1]], place[0], self._mesh.data)
-        self._history = _set_row(self._mesh, self._history, slot, Replicated(row))
+        self._penalties = _set_row(self._mesh, self._penalties, slot, Replicated(row))
 
 
 @per_rank(donate_argnums=0)
-def _set_row(history: PenaltyState, slot: Int32[Array, " 1"], row: Replicated) -> PenaltyState:
-    return jax.tree.map(lambda array, new: array.at[slot[0]].set(new), history, row.value)
+def _set_row(penalties: PenaltyState, slot: Int32[Array, " 1"], row: Replicated) -> PenaltyState:
+    return jax.tree.map(lambda array, new: array.at[slot[0]].set(new), penalties, row.value)
 
 
 @per_rank()
@@ -190,49 +189,50 @@ def _apply_grammar_mask(
 @per_rank(donate_argnums=0)
 @jax.named_scope("sampler")
 def _sample(
-    history: PenaltyState, logits: Array, integers: Array, floats: Array, max_drafts: int
+    penalties: PenaltyState, logits: Array, integers: Array, floats: Array, max_drafts: int
 ) -> tuple[PenaltyState, SamplerOutput]:
-    settings, row = SamplingMetadata(*integers, *floats), jnp.arange(len(logits))[:, None]
+    metadata, row = SamplingMetadata(*integers, *floats), jnp.arange(len(logits))[:, None]
     back = jnp.arange(1, max_drafts + 1)
-    earlier, in_block = jnp.maximum(row - back, 0), back <= settings.depth[:, None]
+    earlier, in_block = jnp.maximum(row - back, 0), back <= metadata.depth[:, None]
 
-    token_counts, bias, ends = (array[settings.slot] for array in history)
-    token_counts = token_counts.at[row, jnp.maximum(settings.draft[earlier], 0)].add(2 * in_block)
-    penalized = _penalize(logits, PenaltyState(token_counts, bias, ends), settings)
-    tokens = sample_tokens(jnp.where(settings.slot[:, None] >= 0, penalized, logits), settings)
+    token_counts, bias, ends = (array[metadata.slot] for array in penalties)
+    token_counts = token_counts.at[row, jnp.maximum(metadata.draft[earlier], 0)].add(2 * in_block)
+    penalized = _penalize(logits, PenaltyState(token_counts, bias, ends), metadata)
+    tokens = sample_tokens(jnp.where(metadata.slot[:, None] >= 0, penalized, logits), metadata)
     # A NaN or +inf must fail its request, and not pass for a token.
     finite = (logits < jnp.inf).all(1) & (logits > -jnp.inf).any(1)
     tokens = jnp.where(finite, tokens, NO_TOKEN)
 
-    accepted = ((tokens == settings.draft)[earlier] | ~in_block).all(1)
-    where = (settings.slot, tokens)
-    token_counts = history.token_counts.at[where].add(
+    # Draft acceptance: a row counts if every draft before it equals the token sampled there.
+    accepted = ((tokens == metadata.draft)[earlier] | ~in_block).all(1)
+    where = (metadata.slot, tokens)
+    token_counts = penalties.token_counts.at[where].add(
         2 * accepted, mode="drop", wrap_negative_indices=False
     )
-    return history._replace(token_counts=token_counts), SamplerOutput(tokens, accepted)
+    return penalties._replace(token_counts=token_counts), SamplerOutput(tokens, accepted)
 
 
 def sample_tokens(
-    logits: Float32[Array, "rows vocab"], settings: SamplingMetadata
+    logits: Float32[Array, "rows vocab"], metadata: SamplingMetadata
 ) -> Int32[Array, " rows"]:
-    likeliest, greedy = logits.argmax(1).astype(jnp.int32), settings.temperature < _GREEDY_BELOW
+    likeliest, greedy = logits.argmax(1).astype(jnp.int32), metadata.temperature < _GREEDY_BELOW
     return lax.cond(
         greedy.all(),
         lambda: likeliest,
-        lambda: jnp.where(greedy, likeliest, _draw(logits, settings)),
+        lambda: jnp.where(greedy, likeliest, _draw(logits, metadata)),
     )
 
 
 def _penalize(
-    logits: Float32[Array, "rows vocab"], history: PenaltyState, settings: SamplingMetadata
+    logits: Float32[Array, "rows vocab"], penalties: PenaltyState, metadata: SamplingMetadata
 ) -> Array:
-    columns: SamplingMetadata = jax.tree.map(lambda array: array[:, None], settings)
-    token_counts, barred = history.token_counts, logits == -jnp.inf
-    logits += history.bias
+    columns: SamplingMetadata = jax.tree.map(lambda array: array[:, None], metadata)
+    token_counts, barred = penalties.token_counts, logits == -jnp.inf
+    logits += penalties.bias
     weakened = jnp.where(logits > 0, logits / columns.repetition, logits * columns.repetition)
     logits = jnp.where(token_counts > 0, weakened, logits).clip(-_LARGEST, _LARGEST)
     logits -= columns.frequency * (token_counts // 2) + columns.presence * (token_counts > 1)
-    too_early = barred | (history.ends & (columns.may_end == 0))
+    too_early = barred | (penalties.ends & (columns.may_end == 0))
     # A grammar that can only end overrules min_tokens.
     return jnp.where(
         jnp.where(too_early.all(1, keepdims=True), barred, too_early), -jnp.inf, logits
@@ -240,24 +240,24 @@ def _penalize(
 
 
 def _draw(
-    logits: Float32[Array, "rows vocab"], settings: SamplingMetadata
+    logits: Float32[Array, "rows vocab"], metadata: SamplingMetadata
 ) -> Int32[Array, " rows"]:
     """Temperature, then min-p, top-k and top-p, each on what the one before has left."""
-    temperature = jnp.maximum(settings.temperature, _GREEDY_BELOW)[:, None]
+    temperature = jnp.maximum(metadata.temperature, _GREEDY_BELOW)[:, None]
     gaps = jnp.abs(logits.max(1, keepdims=True) - logits) / temperature
-    gaps = jnp.where(jnp.exp(-gaps) >= settings.min_p[:, None], gaps, jnp.inf)
-    gaps = _keep_nearest(gaps, jnp.ones_like(gaps), settings.top_k, settings.top_k > 0)
+    gaps = jnp.where(jnp.exp(-gaps) >= metadata.min_p[:, None], gaps, jnp.inf)
+    gaps = _keep_nearest(gaps, jnp.ones_like(gaps), metadata.top_k, metadata.top_k > 0)
     mass = jnp.exp(-gaps)
-    gaps = _keep_nearest(gaps, mass, settings.top_p * mass.sum(1), settings.top_p < 1)
+    gaps = _keep_nearest(gaps, mass, metadata.top_p * mass.sum(1), metadata.top_p < 1)
 
     def noise(seed: UInt32[Array, " 2"], position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
     seeds = lax.bitcast_convert_type(
-        jnp.stack([settings.seed_high, settings.seed_low], 1), jnp.uint32
+        jnp.stack([metadata.seed_high, metadata.seed_low], 1), jnp.uint32
     )
-    return (jax.vmap(noise)(seeds, settings.position) - gaps).argmax(1).astype(jnp.int32)
+    return (jax.vmap(noise)(seeds, metadata.position) - gaps).argmax(1).astype(jnp.int32)
 
 
 def _keep_nearest(

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.input_batch import Batch, first_rows
-from flashjax.engine.scheduler.scheduler import ScheduledRequest
+from flashjax.engine.runner.input_batch import Batch
+from flashjax.engine.runner.request_table import Segment, first_rows
 from flashjax.model import stages
 from flashjax.model.context import Carry
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
@@ -20,49 +20,26 @@ from flashjax.trace import LayerTrace, MixTrace
 from pallas_kernels.backend import Backend
 from sharding.mesh import DeviceMesh, per_rank
 
+_TRACES = "trace", "trace_with_residual"
+
 type Watcher = Callable[[Stage, Carry, Carry, Batch], None]
 """Is shown each stage, with the carry before and after it."""
 
 
-class Recording:
-    """One request's arrays, filled in a chunk at a time."""
-
-    def __init__(self, config: ModelConfig, length: int, keeps_stream: bool) -> None:
-        self._config, self._length, self.keeps_stream = config, length, keeps_stream
-        self._layers: list[dict[str, Any]] = [{} for _ in range(config.num_hidden_layers)]
-
-    def write(
-        self, layer: int, found: dict[str, Any], chunk: ScheduledRequest, first_row: int
-    ) -> None:
-        def fill(whole: np.ndarray, rows: np.ndarray) -> None:
-            whole[chunk.start : chunk.end] = rows[first_row:][: chunk.end - chunk.start]
-
-        arrays = self._layers[layer]
-        for name, rows in found.items():
-            if name == "stream" and not self.keeps_stream:
-                continue
-            if name not in arrays:
-                arrays[name] = jax.tree.map(
-                    lambda a: np.zeros((self._length, *a.shape[1:]), a.dtype), rows
-                )
-            jax.tree.map(fill, arrays[name], rows)
-
-    def layers(self) -> list[LayerTrace]:
-        return [
-            LayerTrace(ratio=self._config.role(layer).ratio, **arrays)
-            for layer, arrays in enumerate(self._layers)
-        ]
-
-
-def watcher(chunks: Sequence[ScheduledRequest], size: int, model: Transformer) -> Watcher | None:
+def watcher(segments: Sequence[Segment], size: int, model: Transformer) -> Watcher | None:
     """For one half of a step, if any of its requests is being traced."""
-    if not any(chunk.request.recording for chunk in chunks):
+    traced = (
+        [
+            (segment, first)
+            for segment, first in zip(segments, first_rows(segments, size), strict=True)
+            if segment.request.capture in _TRACES
+        ]
+        if any(segment.request.capture for segment in segments)
+        else []
+    )
+    if not traced:
         return None
-    traced = [
-        (chunk.request.recording, chunk, first)
-        for chunk, first in zip(chunks, first_rows(chunks, size), strict=True)
-        if chunk.request.recording
-    ]
+    keeps_residual = any(s.request.capture == "trace_with_residual" for s, _ in traced)
     config, mesh, after_moe = model.config, model.execution.mesh, False
     static = {"backend": model.execution.backend, "mesh": mesh}
 
@@ -82,13 +59,42 @@ def watcher(chunks: Sequence[ScheduledRequest], size: int, model: Transformer) -
             found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(
                 mesh, modules[0], before
             )
-            if after_moe and any(recording.keeps_stream for recording, _, _ in traced):
+            if after_moe and keeps_residual:
                 found["stream"] = mesh.fetch(after.residual).astype(np.float32)
         after_moe, found = run is stages.feed_forward, mesh.fetch(found)
-        for recording, chunk, first in traced if found else ():
-            recording.write(layer, found, chunk, first)
+        for segment, first in traced:
+            _write(segment, first, layer, found)
 
     return watch
+
+
+def finished_traces(
+    segments: Sequence[Segment], config: ModelConfig
+) -> dict[int, list[LayerTrace]]:
+    return {
+        request.id: [
+            LayerTrace(ratio=config.role(layer).ratio, **request.trace[layer])
+            for layer in range(config.num_hidden_layers)
+        ]
+        for request, _, end in segments
+        if request.trace and end == len(request.token_ids)
+    }
+
+
+def _write(segment: Segment, first_row: int, layer: int, found: dict[str, Any]) -> None:
+    """A request's arrays are filled in a segment at a time."""
+    request, start, end = segment
+
+    def fill(array: np.ndarray, rows: np.ndarray) -> None:
+        array[start:end] = rows[first_row:][: end - start]
+
+    arrays, length = request.trace.setdefault(layer, {}), len(request.token_ids)
+    for name, rows in found.items():
+        if name == "stream" and request.capture != "trace_with_residual":
+            continue
+        if name not in arrays:
+            arrays[name] = jax.tree.map(lambda a: np.zeros((length, *a.shape[1:]), a.dtype), rows)
+        jax.tree.map(fill, arrays[name], rows)
 
 
 @per_rank()

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from flashjax.engine.runner.input_batch import first_rows
 from flashjax.engine.runner.padding import bucket_for, buckets
-from flashjax.engine.scheduler.scheduler import ScheduledRequest
-from flashjax.inputs.images import Grid, Span
+from flashjax.engine.runner.request_table import Segment, first_rows
+from flashjax.inputs.images import Grid, Span, spans_in
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.model.vision import Patches, Tower, aligned_span, span_vectors
@@ -33,28 +32,27 @@ class ImageEncoder:
         config = self._config
         most = config.max_image_tokens * config.downsample_ratio**2
         least = min(config.min_pixels // config.patch_size**2, most)
-        self.sizes = [size for size in buckets(most) if size >= least]
+        self.buckets = [size for size in buckets(most) if size >= least]
         self._mesh = model.execution.mesh
-        # By rank and slot: a span that a chunk ended in, with its vectors and their first row.
-        self._open: dict[tuple[int, int], tuple[Span, Array, int]] = {}
 
-    def merge_image_embeddings(self, carry: Carry, chunks: Sequence[ScheduledRequest]) -> Carry:
-        firsts = first_rows(chunks, len(carry.residual) // self._mesh.data)
-        wanted: dict[Span, list[tuple[ScheduledRequest, int]]] = {}
+    def merge_image_embeddings(self, carry: Carry, segments: Sequence[Segment]) -> Carry:
+        firsts = first_rows(segments, len(carry.residual) // self._mesh.data)
+        wanted: dict[Span, list[tuple[Segment, int]]] = {}
         kept = []
-        for chunk, first in zip(chunks, firsts, strict=True):
-            request, start, end = chunk
-            if earlier := self._open.pop((request.rank, request.slot), None):
-                kept.append(earlier)
-            for span in request.spans_in(start, end):
-                wanted.setdefault(span, []).append((chunk, first))
+        for segment, first in zip(segments, firsts, strict=True):
+            request, start, end = segment
+            if request.open_image:  # Its last step ended inside this image.
+                kept.append(request.open_image)
+                request.open_image = None
+            for span in spans_in(request.images, start, end):
+                wanted.setdefault(span, []).append((segment, first))
         for span, vectors, offset in self._vectors(list(wanted), kept):
             source = np.full(len(carry.residual), -1, np.int32)
             for (request, start, end), first in wanted[span]:
                 positions = np.arange(max(span.start, start), min(span.end, end))
                 source[first + positions - start] = offset + positions - span.start
                 if span.end > end:
-                    self._open[request.rank, request.slot] = span, vectors, offset
+                    request.open_image = span, vectors, offset
             carry = carry._replace(
                 residual=_merge_embeddings(self._mesh, carry.residual, Replicated(vectors), source)
             )
@@ -75,13 +73,15 @@ class ImageEncoder:
     @functools.partial(jax.profiler.annotate_function, name="vision")
     def encode(self, *spans: Span) -> Float[Array, "devices*max_image_tokens hidden"]:
         """An image on each device."""
-        size = bucket_for(max(s.grid.patch_rows * s.grid.patch_columns for s in spans), self.sizes)
+        size = bucket_for(
+            max(s.grid.patch_rows * s.grid.patch_columns for s in spans), self.buckets
+        )
         return self._run([(self.patches(span, size), self.layout(span.grid)) for span in spans])
 
     def warm_up(self, carries: Sequence[Carry]) -> None:
         """The tower is only compiled. On a CPU, one large image takes minutes."""
         mesh, execution = self._mesh, self._model.execution
-        lowered = [each for size in self.sizes for each in self._lowered(size)]
+        lowered = [each for size in self.buckets for each in self._lowered(size)]
         with progress("Compiling the vision tower", len(lowered)) as advance:
             compile_at_once(lowered, advance)
         shape = mesh.size * self._config.max_image_tokens, self._model.config.hidden_size
@@ -122,7 +122,7 @@ class ImageEncoder:
         numbers[: grid.patch_rows, : grid.patch_columns] = np.arange(count).reshape(grid[:2])
         cells = numbers.reshape(grid.rows, ratio, grid.columns, ratio).swapaxes(1, 2)
         values = span.patches(), np.argwhere(numbers >= 0), cells.reshape(-1, ratio**2)
-        patches = self.blank(size or bucket_for(count, self.sizes))
+        patches = self.blank(size or bucket_for(count, self.buckets))
         for array, value in zip(patches, values, strict=True):
             np.copyto(np.asarray(array)[: len(value)], value, casting="unsafe")
         return patches

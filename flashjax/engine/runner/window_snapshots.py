@@ -24,7 +24,7 @@ class Snapshots:
             slot = for_one_rank([item.slot], item.rank, mesh.data)
             table = _set_row(mesh, cache.page_table, slot, Replicated(row))
             return cache._replace(page_table=table)
-        copy = for_one_rank(item[:3], item.rank, mesh.data)
+        copy = for_one_rank([item.slot, item.boundary, item.entry], item.rank, mesh.data)
         if not item.saves:
             return cache._replace(windows=_restore(mesh, cache.windows, self._windows, copy))
         self._windows = _save(mesh, self._windows, cache.windows, copy)
@@ -38,19 +38,19 @@ def _set_row(table: Int32[Array, "ranks slots pages"], slot: Array, row: Replica
 
 @per_rank(donate_argnums=0)
 def _save(snapshots: Any, rings: Any, copy: Int32[Array, " 3"]) -> Any:
-    slot, border, entry = copy
+    slot, boundary, entry = copy
 
     def save(saved: Array, ring: Array) -> Array:
-        return saved.at[0, entry].set(ring[0, slot][rows_before(ring, border, saved.shape[2])])
+        return saved.at[0, entry].set(ring[0, slot][rows_before(ring, boundary, saved.shape[2])])
 
     return jax.tree.map(save, snapshots, rings)
 
 
 @per_rank(donate_argnums=0)
 def _restore(rings: Any, snapshots: Any, copy: Int32[Array, " 3"]) -> Any:
-    slot, border, entry = copy
+    slot, boundary, entry = copy
 
     def restore(ring: Array, saved: Array) -> Array:
-        return ring.at[0, slot, rows_before(ring, border, saved.shape[2])].set(saved[0, entry])
+        return ring.at[0, slot, rows_before(ring, boundary, saved.shape[2])].set(saved[0, entry])
 
     return jax.tree.map(restore, rings, snapshots)

@@ -1,73 +1,109 @@
-"""Data-parallel attention: a scheduler for each rank, which the engine sees as one."""
+"""A scheduler for each data-parallel rank, which the engine sees as one."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from flashjax.engine.request import Request
-from flashjax.engine.scheduler.scheduler import ScheduledRequest, Scheduler
-from flashjax.engine.step import CacheOp
+from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
+from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.engine.scheduler.spec_decode import DraftPlanner
+from flashjax.engine.step import GrammarMasks, RequestOutput, RunnerOutput, SchedulerOutput
+from flashjax.planning.limits import SchedulerConfig
 
 _LEAD, _TOKENS_WORTH_A_REQUEST = 4, 1024
 
 
-class PageCount(NamedTuple):
-    capacity: int
-    available: int
-
-
 class DataParallelScheduler:
-    def __init__(self, schedulers: Sequence[Scheduler]) -> None:
-        self.schedulers, self.limits = schedulers, schedulers[0].limits
+    """Owns the unfinished requests, and routes each to a rank. It serves a single rank too.
+
+    The engine calls it under its lock. `annotate` names a phase in a profile.
+    """
+
+    def __init__(
+        self,
+        limits: SchedulerConfig,
+        kv_caches: Sequence[KVCacheManager],
+        draft_planner: DraftPlanner,
+        annotate: Callable[[str], Any] = contextlib.nullcontext,
+    ) -> None:
+        self.limits, self.draft_planner, self._annotate = limits, draft_planner, annotate
+        self.ranks = [Scheduler(limits, kv_cache) for kv_cache in kv_caches]
+        self.requests: dict[int, Request] = {}
 
     def add(self, request: Request) -> None:
-        """To the rank that holds the most of its prefix, else to the least loaded.
+        request.rank = self._choose_rank(request) if len(self.ranks) > 1 else 0
+        self.requests[request.id] = request
+        self.ranks[request.rank].add(request)
+
+    def schedule(self) -> SchedulerOutput:
+        with self._annotate("schedule"):
+            self.draft_planner.plan([request for rank in self.ranks for request in rank.running])
+            plan = _concatenate(rank.schedule() for rank in self.ranks)
+            self.draft_planner.start_timing(plan.scheduled, self.requests)
+            return plan
+
+    def grammar_masks(self, plan: SchedulerOutput) -> GrammarMasks:
+        return {
+            each.id: list(grammar.masks(each.draft_token_ids))
+            for each in plan.scheduled
+            if each.samples and (grammar := self.requests[each.id].grammar)
+        }
+
+    def update(self, plan: SchedulerOutput, output: RunnerOutput) -> list[RequestOutput]:
+        self.draft_planner.stop_timing()
+        with self._annotate("record"):
+            pairs = ((self.requests[each.id], each) for each in plan.scheduled)
+            return [self.ranks[r.rank].update(r, scheduled, output) for r, scheduled in pairs]
+
+    def abort(self, ids: Iterable[int]) -> list[RequestOutput]:
+        outputs = []
+        for request in map(self.requests.get, ids):
+            if request and not request.finish_reason:
+                self.ranks[request.rank].finish(request, "abort")
+                facts = request.id, request.rank, request.num_cached_tokens
+                outputs.append(RequestOutput(*facts, finish_reason="abort"))
+        return outputs
+
+    def stop(self, reply_lengths: Mapping[int, int]) -> None:
+        """End replies at their stop strings, so that the prefix cache keeps windows from there."""
+        for key, length in reply_lengths.items():
+            request = self.requests[key]
+            del request.token_ids[request.prompt_length + length :]
+            last = len(request.token_ids) - 1
+            request.num_computed_tokens = min(request.num_computed_tokens, last)
+            self.ranks[request.rank].finish(request, "stop")
+
+    def free_finished(self) -> None:
+        for rank in self.ranks:
+            for request in rank.free_finished():
+                del self.requests[request.id]
+
+    def take_cache_ops(self) -> SchedulerOutput:
+        return _concatenate(rank.take_cache_ops() for rank in self.ranks)
+
+    def restart(self) -> None:
+        for rank in self.ranks:
+            rank.restart()
+
+    def _choose_rank(self, request: Request) -> int:
+        """The rank that holds the most of its prefix, else the least loaded.
 
         A rank that is full, or much busier than another, loses its claim. Otherwise one system
         prompt would leave the other ranks idle.
         """
-        loads = [len(each.running) + len(each.waiting) for each in self.schedulers]
+        loads = [len(rank.running) + len(rank.waiting) for rank in self.ranks]
 
         def cost(rank: int) -> tuple[int, int]:
-            scheduler, load = self.schedulers[rank], loads[rank]
-            cached = len(scheduler.kv_cache.cached_pages(request)) * self.limits.block_size
+            kv_cache, load = self.ranks[rank].kv_cache, loads[rank]
+            cached = kv_cache.num_cached_tokens(request)
             allowed_lead = _LEAD + cached // _TOKENS_WORTH_A_REQUEST
-            claims = load < scheduler.slots.capacity and load <= min(loads) + allowed_lead
+            claims = load < kv_cache.slots.capacity and load <= min(loads) + allowed_lead
             return -cached if claims else 0, load
 
-        request.rank = min(range(len(self.schedulers)), key=cost)
-        self.schedulers[request.rank].add(request)
+        return min(range(len(self.ranks)), key=cost)
 
-    def schedule(self) -> list[ScheduledRequest]:
-        return [chunk for scheduler in self.schedulers for chunk in scheduler.schedule()]
 
-    def drain(self) -> list[CacheOp]:
-        ranked = enumerate(self.schedulers)
-        return [work._replace(rank=rank) for rank, each in ranked for work in each.drain()]
-
-    def record(self, request: Request) -> None:
-        self.schedulers[request.rank].record(request)
-
-    def retire(self) -> None:
-        for scheduler in self.schedulers:
-            scheduler.retire()
-
-    def restart(self) -> None:
-        for scheduler in self.schedulers:
-            scheduler.restart()
-
-    @property
-    def running(self) -> list[Request]:
-        return [request for scheduler in self.schedulers for request in scheduler.running]
-
-    @property
-    def waiting(self) -> list[Request]:
-        return [request for scheduler in self.schedulers for request in scheduler.waiting]
-
-    @property
-    def preemptions(self) -> int:
-        return sum(scheduler.preemptions for scheduler in self.schedulers)
-
-    @property
-    def pages(self) -> PageCount:
-        pools = [scheduler.pages for scheduler in self.schedulers]
-        return PageCount(sum(p.capacity for p in pools), sum(p.available for p in pools))
+def _concatenate(plans: Iterable[SchedulerOutput]) -> SchedulerOutput:
+    fields = zip(*plans, strict=True)
+    return SchedulerOutput(*([item for part in parts for item in part] for parts in fields))

@@ -1,161 +1,218 @@
-"""A request's stay in the cache: the prefix that it starts from, and what it leaves for others.
+"""Each request's pages and slot in the KV cache, and prefix caching.
 
-A hit needs pages and windows. Windows are large, so they are kept only at the borders from which a
-later request is likely to go on: the last one before a prompt's final token (a thinking chat is
-rendered anew from there), the last one of a reply, and where a request left a cached prefix that
-had none (a shared system prompt). The same state may also come from, and go to, the host.
+A hit needs pages and windows. Windows are large, so they are kept only at the page boundaries from
+which a later request is likely to go on: the last one before a prompt's final token (a thinking
+chat is rendered anew from there), the last one of a reply, and where a request left a cached prefix
+that had none (a shared system prompt). The same KV may also come from, and go to, the host.
 """
 
 import dataclasses
+import itertools
 import math
+import sys
+from concurrent.futures import Future
 
+from flashjax.cache.allocator import Allocator
 from flashjax.cache.offload.manager import Offload
 from flashjax.cache.pools import PagePool, SnapshotPool
 from flashjax.cache.replay import PrefixHit, Replay, ReplayPlan
 from flashjax.cache.serialization import HostKV
+from flashjax.engine.prefix_hash import extend_page_hashes
 from flashjax.engine.request import Request
 from flashjax.engine.step import CacheOp, CopyFromHost, CopySnapshot, CopyToHost, SetPageTable
+from flashjax.planning.limits import SchedulerConfig
+
+_OP_IDS = itertools.count()
 
 
 @dataclasses.dataclass
-class _Allocation:
-    published: int  # Pages.
-    planned: list[int]  # Borders still to be saved, ascending.
-    exact_from: int
+class Allocation:
+    """A request's place in the KV cache. Only the first two fields outlive a preemption."""
+
+    page_hashes: list[bytes]
+    is_exported: bool = False
+    slot: int = -1
+    pages: list[int] = dataclasses.field(default_factory=list)  # Its block table, in vLLM's words.
+    replay_plan: ReplayPlan = dataclasses.field(default_factory=ReplayPlan)
+    pause_at: int = sys.maxsize  # No step may run past this position.
+    caches: bool = False  # Whether later requests may reuse what it computes.
+    num_cached_pages: int = 0
+    boundaries_to_save: list[int] = dataclasses.field(default_factory=list)  # Ascending.
+    exact_from: int = 0  # Its windows are right from this position on.
 
 
 class KVCacheManager:
+    """Owns one rank's pages, slots and window snapshots, by number. Its scheduler calls it.
+
+    It touches no array, but queues cache operations for the model runner. With no snapshots,
+    prefix caching is off. `copy_futures` keeps, by operation id, who waits for each `CopyToHost`
+    that the runner has not begun.
+    """
+
     def __init__(
         self,
+        limits: SchedulerConfig,
         replay: Replay,
-        block_size: int,
-        pages: int,
-        snapshots: int,
-        offload: Offload | None = None,
+        rank: int,
+        offload: Offload | None,
+        copy_futures: dict[int, Future[HostKV]],
     ) -> None:
-        """With no snapshots, nothing is cached."""
-        self._replay, self._block_size, self._sizes = replay, block_size, (pages, snapshots)
-        self._offload = offload
-        self._pending: list[CacheOp] = []
+        self._limits, self._block_size, self._replay = limits, limits.block_size, replay
+        self._rank, self._offload, self._copy_futures = rank, offload, copy_futures
+        # No more run than the budget has a token for.
+        self.slots = Allocator(min(limits.max_num_seqs, limits.max_num_batched_tokens))
+        self._allocations: dict[int, Allocation] = {}
         self.clear()
 
     def clear(self) -> None:
-        self.pages, self._snapshots = PagePool(self._sizes[0]), SnapshotPool(self._sizes[1])
-        self._stays: dict[Request, _Allocation] = {}
-        for copy in self.drain():
-            if isinstance(copy, CopyToHost) and copy.result:
-                copy.result.cancel()
+        """Empty the prefix cache. No request may hold pages."""
+        self.pages = PagePool(self._limits.num_pages)
+        self._snapshots = SnapshotPool(self._limits.num_snapshots)
+        self._ops: list[CacheOp] = []
+        while self._copy_futures:
+            self._copy_futures.popitem()[1].cancel()
 
-    def drain(self) -> list[CacheOp]:
+    def add(self, request: Request) -> None:
+        self._allocations[request.id] = Allocation(list(request.prompt_page_hashes))
+
+    def forget(self, request: Request) -> None:
+        del self._allocations[request.id]
+
+    def allocation(self, request: Request) -> Allocation:
+        return self._allocations[request.id]
+
+    def take_cache_ops(self) -> list[CacheOp]:
         """What the device must do before the next step, in this order."""
-        pending, self._pending = self._pending, []
-        return pending
+        ops, self._ops = self._ops, []
+        return ops
 
-    def cached_pages(self, request: Request) -> list[int]:
-        return self.pages.find(self._reusable_keys(request))
+    def num_cached_tokens(self, request: Request) -> int:
+        """Of a request that has not been added, in pages on the device."""
+        hashes = self._reusable_hashes(request, list(request.prompt_page_hashes))
+        return len(self.pages.find(hashes)) * self._block_size
 
-    def admit(self, request: Request, pages: int) -> bool:
-        """Give a request that has a slot this many pages, cached where possible, and its route."""
-        block, length = self._block_size, len(request.token_ids)
-        caches = bool(self._sizes[1]) and not request.is_inspected
-        found = [] if request.runs_whole else self.cached_pages(request)
-        if not self.pages.has_room(pages - len(found), found):
-            return False
-        state = HostKV() if request.runs_whole else self._from_host(request, len(found))
-        if state is None:
-            return False
-        taken = self.pages.take(pages - len(found), found)
+    def admit(self, request: Request) -> ReplayPlan | None:
+        """Give a request a slot and pages, cached where possible. None means not yet.
+
+        It gets pages for its whole prompt at once, so that no prefill stalls half-way.
+        """
+        if not self.slots.available:
+            return None
+        own, block, length = self.allocation(request), self._block_size, len(request.token_ids)
+        reuses = not request.skip_prefix_cache
+        hashes = self._reusable_hashes(request, own.page_hashes)
+        found = self.pages.find(hashes) if reuses else []
+        if not self.pages.has_room(new := math.ceil(length / block) - len(found), found):
+            return None
+        if (kv := self._from_host(request, hashes, len(found)) if reuses else HostKV()) is None:
+            return None
+        taken = self.pages.take(new, found)
         assert taken is not None  # Room was checked first, so that no disk is read in vain.
-        request.pages = taken
-        hit = self._resume(request, len(found), state)
-        if self._offload and not request.incoming:
-            key = request.page_hashes[hit.windows_end // block - 1] if hit.windows_end else None
-            self._offload.claim(request, state, key)
-            if key and state.window:
-                self._snapshot(request, hit.windows_end, hit.decoder_start)
-        borders = {hit.pages_end // block * block, (length - 1) // block * block} if caches else ()
-        planned = sorted(border for border in borders if border > hit.windows_end)
-        exact_from = min(planned, default=length)
-        route = ReplayPlan() if request.runs_whole else self._replay.route(length, exact_from, hit)
-        request.begin(route)
-        if caches:
-            self._stays[request] = _Allocation(len(found), planned, exact_from)
-            self.record(request)
-        return True
+        own.pages, (own.slot,) = taken, self.slots.take(1)
+        hit = self._resume(own, hashes, len(found), kv, length)
+        if self._offload and not request.kv_import:
+            key = hashes[hit.windows_end // block - 1] if hit.windows_end else None
+            self._offload.claim(request, kv, key)
+            if key and kv.window:
+                self._snapshot(own, hit.windows_end, hit.decoder_start)
+        own.caches = bool(self._limits.num_snapshots) and not request.capture
+        ends = {hit.pages_end // block * block, (length - 1) // block * block} if own.caches else ()
+        own.boundaries_to_save = sorted(end for end in ends if end > hit.windows_end)
+        own.num_cached_pages, own.exact_from = len(found), min(own.boundaries_to_save or [length])
+        if reuses:
+            own.replay_plan = self._replay.plan(length, own.exact_from, hit)
+        return own.replay_plan
 
-    def record(self, request: Request) -> None:
-        """After a step: publish the pages that it filled, and save the borders that it reached."""
-        if request.outgoing and request.computed >= (end := request.prompt_length - 1):
-            pages = request.pages[: math.ceil(end / self._block_size)]
-            start = request.route.decoder_start
-            self._pending.append(CopyToHost(request.slot, pages, end, start, request.outgoing))
-            request.outgoing = None
-        if (stay := self._stays.get(request)) is None:
+    def extend(self, request: Request, num_tokens: int) -> bool:
+        """Give a running request the pages for this many tokens, if there are enough."""
+        pages = self.allocation(request).pages
+        if (needed := math.ceil(num_tokens / self._block_size) - len(pages)) <= 0:
+            return True
+        pages += (new := self.pages.take(needed)) or ()
+        return new is not None
+
+    def cache_computed(self, request: Request) -> None:
+        """Cache the pages that a request has filled, and save the windows that it has reached."""
+        own, computed = self.allocation(request), request.num_computed_tokens
+        end, block = request.prompt_length - 1, self._block_size
+        if request.kv_export and not own.is_exported and computed >= end:
+            pages, own.is_exported = own.pages[: math.ceil(end / block)], True
+            self._copy_to_host(own, pages, end, own.replay_plan.decoder_start, request.kv_export)
+        if not own.caches:
             return
-        filled = request.computed // self._block_size
-        for key in request.keys_of_pages(stay.published, filled, self._block_size):
-            self.pages.cache_page(request.pages[stay.published], key)
-            stay.published += 1
-        while stay.planned and stay.planned[0] <= request.computed:
-            self._save(request, stay.planned.pop(0))
-        # A ring keeps a border's window for one page more.
-        request.pause_at = stay.planned[0] + self._block_size if stay.planned else None
+        hashes = extend_page_hashes(own.page_hashes, request, filled := computed // block, block)
+        for index in range(own.num_cached_pages, filled):
+            self.pages.cache_page(own.pages[index], hashes[index])
+            own.num_cached_pages += 1
+        boundaries = own.boundaries_to_save
+        while boundaries and boundaries[0] <= computed:
+            self._save(own, boundaries.pop(0))
+        # A ring keeps a boundary's window for one page more.
+        own.pause_at = boundaries[0] + block if boundaries else sys.maxsize
 
     def release(self, request: Request) -> None:
-        border = request.computed // self._block_size * self._block_size
-        if (stay := self._stays.pop(request, None)) and border >= stay.exact_from:
-            self._save(request, border)
-        elif stay and border:
-            self._to_host(request, border, with_window=False)
-        self.pages.release(request.pages)
+        """Take back a running request's slot and pages. Its cached pages stay until evicted."""
+        own = self.allocation(request)
+        boundary = request.num_computed_tokens // self._block_size * self._block_size
+        if own.caches and boundary >= own.exact_from:
+            self._save(own, boundary)
+        elif own.caches and boundary:
+            self._offload_prefix(own, boundary, with_window=False)
+        self.pages.release(own.pages)
+        self.slots.release([own.slot])
+        self._allocations[request.id] = Allocation(own.page_hashes, own.is_exported)
 
-    def _reusable_keys(self, request: Request) -> list[bytes]:
+    def _reusable_hashes(self, request: Request, known: list[bytes]) -> list[bytes]:
         """Never the final token's page, which has to run for its logits."""
-        last = (len(request.token_ids) - 1) // self._block_size if self._sizes[1] else 0
-        return request.keys_of_pages(0, last, self._block_size)
+        block = self._block_size
+        count = (len(request.token_ids) - 1) // block if self._limits.num_snapshots else 0
+        return extend_page_hashes(known, request, count, block)[:count]
 
-    def _from_host(self, request: Request, held: int) -> HostKV | None:
+    def _from_host(self, request: Request, hashes: list[bytes], held: int) -> HostKV | None:
         """What follows the pages that the device holds, or None while a disk is being read."""
-        if request.incoming:
-            pages, window = request.incoming.state
+        if request.kv_import:
+            pages, window = request.kv_import.kv
             return HostKV(pages[held:], window)
         if self._offload:
-            return self._offload.find(request, self._reusable_keys(request), held, self._snapshots)
+            return self._offload.find(request, hashes, held, self._snapshots)
         return HostKV()
 
-    def _resume(self, request: Request, held: int, state: HostKV) -> PrefixHit:
-        filled = request.pages[: held + len(state.pages)]
+    def _resume(
+        self, own: Allocation, hashes: list[bytes], held: int, kv: HostKV, length: int
+    ) -> PrefixHit:
+        filled, place = own.pages[: held + len(kv.pages)], (self._rank, own.slot)
         if filled:
-            self._pending.append(SetPageTable(request.slot, filled))
-        if state.pages or state.window:
-            self._pending.append(CopyFromHost(request.slot, filled[held:], state))
-        pages_end = min(len(filled) * self._block_size, len(request.token_ids) - 1)
-        if state.window:
-            return PrefixHit(pages_end, state.window.end, state.window.decoder_start)
-        keys = self._reusable_keys(request)[: len(filled)]
-        for count in range(len(keys), 0, -1):
-            if (key := keys[count - 1]) in self._snapshots:
-                snapshot, border = self._snapshots.use(key), count * self._block_size
-                self._pending.append(
-                    CopySnapshot(request.slot, border, snapshot.entry, saves=False)
-                )
-                return PrefixHit(pages_end, border, snapshot.decoder_start)
+            self._ops.append(SetPageTable(*place, filled))
+        if kv.pages or kv.window:
+            self._ops.append(CopyFromHost(*place, filled[held:], kv))
+        pages_end = min(len(filled) * self._block_size, length - 1)
+        if kv.window:
+            return PrefixHit(pages_end, kv.window.end, kv.window.decoder_start)
+        for count in range(min(len(hashes), len(filled)), 0, -1):
+            if (key := hashes[count - 1]) in self._snapshots:
+                snapshot, boundary = self._snapshots.use(key), count * self._block_size
+                self._ops.append(CopySnapshot(*place, boundary, snapshot.entry, saves=False))
+                return PrefixHit(pages_end, boundary, snapshot.decoder_start)
         return PrefixHit(pages_end)
 
-    def _save(self, request: Request, border: int) -> None:
-        self._snapshot(request, border, min(request.route.decoder_start, border))
-        self._to_host(request, border, with_window=True)
+    def _save(self, own: Allocation, boundary: int) -> None:
+        self._snapshot(own, boundary, min(own.replay_plan.decoder_start, boundary))
+        self._offload_prefix(own, boundary, with_window=True)
 
-    def _snapshot(self, request: Request, border: int, decoder_start: int) -> None:
-        if (key := request.page_hashes[border // self._block_size - 1]) not in self._snapshots:
-            snapshot = self._snapshots.add(key, decoder_start)
-            self._pending.append(CopySnapshot(request.slot, border, snapshot.entry, saves=True))
+    def _snapshot(self, own: Allocation, boundary: int, decoder_start: int) -> None:
+        if (key := own.page_hashes[boundary // self._block_size - 1]) not in self._snapshots:
+            entry = self._snapshots.add(key, decoder_start).entry
+            self._ops.append(CopySnapshot(self._rank, own.slot, boundary, entry, saves=True))
 
-    def _to_host(self, request: Request, border: int, with_window: bool) -> None:
-        count = border // self._block_size
-        if self._offload and (
-            wanted := self._offload.keep(request.page_hashes[:count], with_window)
-        ):
-            pages = [request.pages[place] for place in wanted.pages]
-            end, start = border if wanted.window else None, min(request.route.decoder_start, border)
-            self._pending.append(CopyToHost(request.slot, pages, end, start, wanted.result))
+    def _offload_prefix(self, own: Allocation, boundary: int, with_window: bool) -> None:
+        count = boundary // self._block_size
+        if self._offload and (wanted := self._offload.keep(own.page_hashes[:count], with_window)):
+            pages = [own.pages[index] for index in wanted.pages]
+            end, start = boundary if wanted.window else None, own.replay_plan.decoder_start
+            self._copy_to_host(own, pages, end, min(start, boundary), wanted.result)
+
+    def _copy_to_host(
+        self, own: Allocation, pages: list[int], end: int | None, start: int, result: Future[HostKV]
+    ) -> None:
+        self._copy_futures[op_id := next(_OP_IDS)] = result
+        self._ops.append(CopyToHost(self._rank, own.slot, pages, end, start, op_id))

@@ -1,17 +1,16 @@
 """Which drafts each request verifies in the next step. This changes speed, never the answer."""
 
 import bisect
-import contextlib
 import itertools
 import operator
 import statistics
 import time
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from flashjax.engine.request import DraftTokens, Request
-from flashjax.engine.scheduler.scheduler import ScheduledRequest
+from flashjax.engine.request import Request
+from flashjax.engine.step import DraftTokens, ScheduledRequest
 from flashjax.planning.limits import SchedulerConfig
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 4, 2
@@ -33,7 +32,7 @@ def propose_ngram(request: Request, count: int) -> DraftTokens:
         if found >= 0:
             # A match near the end means a short loop, which is taken to go on.
             following = itertools.cycle(tokens[found // width + length :][:count])
-            chance = (request.accepted + 1) / (request.drafted + 2)
+            chance = (request.num_accepted_tokens + 1) / (request.num_draft_tokens + 2)
             return DraftTokens(list(itertools.islice(following, count)), [chance**0.5] * count)
     return DraftTokens()
 
@@ -75,6 +74,8 @@ class StepTimes:
 
 
 class DraftPlanner:
+    """Chooses, over all the ranks, the drafts to verify. The scheduler calls it in each step."""
+
     def __init__(
         self,
         limits: SchedulerConfig,
@@ -84,10 +85,11 @@ class DraftPlanner:
         """Without a `drafter`, drafts come from the last step. Without `times`, all are kept."""
         self.count, self._max_model_len = limits.num_drafts, limits.max_model_len
         self.drafter, self.times = drafter, times
+        self._timed_rows, self._started = 0, 0.0
 
     def plan(self, running: Sequence[Request]) -> None:
         """Leave each request with the drafts that it should verify."""
-        decoding = [r for r in running if r.uncomputed == 1 and r.generated and not r.finish_reason]
+        decoding = [r for r in running if r.num_uncomputed_tokens == 1 and r.num_output_tokens]
         for request in decoding:
             drafts = self.drafter(request, self.count) if self.drafter else request.drafts
             # Drafts may run past the reply's end: trimming them would call for new sizes of step.
@@ -96,13 +98,17 @@ class DraftPlanner:
         if self.times:
             self._keep_the_profitable(self.times, decoding, alone=len(decoding) == len(running))
 
-    @contextlib.contextmanager
-    def timing(self, chunks: Sequence[ScheduledRequest]) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        if self.times and all(chunk.request.uncomputed == 1 for chunk in chunks):
-            rows = sum(chunk.end - chunk.start for chunk in chunks)
-            self.times.record(rows, time.perf_counter() - start)
+    def start_timing(
+        self, scheduled: Sequence[ScheduledRequest], requests: Mapping[int, Request]
+    ) -> None:
+        """Only steps that do nothing but decode are timed."""
+        decodes = self.times and all(requests[s.id].num_uncomputed_tokens == 1 for s in scheduled)
+        self._timed_rows = sum(s.end - s.start for s in scheduled) if decodes else 0
+        self._started = time.perf_counter()
+
+    def stop_timing(self) -> None:
+        if self.times and self._timed_rows:
+            self.times.record(self._timed_rows, time.perf_counter() - self._started)
 
     def _keep_the_profitable(self, times: StepTimes, requests: list[Request], alone: bool) -> None:
         """Verify the likeliest drafts, as many as give the most expected tokens a second."""

@@ -1,0 +1,74 @@
+"""Running requests by stepping the engine on the caller's thread, as `LLM` and the commands do."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from flashjax.completion import Completion
+from flashjax.engine.core import Engine
+from flashjax.engine.output_processor import RequestState
+from flashjax.engine.request import Request
+from flashjax.utils.log import progress
+
+if TYPE_CHECKING:
+    from flashjax.inputs.chat import ChatPrompt
+
+
+class Piece(NamedTuple):
+    """What a step added to a reply."""
+
+    reasoning: str
+    text: str
+    completion: Completion | None = None  # In the last piece only.
+
+
+@contextlib.contextmanager
+def running(engine: Engine, requests: Sequence[Request]) -> Iterator[list[RequestState]]:
+    """However the block ends, Ctrl-C included, the requests leave the engine."""
+    try:
+        yield engine.add_requests(requests)
+    finally:
+        engine.abort(request.id for request in requests)
+
+
+def run_requests(engine: Engine, requests: Sequence[Request]) -> list[RequestState]:
+    with running(engine, requests) as states, progress("Generating", len(states)) as advance:
+        uncounted = {state.id for state in states}
+        for state in states:
+            while not state.finish_reason:
+                ended = {output.id for output in engine.step() if output.finish_reason}
+                advance(len(ended & uncounted))
+                uncounted -= ended
+        advance(len(uncounted))  # Those that ended in another thread's steps.
+    return states
+
+
+def stream_text(engine: Engine, request: Request) -> Generator[Piece]:
+    """Closing the generator aborts the request."""
+    with running(engine, [request]) as (state,):
+        while not (delta := state.take_delta()) or not delta.finish_reason:
+            if delta and delta.text:
+                yield Piece("", delta.text)
+            engine.step()
+    yield Piece("", delta.text, state.completion())
+
+
+def stream_chat(engine: Engine, request: Request, prompt: "ChatPrompt") -> Generator[Piece]:
+    """As `stream_text`, with the reasoning and the tool calls parsed out."""
+    from flashjax.inputs.reply_parser import ReplyParser  # Only chats need its large library.
+
+    parser = ReplyParser(prompt)
+    with contextlib.closing(stream_text(engine, request)) as pieces:
+        for _, text, completion in pieces:
+            reasoning, answer = parser.push(text, last=completion is not None)
+            if completion is not None:
+                calls = parser.tool_calls() if completion.finish_reason == "stop" else []
+                completion = dataclasses.replace(
+                    completion,
+                    text=parser.answer,
+                    reasoning=parser.reasoning,
+                    tool_calls=calls,
+                    finish_reason="tool_calls" if calls else completion.finish_reason,
+                )
+            yield Piece(reasoning, answer, completion)

@@ -1,0 +1,119 @@
+"""From the scheduler's outputs to text: detokenization, stop strings and completions."""
+
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from flashjax.completion import Completion, FinishReason, Logprobs
+from flashjax.engine.request import Request
+from flashjax.engine.step import RequestOutput
+from flashjax.inputs.detokenizer import IncrementalDetokenizer
+from flashjax.trace import LayerTrace
+
+
+class OutputDelta(NamedTuple):
+    """What a request has gained since it was last read."""
+
+    text: str
+    tokens: range  # Indices into the reply.
+    finish_reason: FinishReason | None
+
+
+class RequestState:
+    """A request's outputs so far, merged into one.
+
+    The thread that steps extends it, and one reader on any thread takes deltas from it. There is no
+    queue between them, so a slow client costs no memory and holds nobody up.
+    """
+
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.id, self.params, self._end_tokens = request.id, request.params, request.end_tokens
+        self.prompt_token_ids, self.prompt_length = request.prompt_token_ids, request.prompt_length
+        self.detokenizer = IncrementalDetokenizer(tokenizer, request.params.stop)
+        self.token_ids: list[int] = []  # Of the reply.
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Any] = []  # From the second token on; or captured logits.
+        self.trace: list[LayerTrace] | None = None
+        self.finish_reason: FinishReason | None = None  # Once it is set, all else is final.
+        self.error: Exception | None = None
+        self.num_cached_tokens = self.num_draft_tokens = self.num_accepted_tokens = 0
+        self.num_read_tokens = self._num_read_characters = 0
+        self.is_read_to_end = False
+
+    def merge(self, output: RequestOutput) -> RequestOutput:
+        """Returns the output, cut at a stop string if it completes one."""
+        self.num_cached_tokens = output.num_cached_tokens or 0
+        self.prompt_logprobs += output.prompt_logprobs
+        for index, token in enumerate(output.token_ids):
+            self.logprobs += output.logprobs[index : index + 1]
+            self.token_ids.append(token)
+            if token not in self._end_tokens and self.detokenizer.push(token, self._may_stop):
+                output = output._replace(
+                    token_ids=output.token_ids[: index + 1],
+                    logprobs=output.logprobs[: index + 1],
+                    num_accepted_tokens=min(output.num_accepted_tokens, index + 1),
+                    finish_reason="stop",
+                    error=None,
+                )
+                break
+        stopped = output.finish_reason and self.detokenizer.end(self._may_stop)
+        if stopped and output.finish_reason == "length":
+            output = output._replace(finish_reason="stop")
+        self.num_draft_tokens += output.num_draft_tokens
+        self.num_accepted_tokens += output.num_accepted_tokens
+        self.trace, self.error = output.trace, output.error
+        self.finish_reason = output.finish_reason
+        return output
+
+    def take_delta(self) -> OutputDelta | None:
+        reason = self.finish_reason
+        text = self.detokenizer.text if reason else self.detokenizer.stable_text
+        tokens = range(self.num_read_tokens, len(self.token_ids))
+        if self.is_read_to_end or not (reason or tokens):
+            return None
+        delta = OutputDelta(text[self._num_read_characters :], tokens, reason)
+        self._num_read_characters += len(delta.text)
+        self.num_read_tokens, self.is_read_to_end = tokens.stop, bool(reason)
+        return delta
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        scores_prompt = self.params.prompt_logprobs is not None
+        return Completion(
+            text=self.detokenizer.text,
+            token_ids=self.token_ids,
+            finish_reason=self.finish_reason,
+            prompt_tokens=self.prompt_length,
+            logprobs=None if self.params.logprobs is None else self.logprobs,
+            prompt_logprobs=[None, *self.prompt_logprobs] if scores_prompt else None,
+            cached_tokens=self.num_cached_tokens,
+            drafted_tokens=self.num_draft_tokens,
+            accepted_tokens=self.num_accepted_tokens,
+        )
+
+    @property
+    def _may_stop(self) -> bool:
+        return len(self.token_ids) > self.params.min_tokens
+
+
+class OutputProcessor:
+    """Routes each step's outputs to the states of the unfinished requests."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._states: dict[int, RequestState] = {}
+
+    def add(self, request: Request) -> RequestState:
+        state = self._states[request.id] = RequestState(request, self._tokenizer)
+        return state
+
+    def process(self, outputs: list[RequestOutput]) -> tuple[list[RequestOutput], dict[int, int]]:
+        """The outputs as merged, and by id the length of each reply that met a stop string."""
+        merged, stopped = [self._states[output.id].merge(output) for output in outputs], {}
+        for output in merged:
+            if (
+                output.finish_reason
+                and (state := self._states.pop(output.id)).detokenizer.stopped_by
+            ):
+                stopped[output.id] = len(state.token_ids)
+        return merged, stopped
