@@ -114,16 +114,22 @@ class Options:
     """Leave the vision tower unloaded, and refuse images."""
 
     warmup: bool = False
-    """Compile every size of step at start-up instead of on first use."""
+    """Compile every batch bucket at start-up instead of on first use."""
+
+    batch_bucket_ratio: Literal[2, 4, 8, 16] = 2
+    """Steps are padded to powers of this. A larger one compiles less, and pads more."""
+
+    fuse_layers: bool | None = None
+    """Compile the encoder and the decoder as one executable each. By default, only on a GPU."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if typing.get_origin(field.type) is Literal:
                 choices = typing.get_args(field.type)
-                holds = isinstance(value, str) and value in choices
-                require(holds, name, value, f"one of {', '.join(choices)}")
-            elif field.type is bool:
+                holds = (isinstance(value, str) or is_integer(value)) and value in choices
+                require(holds, name, value, f"one of {', '.join(map(str, choices))}")
+            elif field.type is bool or (field.type == bool | None and value is not None):
                 require(isinstance(value, bool), name, value, "True or False")
             elif field.type == int | None:
                 least = 0 if name == "num_speculative_tokens" else 1

@@ -25,7 +25,6 @@ from jax.experimental import pallas as pl
 
 from flashjax import LLM
 from flashjax.engine.runner.drafter import DSparkRunner
-from flashjax.engine.runner.padding import buckets
 from flashjax.engine.runner.sampler import rows_of
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
@@ -56,20 +55,6 @@ def _applies(mark, item):
         item.callspec.params[name] in (wanted if isinstance(wanted, list) else [wanted])
         for name, wanted in mark.kwargs.items()
     )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def fewer_sizes():
-    """Steps of 1, 8, 64 and the most, as each size is a compile. Subprocesses have them all."""
-
-    def sizes(most):
-        *smaller, last = buckets(most)
-        return [*smaller[::3], last]
-
-    with pytest.MonkeyPatch.context() as patch:
-        for module in "model_runner", "logits", "drafter":
-            patch.setattr(f"flashjax.engine.runner.{module}.buckets", sizes)
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -186,8 +171,8 @@ def drafts_seen(monkeypatch):
     """DSpark's output for each request of each step: (request, tokens known, draft)."""
     seen, draft = [], DSparkRunner.__call__
 
-    def record(self, cache, requests, sampled, size=None):
-        cache, drafts = draft(self, cache, requests, sampled, size)
+    def record(self, weights, cache, requests, sampled, size=None):
+        cache, drafts = draft(self, weights, cache, requests, sampled, size)
         for index, ((request, _), rows) in enumerate(
             zip(requests, rows_of(requests, 0), strict=True)
         ):

@@ -17,6 +17,7 @@ from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import RELEASE
 from flashjax.engine.runner.executables import ForwardExecutables, StageProgram
 from flashjax.engine.runner.input_batch import BatchBuilder
+from flashjax.engine.runner.weights import ModelWeights
 from flashjax.model.transformer import EngramHost, ExecutionConfig, Transformer
 from flashjax.planning.memory import cache_layout
 from pallas_kernels.backend import Backend
@@ -61,6 +62,7 @@ class AbstractRelease:
         self.plan, self.pools = plan, cache_layout(model, plan.limits)
         self.cache = self.by_rank(self.pools.abstract())
         self.forward = ForwardExecutables(model, plan.limits.block_size, fused=True)
+        self.weights = ModelWeights.of(model)
         self._builder = BatchBuilder(RELEASE, plan.limits.block_size, host, layout.data)
 
     def by_rank(self, arrays: Any) -> Any:
@@ -77,7 +79,7 @@ class AbstractRelease:
         forward, cache = self.forward, self.cache
         batch = self.by_rank(self._builder.build([], rows, half is forward.decoder))
         with self.on_its_gpus():
-            embedding = forward._embedding, cache.page_table, batch.tokens
-            carry = self.by_rank(jax.eval_shape(forward._embed, *embedding)[1])
-            (lower,) = half.executables(cache, carry, batch)
+            embedding = self.weights.embedding, cache.page_table, batch.tokens
+            carry = self.by_rank(jax.eval_shape(forward.embed, *embedding)[1])
+            (lower,) = half.executables(self.weights, cache, carry, batch)
             return lower()

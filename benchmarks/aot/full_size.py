@@ -26,9 +26,9 @@ from flashjax.engine.runner.logits import Head
 from flashjax.engine.runner.padding import fields_by_rank
 from flashjax.engine.runner.sampler import PenaltyState, _sample, pack_metadata
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
+from flashjax.engine.runner.weights import ModelWeights
 from flashjax.inputs.images import Grid
 from flashjax.model.transformer import Transformer
-from flashjax.model.vision import Tower
 from flashjax.planning.limits import SchedulerConfig
 from sharding.parallel_config import ParallelConfig
 
@@ -63,23 +63,27 @@ def other_parts(
     """The embedding, the head and the drafter at their largest, and for one machine the ViT."""
     mesh, rows = model.execution.mesh, limits.max_num_seqs * RELEASE.dspark_block_size
     fields = by_rank(BatchBuilder(RELEASE, 64, None, mesh.data).build([], rows, True)).tokens
-    embedding = forward._embedding, cache.page_table, fields
-    yield forward._embed.lower(*embedding)
-    carry, head = by_rank(jax.eval_shape(forward._embed, *embedding)[1]), Head(model, rows)
-    yield head._project.compiled(mesh, size=rows).lower(head._weight, carry.input)
+    weights = ModelWeights.of(model)
+    embedding = weights.embedding, cache.page_table, fields
+    yield forward.embed.lower(*embedding)
+    carry, head = (
+        by_rank(jax.eval_shape(forward.embed, *embedding)[1]),
+        Head(model, limits._replace(max_num_seqs=rows, num_drafts=0)),
+    )
+    yield head.project.compiled(mesh, size=rows).lower(weights.head, carry.input)
     drafting = DSparkRunner(model, limits, fused=True)
-    blocks = drafting._blocks
-    yield blocks.run.lower(blocks.calls, blocks.weights, cache, carry, Batch(fields, {}))
+    blocks = drafting.blocks
+    yield blocks.run.lower(blocks.calls, weights.drafter, cache, carry, Batch(fields, {}))
     packed = pack_metadata([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data)
     settings = by_rank([fields_by_rank(array, mesh.data) for array in packed])
-    yield drafting._head.lower(drafting._head_weights, carry, fields, *settings)
+    yield drafting.head.lower(weights.draft_head, carry, fields, *settings)
     if mesh.size == 4:
         images = ImageEncoder(model)
         image = images.blank(images.buckets[-1]), images.layout(Grid(1, 1, 1, 1))
         stacked = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct((mesh.size, *a.shape), a.dtype), image
         )
-        yield _on_every_device(mesh, model.execution.backend).lower(Tower.of(model), *stacked)
+        yield _on_every_device(mesh, model.execution.backend).lower(weights.vision, *stacked)
 
 
 def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:

@@ -44,11 +44,11 @@ def losses(model: Transformer, row: Any, dense: Bool[Array, ""]) -> Losses:
     carry = carry._replace(
         residual=jnp.where(context.in_image[:, None, None], pasted, carry.residual)
     )
-    for run, modules, layer in model.stages():
+    for kind, modules, layer, _ in model.stages():
         lookup = None
-        if run is stages.engram:
+        if kind.takes_lookup:
             lookup = row.engram_rows[:, config.engram_layer_ids.index(layer)]
-        carry = run(modules, carry, context, lookup)
+        carry = kind.run(modules, carry, context, lookup)
 
     logits = model.head.in_float32(carry.input[row.predictors], backend)
     wanted, real = row.ids[row.predictors + 1], row.predictors >= 0
@@ -149,16 +149,16 @@ def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float3
     seen = behind >= row.chat[anchors]
     context: Any = _DraftContext(main.backend, positions, positions >= 0, positions < 0, seen)
 
-    summary = dspark.project_aux_hidden(
+    summary = dspark.project_aux_hidden.run(
         (drafter.main_proj, drafter.main_norm), carry, main, None
     ).output
     first = row.ids[anchors + 1]
     inputs = jnp.where(ahead == 0, first, config.dspark_noise_token_id).reshape(-1)
     carry = stages.embed(model.embed.weight[...], inputs, config, jnp.float32)
-    for run, modules, _ in drafter.stages():
-        if run is stages.attend:
+    for kind, modules, *_ in drafter.stages():
+        if "window" in kind.cache_parts:
             context.window = modules.window_rows(summary, main).value()[behind]
-        carry = run(modules, carry, context, None)
+        carry = kind.run(modules, carry, context, None)
 
     places = anchors + 2 + ahead
     wanted = row.ids[places]

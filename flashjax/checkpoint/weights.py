@@ -79,7 +79,7 @@ def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], cached: bo
         )
         table, width = jax.device_put(places.reshape(-1, 3, 2, 2)), experts.w1.weight.shape[1]
         moe.experts = ExpertsInFiles(
-            MappedExperts(files.array, table, width, read_ahead=not cached)
+            MappedExperts(files.array, table, width, read_ahead=not cached), experts.limit
         )
     if cached:
         with progress(

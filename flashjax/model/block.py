@@ -49,7 +49,9 @@ class Block(nnx.Module):
             yield Stage(stages.select, (self.attn, self.indexer), self.layer)
         yield Stage(stages.attend, self.attn, self.layer)
         yield Stage(stages.hyper_connection, (self.hc_attn, self.ffn_norm), self.layer)
-        yield Stage(stages.feed_forward, self.ffn, self.layer)
+        yield Stage(stages.router, self.ffn.gate, self.layer)
+        yield Stage(stages.routed_experts, self.ffn.experts, self.layer)
+        yield Stage(stages.shared_expert, self.ffn.shared_experts, self.layer)
         yield Stage(stages.hyper_connection, (self.hc_ffn, following), self.layer)
 
 
@@ -57,4 +59,6 @@ def stages_of(blocks: Sequence[Block], last: RMSNorm) -> list[Stage]:
     """They leave the stream normalised by `last` as the carry's `input`."""
     norms = [*(block.attn_norm for block in blocks), last][1:]
     pairs = enumerate(zip(blocks, norms, strict=True))
-    return [stage for index, (block, norm) in pairs for stage in block.stages(norm, index == 0)]
+    run = [stage for index, (block, norm) in pairs for stage in block.stages(norm, index == 0)]
+    end = max((i + 1 for i, stage in enumerate(run) if stage.kind is stages.compress), default=0)
+    return [stage._replace(placement="encoder") for stage in run[:end]] + run[end:]

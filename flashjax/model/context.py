@@ -22,6 +22,7 @@ class Carry(NamedTuple):
     topk_indices: Int32[Array, "tokens topk"]  # The latest selection.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
     aux_hidden: Float[Array, "tokens targets hidden"]  # What the drafter is shown of the stream.
+    routing: tuple[Array, Array] | None = None  # Top-k ids and weights, until the experts run.
 
 
 class Context(Protocol):

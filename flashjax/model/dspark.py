@@ -17,7 +17,7 @@ from flashjax.model.context import Carry
 from flashjax.model.hyper_connection import collapse
 from flashjax.model.layers import Linear, Matrix, RMSNorm
 from flashjax.model.paged_context import PagedContext
-from flashjax.model.stages import Stage
+from flashjax.model.stages import Stage, stage_kind
 from pallas_kernels.backend import Backend
 from sharding.collectives import all_gather_logits
 from sharding.mesh import ONE_DEVICE
@@ -96,6 +96,7 @@ class Drafter(nnx.Module):
         return stages_of(self.blocks, self.head.norm)
 
 
+@stage_kind("draft_context")
 def project_aux_hidden(
     modules: tuple[Linear, RMSNorm], carry: Carry, context: PagedContext, _: None
 ) -> Carry:
@@ -105,6 +106,7 @@ def project_aux_hidden(
     return carry._replace(output=norm(project(aux_hidden, context.backend)).astype(jnp.float32))
 
 
+@stage_kind("draft_window", "window")
 def write_draft_kv(attention: Attention, carry: Carry, context: PagedContext, _: None) -> Carry:
     context.write_window(attention.window_rows(carry.output.astype(carry.input.dtype), context))
     return carry

@@ -1,6 +1,7 @@
 """The mixture of experts."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from pallas_kernels.moe.types import ExpertWeights, MappedExperts
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
 from pallas_kernels.split_k import SplitKPartials
-from sharding.collectives import all_reduce, dispatch
+from sharding.collectives import dispatch
 
 
 class Router(Linear):
@@ -39,8 +40,31 @@ class Router(Linear):
         )
 
 
-class RoutedExperts(nnx.Module):
+class Experts(nnx.Module):
+    """The routed experts, wherever their weights are."""
+
+    limit: float
+    count: Any  # On this device.
+    weights: Any
+
+    @jax.named_scope("routed_experts")
+    def __call__(
+        self,
+        x: Float[Array, "tokens hidden"],
+        topk_ids: Int32[Array, "tokens top_k"],
+        topk_weights: Float32[Array, "tokens top_k"],
+        context: Context,
+    ) -> Float32[Array, "tokens hidden"]:
+        """This device's part of the sum."""
+        experts = functools.partial(
+            routed_experts, weights=self.weights, limit=self.limit, backend=context.backend
+        )
+        return dispatch(context.parallel, experts, self.count, x, topk_ids, topk_weights)
+
+
+class RoutedExperts(Experts):
     def __init__(self, config: ModelConfig) -> None:
+        self.limit = config.swiglu_limit
         count, hidden, width = (
             config.n_routed_experts,
             config.hidden_size,
@@ -52,7 +76,6 @@ class RoutedExperts(nnx.Module):
 
     @property
     def count(self) -> int:
-        """On this device."""
         return len(self.w1.weight.get_value())
 
     @property
@@ -60,11 +83,11 @@ class RoutedExperts(nnx.Module):
         return ExpertWeights(gate=self.w1.stored, up=self.w3.stored, down=self.w2.stored)
 
 
-class ExpertsInFiles(nnx.Module):
+class ExpertsInFiles(Experts):
     """Takes the place of `RoutedExperts` when they are read in place."""
 
-    def __init__(self, weights: MappedExperts) -> None:
-        self.count, self.weights = len(weights.places), nnx.data(weights)
+    def __init__(self, weights: MappedExperts, limit: float) -> None:
+        self.count, self.weights, self.limit = len(weights.places), nnx.data(weights), limit
 
 
 class SharedExpert(nnx.Module):
@@ -86,23 +109,9 @@ class SharedExpert(nnx.Module):
 
 
 class MoE(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        self.limit = config.swiglu_limit
-        self.gate = Router(config)
-        self.experts: RoutedExperts | ExpertsInFiles = RoutedExperts(config)
-        self.shared_experts = SharedExpert(config)
+    """Its three parts are stages of their own."""
 
-    @jax.named_scope("moe")
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> Float32[Array, "tokens hidden"]:
-        backend = context.backend
-        topk_ids, topk_weights = self.gate.route(x, context)
-        with jax.named_scope("routed_experts"):
-            experts = functools.partial(
-                routed_experts, weights=self.experts.weights, limit=self.limit, backend=backend
-            )
-            routed = dispatch(
-                context.parallel, experts, self.experts.count, x, topk_ids, topk_weights
-            )
-        return all_reduce(context.parallel, routed + self.shared_experts(x, backend))
+    def __init__(self, config: ModelConfig) -> None:
+        self.gate = Router(config)
+        self.experts: Experts = RoutedExperts(config)
+        self.shared_experts = SharedExpert(config)

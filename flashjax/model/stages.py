@@ -4,8 +4,10 @@ The plain module and the engine run the same list. Stages of one kind differ onl
 their weights, so each kind is traced once however many layers there are.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,19 +22,59 @@ from flashjax.model.engram import Engram, EngramInput
 from flashjax.model.hyper_connection import HyperConnection
 from flashjax.model.indexer import Indexer
 from flashjax.model.layers import RMSNorm
-from flashjax.model.moe import MoE
+from flashjax.model.moe import Experts, Router, SharedExpert
 from pallas_kernels.hyper_connection.reference import sublayer_input
-from sharding.collectives import sharded_gather
+from sharding.collectives import all_reduce, sharded_gather
 from sharding.mesh import ONE_DEVICE
 from sharding.parallel_config import ParallelConfig
 
+type StageFunction = Callable[[Any, Carry, Any, Any], Carry]
+"""`(modules, carry, context, lookup)` gives the next carry."""
+
+
+class StageKind(NamedTuple):
+    name: str
+    run: StageFunction
+    # Adjacent stages of a layer that name the same one are compiled together. Profiles show it.
+    executable: str
+    cache_parts: tuple[str, ...] = ()  # The fields of `LayerCache` that it reads or writes.
+    takes_lookup: bool = False
+
 
 class Stage(NamedTuple):
-    """`run(modules, carry, context, lookup)` gives the next carry. Only Engram takes a lookup."""
-
-    run: Callable[[Any, Carry, Any, Any], Carry]
+    kind: StageKind
     modules: Any
     layer: int
+    # The encoder is whatever leads up to the last write of a page. It alone sees a whole prompt.
+    placement: Literal["encoder", "decoder"] = "decoder"
+
+
+def stage_kind(
+    executable: str, *cache_parts: str, takes_lookup: bool = False
+) -> Callable[[StageFunction], StageKind]:
+    return lambda run: StageKind(run.__name__, run, executable, cache_parts, takes_lookup)
+
+
+def by_executable(stages: Iterable[Stage]) -> list[Stage]:
+    """With the stages that share an executable merged, whose modules are then a tuple."""
+    merged = []
+    for _, group in itertools.groupby(stages, lambda s: (s.kind.executable, s.layer, s.placement)):
+        kinds, modules, (layer, *_), (placement, *_) = zip(*group, strict=True)
+        kind, own = (_merged_kind(kinds), modules) if len(kinds) > 1 else (kinds[0], modules[0])
+        merged.append(Stage(kind, own, layer, placement))
+    return merged
+
+
+@functools.cache
+def _merged_kind(kinds: tuple[StageKind, ...]) -> StageKind:
+    @jax.named_scope(name := kinds[0].executable)
+    def run(modules: Any, carry: Carry, context: Context, lookup: Any) -> Carry:
+        for kind, own in zip(kinds, modules, strict=True):
+            carry = kind.run(own, carry, context, lookup)
+        return carry
+
+    parts = tuple(dict.fromkeys(part for kind in kinds for part in kind.cache_parts))
+    return StageKind(name, run, name, parts, any(kind.takes_lookup for kind in kinds))
 
 
 @jax.named_scope("embed")
@@ -58,6 +100,7 @@ def embed(
     )
 
 
+@stage_kind("engram", takes_lookup=True)
 def engram(module: Engram, carry: Carry, context: Context, lookup: EngramInput) -> Carry:
     written = module(carry.residual, lookup, context)
     return carry._replace(
@@ -65,11 +108,13 @@ def engram(module: Engram, carry: Carry, context: Context, lookup: EngramInput) 
     )
 
 
+@stage_kind("aux_hidden")
 def capture_aux_hidden(_: None, carry: Carry, context: Context, __: None) -> Carry:
     mean = carry.residual.astype(jnp.float32).mean(1, keepdims=True).astype(carry.aux_hidden.dtype)
     return carry._replace(aux_hidden=jnp.concatenate([carry.aux_hidden[:, 1:], mean], 1))
 
 
+@stage_kind("input_norm")
 def input_norm(norm: RMSNorm, carry: Carry, context: Context, _: None) -> Carry:
     """Where no `hyper_connection` has made a layer's input: at the start, and after Engram."""
     return carry._replace(
@@ -77,26 +122,44 @@ def input_norm(norm: RMSNorm, carry: Carry, context: Context, _: None) -> Carry:
     )
 
 
+@stage_kind("compressor", "pages", "open_groups")
 def compress(modules: tuple[Compressor, Indexer], carry: Carry, context: Context, _: None) -> Carry:
     compressor, indexer = modules
     indexer.write_groups(compressor(carry.input, context), context)
     return carry
 
 
+@stage_kind("indexer", "pages")
 def select(modules: tuple[Attention, Indexer], carry: Carry, context: Context, _: None) -> Carry:
     attention, indexer = modules
     latent, _rows = attention.project(carry.input, context)
     return indexer(carry.input, latent, carry, context)
 
 
+@stage_kind("attention", "window", "pages")
 def attend(attention: Attention, carry: Carry, context: Context, _: None) -> Carry:
     return carry._replace(output=attention(carry.input, carry.topk_indices, context))
 
 
-def feed_forward(moe: MoE, carry: Carry, context: Context, _: None) -> Carry:
-    return carry._replace(output=moe(carry.input, context))
+@stage_kind("moe")
+def router(gate: Router, carry: Carry, context: Context, _: None) -> Carry:
+    return carry._replace(routing=gate.route(carry.input, context))
 
 
+@stage_kind("moe")
+def routed_experts(experts: Experts, carry: Carry, context: Context, _: None) -> Carry:
+    assert carry.routing is not None
+    return carry._replace(output=experts(carry.input, *carry.routing, context), routing=None)
+
+
+@stage_kind("moe")
+def shared_expert(expert: SharedExpert, carry: Carry, context: Context, _: None) -> Carry:
+    """It needs nothing of the routed experts until the sum, so the two can overlap."""
+    total = carry.output + expert(carry.input, context.backend)
+    return carry._replace(output=all_reduce(context.parallel, total))
+
+
+@stage_kind("hyper_connection")
 def hyper_connection(
     modules: tuple[HyperConnection, RMSNorm], carry: Carry, context: Context, _: None
 ) -> Carry:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -112,9 +111,9 @@ class Transformer(nnx.Module):
         execution, lookups = self.execution, self._engram_lookups(ids)
         context = DenseContext(execution.backend, execution.packed_cache, len(ids))
         carry = _embed(self.embed.stored, ids, self.config, execution.dtype)
-        for run, modules, layer in self.stages():
-            lookup = lookups[layer] if run is stages.engram else None
-            carry, context = _run_stage(run, modules, carry, context, lookup)
+        for kind, modules, layer, _ in stages.by_executable(self.stages()):
+            lookup = lookups[layer] if kind.takes_lookup else None
+            carry, context = _run_stage(kind.run, modules, carry, context, lookup)
         in_range = ((ids >= 0) & (ids < self.config.vocab_size)).all()
         return jnp.where(in_range, _logits(self.head, carry, execution.backend), jnp.nan)
 
@@ -162,7 +161,7 @@ _row_ids = jax.jit(traced_row_ids, static_argnums=0)
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_stage(
-    run: Callable[..., Carry], modules: Any, carry: Carry, context: DenseContext, lookup: Any
+    run: stages.StageFunction, modules: Any, carry: Carry, context: DenseContext, lookup: Any
 ) -> tuple[Carry, DenseContext]:
     return run(modules, carry, context, lookup), context
 

@@ -13,6 +13,7 @@ class SchedulerConfig(NamedTuple):
     num_snapshots: int = 0
     num_drafts: int = 0
     ranks: int = 1  # Each has these limits to itself.
+    bucket_ratio: int = 2
 
     @property
     def sampled_rows(self) -> int:

@@ -53,6 +53,7 @@ def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConf
         num_snapshots=max(2 * seqs, _LEAST_SNAPSHOTS) if options.enable_prefix_caching else 0,
         num_drafts=_drafts_per_step(config, options),
         ranks=options.data_parallel_size,
+        bucket_ratio=options.batch_bucket_ratio,
     )
 
 

@@ -124,8 +124,8 @@ def test_a_folder_serves_another_mesh_and_another_rank(name, tmp_path):
 def test_the_drafter(meshed, name, monkeypatch):
     seen, draft = [], DSparkRunner.__call__
 
-    def record(self, cache, blocks, *rest):
-        cache, drafts = draft(self, cache, blocks, *rest)
+    def record(self, weights, cache, blocks, *rest):
+        cache, drafts = draft(self, weights, cache, blocks, *rest)
         size = len(drafts.logits) // LAYOUTS[name][1]
         seen.append(np.asarray(drafts.logits)[blocks[0].request.rank * size])
         return cache, drafts

@@ -9,11 +9,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 import psutil
 import pytest
 from conformance import (
     CASES,
     FEATURES,
+    PICTURES,
     SMALL_ENGINE,
     TINY,
     assert_case,
@@ -155,7 +157,11 @@ def test_nothing_compiles_after_warm_up(monkeypatch):
         patch.setattr(
             "flashjax.engine.runner.vision.span_vectors", lambda *_: pytest.fail("it ran")
         )
-        llm = LLM(TINY, warmup=True, **SMALL_ENGINE | FEATURES | {"adaptive_verification": True})
+        llm = LLM(
+            TINY,
+            warmup=True,
+            **SMALL_ENGINE | FEATURES | {"adaptive_verification": True, "batch_bucket_ratio": 2},
+        )
     compiles = []
 
     def listen(event, _, **details):
@@ -247,6 +253,23 @@ flashjax.LLM({str(TINY)!r}, gpu_memory_utilization=0.5, num_pages=4)
     assert any((tmp_path / "flashjax/xla").iterdir())
 
 
-@pytest.mark.parametrize(("most", "sizes"), [(1, [1]), (7, [1, 2, 4, 8]), (300, [128, 256, 320])])
-def test_buckets(most, sizes):
-    assert buckets(most)[-len(sizes) :] == sizes
+@pytest.mark.parametrize(
+    ("most", "ratio", "sizes"),
+    [(1, 2, [1]), (7, 2, [1, 2, 4, 8]), (300, 2, [128, 256, 320]), (512, 8, [1, 8, 64, 512])],
+)
+def test_buckets(most, ratio, sizes):
+    assert buckets(most, ratio)[-len(sizes) :] == sizes
+
+
+def test_the_runner_holds_every_weight_in_one_tree(featured, monkeypatch):
+    """No executable keeps an array of its own, so a change to the tree reaches the logits."""
+    llm, ids = featured(), [5, 759, 6]
+    runner, before = llm.engine.runner, llm.logits(ids, PICTURES[:1])
+    for part in runner.weights._fields:
+        doubled = jax.tree.map(
+            lambda a: a * 2 if a.dtype == "bfloat16" else a, getattr(runner.weights, part)
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "weights", runner.weights._replace(**{part: doubled}))
+            changed = not np.array_equal(llm.logits(ids, PICTURES[:1]), before)
+        assert changed == ("draft" not in part)

@@ -26,7 +26,6 @@ from conformance import (
 
 import flashjax
 from flashjax import LLM, SamplingParams
-from flashjax.engine.runner import executables
 from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
 from flashjax.model.paged_context import TokenMetadata
 
@@ -118,14 +117,8 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
-    build = executables.StageProgram.__init__
-    monkeypatch.setattr(
-        executables.StageProgram,
-        "__init__",
-        lambda program, run, model, _, *rest: build(program, run, model, True, *rest),
-    )
-    options = SMALL_ENGINE | FEATURES | FEW_SIZES | {"kernels": "pallas"}
+def test_the_fused_executables_that_a_gpu_runs(llm):
+    options = SMALL_ENGINE | FEATURES | FEW_SIZES | {"kernels": "pallas", "fuse_layers": True}
     request = [prompt_of("long")], greedy(6, logprobs=-1)
     with LLM(TINY, **options) as fused:
         assert_same_reply(fused.generate(*request)[0], llm.generate(*request)[0])
@@ -137,7 +130,7 @@ def test_the_fused_executables_that_a_gpu_runs(llm, monkeypatch):
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]
-    runner, embed = llm.engine.runner, llm.engine.runner.forward._embed
+    runner, embed = llm.engine.runner, llm.engine.runner.forward.embed
 
     def embed_with_nan_padding(embedding, table, fields):
         table, carry = embed(embedding, table, fields)
@@ -149,7 +142,7 @@ def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cach
         ones = np.full(array.nbytes, 255, np.uint8)
         return jnp.array(ones.view(array.dtype).reshape(array.shape))
 
-    monkeypatch.setattr(runner.forward, "_embed", embed_with_nan_padding)
+    monkeypatch.setattr(runner.forward, "embed", embed_with_nan_padding)
     for case, wanted in zip(TEXT_CASES, clean, strict=True):
         table = runner.cache.page_table
         runner.cache = jax.tree.map(poisoned, runner.cache)._replace(page_table=table)
@@ -161,9 +154,8 @@ def test_an_all_zero_row(engine, cache, monkeypatch):
     """With an epsilon of 1e-20, each norm and each quantiser's scale is at its floor."""
     llm = engine(**FEW_SIZES, kv_cache_dtype=cache)
     ids = prompt_of("odd")[:29]
-    clean, embedding = llm.logits(ids), llm.engine.runner.forward._embedding
-    monkeypatch.setattr(
-        llm.engine.runner.forward, "_embedding", embedding.replace(embedding[...].at[767].set(0))
-    )
+    clean, weights = llm.logits(ids), llm.engine.runner.weights
+    zeroed = weights.embedding.replace(weights.embedding[...].at[767].set(0))
+    monkeypatch.setattr(llm.engine.runner, "weights", weights._replace(embedding=zeroed))
     assert np.isfinite(llm.logits([767] * 29)).all()
     assert_close(llm.logits([*ids[:20], 767, *ids[21:]])[:20], clean[:20], tolerance=0)

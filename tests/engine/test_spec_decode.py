@@ -67,7 +67,7 @@ def test_drafts_match_the_reference(featured, drafts_seen, case, platform):
 
 def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, monkeypatch):
     llm, wanted, carries = featured(), expected("exact/odd"), []
-    program = llm.engine.runner.drafter._blocks
+    program = llm.engine.runner.drafter.blocks
 
     def recording(function):
         def record(*arguments):

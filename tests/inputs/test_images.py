@@ -62,14 +62,14 @@ def test_patches_tower_and_aligner(llm):
     ids, spans = place_images(IDS, PICTURES, 759, VISION, 256)
     assert ids == wanted["input_ids"].tolist()
     for index, span in enumerate(spans):
-        name, model = f"image.{index}", encoder._model
+        name, tower = f"image.{index}", llm.engine.runner.weights.vision
         assert [span.start, *span.grid] == wanted[f"{name}.grid"].tolist()
         count = len(span.patches())
         np.testing.assert_array_equal(span.patches(), wanted[f"{name}.patches"].reshape(count, -1))
-        features = model.vision(encoder.patches(span), model.execution.backend)
+        features = tower.vision(encoder.patches(span), llm.engine.description.facts["kernels"])
         assert_close(features[:count], wanted[f"{name}.vit_out"])
         cells = np.flatnonzero(wanted["token_types"][span.start : span.end] == 1)
-        assert_close(np.asarray(encoder.encode(span))[cells], wanted[f"{name}.aligner_out"])
+        assert_close(np.asarray(encoder.encode(tower, span))[cells], wanted[f"{name}.aligner_out"])
 
 
 @pytest.mark.parametrize(

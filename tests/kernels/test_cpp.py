@@ -321,7 +321,7 @@ def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, monkeypatch, re
     with LLM(checkpoint, **SMALL_ENGINE | FEW_SIZES | {"kernels": "cpp"}) as llm:
         assert "engram=disk" in repr(llm)
         assert shards & mapped_files()
-        types = [a.dtype for a in jax.tree.leaves(llm.engine.runner.forward.encoder.weights)]
+        types = [a.dtype for a in jax.tree.leaves(llm.engine.runner.weights.encoder)]
         assert np.uint32 not in types  # No stack of experts.
         assert_close(llm.logits(CASES["odd"]["input_ids"]), expected("exact/odd")["logits"])
     assert not shards & mapped_files()

@@ -25,6 +25,7 @@ from flashjax.config import RELEASE
 from flashjax.engine.runner import kv_copy
 from flashjax.engine.runner.executables import ForwardExecutables
 from flashjax.engine.runner.input_batch import BatchBuilder
+from flashjax.engine.runner.weights import ModelWeights
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.model.engram import traced_row_ids
@@ -174,8 +175,9 @@ def abstract_step(backend, tokens, pages, fused):
     forward = ForwardExecutables(model, 64, fused)
     cache = CacheLayout(RELEASE, True, 64, pages, 256, MILLION, drafts=True).abstract()
     batch = BatchBuilder(RELEASE, 64).build([], tokens, decoder=False)
-    _, carry = jax.eval_shape(forward._embed, forward._embedding, cache.page_table, batch.tokens)
-    return forward, cache, carry, batch
+    weights = ModelWeights.of(model)
+    _, carry = jax.eval_shape(forward.embed, weights.embedding, cache.page_table, batch.tokens)
+    return forward, weights, cache, carry, batch
 
 
 @pytest.mark.parametrize("pages", [2**18 + 1, 2**19 + 1, 2**22, 2**22 + 1])
@@ -189,9 +191,11 @@ def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
         "pallas_kernels.pallas_triton.launch.check_addressable",
         lambda shape, itemsize: seen.append(shape) or check_addressable(shape, itemsize),
     )
-    forward, cache, carry, batch = abstract_step(Backend("pallas", "gpu"), 4096, pages, fused=True)
+    forward, weights, cache, carry, batch = abstract_step(
+        Backend("pallas", "gpu"), 4096, pages, fused=True
+    )
     for half in forward.encoder, forward.decoder:
-        half.run.trace(half.calls, half.weights, cache, carry, batch)
+        half.run.trace(half.calls, getattr(weights, half.part), cache, carry, batch)
     assert (pages * 64, 16) in seen
 
 
@@ -228,10 +232,10 @@ def test_a_kernel_refuses_an_operand_that_would_overflow():
 def test_a_long_chunk_at_a_million_tokens_has_bounded_scratch_and_copies_no_pool():
     """Layer 20 scans every key and ranks the blocks; layer 24 scores candidates."""
     backend = Backend("xla", jax.default_backend())
-    forward, cache, carry, batch = abstract_step(backend, 4096, pages=2**18, fused=False)
+    forward, weights, cache, carry, batch = abstract_step(backend, 4096, pages=2**18, fused=False)
     compiled = []
     for half in forward.encoder, forward.decoder:
-        for call, leaves in zip(half.calls, half.weights, strict=True):
+        for call, leaves in zip(half.calls, getattr(weights, half.part), strict=True):
             name = call.function.__name__
             if (name, call.layer) in [("compressor", 20), ("indexer", 20), ("indexer", 24)]:
                 owned = LayerCache(pages=cache.pages[20])

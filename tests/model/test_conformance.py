@@ -142,10 +142,15 @@ def test_bfloat16_sublayer_by_sublayer(backend):
     def run(sublayer, inputs, tokens, owned):
         return sublayer(*inputs, PagedContext(backend, tokens, owned))
 
+    @jax.jit
+    def run_moe(modules, carry, tokens):
+        return moe.run(modules, carry, PagedContext(backend, tokens, LayerCache()), None).output
+
     def error(actual, name):
         actual, wanted = np.asarray(actual, np.float32), trace[name].astype(np.float32)
         return np.median(np.linalg.norm(actual - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
 
+    merged = stages.by_executable(module.stages())
     carry, pages = stages.embed(module.embed.stored, tokens.id, config, jnp.bfloat16), None
     for layer, block in enumerate(module.layers):
         x, pages = trace[f"layers.{layer}.attn_in"], cache.pages.get(layer, pages)
@@ -156,7 +161,8 @@ def test_bfloat16_sublayer_by_sublayer(backend):
         owned = LayerCache(cache.page_table, pages, cache.windows[layer])
         output = run(block.attn, (x, carry.topk_indices), tokens, owned)
         assert error(output, f"layers.{layer}.attn_out") < 0.10
-        output = run(block.ffn, (trace[f"layers.{layer}.ffn_in"],), tokens, LayerCache())
+        moe, modules, *_ = next(s for s in merged if (s.kind.name, s.layer) == ("moe", layer))
+        output = run_moe(modules, carry._replace(input=trace[f"layers.{layer}.ffn_in"]), tokens)
         assert error(output, f"layers.{layer}.ffn_out") < 0.07
 
 

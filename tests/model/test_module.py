@@ -13,7 +13,6 @@ from flax import nnx
 import flashjax
 from flashjax import LLM, Completion, FlashjaxError
 from flashjax.checkpoint.safetensors_format import read_headers, shard_names
-from flashjax.engine.runner.executables import ForwardExecutables
 from pallas_kernels.formats import dequantize_tiles, quantize_tiles
 
 IDS = CASES["short"]["input_ids"]
@@ -107,12 +106,9 @@ def test_a_trace_of_a_chat_with_an_image(llm):
     assert ((gates[~in_image] > 0) & (gates[~in_image] < 1)).all()
 
 
-def test_a_fused_engine_is_traced_stage_by_stage(llm, monkeypatch):
-    wanted, runner = llm.trace(IDS).layers[-1], llm.engine.runner
-    monkeypatch.setattr(
-        runner, "forward", ForwardExecutables(runner.forward.encoder._model, 8, fused=True)
-    )
-    np.testing.assert_array_equal(llm.trace(IDS).layers[-1].selected, wanted.selected)
+def test_a_fused_engine_is_traced_stage_by_stage(llm, engine):
+    actual, wanted = (each.trace(IDS).layers[-1] for each in (engine(fuse_layers=True), llm))
+    np.testing.assert_array_equal(actual.selected, wanted.selected)
 
 
 def test_a_profile_names_the_models_parts_and_the_engines_phases(featured, tmp_path):

@@ -33,6 +33,7 @@ SMALL_ENGINE = {
     "decoder_replay": "off",
     "enable_prefix_caching": False,
     "num_speculative_tokens": 0,
+    "batch_bucket_ratio": 8,  # Each bucket is a compile.
 }
 # The defaults, but for a choice of drafts that would depend on timing.
 FEATURES = {
@@ -47,6 +48,7 @@ DEMO_ENGINE = {
     "max_num_seqs": 8,
     "num_pages": 128,
     "max_model_len": 4096,
+    "batch_bucket_ratio": 8,
     "adaptive_verification": False,
 }
 PICTURES = [DATA / "expected/wide.png", DATA / "expected/tall.png"]

@@ -18,6 +18,7 @@ from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import ModelConfig
 from flashjax.engine.runner.executables import ForwardExecutables, StageProgram, run_calls
 from flashjax.engine.runner.input_batch import BatchBuilder
+from flashjax.engine.runner.weights import ModelWeights
 from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.planning.placement import check_layout
 from flashjax.utils.log import progress
@@ -41,27 +42,17 @@ def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list
     block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
     length, drafts = config.max_position_embeddings, bool(config.draft_layers)
     cache = CacheLayout(config, True, block_size, _PAGES, _SLOTS, length, drafts=drafts).abstract()
-    forward, builder = (
-        ForwardExecutables(model, block_size, fused=True),
-        BatchBuilder(config, block_size),
-    )
+    forward, weights = ForwardExecutables(model, block_size, fused=True), ModelWeights.of(model)
     found, shown = [], devices if tensor > 1 else aot.abstract_mesh(target)
-    programs = {forward.encoder: tokens, forward.decoder: tokens}
-    if model.drafter:
-        block = config.dspark_block_size
-        programs[StageProgram(model.drafter.stages(), model, True, block)] = (
-            min(tokens, _SLOTS) * block
-        )
-    for half, rows in programs.items():
-        batch = builder.build([], rows, decoder=half is not forward.encoder)
+    drafted = min(tokens, _SLOTS) * config.dspark_block_size
+    for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted):
         # Stages of one kind differ only in their weights' values.
-        kinds = {
-            call.function: (call, own) for call, own in zip(half.calls, half.weights, strict=True)
-        }
-        carry = jax.eval_shape(forward._embed, model.embed.weight, cache.page_table, batch.tokens)[
-            1
-        ]
-        for call, own in kinds.values():
+        pairs = zip(StageProgram(model, part, True).calls, getattr(weights, part), strict=True)
+        for call, own in {call.function: (call, own) for call, own in pairs}.values():
+            batch = BatchBuilder(config, block_size).build([], rows, decoder=part != "encoder")
+            _, carry = jax.eval_shape(
+                forward.embed, weights.embedding, cache.page_table, batch.tokens
+            )
             stage = functools.partial(run_calls, (call,))
             found += aot.triton_calls(stage, [own], cache, carry, batch, mesh=shown)
     return list(dict.fromkeys(found))

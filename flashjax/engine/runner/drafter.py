@@ -23,6 +23,7 @@ from flashjax.engine.runner.sampler import (
     sample_tokens,
     sampled_rows,
 )
+from flashjax.engine.runner.weights import ModelWeights
 from flashjax.model import stages
 from flashjax.model.context import Carry
 from flashjax.model.dspark import DrafterOutput
@@ -38,19 +39,18 @@ class DSparkRunner:
     def __init__(self, model: Transformer, limits: SchedulerConfig, fused: bool) -> None:
         assert model.drafter is not None
         self._config, self._dtype = model.config, model.execution.dtype
-        self.buckets = buckets(min(limits.max_num_seqs, limits.max_num_batched_tokens))
-        self._embedding, self._mesh = model.embed.weight, model.execution.mesh
-        self._blocks = StageProgram(
-            model.drafter.stages(), model, fused, model.config.dspark_block_size
-        )
-        self._head_weights, structure = jax.tree.flatten((model.drafter.head, model.head))
-        self._head = _compiled_head(structure, model.execution.backend, self._mesh)
+        seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+        self.buckets, self._mesh = buckets(seqs, limits.bucket_ratio), model.execution.mesh
+        self.blocks = StageProgram(model, "drafter", fused)
+        structure = jax.tree.structure((model.drafter.head, model.head))
+        self.head = _compiled_head(structure, model.execution.backend, self._mesh)
 
     def __call__(
         self,
+        weights: ModelWeights,
         cache: Cache,
         requests: Sequence[SampleRequest],
-        sampled_output: SamplerOutput,
+        sampled: SamplerOutput,
         size: int | None = None,
     ) -> tuple[Cache, DrafterOutput]:
         """Draft on from the last token that each request is about to get.
@@ -58,39 +58,37 @@ class DSparkRunner:
         The result has a row for each request, laid out by rank.
         """
         mesh, config, capacity = self._mesh, self._config, self.buckets[-1]
-        plain, sampled = (
-            [SampleRequest(request) for request, _ in requests],
-            len(sampled_output.tokens) // mesh.data,
-        )
+        plain = [SampleRequest(request) for request, _ in requests]
+        each = len(sampled.tokens) // mesh.data
         size = size or bucket_for(max_rows_per_rank(sampled_rows(plain)), self.buckets)
         sequences = np.zeros((5, mesh.data * capacity), np.int32)
-        places = zip(requests, rows_of(plain, capacity), rows_of(requests, sampled), strict=True)
+        places = zip(requests, rows_of(plain, capacity), rows_of(requests, each), strict=True)
         for (request, drafts), column, rows in places:
-            first = rows.start % sampled
+            first = rows.start % each
             place = request.slot, request.replay_plan.decoder_start, len(request.token_ids)
             sequences[:, column.start] = (*place, first, first + len(drafts) + 1)
-        latest = _latest_tokens(mesh, sampled_output, fields_by_rank(sequences, mesh.data))
+        latest = _latest_tokens(mesh, sampled, fields_by_rank(sequences, mesh.data))
         fields, carry = _draft_blocks(
-            mesh, self._embedding, latest, size=size, config=config, dtype=self._dtype, mesh=mesh
+            mesh, weights.embedding, latest, size=size, config=config, dtype=self._dtype, mesh=mesh
         )
-        cache, carry = self._blocks(cache, carry, Batch(fields, {}))
+        cache, carry = self.blocks(weights, cache, carry, Batch(fields, {}))
         packed = pack_metadata(plain, size, config.vocab_size, mesh.data)
         metadata = (fields_by_rank(array, mesh.data) for array in packed)
-        return cache, self._head(self._head_weights, carry, fields, *metadata)
+        return cache, self.head(weights.draft_head, carry, fields, *metadata)
 
 
 @per_rank()
 def _latest_tokens(
-    sampled_output: SamplerOutput, sequences: Int32[Array, "5 capacity"]
+    sampled: SamplerOutput, sequences: Int32[Array, "5 capacity"]
 ) -> Int32[Array, "4 capacity"]:
     """At one fixed size, so that the counts of rows and of sequences compile apart."""
     slot, window_start, length, first_row, end_row = sequences
-    row = jnp.arange(len(sampled_output.tokens))
+    row = jnp.arange(len(sampled.tokens))
     own = (first_row[:, None] <= row) & (row < end_row[:, None])
-    accepted = (own & sampled_output.accepted).sum(1) - 1
+    accepted = (own & sampled.accepted).sum(1) - 1
     position = jnp.where(accepted >= 0, length + accepted, -1)
     return jnp.stack(
-        [slot, window_start, position, sampled_output.tokens[first_row + jnp.maximum(accepted, 0)]]
+        [slot, window_start, position, sampled.tokens[first_row + jnp.maximum(accepted, 0)]]
     )
 
 

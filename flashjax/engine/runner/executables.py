@@ -5,7 +5,7 @@ beside the work, each stage is its own, and all the stages of one kind share a s
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,80 +18,72 @@ from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.runner.input_batch import Batch
 from flashjax.engine.runner.trace_capture import Watcher
-from flashjax.model import dspark, stages
+from flashjax.engine.runner.weights import ModelWeights, stages_in
+from flashjax.model import stages
 from flashjax.model.context import Carry
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
-from flashjax.model.stages import Stage
+from flashjax.model.stages import Stage, StageKind
 from flashjax.model.transformer import Transformer
 from flashjax.runtime.xla_options import compiler_options, options_for_layers
 from pallas_kernels.backend import Backend
 from pallas_kernels.norm_rope_store.reference import scatter
 from sharding.mesh import DeviceMesh, per_rank
 
-# What a profile calls each stage's executable.
-_PARTS: dict[Callable[..., Carry], str] = {
-    stages.engram: "engram",
-    stages.input_norm: "enter",
-    stages.compress: "compressor",
-    stages.select: "indexer",
-    stages.attend: "attention",
-    stages.feed_forward: "moe",
-    stages.hyper_connection: "hyper_connection",
-    dspark.project_aux_hidden: "draft_context",
-    dspark.write_draft_kv: "draft_window",
-}
-
 
 class _Call(NamedTuple):
     """A stage without its weights."""
 
     function: Any  # Jitted. It returns the carry, and the parts of the cache that it uses.
+    kind: StageKind
+    structure: Any  # Of its modules.
     layer: int
-    takes_lookup: bool
     uses: tuple[tuple[str, str, int], ...]  # A field of LayerCache, and its field and key in Cache.
 
 
 class StageProgram:
-    """A run of stages. With `draft_block`, its chunks are blocks of that many drafts."""
+    """The encoder, the decoder or the drafter, compiled. It takes its weights on each call."""
 
-    def __init__(
-        self, run: Sequence[Stage], model: Transformer, fused: bool, draft_block: int = 0
-    ) -> None:
-        self._stages, self._model, self.fused = run, model, fused
-        self._mesh = model.execution.mesh
-        calls, self.weights = [], []
-        backend, mesh = model.execution.backend, model.execution.mesh
-        for stage in run:
-            leaves, structure = jax.tree.flatten(stage.modules)
-            function = _compiled_stage(stage.run, structure, backend, mesh, fused, draft_block)
-            takes_lookup = stage.run is stages.engram
-            calls.append(_Call(function, stage.layer, takes_lookup, _uses(model.config, stage)))
-            self.weights.append(leaves)
+    def __init__(self, model: Transformer, part: str, fused: bool) -> None:
+        self.part, self._fused = part, fused
+        backend, self._mesh = model.execution.backend, model.execution.mesh
+        draft_block = model.config.dspark_block_size if part == "drafter" else 0
+        self._compile = functools.partial(_compiled_stage, backend, self._mesh, draft_block)
+        calls = []
+        for kind, modules, layer, _ in stages_in(model, part):
+            structure, uses = jax.tree.structure(modules), _uses(model.config, kind, layer)
+            calls.append(_Call(self._compile(kind, structure, fused), kind, structure, layer, uses))
         self.calls = tuple(calls)
-        self.run: Any = _fused_calls(mesh, backend) if fused else run_calls
+        self.run: Any = _fused_calls(self._mesh, backend) if fused else run_calls
 
     def __call__(
-        self, cache: Cache, carry: Carry, batch: Batch, watch: Watcher | None = None
+        self,
+        weights: ModelWeights,
+        cache: Cache,
+        carry: Carry,
+        batch: Batch,
+        watch: Watcher | None = None,
     ) -> tuple[Cache, Carry]:
-        """The cache and the carry that are passed in are used up."""
+        """The cache and the carry are donated."""
+        own = getattr(weights, self.part)
         if watch is None:
-            return self.run(self.calls, self.weights, cache, carry, batch)
-        apart = StageProgram(self._stages, self._model, fused=False) if self.fused else self
-        for stage, call, weights in zip(self._stages, apart.calls, apart.weights, strict=True):
-            cache, after = run_calls((call,), [weights], cache, _copy(self._mesh, carry), batch)
-            watch(stage, carry, after, batch)
+            return self.run(self.calls, own, cache, carry, batch)
+        for call, leaves in zip(self.calls, own, strict=True):
+            alone = call._replace(function=self._compile(call.kind, call.structure, False))
+            cache, after = run_calls((alone,), [leaves], cache, _copy(self._mesh, carry), batch)
+            modules = jax.tree.unflatten(call.structure, leaves)
+            watch(Stage(call.kind, modules, call.layer), carry, after, batch)
             carry = after
         return cache, carry
 
-    def executables(self, cache: Cache, carry: Carry, batch: Batch) -> list[Callable[[], Any]]:
+    def executables(
+        self, weights: ModelWeights, cache: Cache, carry: Carry, batch: Batch
+    ) -> list[Callable[[], Any]]:
         """For each one that such a call runs, a function that lowers it."""
-        if self.fused:
-            return [
-                functools.partial(self.run.lower, self.calls, self.weights, cache, carry, batch)
-            ]
-        distinct = {}
-        for call, weights in zip(self.calls, self.weights, strict=True):
-            operands = _operands(call, weights, cache, carry, batch)
+        own, distinct = getattr(weights, self.part), {}
+        if self._fused:
+            return [functools.partial(self.run.lower, self.calls, own, cache, carry, batch)]
+        for call, arrays in zip(self.calls, own, strict=True):
+            operands = _operands(call, arrays, cache, carry, batch)
             leaves, structure = jax.tree.flatten(operands)
             key = call.function, structure, *(leaf.shape for leaf in leaves)
             distinct[key] = functools.partial(call.function.lower, *operands)
@@ -101,19 +93,12 @@ class StageProgram:
 class ForwardExecutables:
     def __init__(self, model: Transformer, block_size: int, fused: bool) -> None:
         mesh, dtype = model.execution.mesh, model.execution.dtype
-        self._embed = _embed.compiled(
+        # From the embedding, the page table and a batch's tokens, to the new table and a carry.
+        self.embed = _embed.compiled(
             mesh, block_size=block_size, config=model.config, dtype=dtype, mesh=mesh
         )
-        self._embedding = model.embed.weight
-        run = model.stages() + (model.drafter.context_stages() if model.drafter else [])
-        border = max((i + 1 for i, s in enumerate(run) if s.run is stages.compress), default=0)
-        self.encoder, self.decoder = (
-            StageProgram(half, model, fused) for half in (run[:border], run[border:])
-        )
-
-    def embed(self, cache: Cache, batch: Batch) -> tuple[Cache, Carry]:
-        table, carry = self._embed(self._embedding, cache.page_table, batch.tokens)
-        return cache._replace(page_table=table), carry
+        self.encoder = StageProgram(model, "encoder", fused)
+        self.decoder = StageProgram(model, "decoder", fused)
 
 
 def take_rows(
@@ -156,25 +141,25 @@ def _embed(
     return table[None], stages.embed(embedding[...], tokens.id, config, dtype, mesh.parallel)
 
 
-def _uses(config: ModelConfig, stage: Stage) -> tuple[tuple[str, str, int], ...]:
-    uses, layer, source = [], stage.layer, config.kv_source(stage.layer)
-    if stage.run in (stages.attend, dspark.write_draft_kv):
-        uses.append(("window", "windows", layer))
-    if stage.run in (stages.compress, stages.select, stages.attend) and source is not None:
-        uses.append(("pages", "pages", source))
-    if stage.run is stages.compress and config.role(layer).ratio > 1:
-        uses.append(("open_groups", "open_groups", layer))
-    return tuple(uses)
+def _uses(config: ModelConfig, kind: StageKind, layer: int) -> tuple[tuple[str, str, int], ...]:
+    """Of the parts that its kind names, those that this layer has."""
+    places = {
+        "window": ("windows", layer),
+        "pages": ("pages", config.kv_source(layer)),
+        "open_groups": ("open_groups", layer if config.role(layer).ratio > 1 else None),
+    }
+    named = ((part, *places[part]) for part in kind.cache_parts)
+    return tuple((part, field, key) for part, field, key in named if key is not None)
 
 
 @functools.cache
 def _compiled_stage(
-    run: Callable[..., Carry],
-    structure: Any,
     backend: Backend,
     mesh: DeviceMesh,
-    fused: bool,
     draft_block: int,
+    kind: StageKind,
+    structure: Any,
+    fused: bool,
 ) -> Any:
     def stage(
         modules: Any, owned: LayerCache, table: Array | None, carry: Carry, inputs: Any
@@ -183,13 +168,13 @@ def _compiled_stage(
             lambda by_rank: by_rank[0], (owned._replace(page_table=table), inputs)
         )
         context = PagedContext(backend, TokenMetadata(*fields), cache, draft_block, mesh.parallel)
-        carry = run(modules, carry, context, lookup)
+        carry = kind.run(modules, carry, context, lookup)
         return carry, jax.tree.map(lambda a: a[None], context.cache._replace(page_table=None))
 
     def mapped(weights: list[Array], *arrays: Any) -> Any:
         return mesh.map(stage, jax.tree.unflatten(structure, weights), *arrays)
 
-    mapped.__name__ = _PARTS.get(run, run.__name__)
+    mapped.__name__ = kind.executable
     if fused:
         return jax.jit(mapped)
     options = compiler_options(backend)
@@ -218,7 +203,7 @@ def _operands(
 ) -> tuple[Any, ...]:
     owned = LayerCache(**{name: getattr(cache, field)[key] for name, field, key in call.uses})
     table = None if owned.pages is None else cache.page_table
-    lookup = batch.lookups[call.layer] if call.takes_lookup else None
+    lookup = batch.lookups[call.layer] if call.kind.takes_lookup else None
     return weights, owned, table, carry, (batch.tokens, lookup)
 
 

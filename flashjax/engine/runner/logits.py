@@ -13,6 +13,7 @@ from flashjax.completion import Logprobs
 from flashjax.engine.runner.padding import bucket_for, buckets, max_rows_per_rank, row_offsets
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import matmul
@@ -26,12 +27,14 @@ _TOP = 20  # Alternatives ranked on the device. For more, the host fetches the w
 class Head:
     """Rows pass through a buffer of one size, so step sizes and row counts compile apart."""
 
-    def __init__(self, model: Transformer, most_rows: int) -> None:
-        self.buckets = buckets(max(most_rows, _LEAST_CAPACITY))
-        self._weight, self._mesh = model.head.weight, model.execution.mesh
-        self._project = _compiled_projection(model.execution.backend, self._mesh)
+    def __init__(self, model: Transformer, limits: SchedulerConfig) -> None:
+        self.buckets = buckets(max(limits.sampled_rows, _LEAST_CAPACITY), limits.bucket_ratio)
+        self._mesh = model.execution.mesh
+        self.project = _compiled_projection(model.execution.backend, self._mesh)
 
-    def logits(self, carry: Carry, rows: Sequence[int]) -> Float32[Array, "ranks*bucket vocab"]:
+    def logits(
+        self, weight: Any, carry: Carry, rows: Sequence[int]
+    ) -> Float32[Array, "ranks*bucket vocab"]:
         """Each rank's rows come first in its part of the result, in order."""
         mesh, capacity = self._mesh, self.buckets[-1]
         ranks, local = np.divmod(rows, len(carry.pre) // mesh.data)
@@ -39,9 +42,8 @@ class Head:
         index = np.zeros(mesh.data * capacity, np.int32)
         index[row_offsets(runs, capacity)] = local
         hidden = _final_hidden(mesh, carry.input, index)
-        return self._project(
-            mesh, self._weight, hidden, size=bucket_for(max_rows_per_rank(runs), self.buckets)
-        )
+        size = bucket_for(max_rows_per_rank(runs), self.buckets)
+        return self.project(mesh, weight, hidden, size=size)
 
 
 @per_rank()

@@ -14,7 +14,7 @@ from flashjax.completion import Logprobs
 from flashjax.engine.interrupts import interruptible
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.executables import ForwardExecutables, take_rows
-from flashjax.engine.runner.input_batch import BatchBuilder
+from flashjax.engine.runner.input_batch import Batch, BatchBuilder
 from flashjax.engine.runner.kv_copy import KVCopier
 from flashjax.engine.runner.logits import Head, compute_logprobs
 from flashjax.engine.runner.padding import bucket_for, buckets, max_rows_per_rank, row_offsets
@@ -28,6 +28,7 @@ from flashjax.engine.runner.request_table import (
 from flashjax.engine.runner.sampler import Sampler, SampleRequest, rows_of
 from flashjax.engine.runner.trace_capture import finished_traces, watcher
 from flashjax.engine.runner.vision import ImageEncoder
+from flashjax.engine.runner.weights import ModelWeights
 from flashjax.engine.runner.window_snapshots import Snapshots
 from flashjax.engine.step import (
     CacheOp,
@@ -67,17 +68,18 @@ class ModelRunner:
         self,
         model: Transformer,
         limits: SchedulerConfig,
+        fused: bool,
         take_future: Callable[[int], Future[HostKV] | None],
     ) -> None:
-        fused, self.mesh = not model.execution.backend.on_cpu, model.execution.mesh
-        self._watcher = functools.partial(watcher, model=model)
+        self.weights, self.mesh = ModelWeights.of(model), model.execution.mesh
+        self._watcher = functools.partial(watcher, config=model.config, execution=model.execution)
         self.layout = cache_layout(model, limits)
-        self.buckets = buckets(limits.max_num_batched_tokens)
+        self.buckets = buckets(limits.max_num_batched_tokens, limits.bucket_ratio)
         self.forward = ForwardExecutables(model, limits.block_size, fused)
         self.builder = BatchBuilder(
             model.config, limits.block_size, model.engram_host, limits.ranks
         )
-        self.head = Head(model, limits.sampled_rows)
+        self.head = Head(model, limits)
         self.images = ImageEncoder(model) if model.vision else None
         self.drafter = DSparkRunner(model, limits, fused) if model.drafter else None
         self._kv_copier = KVCopier(self.layout, self.mesh, take_future)
@@ -107,7 +109,7 @@ class ModelRunner:
                 sampling.append(SampleRequest(request, scheduled.draft_token_ids))
                 zero = row_of_zero[request.id]
                 rows += range(zero + len(request.token_ids) - 1, zero + end)
-        logits = self.head.logits(carry, rows) if sampling else None
+        logits = self.head.logits(self.weights.head, carry, rows) if sampling else None
         self._executed = _Executed(plan, segments, carry, row_of_zero, sampling, logits)
 
     @interruptible()
@@ -124,7 +126,9 @@ class ModelRunner:
             logprobs = compute_logprobs(self.mesh, step.logits, sampled.tokens, counts)
             if self.drafter:
                 with TraceAnnotation("draft"):
-                    self.cache, draft = self.drafter(self.cache, step.sampling, sampled)
+                    self.cache, draft = self.drafter(
+                        self.weights, self.cache, step.sampling, sampled
+                    )
                 drafts = draft.tokens, draft.confidence
             arrays = sampled, logprobs, drafts
         return PendingOutput(functools.partial(self._read_back, step, arrays))
@@ -138,22 +142,29 @@ class ModelRunner:
             else:
                 self.cache = self._snapshots.apply(self.cache, op)
 
+    def embed(self, batch: Batch) -> Carry:
+        table, carry = self.forward.embed(
+            self.weights.embedding, self.cache.page_table, batch.tokens
+        )
+        self.cache = self.cache._replace(page_table=table)
+        return carry
+
     @functools.partial(annotate_function, name="encoder")
     def run_encoder(self, segments: Sequence[Segment], size: int) -> Carry:
         batch = self.mesh.put(self.builder.build(segments, size, decoder=False))
         self.builder.engram.prefetch(segments, self.buckets[-1] * self.mesh.data)
-        self.cache, carry = self.forward.embed(self.cache, batch)
-        if self.images:
-            carry = self.images.merge_image_embeddings(carry, segments)
+        carry = self.embed(batch)
+        if self.images and self.weights.vision:
+            carry = self.images.merge_image_embeddings(self.weights.vision, carry, segments)
         watch = self._watcher(segments, size)
-        self.cache, carry = self.forward.encoder(self.cache, carry, batch, watch)
+        self.cache, carry = self.forward.encoder(self.weights, self.cache, carry, batch, watch)
         return carry
 
     @functools.partial(annotate_function, name="decoder")
     def run_decoder(self, carry: Carry, segments: Sequence[Segment], size: int) -> Carry:
         batch = self.mesh.put(self.builder.build(segments, size, decoder=True))
         watch = self._watcher(segments, size)
-        self.cache, carry = self.forward.decoder(self.cache, carry, batch, watch)
+        self.cache, carry = self.forward.decoder(self.weights, self.cache, carry, batch, watch)
         return carry
 
     def _forward(self, segments: list[Segment]) -> tuple[Carry, dict[int, int]]:
@@ -215,7 +226,9 @@ class ModelRunner:
         """Prompt logprobs, or whole rows of logits for a request that captures them."""
         mesh, zero = self.mesh, step.row_of_zero[request.id]
         for part in itertools.batched(positions, self.head.buckets[-1]):
-            logits = self.head.logits(step.carry, [zero + position for position in part])
+            logits = self.head.logits(
+                self.weights.head, step.carry, [zero + position for position in part]
+            )
             first = request.rank * len(logits) // mesh.data
             if (count := request.params.prompt_logprobs) is None:
                 yield from np.asarray(mesh.fetch(logits))[first : first + len(part)]

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Int32
 
 
-def buckets(most: int) -> list[int]:
-    """The sizes that are compiled: powers of two, but the last is no larger than it must be."""
-    sizes = [2**power for power in range((most - 1).bit_length() + 1)]
-    return [*sizes[:-1], min(sizes[-1], math.ceil(most / 64) * 64)]
+def buckets(most: int, ratio: int = 2) -> list[int]:
+    """The padded sizes that are compiled: powers of `ratio`, and a last that just holds `most`."""
+    last = min(1 << (most - 1).bit_length(), math.ceil(most / 64) * 64)
+    return [*(ratio**n for n in range(last.bit_length()) if ratio**n < most), last]
 
 
 def bucket_for(size: int, sizes: Sequence[int]) -> int:

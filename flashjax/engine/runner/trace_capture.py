@@ -11,11 +11,10 @@ from jaxtyping import Array
 from flashjax.config import ModelConfig
 from flashjax.engine.runner.input_batch import Batch
 from flashjax.engine.runner.request_table import Segment, first_rows
-from flashjax.model import stages
 from flashjax.model.context import Carry
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.stages import Stage
-from flashjax.model.transformer import Transformer
+from flashjax.model.transformer import ExecutionConfig
 from flashjax.trace import LayerTrace, MixTrace
 from pallas_kernels.backend import Backend
 from sharding.mesh import DeviceMesh, per_rank
@@ -26,7 +25,9 @@ type Watcher = Callable[[Stage, Carry, Carry, Batch], None]
 """Is shown each stage, with the carry before and after it."""
 
 
-def watcher(segments: Sequence[Segment], size: int, model: Transformer) -> Watcher | None:
+def watcher(
+    segments: Sequence[Segment], size: int, config: ModelConfig, execution: ExecutionConfig
+) -> Watcher | None:
     """For one half of a step, if any of its requests is being traced."""
     traced = (
         [
@@ -40,28 +41,28 @@ def watcher(segments: Sequence[Segment], size: int, model: Transformer) -> Watch
     if not traced:
         return None
     keeps_residual = any(s.request.capture == "trace_with_residual" for s, _ in traced)
-    config, mesh, after_moe = model.config, model.execution.mesh, False
-    static = {"backend": model.execution.backend, "mesh": mesh}
+    mesh, after_moe = execution.mesh, False
+    static = {"backend": execution.backend, "mesh": mesh}
 
     def watch(stage: Stage, before: Carry, after: Carry, batch: Batch) -> None:
         nonlocal after_moe
-        run, modules, layer = stage
+        name, modules, layer = stage.kind.executable, stage.modules, stage.layer
         found: dict[str, Any] = {}
-        if run is stages.engram:
+        if name == "engram":
             found["engram_gates"] = _gates(mesh, modules, before, batch, layer=layer, **static)
-        elif run is stages.attend and (ratio := config.role(layer).ratio):
+        elif name == "attention" and (ratio := config.role(layer).ratio):
             found["selected"] = np.maximum(mesh.fetch(before.topk_indices) * ratio, -1)
-        elif run is stages.feed_forward:
+        elif name == "moe":
             found["experts"], found["expert_weights"] = _routes(
-                mesh, modules, before, batch, **static
+                mesh, modules[0], before, batch, **static
             )
-        elif run is stages.hyper_connection:
+        elif name == "hyper_connection":
             found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(
                 mesh, modules[0], before
             )
             if after_moe and keeps_residual:
                 found["stream"] = mesh.fetch(after.residual).astype(np.float32)
-        after_moe, found = run is stages.feed_forward, mesh.fetch(found)
+        after_moe, found = name == "moe", mesh.fetch(found)
         for segment, first in traced:
             _write(segment, first, layer, found)
 
@@ -109,12 +110,12 @@ def _gates(
 
 @per_rank()
 def _routes(
-    moe: Any, carry: Carry, batch: Batch, backend: Backend, mesh: DeviceMesh
+    router: Any, carry: Carry, batch: Batch, backend: Backend, mesh: DeviceMesh
 ) -> tuple[Array, Array]:
     context = PagedContext(
         backend, TokenMetadata(*batch.tokens[0]), LayerCache(), parallel=mesh.parallel
     )
-    return moe.gate.route(carry.input, context)
+    return router.route(carry.input, context)
 
 
 @per_rank()

@@ -28,14 +28,16 @@ _START, _NEWLINE, _END, _FIRST_CELL = range(4)  # Rows of the table that a span 
 class ImageEncoder:
     def __init__(self, model: Transformer) -> None:
         assert model.config.vision is not None
-        self._model, self._config = model, model.config.vision
-        config = self._config
+        self._execution, self._hidden_size = model.execution, model.config.hidden_size
+        self._config = config = model.config.vision
         most = config.max_image_tokens * config.downsample_ratio**2
         least = min(config.min_pixels // config.patch_size**2, most)
         self.buckets = [size for size in buckets(most) if size >= least]
         self._mesh = model.execution.mesh
 
-    def merge_image_embeddings(self, carry: Carry, segments: Sequence[Segment]) -> Carry:
+    def merge_image_embeddings(
+        self, tower: Tower, carry: Carry, segments: Sequence[Segment]
+    ) -> Carry:
         firsts = first_rows(segments, len(carry.residual) // self._mesh.data)
         wanted: dict[Span, list[tuple[Segment, int]]] = {}
         kept = []
@@ -46,7 +48,7 @@ class ImageEncoder:
                 request.open_image = None
             for span in spans_in(request.images, start, end):
                 wanted.setdefault(span, []).append((segment, first))
-        for span, vectors, offset in self._vectors(list(wanted), kept):
+        for span, vectors, offset in self._vectors(tower, list(wanted), kept):
             source = np.full(len(carry.residual), -1, np.int32)
             for (request, start, end), first in wanted[span]:
                 positions = np.arange(max(span.start, start), min(span.end, end))
@@ -59,40 +61,42 @@ class ImageEncoder:
         return carry
 
     def _vectors(
-        self, spans: list[Span], kept: list[tuple[Span, Array, int]]
+        self, tower: Tower, spans: list[Span], kept: list[tuple[Span, Array, int]]
     ) -> Iterator[tuple[Span, Array, int]]:
         """An image is run once, however many of the step's requests have it."""
         known = {span.digest: (vectors, offset) for span, vectors, offset in kept}
         new = {span.digest: span for span in spans if span.digest not in known}
         for group in itertools.batched(new.values(), self._mesh.size):
-            vectors = self.encode(*group)
+            vectors = self.encode(tower, *group)
             for index, span in enumerate(group):
                 known[span.digest] = vectors, index * self._config.max_image_tokens
         return ((span, *known[span.digest]) for span in spans)
 
     @functools.partial(jax.profiler.annotate_function, name="vision")
-    def encode(self, *spans: Span) -> Float[Array, "devices*max_image_tokens hidden"]:
+    def encode(self, tower: Tower, *spans: Span) -> Float[Array, "devices*max_image_tokens hidden"]:
         """An image on each device."""
         size = bucket_for(
             max(s.grid.patch_rows * s.grid.patch_columns for s in spans), self.buckets
         )
-        return self._run([(self.patches(span, size), self.layout(span.grid)) for span in spans])
+        return self._run(
+            tower, [(self.patches(span, size), self.layout(span.grid)) for span in spans]
+        )
 
-    def warm_up(self, carries: Sequence[Carry]) -> None:
+    def warm_up(self, tower: Tower, carries: Sequence[Carry]) -> None:
         """The tower is only compiled. On a CPU, one large image takes minutes."""
-        mesh, execution = self._mesh, self._model.execution
-        lowered = [each for size in self.buckets for each in self._lowered(size)]
+        mesh, execution = self._mesh, self._execution
+        lowered = [each for size in self.buckets for each in self._lowered(tower, size)]
         with progress("Compiling the vision tower", len(lowered)) as advance:
             compile_at_once(lowered, advance)
-        shape = mesh.size * self._config.max_image_tokens, self._model.config.hidden_size
+        shape = mesh.size * self._config.max_image_tokens, self._hidden_size
         vectors = jnp.zeros(shape, execution.dtype, device=mesh.sharding(jax.P()))
         for carry in carries:
             _merge_embeddings(
                 mesh, carry.residual, Replicated(vectors), np.zeros(len(carry.residual), np.int32)
             )
 
-    def _lowered(self, size: int) -> list[Any]:
-        mesh, backend, tower = self._mesh, self._model.execution.backend, Tower.of(self._model)
+    def _lowered(self, tower: Tower, size: int) -> list[Any]:
+        mesh, backend = self._mesh, self._execution.backend
         patches, layout = self._operands([(self.blank(size), self.layout(Grid(1, 1, 1, 1)))])
         if mesh.devices:
             return [_on_every_device(mesh, backend).lower(tower, patches, layout)]
@@ -102,8 +106,8 @@ class ImageEncoder:
         )
         return [*tower.vision.lowered(patches, features, backend), span]
 
-    def _run(self, images: list[tuple[Patches, np.ndarray]]) -> Array:
-        mesh, backend, tower = self._mesh, self._model.execution.backend, Tower.of(self._model)
+    def _run(self, tower: Tower, images: list[tuple[Patches, np.ndarray]]) -> Array:
+        mesh, backend = self._mesh, self._execution.backend
         patches, layout = self._operands(images)
         if mesh.devices:
             return _on_every_device(mesh, backend)(tower, patches, layout)
@@ -131,7 +135,7 @@ class ImageEncoder:
         config = self._config
         return Patches._make(
             [
-                np.zeros((size, 3 * config.patch_size**2), jnp.dtype(self._model.execution.dtype)),
+                np.zeros((size, 3 * config.patch_size**2), jnp.dtype(self._execution.dtype)),
                 np.full((size, 2), -1, np.int32),
                 np.full(
                     (min(size, config.max_image_tokens), config.downsample_ratio**2), -1, np.int32

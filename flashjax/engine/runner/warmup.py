@@ -16,7 +16,7 @@ from flashjax.utils.log import progress
 def warm_up(runner: ModelRunner) -> None:
     """Only what is cheap on padding is run."""
     drafter, head, sampler, mesh = runner.drafter, runner.head, runner.sampler, runner.mesh
-    draft_buckets = drafter.buckets if drafter else []
+    weights, draft_buckets = runner.weights, drafter.buckets if drafter else []
     _compile_layers(runner)
     with progress("Warming up", len(runner.buckets + head.buckets + draft_buckets)) as advance:
         carries = []
@@ -24,22 +24,22 @@ def warm_up(runner: ModelRunner) -> None:
             rows = np.zeros(mesh.data * size, np.int32)
             carry = take_rows(mesh, runner.run_encoder([], size), rows, runner.buckets[-1])
             carries.append(carry := runner.run_decoder(carry, [], size))
-            head.logits(carry, [0])
+            head.logits(weights.head, carry, [0])
             advance(1)
         for size in head.buckets:
-            logits = sampler.apply_grammar_mask(head.logits(carry, [0] * size), {})
+            logits = sampler.apply_grammar_mask(head.logits(weights.head, carry, [0] * size), {})
             sampled = sampler.sample(logits, [], {})
             mesh.fetch((sampled, compute_logprobs(mesh, logits, sampled.tokens, [-1])))
             if drafter:
-                runner.cache, _ = drafter(runner.cache, [], sampled)
+                runner.cache, _ = drafter(weights, runner.cache, [], sampled)
             advance(1)
         for size in draft_buckets:
             assert drafter is not None
-            runner.cache, draft = drafter(runner.cache, [], sampled, size)
+            runner.cache, draft = drafter(weights, runner.cache, [], sampled, size)
             mesh.fetch((draft.tokens, draft.confidence))
             advance(1)
-    if runner.images:
-        runner.images.warm_up(carries)
+    if runner.images and weights.vision:
+        runner.images.warm_up(weights.vision, carries)
     sampler.warm_up()
     if runner.layout.num_snapshots:
         copies = [CopySnapshot(0, 0, 0, 0, saves) for saves in (True, False)]
@@ -51,8 +51,11 @@ def _compile_layers(runner: ModelRunner) -> None:
     forward, inputs = runner.forward, []
     for size, half in itertools.product(runner.buckets, (forward.encoder, forward.decoder)):
         batch = runner.mesh.put(runner.builder.build([], size, half is forward.decoder))
-        runner.cache, carry = forward.embed(runner.cache, batch)
-        inputs.append((half, jax.block_until_ready(carry), batch))
-    lowerings = [each for half, *rest in inputs for each in half.executables(runner.cache, *rest)]
+        inputs.append((half, jax.block_until_ready(runner.embed(batch)), batch))
+    lowerings = [
+        each
+        for half, *rest in inputs
+        for each in half.executables(runner.weights, runner.cache, *rest)
+    ]
     with progress("Compiling the layers", len(lowerings)) as advance:
         compile_at_once((lower() for lower in lowerings), advance)

@@ -1,0 +1,43 @@
+"""The one tree of weights that the model runner holds, and passes to each executable."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+from jaxtyping import Array
+
+from flashjax.model.stages import Stage, by_executable
+from flashjax.model.transformer import Transformer
+from flashjax.model.vision import Tower
+
+type StageWeights = list[list[Array]]
+"""Each stage's arrays. Flat lists are far quicker to pass than modules."""
+
+
+def stages_in(model: Transformer, part: str) -> list[Stage]:
+    """The executables of the "encoder", the "decoder" or the "drafter"."""
+    if part == "drafter":
+        return by_executable(model.drafter.stages()) if model.drafter else []
+    stages = model.stages() + (model.drafter.context_stages() if model.drafter else [])
+    return by_executable(stage for stage in stages if stage.placement == part)
+
+
+class ModelWeights(NamedTuple):
+    """No executable holds an array, so another tree of the same shapes needs no compile."""
+
+    embedding: Any
+    encoder: StageWeights
+    decoder: StageWeights
+    drafter: StageWeights
+    head: Any
+    draft_head: list[Array]
+    vision: Tower | None
+
+    @classmethod
+    def of(cls, model: Transformer) -> Self:
+        encoder, decoder, drafter = (
+            [jax.tree.leaves(stage.modules) for stage in stages_in(model, part)]
+            for part in ("encoder", "decoder", "drafter")
+        )
+        heads = jax.tree.leaves((model.drafter.head, model.head)) if model.drafter else []
+        vision = Tower.of(model) if model.vision else None
+        return cls(model.embed.weight, encoder, decoder, drafter, model.head.weight, heads, vision)
