@@ -34,7 +34,7 @@ def require(holds: Any, name: str, value: Any, wanted: str) -> None:
 
 def require_integer(name: str, value: Any, least: int, optional: bool = False) -> None:
     holds = (optional and value is None) or (is_integer(value) and value >= least)
-    require(holds, name, value, f"a whole number of at least {least}")
+    require(holds, name, value, f"an integer of at least {least}")
 
 
 def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -95,7 +95,7 @@ class SamplingParams:
         require_integer("n", self.n, 1)
         require_integer("logprobs", self.logprobs, -1, optional=True)
         require_integer("prompt_logprobs", self.prompt_logprobs, -1, optional=True)
-        self._check("seed", self.seed is None or is_integer(self.seed), "a whole number")
+        self._check("seed", self.seed is None or is_integer(self.seed), "an integer")
         self._check("ignore_eos", isinstance(self.ignore_eos, bool), "True or False")
         fits = self.max_tokens is None or self.min_tokens <= self.max_tokens
         self._check("min_tokens", fits, f"at most max_tokens, {self.max_tokens}")

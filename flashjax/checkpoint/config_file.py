@@ -225,10 +225,10 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
         _check_switches(value, _VISION_FIXED)
         return _build(VisionConfig, vision_rope(value))
     if typing.get_origin(kind) is tuple:
-        require(isinstance(value, list), name, value, "a list of whole numbers")
+        require(isinstance(value, list), name, value, "a list of integers")
         return tuple(_convert(f"an entry of {name}", int, entry) for entry in value)
     if kind is float:
         require(is_number(value), name, value, "a number")
         return float(value)
-    require(is_number(value) and value == int(value), name, value, "a whole number")
+    require(is_number(value) and value == int(value), name, value, "an integer")
     return int(value)

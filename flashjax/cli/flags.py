@@ -48,7 +48,7 @@ def flag_group(name: str) -> Group:
         """The parser would round them, and so make --top-k 0.9 greedy."""
         for argument in arguments:
             for token in argument.tokens if argument.hint in (int, int | None) else ():
-                require("." not in token.value, argument.name, token.value, "a whole number")
+                require("." not in token.value, argument.name, token.value, "an integer")
 
     return Group(name, validator=refuse_fractions)
 

@@ -372,7 +372,7 @@ def test_against_the_real_server(url, capsys, known_peak_rates, tmp_path):
     ("command", "cause"),
     [
         ("bench latency --batch-size 1 0", "--batch-size is '0'"),
-        ("bench latency --batch-size 1.5", "whole number"),
+        ("bench latency --batch-size 1.5", "integer"),
         ("bench latency --batch-size 5", "raise --max-num-seqs from 4 to at least 5"),
         ("bench latency --input-len 250", "exceed max_model_len"),
         ("bench latency --plot plot.txt", "a .png, .svg or .pdf"),

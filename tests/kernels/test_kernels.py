@@ -123,7 +123,7 @@ def best(scores, k):
 )
 @pytest.mark.slow_if(backend="pallas")
 def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkeypatch):
-    """Small whole numbers make every score exact, and give plenty of ties."""
+    """Small integers make every score exact, and give plenty of ties."""
     for name, value in {"FIRST_SPAN": 32, "SPAN_GROWTH": 4, "TILE_ROWS": 8}.items():
         monkeypatch.setattr(selecting, name, value)
     monkeypatch.setattr("pallas_kernels.indexer.reference._ROWS_TO_SHARE", 8)

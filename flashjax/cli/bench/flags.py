@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def _counts(_: object, tokens: Sequence[Token]) -> tuple[int, ...]:
     for token in tokens:
         holds = token.value.isdecimal() and int(token.value) > 0
-        require(holds, str(token.keyword), token.value, "a whole number of at least 1")
+        require(holds, str(token.keyword), token.value, "an integer of at least 1")
     return tuple(int(token.value) for token in tokens)
 
 
