@@ -23,7 +23,6 @@ from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.executables import ForwardExecutables
 from flashjax.engine.runner.input_batch import Batch, BatchBuilder
 from flashjax.engine.runner.logits import Head
-from flashjax.engine.runner.padding import fields_by_rank
 from flashjax.engine.runner.sampler import PenaltyState, _sample, pack_metadata
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
 from flashjax.engine.runner.weights import ModelWeights
@@ -47,9 +46,7 @@ def sampler_inputs(limits: SchedulerConfig) -> tuple[Any, ...]:
     history = PenaltyState._make(
         jax.ShapeDtypeStruct((slots, vocab), t) for t in ("i4", "f4", bool)
     )
-    settings = (
-        fields_by_rank(a, limits.ranks) for a in pack_metadata([], rows, vocab, limits.ranks)
-    )
+    settings = pack_metadata([], rows, vocab, limits.ranks)
     return jax.ShapeDtypeStruct((limits.ranks * rows, vocab), "f4"), history, *settings
 
 
@@ -74,8 +71,7 @@ def other_parts(
     drafting = DSparkRunner(model, limits, fused=True)
     blocks = drafting.blocks
     yield blocks.run.lower(blocks.calls, weights.drafter, cache, carry, Batch(fields, {}))
-    packed = pack_metadata([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data)
-    settings = by_rank([fields_by_rank(array, mesh.data) for array in packed])
+    settings = by_rank(pack_metadata([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data))
     yield drafting.head.lower(weights.draft_head, carry, fields, *settings)
     if mesh.size == 4:
         images = ImageEncoder(model)

@@ -1,1 +1,1 @@
-"""Continuous batching: requests are scheduled into steps, run on the device, and sampled."""
+"""The engine: continuous batching, from a prompt to its outputs. `core.py` has the loop."""

@@ -112,11 +112,9 @@ class InputProcessor:
         self, prompt: Prompt, images: Sequence[ImageSource], name: str
     ) -> tuple[list[int], list[Span]]:
         """Checked ids, with each image's span as far as the context reaches."""
-        ids = (
-            encode(self.tokenizer, prompt, limit=self.most_tokenized)
-            if isinstance(prompt, str)
-            else as_list(prompt)
-        )
+        ids = as_list(prompt)
+        if isinstance(prompt, str):
+            ids = encode(self.tokenizer, prompt, limit=self.most_tokenized)
         holds = is_list(ids) and all(map(is_integer, ids))
         require(holds, name, prompt, "text or a list of token ids")
         if not ids:

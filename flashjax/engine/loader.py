@@ -1,4 +1,4 @@
-"""Opening a checkpoint. Every check comes before the first weight is read."""
+"""Loading a model. Every check comes before the first weight is read."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ from pallas_kernels.backend import Backend
 from sharding import multihost
 
 _NO_FINGERPRINT = (
-    "a module's cache cannot leave the process, as no files vouch for its weights; "
+    "a module's KV cache cannot leave the process, as no files vouch for its weights; "
     "save the module, and name that folder"
 )
 

@@ -1,4 +1,4 @@
-"""Running DSpark straight after the sampler, from its results on the device."""
+"""Running the DSpark drafter straight after the sampler, from its results on the device."""
 
 import functools
 from collections.abc import Sequence
@@ -11,18 +11,11 @@ from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
+from flashjax.engine.runner import sampler
 from flashjax.engine.runner.executables import StageProgram
 from flashjax.engine.runner.input_batch import Batch
 from flashjax.engine.runner.padding import bucket_for, buckets, fields_by_rank, max_rows_per_rank
-from flashjax.engine.runner.sampler import (
-    SampleRequest,
-    SamplerOutput,
-    SamplingMetadata,
-    pack_metadata,
-    rows_of,
-    sample_tokens,
-    sampled_rows,
-)
+from flashjax.engine.runner.sampler import SampleRequest, SamplerOutput, rows_of
 from flashjax.engine.runner.weights import ModelWeights
 from flashjax.model import stages
 from flashjax.model.context import Carry
@@ -60,7 +53,7 @@ class DSparkRunner:
         mesh, config, capacity = self._mesh, self._config, self.buckets[-1]
         plain = [SampleRequest(request) for request, _ in requests]
         each = len(sampled.tokens) // mesh.data
-        size = size or bucket_for(max_rows_per_rank(sampled_rows(plain)), self.buckets)
+        size = size or bucket_for(max_rows_per_rank(sampler.sampled_rows(plain)), self.buckets)
         sequences = np.zeros((5, mesh.data * capacity), np.int32)
         places = zip(requests, rows_of(plain, capacity), rows_of(requests, each), strict=True)
         for (request, drafts), column, rows in places:
@@ -72,8 +65,7 @@ class DSparkRunner:
             mesh, weights.embedding, latest, size=size, config=config, dtype=self._dtype, mesh=mesh
         )
         cache, carry = self.blocks(weights, cache, carry, Batch(fields, {}))
-        packed = pack_metadata(plain, size, config.vocab_size, mesh.data)
-        metadata = (fields_by_rank(array, mesh.data) for array in packed)
+        metadata = sampler.pack_metadata(plain, size, config.vocab_size, mesh.data)
         return cache, self.head(weights.draft_head, carry, fields, *metadata)
 
 
@@ -87,9 +79,8 @@ def _latest_tokens(
     own = (first_row[:, None] <= row) & (row < end_row[:, None])
     accepted = (own & sampled.accepted).sum(1) - 1
     position = jnp.where(accepted >= 0, length + accepted, -1)
-    return jnp.stack(
-        [slot, window_start, position, sampled.tokens[first_row + jnp.maximum(accepted, 0)]]
-    )
+    token = sampled.tokens[first_row + jnp.maximum(accepted, 0)]
+    return jnp.stack([slot, window_start, position, token])
 
 
 @per_rank()
@@ -115,28 +106,26 @@ def _draft_blocks(
         window_start=window_start,
         in_image=zeros,
     )
-    return jnp.stack(tokens).astype(jnp.int32)[None], stages.embed(
-        embedding[...], tokens.id, config, dtype, mesh.parallel
-    )
+    carry = stages.embed(embedding[...], tokens.id, config, dtype, mesh.parallel)
+    return jnp.stack(tokens).astype(jnp.int32)[None], carry
 
 
 @functools.cache
 def _compiled_head(structure: Any, backend: Backend, mesh: DeviceMesh) -> Any:
-    def draft(
-        heads: Any, carry: Carry, fields: Array, integers: Array, floats: Array
-    ) -> DrafterOutput:
+    def draft(heads: Any, carry: Carry, fields: Array, ints: Array, floats: Array) -> DrafterOutput:
         own, shared = heads
-        metadata = SamplingMetadata(*integers, *floats)
+        metadata = sampler.SamplingMetadata(*ints, *floats)
         first = TokenMetadata(*fields[0].reshape(len(fields[0]), len(metadata.slot), -1)[..., 0])
 
         def with_the_samplers_noise(logits: Array, index: Array) -> Array:
-            return sample_tokens(logits, metadata._replace(position=first.position + 1 + index))
+            return sampler.sample_tokens(
+                logits, metadata._replace(position=first.position + 1 + index)
+            )
 
         return own(carry, shared, first.id, with_the_samplers_noise, backend, mesh.parallel)
 
     def draft_head(weights: list[Array], *arrays: Any) -> DrafterOutput:
         return mesh.map(draft, jax.tree.unflatten(structure, weights), *arrays)
 
-    return jax.jit(
-        draft_head, out_shardings=mesh.by_rank, compiler_options=compiler_options(backend)
-    )
+    options = compiler_options(backend)
+    return jax.jit(draft_head, out_shardings=mesh.by_rank, compiler_options=options)

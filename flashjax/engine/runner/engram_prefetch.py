@@ -31,13 +31,9 @@ class EngramPrefetcher:
         self._prefetching: list[CachedRequestState] = []
 
     def lookups(
-        self,
-        segments: Sequence[Segment],
-        firsts: Sequence[int],
-        rows: int,
-        layers: Sequence[int],
+        self, segments: Sequence[Segment], firsts: Sequence[int], rows: int, layers: Sequence[int]
     ) -> dict[int, EngramInput]:
-        """For a batch of `rows` rows, in which the chunks start at `firsts`."""
+        """For a batch of `rows` rows, in which the segments start at `firsts`."""
         if not layers:
             return {}
         config = self._config
@@ -92,9 +88,6 @@ class EngramPrefetcher:
 
     def _hash(self, request: CachedRequestState, start: int, end: int) -> np.ndarray:
         origin = max(start - self._config.engram_max_ngram_size + 1, 0)
-        images = [
-            range(s.start - origin, s.end - origin) for s in spans_in(request.images, origin, end)
-        ]
-        return self._hasher.row_ids(
-            request.input_ids(origin, end), start - origin, end - origin, images
-        )
+        spans, ids = spans_in(request.images, origin, end), request.input_ids(origin, end)
+        images = [range(span.start - origin, span.end - origin) for span in spans]
+        return self._hasher.row_ids(ids, start - origin, end - origin, images)

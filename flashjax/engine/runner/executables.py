@@ -1,7 +1,7 @@
-"""The layers of a step, as compiled functions that update the cache in place.
+"""The layers of a step, as compiled functions that update the KV cache in place.
 
-On a GPU the encoder and the decoder are one executable each. On a CPU, where a launch costs little
-beside the work, each stage is its own, and all the stages of one kind share a single compile.
+With `fuse_layers`, as on a GPU, the encoder and the decoder are one executable each. On a CPU a
+launch costs little, so each stage is its own, and all the stages of one kind share one compile.
 """
 
 import functools
@@ -33,7 +33,7 @@ from sharding.mesh import DeviceMesh, per_rank
 class _Call(NamedTuple):
     """A stage without its weights."""
 
-    function: Any  # Jitted. It returns the carry, and the parts of the cache that it uses.
+    function: Any  # Jitted. It returns the carry, and the parts of the KV cache that it uses.
     kind: StageKind
     structure: Any  # Of its modules.
     layer: int
@@ -104,7 +104,7 @@ class ForwardExecutables:
 def take_rows(
     mesh: DeviceMesh, carry: Carry, rows: Int32[np.ndarray, " size"], largest: int
 ) -> Carry:
-    """By way of a buffer of one size, so that the two halves' sizes compile apart."""
+    """By way of a buffer of one size, so that the two halves' buckets compile apart."""
     return _take(mesh, _pad(mesh, carry, size=largest), rows)
 
 
@@ -133,7 +133,7 @@ def _embed(
     dtype: str,
     mesh: DeviceMesh,
 ) -> tuple[Array, Carry]:
-    """Each token also enters its own page in the table, so the host never sends the table."""
+    """Each token also enters its own page in the page table, so the host never sends that."""
     tokens = TokenMetadata(*fields[0])
     opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
     entry = tokens.slot * page_table.shape[2] + tokens.position // block_size

@@ -1,4 +1,4 @@
-"""A step's inputs, laid out on the host and padded to a size that has been compiled."""
+"""A step's inputs, laid out on the host and padded to a batch bucket."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,10 +34,8 @@ class BatchBuilder:
     def build(self, segments: Sequence[Segment], size: int, decoder: bool) -> Batch:
         """For one half of the model."""
         config, block_size = self.config, self.block_size
-        last_of_encoder = config.first_decoder_layer if config.kv_source_layer_ids else -1
-        layers = [
-            layer for layer in config.engram_layer_ids if (layer > last_of_encoder) == decoder
-        ]
+        encoder_end = config.first_decoder_layer if config.kv_source_layer_ids else -1
+        layers = [layer for layer in config.engram_layer_ids if (layer > encoder_end) == decoder]
         fields = np.zeros((len(TokenMetadata._fields), self.ranks * size), np.int32)
         firsts = first_rows(segments, size)
         tokens: Any = TokenMetadata(*fields)

@@ -1,6 +1,6 @@
-"""Moving a sequence's state between the device's cache and plain bytes on the host.
+"""Copying a sequence's KV cache between the device and the host, for offloading and KV transfer.
 
-A rank's cache is whole on each of its devices, so the bytes are the same on every mesh.
+Each device of a rank holds the rank's whole KV cache, so the bytes are the same on every mesh.
 """
 
 import itertools
@@ -100,9 +100,8 @@ def _deliver(read: CopyToHost, result: Future[HostKV], parts: list[Any], rows: A
 
 
 def _as_bytes(arrays: list[Array]) -> UInt8[Array, "count bytes"]:
-    return jnp.concatenate(
-        [lax.bitcast_convert_type(a, jnp.uint8).reshape(len(a), -1) for a in arrays], 1
-    )
+    rows = [lax.bitcast_convert_type(array, jnp.uint8).reshape(len(array), -1) for array in arrays]
+    return jnp.concatenate(rows, 1)
 
 
 def _from_bytes(data: UInt8[Array, "count bytes"], like: list[Any]) -> Iterator[Array]:
@@ -126,20 +125,15 @@ def _read_pages(pools: Any, ids: Int32[Array, " count"]) -> UInt8[Array, "count 
 def _write_pages(pools: Any, ids: Int32[Array, " count"], data: Replicated) -> Any:
     leaves, structure = jax.tree.flatten(pools)
     new = _from_bytes(data.value, [pool[0, ids] for pool in leaves])
-    return jax.tree.unflatten(
-        structure, (p.at[0, ids].set(rows) for p, rows in zip(leaves, new, strict=True))
-    )
+    written = (p.at[0, ids].set(rows) for p, rows in zip(leaves, new, strict=True))
+    return jax.tree.unflatten(structure, written)
 
 
 def _places(rings: Rings, place: Int32[Array, " 2"], layout: CacheLayout) -> list[Any]:
     """For each ring, the index of its rows before a position."""
     slot, end = place
-    return [
-        (0, slot, rows_before(ring, end, kept.shape[0]))
-        for ring, kept in zip(
-            jax.tree.leaves(rings), jax.tree.leaves(layout.abstract_window()), strict=True
-        )
-    ]
+    pairs = zip(jax.tree.leaves(rings), jax.tree.leaves(layout.abstract_window()), strict=True)
+    return [(0, slot, rows_before(ring, end, kept.shape[0])) for ring, kept in pairs]
 
 
 @per_rank()
@@ -157,7 +151,5 @@ def _write_window(
     leaves, structure = jax.tree.flatten(rings)
     pairs = list(zip(leaves, _places(rings, place, layout), strict=True))
     new = _from_bytes(data.value[None], [ring[index][None] for ring, index in pairs])
-    return jax.tree.unflatten(
-        structure,
-        (ring.at[index].set(rows[0]) for (ring, index), rows in zip(pairs, new, strict=True)),
-    )
+    written = (ring.at[index].set(rows[0]) for (ring, index), rows in zip(pairs, new, strict=True))
+    return jax.tree.unflatten(structure, written)

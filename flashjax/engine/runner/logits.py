@@ -1,4 +1,4 @@
-"""From the stream to logits and logprobs, for the few rows of a step that need them."""
+"""From the final hidden states to logits and logprobs, for the few rows that need them."""
 
 import functools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _TOP = 20  # Alternatives ranked on the device. For more, the host fetches the w
 
 
 class Head:
-    """Rows pass through a buffer of one size, so step sizes and row counts compile apart."""
+    """Rows pass through a buffer of one size, so that token and row buckets compile apart."""
 
     def __init__(self, model: Transformer, limits: SchedulerConfig) -> None:
         self.buckets = buckets(max(limits.sampled_rows, _LEAST_CAPACITY), limits.bucket_ratio)
@@ -92,8 +92,8 @@ def compute_logprobs(
     wanted = [count for count in counts if count is not None]
     if not wanted:
         return None
-    ranking: LogprobsArrays = _logprobs(mesh, logits, tokens)
-    return ranking._replace(everything=None) if 0 <= min(wanted) <= max(wanted) <= _TOP else ranking
+    arrays: LogprobsArrays = _logprobs(mesh, logits, tokens)
+    return arrays._replace(everything=None) if 0 <= min(wanted) <= max(wanted) <= _TOP else arrays
 
 
 @per_rank()

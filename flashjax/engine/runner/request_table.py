@@ -20,7 +20,7 @@ class CachedRequestState:
         # What the parts of the runner keep for it between steps.
         self.has_penalty_state = False
         self.engram_rows: Any = None
-        self.open_image: Any = None
+        self.open_images: dict[bytes, Any] = {}
         self.trace: dict[int, dict[str, Any]] = {}
 
     def input_ids(self, start: int, end: int) -> list[int]:

@@ -1,8 +1,9 @@
-"""Choosing tokens on the device.
+"""The sampler, and draft acceptance, on the device.
 
 The token at position p is the argmax of the processed logits plus Gumbel noise keyed by the
 request's seed and p. Nothing else enters, so a seeded sample does not depend on how it is served.
-A draft is accepted when it equals that token, so speculation changes nothing either.
+A draft is accepted when it equals that token, so speculative decoding changes nothing
+either.
 """
 
 import math
@@ -36,7 +37,7 @@ class PenaltyState(NamedTuple):
 class SamplingMetadata(NamedTuple):
     """An entry for each row of logits."""
 
-    slot: Int32[Array, " rows"]  # -1 if the row has no history.
+    slot: Int32[Array, " rows"]  # -1 if the row has no penalty state.
     position: Int32[Array, " rows"]
     depth: Int32[Array, " rows"]  # How many drafts of its own request come before the row.
     draft: Int32[Array, " rows"]  # The guess at the row's token; -1 in a request's last row.
@@ -77,12 +78,11 @@ def pack_metadata(
     metadata.slot[:], metadata.draft[:], metadata.top_p[:] = -1, -1, 1
     for (request, drafts), rows in zip(requests, rows_of(requests, size), strict=True):
         params, depth = request.params, np.arange(len(drafts) + 1)
-        metadata.position[rows] = len(request.token_ids) + depth
+        metadata.slot[rows] = request.slot if request.has_penalty_state else -1
+        metadata.position[rows] = positions = len(request.token_ids) + depth
         metadata.depth[rows], metadata.draft[rows] = depth, [*drafts, -1]
         metadata.top_k[rows] = min(params.top_k or 0, vocab_size)
-        metadata.may_end[rows] = (
-            len(request.token_ids) - request.prompt_length + depth >= params.min_tokens
-        )
+        metadata.may_end[rows] = positions >= request.prompt_length + params.min_tokens
         seed = np.array(divmod(request.seed % 2**64, 2**32), np.uint32).view(np.int32)
         metadata.seed_high[rows], metadata.seed_low[rows] = seed
         metadata.temperature[rows] = min(params.temperature, _LARGEST)
@@ -90,7 +90,7 @@ def pack_metadata(
         metadata.presence[rows] = params.presence_penalty
         metadata.frequency[rows] = params.frequency_penalty
         metadata.repetition[rows] = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
-    return integers, floats
+    return fields_by_rank(integers, ranks), fields_by_rank(floats, ranks)
 
 
 def sampled_rows(requests: Sequence[SampleRequest]) -> list[RankRows]:
@@ -98,21 +98,20 @@ def sampled_rows(requests: Sequence[SampleRequest]) -> list[RankRows]:
 
 
 def rows_of(requests: Sequence[SampleRequest], size: int) -> list[slice]:
-    runs = sampled_rows(requests)
-    return [
-        slice(at, at + rows) for at, (_, rows) in zip(row_offsets(runs, size), runs, strict=True)
-    ]
+    starts = row_offsets(sampled_rows(requests), size)
+    return [slice(at, at + len(r.drafts) + 1) for at, r in zip(starts, requests, strict=True)]
 
 
 class Sampler:
+    """Owns each slot's penalty state on the device. The model runner calls it once a step."""
+
     def __init__(
         self, slots: int, vocab_size: int, max_drafts: int, mesh: DeviceMesh = ONE_DEVICE
     ) -> None:
         self._vocab_size, self._max_drafts, self._mesh = vocab_size, max_drafts, mesh
         shape, types = (mesh.data * slots, vocab_size), ("int32", "float32", bool)
-        self._penalties = mesh.zeros(
-            PenaltyState._make(jax.ShapeDtypeStruct(shape, t) for t in types)
-        )
+        abstract = PenaltyState._make(jax.ShapeDtypeStruct(shape, t) for t in types)
+        self._penalties = mesh.zeros(abstract)
 
     def sample(
         self,
@@ -121,15 +120,14 @@ class Sampler:
         grammar_masks: GrammarMasks,
     ) -> SamplerOutput:
         mesh, size = self._mesh, len(logits) // self._mesh.data
-        integers, floats = pack_metadata(requests, size, self._vocab_size, mesh.data)
         masks: dict[int, Mask] = {}
         for (request, _), rows in zip(requests, rows_of(requests, size), strict=True):
-            integers[SamplingMetadata._fields.index("slot"), rows] = self._penalty_slot(request)
+            self._load_penalty_state(request)
             own = enumerate(grammar_masks.get(request.id, ()), rows.start)
             masks |= {row: mask for row, mask in own if mask is not None}
         if masks:
             logits = self.apply_grammar_mask(logits, masks)
-        metadata = (fields_by_rank(fields, mesh.data) for fields in (integers, floats))
+        metadata = pack_metadata(requests, size, self._vocab_size, mesh.data)
         self._penalties, sampled = _sample(
             mesh, self._penalties, logits, *metadata, max_drafts=self._max_drafts
         )
@@ -144,32 +142,28 @@ class Sampler:
         return _apply_grammar_mask(self._mesh, logits, words)
 
     def warm_up(self) -> None:
-        self._upload((0, 0), self._blank_row())
+        self._upload(0, 0, self._blank_row())
 
-    def _penalty_slot(self, request: CachedRequestState) -> int:
+    def _load_penalty_state(self, request: CachedRequestState) -> None:
         params = request.params
-        penalized = (
-            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
-        )
-        if not (penalized or params.logit_bias or params.min_tokens):
-            return -1
-        if not request.has_penalty_state:
+        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty - 1
+        needed = any(penalties) or params.logit_bias or params.min_tokens
+        if needed and not request.has_penalty_state:
             row = self._blank_row()
             row.token_counts[request.token_ids[: request.prompt_length]] = 1
             np.add.at(row.token_counts, request.token_ids[request.prompt_length :], 2)
             bias = params.logit_bias or {}
             row.bias[list(bias)] = np.clip(list(bias.values()), -_LARGEST, _LARGEST)
             row.ends[list(request.end_tokens)] = True
-            self._upload((request.rank, request.slot), row)
+            self._upload(request.rank, request.slot, row)
             request.has_penalty_state = True
-        return request.slot
 
     def _blank_row(self) -> Any:
         return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._penalties)
 
-    def _upload(self, place: tuple[int, int], row: PenaltyState) -> None:
-        slot = for_one_rank([place[1]], place[0], self._mesh.data)
-        self._penalties = _set_row(self._mesh, self._penalties, slot, Replicated(row))
+    def _upload(self, rank: int, slot: int, row: PenaltyState) -> None:
+        index = for_one_rank([slot], rank, self._mesh.data)
+        self._penalties = _set_row(self._mesh, self._penalties, index, Replicated(row))
 
 
 @per_rank(donate_argnums=0)
@@ -227,15 +221,15 @@ def _penalize(
     logits: Float32[Array, "rows vocab"], penalties: PenaltyState, metadata: SamplingMetadata
 ) -> Array:
     columns: SamplingMetadata = jax.tree.map(lambda array: array[:, None], metadata)
-    token_counts, barred = penalties.token_counts, logits == -jnp.inf
+    token_counts, masked = penalties.token_counts, logits == -jnp.inf
     logits += penalties.bias
     weakened = jnp.where(logits > 0, logits / columns.repetition, logits * columns.repetition)
     logits = jnp.where(token_counts > 0, weakened, logits).clip(-_LARGEST, _LARGEST)
     logits -= columns.frequency * (token_counts // 2) + columns.presence * (token_counts > 1)
-    too_early = barred | (penalties.ends & (columns.may_end == 0))
+    too_early = masked | (penalties.ends & (columns.may_end == 0))
     # A grammar that can only end overrules min_tokens.
     return jnp.where(
-        jnp.where(too_early.all(1, keepdims=True), barred, too_early), -jnp.inf, logits
+        jnp.where(too_early.all(1, keepdims=True), masked, too_early), -jnp.inf, logits
     )
 
 

@@ -1,4 +1,4 @@
-"""Recording what a step does. Probes work it out again, so the stages stay as they are."""
+"""Capturing `LLM.trace`. Probes compute each value again, so the stages stay as they are."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,17 +29,10 @@ def watcher(
     segments: Sequence[Segment], size: int, config: ModelConfig, execution: ExecutionConfig
 ) -> Watcher | None:
     """For one half of a step, if any of its requests is being traced."""
-    traced = (
-        [
-            (segment, first)
-            for segment, first in zip(segments, first_rows(segments, size), strict=True)
-            if segment.request.capture in _TRACES
-        ]
-        if any(segment.request.capture for segment in segments)
-        else []
-    )
-    if not traced:
+    if not any(request.capture in _TRACES for request, _, _ in segments):
         return None
+    placed = zip(segments, first_rows(segments, size), strict=True)
+    traced = [(segment, first) for segment, first in placed if segment.request.capture in _TRACES]
     keeps_residual = any(s.request.capture == "trace_with_residual" for s, _ in traced)
     mesh, after_moe = execution.mesh, False
     static = {"backend": execution.backend, "mesh": mesh}
@@ -53,13 +46,11 @@ def watcher(
         elif name == "attention" and (ratio := config.role(layer).ratio):
             found["selected"] = np.maximum(mesh.fetch(before.topk_indices) * ratio, -1)
         elif name == "moe":
-            found["experts"], found["expert_weights"] = _routes(
-                mesh, modules[0], before, batch, **static
-            )
+            routing = _routes(mesh, modules[0], before, batch, backend=execution.backend)
+            found["experts"], found["expert_weights"] = routing
         elif name == "hyper_connection":
-            found["moe_mixes" if after_moe else "attention_mixes"] = _mixes(
-                mesh, modules[0], before
-            )
+            mixes = _mixes(mesh, modules[0], before)
+            found["moe_mixes" if after_moe else "attention_mixes"] = mixes
             if after_moe and keeps_residual:
                 found["stream"] = mesh.fetch(after.residual).astype(np.float32)
         after_moe, found = name == "moe", mesh.fetch(found)
@@ -109,12 +100,8 @@ def _gates(
 
 
 @per_rank()
-def _routes(
-    router: Any, carry: Carry, batch: Batch, backend: Backend, mesh: DeviceMesh
-) -> tuple[Array, Array]:
-    context = PagedContext(
-        backend, TokenMetadata(*batch.tokens[0]), LayerCache(), parallel=mesh.parallel
-    )
+def _routes(router: Any, carry: Carry, batch: Batch, backend: Backend) -> tuple[Array, Array]:
+    context = PagedContext(backend, TokenMetadata(*batch.tokens[0]), LayerCache())
     return router.route(carry.input, context)
 
 

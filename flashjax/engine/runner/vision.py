@@ -1,8 +1,8 @@
-"""Running the vision tower, and putting its vectors in place of a step's placeholders."""
+"""Running the vision tower, and merging its embeddings into a step's."""
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,48 +39,41 @@ class ImageEncoder:
         self, tower: Tower, carry: Carry, segments: Sequence[Segment]
     ) -> Carry:
         firsts = first_rows(segments, len(carry.residual) // self._mesh.data)
-        wanted: dict[Span, list[tuple[Segment, int]]] = {}
-        kept = []
+        known: dict[bytes, tuple[Array, int]] = {}  # By digest: vectors, and the image's first row.
+        wanted: dict[bytes, list[tuple[Span, Segment, int]]] = {}
         for segment, first in zip(segments, firsts, strict=True):
             request, start, end = segment
-            if request.open_image:  # Its last step ended inside this image.
-                kept.append(request.open_image)
-                request.open_image = None
+            known |= request.open_images
+            request.open_images = {}
             for span in spans_in(request.images, start, end):
-                wanted.setdefault(span, []).append((segment, first))
-        for span, vectors, offset in self._vectors(tower, list(wanted), kept):
-            source = np.full(len(carry.residual), -1, np.int32)
-            for (request, start, end), first in wanted[span]:
+                wanted.setdefault(span.digest, []).append((span, segment, first))
+        # An image is run once, however many of the step's requests have it.
+        new = [uses[0][0] for digest, uses in wanted.items() if digest not in known]
+        for group in itertools.batched(new, self._mesh.size):
+            vectors, most = self.encode(tower, *group), self._config.max_image_tokens
+            known |= {span.digest: (vectors, index * most) for index, span in enumerate(group)}
+        for digest, uses in wanted.items():
+            (vectors, offset), source = known[digest], np.full(len(carry.residual), -1, np.int32)
+            for span, (request, start, end), first in uses:
                 positions = np.arange(max(span.start, start), min(span.end, end))
                 source[first + positions - start] = offset + positions - span.start
-                if span.end > end:
-                    request.open_image = span, vectors, offset
-            carry = carry._replace(
-                residual=_merge_embeddings(self._mesh, carry.residual, Replicated(vectors), source)
-            )
+                if span.end > end:  # Its next step starts inside this image.
+                    request.open_images = {digest: known[digest]}
+            merged = _merge_embeddings(self._mesh, carry.residual, Replicated(vectors), source)
+            carry = carry._replace(residual=merged)
         return carry
-
-    def _vectors(
-        self, tower: Tower, spans: list[Span], kept: list[tuple[Span, Array, int]]
-    ) -> Iterator[tuple[Span, Array, int]]:
-        """An image is run once, however many of the step's requests have it."""
-        known = {span.digest: (vectors, offset) for span, vectors, offset in kept}
-        new = {span.digest: span for span in spans if span.digest not in known}
-        for group in itertools.batched(new.values(), self._mesh.size):
-            vectors = self.encode(tower, *group)
-            for index, span in enumerate(group):
-                known[span.digest] = vectors, index * self._config.max_image_tokens
-        return ((span, *known[span.digest]) for span in spans)
 
     @functools.partial(jax.profiler.annotate_function, name="vision")
     def encode(self, tower: Tower, *spans: Span) -> Float[Array, "devices*max_image_tokens hidden"]:
         """An image on each device."""
-        size = bucket_for(
-            max(s.grid.patch_rows * s.grid.patch_columns for s in spans), self.buckets
+        most = max(span.grid.patch_rows * span.grid.patch_columns for span in spans)
+        size, backend = bucket_for(most, self.buckets), self._execution.backend
+        patches, layout = self._operands(
+            [(self.patches(s, size), self.layout(s.grid)) for s in spans]
         )
-        return self._run(
-            tower, [(self.patches(span, size), self.layout(span.grid)) for span in spans]
-        )
+        if self._mesh.devices:
+            return _on_every_device(self._mesh, backend)(tower, patches, layout)
+        return span_vectors(tower, patches, layout, backend)
 
     def warm_up(self, tower: Tower, carries: Sequence[Carry]) -> None:
         """The tower is only compiled. On a CPU, one large image takes minutes."""
@@ -91,9 +84,8 @@ class ImageEncoder:
         shape = mesh.size * self._config.max_image_tokens, self._hidden_size
         vectors = jnp.zeros(shape, execution.dtype, device=mesh.sharding(jax.P()))
         for carry in carries:
-            _merge_embeddings(
-                mesh, carry.residual, Replicated(vectors), np.zeros(len(carry.residual), np.int32)
-            )
+            source = np.zeros(len(carry.residual), np.int32)
+            _merge_embeddings(mesh, carry.residual, Replicated(vectors), source)
 
     def _lowered(self, tower: Tower, size: int) -> list[Any]:
         mesh, backend = self._mesh, self._execution.backend
@@ -105,13 +97,6 @@ class ImageEncoder:
             tower.aligner, tower.marks, features, patches.cells, layout, backend
         )
         return [*tower.vision.lowered(patches, features, backend), span]
-
-    def _run(self, tower: Tower, images: list[tuple[Patches, np.ndarray]]) -> Array:
-        mesh, backend = self._mesh, self._execution.backend
-        patches, layout = self._operands(images)
-        if mesh.devices:
-            return _on_every_device(mesh, backend)(tower, patches, layout)
-        return span_vectors(tower, patches, layout, backend)
 
     def _operands(self, images: list[tuple[Patches, np.ndarray]]) -> Any:
         if self._mesh.devices is None:
@@ -133,22 +118,17 @@ class ImageEncoder:
 
     def blank(self, size: int) -> Patches:
         config = self._config
+        pixels: Any = np.zeros((size, 3 * config.patch_size**2), jnp.dtype(self._execution.dtype))
+        cells = min(size, config.max_image_tokens), config.downsample_ratio**2
         return Patches._make(
-            [
-                np.zeros((size, 3 * config.patch_size**2), jnp.dtype(self._execution.dtype)),
-                np.full((size, 2), -1, np.int32),
-                np.full(
-                    (min(size, config.max_image_tokens), config.downsample_ratio**2), -1, np.int32
-                ),
-            ]
+            [pixels, np.full((size, 2), -1, np.int32), np.full(cells, -1, np.int32)]
         )
 
     def layout(self, grid: Grid) -> Int32[np.ndarray, " max_image_tokens"]:
         cells = _FIRST_CELL + np.arange(grid.rows * grid.columns).reshape(grid.rows, -1)
         rows = np.pad(cells, ((0, 0), (0, 1)), constant_values=_NEWLINE)
-        return np.resize(
-            np.array([_START, *rows.flat, _END], np.int32), self._config.max_image_tokens
-        )
+        span = np.array([_START, *rows.flat, _END], np.int32)
+        return np.resize(span, self._config.max_image_tokens)
 
 
 @functools.cache

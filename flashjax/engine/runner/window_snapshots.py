@@ -1,4 +1,4 @@
-"""The device's side of a prefix hit: window snapshots, and the page table's rows."""
+"""The device's side of a prefix cache hit: window snapshots, and rows of the page table."""
 
 from typing import Any
 
@@ -16,16 +16,16 @@ class Snapshots:
     def __init__(self, layout: CacheLayout, mesh: DeviceMesh) -> None:
         self._windows, self._mesh = mesh.zeros(layout.abstract_snapshots()), mesh
 
-    def apply(self, cache: Cache, item: CopySnapshot | SetPageTable) -> Cache:
+    def apply(self, cache: Cache, op: CopySnapshot | SetPageTable) -> Cache:
         mesh = self._mesh
-        if isinstance(item, SetPageTable):
+        if isinstance(op, SetPageTable):
             row = np.zeros(cache.page_table.shape[-1], np.int32)
-            row[: len(item.pages)] = item.pages
-            slot = for_one_rank([item.slot], item.rank, mesh.data)
+            row[: len(op.pages)] = op.pages
+            slot = for_one_rank([op.slot], op.rank, mesh.data)
             table = _set_row(mesh, cache.page_table, slot, Replicated(row))
             return cache._replace(page_table=table)
-        copy = for_one_rank([item.slot, item.boundary, item.entry], item.rank, mesh.data)
-        if not item.saves:
+        copy = for_one_rank([op.slot, op.boundary, op.entry], op.rank, mesh.data)
+        if not op.saves:
             return cache._replace(windows=_restore(mesh, cache.windows, self._windows, copy))
         self._windows = _save(mesh, self._windows, cache.windows, copy)
         return cache

@@ -1,4 +1,7 @@
-"""Which drafts each request verifies in the next step. This changes speed, never the answer."""
+"""Speculative decoding: which drafts to verify next. This changes speed, never the answer.
+
+Draft acceptance is in `runner/sampler.py`.
+"""
 
 import bisect
 import itertools
@@ -15,7 +18,9 @@ from flashjax.planning.limits import SchedulerConfig
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 4, 2
 _LOOKUP_TOKENS = 65_536
-_STEPS_BEFORE_EXPLORING = 32  # Trying another size may compile it, which a short reply would feel.
+_STEPS_BEFORE_EXPLORING = (
+    32  # Trying another bucket may compile it, which a short reply would feel.
+)
 _TIMINGS_KEPT, _TIMINGS_TRUSTED = 9, 3  # One alone may be a compile of some other part.
 _TIMINGS_LAST = 512  # Steps.
 _WORTH_A_PROMPT_ROW = 0.5  # Beside a prefill, a draft takes the place of a prompt token.
@@ -38,7 +43,7 @@ def propose_ngram(request: Request, count: int) -> DraftTokens:
 
 
 class StepTimes:
-    """How long a decoding step takes, for each compiled size."""
+    """How long a decoding step takes, for each batch bucket."""
 
     def __init__(self, sizes: Sequence[int], ranks: int = 1) -> None:
         self._sizes = [size * ranks for size in sizes]  # As if the ranks were evenly loaded.
@@ -54,11 +59,13 @@ class StepTimes:
             self._seconds[size] = deque(maxlen=_TIMINGS_KEPT)
         self._last_timed[size] = self.steps
         for other, step in self._last_timed.items():
-            if self.steps - step > _TIMINGS_LAST:  # Or a slow spell would rule a size out for good.
+            if (
+                self.steps - step > _TIMINGS_LAST
+            ):  # Or a slow spell would rule a bucket out for good.
                 self._seconds[other].clear()
 
     def estimate(self, rows: int) -> float:
-        """An untimed size gets the best that it could do, so that it is tried if it may win."""
+        """An untimed bucket gets the best that it could do, so that it is tried if it may win."""
         size = self._size(rows)
         trusted = (
             (s, times) for s, times in self._seconds.items() if len(times) >= _TIMINGS_TRUSTED
@@ -92,7 +99,7 @@ class DraftPlanner:
         decoding = [r for r in running if r.num_uncomputed_tokens == 1 and r.num_output_tokens]
         for request in decoding:
             drafts = self.drafter(request, self.count) if self.drafter else request.drafts
-            # Drafts may run past the reply's end: trimming them would call for new sizes of step.
+            # Drafts may run past the reply's end: trimming them would call for other batch buckets.
             room = self._max_model_len - len(request.token_ids)
             request.drafts = drafts.first(min(self.count, room))
         if self.times:
