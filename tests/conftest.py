@@ -2,17 +2,17 @@ import functools
 import os
 import shutil
 import signal
-import tempfile
+from pathlib import Path
 
-# Before JAX is imported. The tests are bound by compile time, which these flags
-# cut. Subprocesses share this run's compiled code, and the user's cache is left alone.
-_COMPILED = tempfile.mkdtemp(prefix="flashjax-tests-")
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _COMPILED)
+# Before JAX is imported. The tests are bound by compile time, which these flags cut.
+# Subprocesses and later runs share the compiled code, apart from the user's own.
+_COMPILED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flashjax-tests")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_COMPILED))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_backend_optimization_level=1 --xla_gpu_autotune_level=0 "
+    "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 "
     "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
 )
 # A shell's background job ignores Ctrl-C, and so would the commands that it starts.
@@ -26,6 +26,7 @@ from jax.experimental import pallas as pl
 from flashjax import LLM
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.sampler import rows_of
+from flashjax.runtime import compile_cache
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
 from pallas_kernels.pallas_triton import indexing
@@ -33,13 +34,13 @@ from pallas_kernels.pallas_triton import indexing
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
-    """Compiling keeps one core busy, so two processes share the files, unless they need a GPU."""
+    """Compiling keeps one core busy, so two processes share the tests, unless they need a GPU."""
     unset = getattr(config.option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
     if unset and "gpu" not in config.option.markexpr and not config.option.usepdb:
-        config.option.numprocesses, config.option.dist = 2, "loadfile"
+        config.option.numprocesses, config.option.dist = 2, "worksteal"
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         for tier in "slow", "exhaustive":
@@ -47,6 +48,10 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(tier)
         if item.get_closest_marker("exhaustive"):
             item.add_marker("slow")
+    result = yield
+    # Each process starts on one half of the list, so this has them compile different engines.
+    items.sort(key=lambda item: ("demo" in item.fixturenames) - ("engine" in item.fixturenames))
+    return result
 
 
 def _applies(mark, item):
@@ -68,7 +73,7 @@ def unchecked_kernels():
 
 
 def pytest_unconfigure():
-    shutil.rmtree(_COMPILED, ignore_errors=True)
+    compile_cache.trim(_COMPILED, 2**30)
 
 
 def pytest_runtest_setup(item):
