@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ class Backend:
     target: str = ""
     tuned: tuple[tuple[TuningKey, Tile], ...] = ()
     replaced: tuple[Operation, ...] = ()  # These run on their references.
+    # Called for each tile that a kernel looks up, which is how the autotuner finds them.
+    record_key: Callable[[TuningKey], None] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def on_cpu(self) -> bool:

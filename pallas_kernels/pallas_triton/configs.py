@@ -57,6 +57,8 @@ def tile_for(
     backend: Backend, kernel: str, tokens: int, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Tile:
     site = TuningKey(kernel, tokens, shape, jnp.dtype(dtype).name)
+    if backend.record_key:
+        backend.record_key(site)
     return dict(backend.tuned).get(site) or default_tile(gpu_of(backend), site)
 
 

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 
@@ -43,9 +42,10 @@ BOUNDS: dict[str, dict[str, tuple[int, int]]] = {
 
 def sites_of(case: Case, backend: Backend) -> list[TuningKey]:
     """Found by tracing, so that the list cannot fall behind the kernels."""
-    with mock.patch.object(configs, "TuningKey", wraps=TuningKey) as made:
-        jax.eval_shape(functools.partial(case.function, backend=backend), *case.operand_sets[0])
-    return list(dict.fromkeys(TuningKey(*call.args, **call.kwargs) for call in made.call_args_list))
+    keys: list[TuningKey] = []
+    recording = dataclasses.replace(backend, record_key=keys.append)
+    jax.eval_shape(functools.partial(case.function, backend=recording), *case.operand_sets[0])
+    return list(dict.fromkeys(keys))
 
 
 def search_tiles(
