@@ -8,7 +8,7 @@ import logging
 import math
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,10 @@ from flashjax.checkpoint.orbax_format import FORMAT_VERSION, HEADERS, MANIFEST, 
 from flashjax.checkpoint.safetensors_format import INDEX, corrupt_file_error, shard_names
 from flashjax.checkpoint.tensors import pieces_of
 from flashjax.errors import FlashjaxError, first_line
-from flashjax.utils.log import logger, progress, size_text
+from flashjax.utils.log import Advance, logger, progress, size_text
 
 CHUNK_BYTES = 2**25
 TABLE_CHUNK_BYTES = 2**28  # Larger, since a table on disk keeps all its chunks open.
-
-type Advance = Callable[[int], None]
 
 
 def convert(source: str, folder: Path, to: str, revision: str | None = None) -> None:

@@ -5,12 +5,13 @@ import logging
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 
-from rich import progress as bars
 from rich.console import Console
 
-from flashjax.utils.notebook import html_bar
+type Advance = Callable[[int], None]
+"""Adds to the work that is done."""
 
 LOG_SECONDS = 10.0
 
@@ -32,54 +33,47 @@ def size_text(size: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int, in_bytes: bool = False) -> Iterator[Callable[[int], None]]:
-    """If there are several things to do: a bar for a terminal or a notebook, or else log lines.
+def progress(label: str, total: int, in_bytes: bool = False) -> Iterator[Advance]:
+    """Show a bar in a terminal or a notebook, and log lines elsewhere. One item shows nothing.
 
     Yields the function that advances it, which any thread may call.
     """
+    if total <= 1:
+        yield lambda _: None
+        return
     console, lock = Console(stderr=True), threading.Lock()
-    text: Callable[[int], str] = size_text if in_bytes else str
-    with contextlib.ExitStack() as stack:
-        if total <= 1:
-            yield lambda _: None
-            return
-        if console.is_jupyter:
-            advance = html_bar(label, total, text)
-        elif console.is_terminal:
-            advance = stack.enter_context(_terminal_bar(label, total, in_bytes, console))
-        else:
-            advance = stack.enter_context(_log_lines(label, total, text))
+    display = _bar if console.is_jupyter or console.is_terminal else _log_lines
+    with display(label, total, in_bytes) as advance:
 
-        def advance_in_turn(amount: int) -> None:
+        def advance_locked(amount: int) -> None:
             with lock:
                 advance(amount)
 
-        yield advance_in_turn
+        yield advance_locked
 
 
 @contextlib.contextmanager
-def _terminal_bar(
-    label: str, total: int, in_bytes: bool, console: Console
-) -> Iterator[Callable[[int], None]]:
-    sizes = [bars.DownloadColumn(), bars.TransferSpeedColumn()]
-    with bars.Progress(
-        bars.TextColumn(label),
-        bars.BarColumn(),
-        *(sizes if in_bytes else [bars.MofNCompleteColumn()]),
-        bars.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-    ) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda amount: bar.advance(task, amount)
+def _bar(label: str, total: int, in_bytes: bool) -> Iterator[Advance]:
+    with warnings.catch_warnings(action="ignore"):  # It warns in a notebook with no ipywidgets.
+        from tqdm.auto import tqdm
+
+    def clear_bar(_: logging.LogRecord) -> bool:  # Or the log line would be appended to it.
+        bar.clear()
+        return True
+
+    units = {"unit": "B", "unit_scale": True} if in_bytes else {}
+    with tqdm(desc=label, total=total, leave=False, miniters=1, **units) as bar:
+        logger.addFilter(clear_bar)
+        try:
+            yield bar.update
+        finally:
+            logger.removeFilter(clear_bar)
 
 
 @contextlib.contextmanager
-def _log_lines(
-    label: str, total: int, text: Callable[[int], str]
-) -> Iterator[Callable[[int], None]]:
-    """From a thread of its own, as one of the things to do may take minutes."""
+def _log_lines(label: str, total: int, in_bytes: bool) -> Iterator[Advance]:
+    """Log from a separate thread, since a single item may take minutes."""
+    text = size_text if in_bytes else str
     done, start, ended = 0, time.monotonic(), threading.Event()
 
     def advance(amount: int) -> None:
@@ -90,7 +84,7 @@ def _log_lines(
         while not ended.wait(LOG_SECONDS):
             seconds = time.monotonic() - start
             line = f"{label.lower()}: {text(done)} of {text(total)} after {_time_text(seconds)}"
-            if done and text is size_text:
+            if done and in_bytes:
                 line += f", {size_text(done / seconds)}/s"
             if 0 < done < total:
                 line += f", about {_time_text(seconds * (total - done) / done)} left"

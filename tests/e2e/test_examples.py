@@ -51,8 +51,11 @@ def test_the_notebook():
     ):
         assert text in printed
     assert "Warning" not in printed
-    for text in ">323<", ">orange<", '<progress value="20" max="20">':
+    for text in ">323<", ">orange<":
         assert text in shown
+    # The progress bar is a widget if ipywidgets is installed, and otherwise text.
+    widgets = "".join(output.get("data", {}).get("text/plain", "") for output in outputs)
+    assert re.search(r"Generating: .* \d+/20 ", printed + widgets)
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
 
 
