@@ -5,6 +5,7 @@ from collections import Counter
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.model.transformer import Transformer
 from flashjax.planning.flops import active, parameters_in
+from flashjax.utils.table import text_table
 
 _KINDS = {"I8": "Experts", "F8_E4M3": "Dense FP8", "F8_E8M0": "Scales"}
 
@@ -20,14 +21,13 @@ def size_table(model: Transformer) -> str:
             parameters[row] += len(weight.names) * parameters_in(weight)
             tensors[row] += len(weight.names)
     unit, scale = ("GiB", 2**30) if sizes["Total"] >= 2**30 else ("MiB", 2**20)
-    lines = [f"{'Component':<14}{'Tensors':>8}{'Parameters':>17}{'Bytes':>17}{unit:>7}"]
+    rows = [["Component", "Tensors", "Parameters", "Bytes", unit]]
     for row in "Experts", "Engram tables", "Dense FP8", "BF16 and F32", "Scales", "Total":
-        counts = f"{tensors[row]:>8,}{parameters[row]:>17,}{sizes[row]:>17,}"
-        lines.append(f"{row:<14}{counts}{sizes[row] / scale:>7.1f}")
+        counts = (f"{count[row]:,}" for count in (tensors, parameters, sizes))
+        rows.append([row, *counts, f"{sizes[row] / scale:.1f}"])
     prompt, output, _ = active(model)
     unit, scale = ("B", 10**9) if output >= 10**9 else ("M", 10**6)
-    lines.append(
-        f"Active: {prompt / scale:.1f}{unit} parameters for a prompt token, "
+    return (
+        f"{text_table(rows)}\nActive: {prompt / scale:.1f}{unit} parameters for a prompt token, "
         f"{output / scale:.1f}{unit} for an output token"
     )
-    return "\n".join(lines)

@@ -22,6 +22,7 @@ from flashjax.planning.memory import (
 from flashjax.planning.placement import footprint, workable_layouts
 from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.log import size_text
+from flashjax.utils.table import text_table
 from pallas_kernels.backend import Backend
 from sharding.parallel_config import ParallelConfig
 
@@ -105,23 +106,8 @@ def report(
         fix = f"use --count {least}" if (least := next(counts, None)) else "use a larger GPU"
         raise FlashjaxError(f"the model {fault} {title}; {fix}")
 
-    lines = [
-        f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each\n",
-        f"{'GB on each GPU':<39}{'Weights':>8}{'Engram':>8}{'Slots':>7}{'Scratch':>8}{'Pages':>7}"
-        f"{'Cached tokens':>15}",
-    ]
-    for layout, plan in plans.items():
-        if plan is None:
-            lines.append(
-                f"{layout.flags:<39}{footprint(model, layout).weights / 1e9:>8.1f}  does not fit"
-            )
-            continue
-        engram = "host" if plan.host_tables else f"{plan.tables / 1e9:.1f}"
-        tokens = plan.limits.num_pages * plan.limits.block_size * layout.data
-        lines.append(
-            f"{layout.flags:<39}{plan.weights / 1e9:>8.1f}{engram:>8}{plan.slots / 1e9:>7.1f}"
-            f"{plan.scratch / 1e9:>8.1f}{plan.pages / 1e9:>7.1f}{tokens:>15,}"
-        )
+    rows = [["GB on each GPU", "Weights", "Engram", "Slots", "Scratch", "Pages", "Cached tokens"]]
+    rows += [_table_row(model, layout, plan) for layout, plan in plans.items()]
     # The most tensor-parallel reads the least for a token. Whole experts make wider products.
     best = max(fitting, key=lambda plan: (plan.layout.tensor, plan.layout.expert_parallel))
     hosts = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= gpu.in_a_host)
@@ -130,33 +116,33 @@ def report(
         command += f" --revision {shlex.quote(revision)}"
     if hosts > 1:
         command += f" --nnodes {hosts} --node-rank RANK --master-addr FIRST_HOST"
-    lines += [
-        f"\nFor {best.layout.flags}:",
-        *_host_needs(model, best),
-        *_roofline(model, gpu, best),
-    ]
-    return "\n".join([*lines, f"\n{command}"])
+    heading = f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each"
+    return "\n\n".join([heading, text_table(rows), _details(model, gpu, best), command])
 
 
-def _host_needs(model: Transformer, plan: Plan) -> list[str]:
-    shard = max(
-        w.size // plan.layout.size
-        for w in weights_of(model)
-        if plan.tables or ".embed." not in w.names[0]
-    )
-    tables = f"{size_text(plan.host_tables)} for Engram (none with --engram disk), and "
-    return [
-        f"  Each host: {tables * bool(plan.host_tables)}{size_text(shard)} while loading",
-        f"  The longest context: {plan.limits.max_model_len:,} tokens",
-    ]
+def _table_row(model: Transformer, layout: ParallelConfig, plan: Plan | None) -> list[str]:
+    weights = f"{footprint(model, layout).weights / 1e9:.1f}"
+    if plan is None:
+        return [layout.flags, weights, "", "", "", "", "does not fit"]
+    engram = "host" if plan.host_tables else f"{plan.tables / 1e9:.1f}"
+    sizes = (f"{size / 1e9:.1f}" for size in (plan.slots, plan.scratch, plan.pages))
+    tokens = plan.limits.num_pages * plan.limits.block_size * layout.data
+    return [layout.flags, weights, engram, *sizes, f"{tokens:,}"]
 
 
-def _roofline(model: Transformer, gpu: Gpu, plan: Plan) -> list[str]:
+def _details(model: Transformer, gpu: Gpu, plan: Plan) -> str:
+    """Describe a plan's host memory, longest context and roofline."""
     used, layout = active(model), plan.layout
+    uploaded = (w for w in weights_of(model) if plan.tables or ".embed." not in w.names[0])
+    shard = max(weight.size for weight in uploaded) // layout.size
+    tables = f"{size_text(plan.host_tables)} for Engram (none with --engram disk), and "
     decode = layout.tensor * gpu.terabytes_a_second * 1e12 / used.output_bytes
     prefill = layout.size * gpu.teraflops * 1e12 / (2 * max(used.prompt_parameters, 1))
-    return [
-        "  Roofline estimate, not measured; a ceiling that counts only the weights' products:",
-        f"    one sequence decodes at most {decode:,.0f} tokens/s without speculation",
-        f"    a long prefill takes in at most {prefill:,.0f} tokens/s",
-    ]
+    return (
+        f"For {layout.flags}:\n"
+        f"  Each host: {tables * bool(plan.host_tables)}{size_text(shard)} while loading\n"
+        f"  The longest context: {plan.limits.max_model_len:,} tokens\n"
+        "  Roofline estimate, not measured; an upper bound that counts only the weights' matmuls:\n"
+        f"    one sequence decodes at most {decode:,.0f} tokens/s without speculative decoding\n"
+        f"    a long prefill takes in at most {prefill:,.0f} tokens/s"
+    )

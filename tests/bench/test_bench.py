@@ -37,6 +37,7 @@ from flashjax.engine.step import RequestOutput
 from flashjax.options import Options
 from flashjax.planning.flops import ModelWork, active, distinct_experts
 from flashjax.planning.limits import SchedulerConfig
+from flashjax.utils.table import text_table
 
 pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
 from flashjax.cli.main import main
@@ -366,6 +367,14 @@ def test_against_the_real_server(url, capsys, known_peak_rates, tmp_path):
 
 
 # The commands.
+
+
+def test_a_table_is_plain_text_whatever_the_terminal(monkeypatch):
+    for name, value in ("COLUMNS", "20"), ("FORCE_COLOR", "1"), ("TERM", "dumb"):
+        monkeypatch.setenv(name, value)
+    long = "[bold]a :smile: " * 20 + "[/x]"
+    lines = text_table([["name", "n"], [long, "100"]]).split("\n")
+    assert lines == [f"{'name':<{len(long)}}    n", f"{long}  100"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flashjax.bench.metrics import Row
+from flashjax.utils.table import text_table
 
 type Columns = Mapping[str, str]
 """Each heading, and the dotted path of its value in a row."""
@@ -127,14 +128,11 @@ def _heading(setup: Row) -> str:
 
 def _table(rows: Sequence[Row], columns: Columns) -> str:
     """A column with no values is left out."""
-    cells = []
-    for heading, path in columns.items():
-        values = [value_at(row, path) for row in rows]
-        if any(value is not None for value in values):
-            texts = [heading.strip(), *(_cell(value, heading) for value in values)]
-            align = str.ljust if isinstance(values[0], str) else str.rjust
-            cells.append([align(text, max(map(len, texts))) for text in texts])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*cells, strict=True))
+    values = {name: [value_at(row, path) for row in rows] for name, path in columns.items()}
+    values = {name: own for name, own in values.items() if any(v is not None for v in own)}
+    cells = [[name.strip(), *(_cell(v, name) for v in own)] for name, own in values.items()]
+    left = [index for index, own in enumerate(values.values()) if isinstance(own[0], str)]
+    return text_table(zip(*cells, strict=True), left)
 
 
 def _cell(value: Any, heading: str) -> str:
