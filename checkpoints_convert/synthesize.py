@@ -45,6 +45,7 @@ SLICE = dataclasses.replace(
 
 _PIECE = 2**22  # Elements drawn at a time.
 _RANDOM_CODE_RMS = 2.9  # Of E2M1's codes, and roughly of the E4M3 codes that are drawn.
+_GAINS = "norm.weight", "norm1.weight", "norm2.weight", "_scale", "q_weight", "k_weight"
 
 
 def fit_to_tokenizer(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
@@ -107,27 +108,30 @@ def _far_ends(
 def _random_pieces(
     name: str, specs: Mapping[str, TensorSpec], rng: np.random.Generator, total: int | None = None
 ) -> Iterator[np.ndarray]:
-    """Values at which each product keeps its input's size, so that activations stay ordinary."""
-    spec = specs[name]
+    spec, (offset, divisor) = specs[name], weight_scale(name, specs)
     total = total or math.prod(spec.shape)
     for count in (min(_PIECE, total - start) for start in range(0, total, _PIECE)):
         if spec.dtype == "F8_E8M0":
-            weight = specs[name.removesuffix("scale") + "weight"]
-            inner = weight.shape[-1] * (2 if weight.dtype == "I8" else 1)
-            gain = _RANDOM_CODE_RMS * (1 if ".embed." in name else math.sqrt(inner))
-            yield rng.integers(0, 2, count, np.uint8) + np.uint8(126 - round(math.log2(gain)))
+            yield rng.integers(0, 2, count, np.uint8) + np.uint8(offset)
         elif spec.dtype in ("I8", "F8_E4M3"):
             codes = rng.bit_generator.random_raw(math.ceil(count / 8)).view(np.uint8)[:count]
-            # Any sign and mantissa, with a size from 1/2 to 8.
+            # Any sign and mantissa, with a magnitude from 1/2 to 8.
             yield codes if spec.dtype == "I8" else (codes & 0x9F) + np.uint8(0x30)
         else:
-            values: np.ndarray = rng.standard_normal(count, np.float32)
-            if name.endswith(
-                ("norm.weight", "norm1.weight", "norm2.weight", "_scale", "q_weight", "k_weight")
-            ):
-                values = 1 + values / 8
-            elif name.endswith(("bias", "bias_vl")):
-                values /= 64
-            elif len(spec.shape) == 2 and name != "embed.weight":
-                values /= math.sqrt(spec.shape[1])
+            values = rng.standard_normal(count, np.float32) / divisor
+            values = values + offset if offset else values  # Adding 0 would change -0.0.
             yield values.astype(ml_dtypes.bfloat16 if spec.dtype == "BF16" else np.float32)
+
+
+def weight_scale(name: str, specs: Mapping[str, TensorSpec]) -> tuple[int, float]:
+    """The offset and divisor of a tensor's noise, such that matmuls keep their input's scale."""
+    if (spec := specs[name]).dtype == "F8_E8M0":  # Block scales are biased exponents.
+        weight = specs[name.removesuffix("scale") + "weight"]
+        inner = weight.shape[-1] * (2 if weight.dtype == "I8" else 1)
+        gain = _RANDOM_CODE_RMS * (1 if ".embed." in name else math.sqrt(inner))
+        return 126 - round(math.log2(gain)), 1
+    if name.endswith(_GAINS):
+        return 1, 8
+    if name.endswith(("bias", "bias_vl")):
+        return 0, 64
+    return 0, math.sqrt(spec.shape[1]) if len(spec.shape) == 2 and name != "embed.weight" else 1
