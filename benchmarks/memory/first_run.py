@@ -28,7 +28,7 @@ from PIL import Image
 from workstation import kept_bytes
 
 READY_SECONDS, REPLY = 240, 8
-_DELTA = Path(__file__).parents[1] / "tests/data/release/tokenizer-delta.json"
+_DELTA = Path(__file__).parents[2] / "tests/data/release/tokenizer-delta.json"
 _FLASHJAX = [sys.executable, "-m", "flashjax"]
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": _CITY}}]

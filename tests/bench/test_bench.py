@@ -63,7 +63,7 @@ def model():
 
 @pytest.fixture
 def known_peak_rates(monkeypatch):
-    monkeypatch.setattr(roofline, "measure_ceilings", lambda _: PeakRates(1e9, 1e12))
+    monkeypatch.setattr(roofline, "measure_peak_rates", lambda _: PeakRates(1e9, 1e12))
 
 
 # Statistics and workloads.

@@ -166,7 +166,7 @@ def test_the_cases_reach_every_kernel():
 def test_kernels_stand_beside_xla_and_a_wrong_one_fails(capsys, monkeypatch, tmp_path):
     route = gpu_router.route
     monkeypatch.setattr(gpu_router, "route", lambda *given: [a[:, ::-1] for a in route(*given)])
-    monkeypatch.setattr(peak_rates, "measure_ceilings", lambda _: peak_rates.PeakRates(1e9, 1e12))
+    monkeypatch.setattr(peak_rates, "measure_peak_rates", lambda _: peak_rates.PeakRates(1e9, 1e12))
     flags = [f"--model={TINY}", "--batch-size=2", "--kernels=pallas", f"--plot={tmp_path}/plot.png"]
     assert main(["bench", "kernels", "fp8-queries", "router", "-tp=2", "--json", *flags]) == 2
     out, err = capsys.readouterr()

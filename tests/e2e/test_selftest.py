@@ -27,7 +27,7 @@ NAMES += ["with tools", "with an image"]
 
 
 def results(llm, recording):
-    return {name: check() for name, check in recorded_checks(llm, recording, sees=True)}
+    return {name: check() for name, check in recorded_checks(llm.engine, recording, sees=True)}
 
 
 @pytest.fixture
