@@ -1,19 +1,18 @@
 """This package's subcommands of `flashjax`. They import JAX only once they run."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
 
 from flashjax.errors import require
 from flashjax.options import RELEASE_ID
 
+Revision = Annotated[str | None, Parameter(help="For a Hub id: a branch, a tag or a commit.")]
+
 
 def convert(
-    source: str,
-    folder: Path,
-    /,
-    *,
-    to: Literal["orbax", "hf"] = "orbax",
-    revision: str | None = None,
+    source: str, folder: Path, /, *, to: Literal["orbax", "hf"] = "orbax", revision: Revision = None
 ) -> None:
     """Convert a checkpoint. After an interruption, the same command goes on.
 
@@ -21,7 +20,6 @@ def convert(
         source: A checkpoint's folder, or a Hub id.
         folder: Where to write it. It must be new or empty.
         to: orbax, or hf for the release's own format.
-        revision: For a Hub id: a branch, a tag or a commit.
     """
     from checkpoints_convert import convert
 
@@ -39,12 +37,8 @@ def verify(source: str, copy: str, /, *, revision: str | None = None) -> None:
     print(verify.verify(source, copy, revision))
 
 
-def inspect(model: str, /, *, revision: str | None = None) -> None:
-    """Check a checkpoint's files against its config, and print its size by component.
-
-    Args:
-        revision: For a Hub id: a branch, a tag or a commit.
-    """
+def inspect(model: str, /, *, revision: Revision = None) -> None:
+    """Check a checkpoint's files against its config, and print its size by component."""
     from checkpoints_convert.inspect import size_table
     from checkpoints_convert.reader import Checkpoint
 
@@ -56,7 +50,7 @@ def plan(
     gpu: Literal["h100", "h200", "b200", "gb200", "mi300x", "mi325x", "mi355x"],
     count: int = 8,
     model: str | None = None,
-    revision: str | None = None,
+    revision: Revision = None,
 ) -> None:
     """Work out which layouts fit some GPUs. It needs no weights and no GPU.
 
@@ -64,7 +58,6 @@ def plan(
         gpu: The kind.
         count: How many, on all the hosts together.
         model: A folder with a config.json, or a Hub id. By default, the release.
-        revision: For a Hub id: a branch, a tag or a commit.
     """
     from checkpoints_convert.plan import report
     from flashjax.checkpoint.config_file import read_config

@@ -41,14 +41,12 @@ def convert(source: str, folder: Path, to: str, revision: str | None = None) -> 
         )
     if left := checkpoint.other_files():
         logger.warning("these are not copied: %s", ", ".join(left))
-    with (
-        destination(folder, f"{to} {FORMAT_VERSION} {checkpoint.fingerprint()}", checkpoint.size),
-        progress("Converting", checkpoint.size, in_bytes=True) as advance,
-    ):
+    job, size = f"{to} {FORMAT_VERSION} {checkpoint.fingerprint()}", checkpoint.size
+    with destination(folder, job, size), progress("Converting", size, in_bytes=True) as advance:
         (_to_orbax if to == "orbax" else _to_release)(checkpoint, folder, advance)
         for name, path in checkpoint.side_files().items():
             write_whole(folder / name, [path.read_bytes()])
-    logger.info("wrote %s to %s", size_text(checkpoint.size), folder)
+    logger.info("wrote %s to %s", size_text(size), folder)
 
 
 def _to_orbax(checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
@@ -99,13 +97,13 @@ def _write_array(
     rows = math.ceil(length / math.ceil(length / most))  # Zarr pads the last chunk, so even them.
     experts = length if leading == "experts" else 0
     entry = ArrayEntry(*weight.spec, experts, rows * row_bytes)
+    spec: Any = {
+        "driver": "zarr",
+        "kvstore": {"driver": "file", "path": str(path.resolve())},
+        "metadata": {"chunks": [rows, *abstract.shape[1:]], "compressor": None},
+        "store_data_equal_to_fill_value": True,
+    }
     with _as_os_error():
-        spec: Any = {
-            "driver": "zarr",
-            "kvstore": {"driver": "file", "path": str(path.resolve())},
-            "metadata": {"chunks": [rows, *abstract.shape[1:]], "compressor": None},
-            "store_data_equal_to_fill_value": True,
-        }
         array = tensorstore.open(
             spec, open=True, create=True, dtype=abstract.dtype, shape=abstract.shape
         ).result()

@@ -10,15 +10,9 @@ from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
 from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.options import Options
+from flashjax.planning import memory
 from flashjax.planning.flops import active
 from flashjax.planning.limits import SchedulerConfig
-from flashjax.planning.memory import (
-    cache_layout,
-    choose_limits,
-    scratch_estimate,
-    slot_bytes,
-    tables_fit_on_device,
-)
 from flashjax.planning.placement import footprint, workable_layouts
 from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.log import size_text
@@ -78,16 +72,16 @@ def plan_for(model: Transformer, gpu: Gpu, layout: ParallelConfig) -> Plan | Non
         data_parallel_size=layout.data,
         enable_expert_parallel=layout.expert_parallel,
     )
-    on_device = shards if tables_fit_on_device(model, options, shards, free) else 0
+    on_device = shards if memory.tables_fit_on_device(model, options, shards, free) else 0
     try:
-        limits = choose_limits(model, options, free - on_device, warn=False)
+        limits = memory.choose_limits(model, options, free - on_device, warn=False)
     except FlashjaxError:
         return None
-    pages = size_in_bytes(cache_layout(model, limits).abstract().pages) // limits.ranks
-    slots, scratch = slot_bytes(model, limits), scratch_estimate(model, limits, layout)
-    return Plan(
-        layout, limits, weights, on_device, 0 if on_device else tables, slots, pages, scratch
-    )
+    pages = size_in_bytes(memory.cache_layout(model, limits).abstract().pages) // limits.ranks
+    slots = memory.slot_bytes(model, limits)
+    scratch = memory.scratch_estimate(model, limits, layout)
+    on_host = 0 if on_device else tables
+    return Plan(layout, limits, weights, on_device, on_host, slots, pages, scratch)
 
 
 def report(

@@ -87,9 +87,8 @@ def write_random_checkpoint(
     pieces = _far_ends if sparse else _random_pieces
     write_checkpoint(folder, specs, lambda name, _: pieces(name, specs, rng), files, sparse)
     size = sum(spec.size for spec in specs.values())
-    logger.info(
-        "wrote %s of %s weights to %s", size_text(size), "sparse" if sparse else "random", folder
-    )
+    kind = "sparse" if sparse else "random"
+    logger.info("wrote %s of %s weights to %s", size_text(size), kind, folder)
 
 
 def _far_ends(

@@ -30,9 +30,8 @@ def generate_tokenizer(size: int) -> Tokenizer:
         for letters in itertools.product(string.ascii_lowercase, repeat=length)
         for start in (_SPACE, "")
     )
-    merged = list(
-        itertools.islice((r for r in runs if len(r) > 1), size - len(tokens) - len(CHAT_TOKENS))
-    )
+    num_merges = size - len(tokens) - len(CHAT_TOKENS)
+    merged = list(itertools.islice((run for run in runs if len(run) > 1), num_merges))
     vocabulary = {token: index for index, token in enumerate(tokens + merged)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [(run[:-1], run[-1]) for run in merged]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from flashjax.errors import require
 
 type Row = dict[str, Any]
@@ -108,6 +106,8 @@ def peak_concurrency(results: Sequence[RequestResult]) -> int:
 
 
 def _spread(values: Sequence[float]) -> dict[str, float] | None:
+    import numpy as np  # Not at the top, since `--help` imports this module.
+
     if not values:
         return None
     percentiles = {f"p{rank}": float(np.percentile(values, rank)) for rank in _PERCENTILES}

@@ -1,7 +1,6 @@
 """The best that a machine could do for a model, to set beside what was measured."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 
 import jax
@@ -30,11 +29,6 @@ def abstract_model(name: str | None, options: Options) -> Transformer:
     return Transformer(config, dataclasses.replace(execution, mesh=make_mesh(options)))
 
 
-def share_the_gpu() -> None:
-    """Before JAX starts: take memory only as it is needed, since a server holds most of it."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
 def machine_facts(execution: ExecutionConfig, peaks: PeakRates) -> Row:
     return {
         "device": jax.local_devices()[0].device_kind,
@@ -47,11 +41,11 @@ def machine_facts(execution: ExecutionConfig, peaks: PeakRates) -> Row:
 
 class Roofline:
     def __init__(
-        self, model: Transformer, options: Options, known: PeakRates | None = None
+        self, model: Transformer, options: Options, peaks: PeakRates | None = None
     ) -> None:
         """Unless the ceilings are known, this should come before the weights fill the memory."""
         self.work = ModelWork(model, options.decoder_replay)
-        self.peaks = known or measure_peak_rates(model.execution)
+        self.peaks = peaks or measure_peak_rates(model.execution)
         self.facts = machine_facts(model.execution, self.peaks)
 
     def beside(self, work: Work, tokens: float, rate: float) -> Row:

@@ -9,23 +9,23 @@ from flashjax.errors import require
 from flashjax.options import Options
 from flashjax.sampling_params import SamplingParams
 
+SEVERAL = Parameter(consume_multiple=True)
+Model = Annotated[str, Parameter(help="A checkpoint's folder, a Hub id, or demo, the bundled toy.")]
+ApiKey = Annotated[str | None, Parameter(env_var="FLASHJAX_API_KEY")]
+AsJson = Annotated[bool, Parameter(name="--json", negative=())]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _SamplingFlags(SamplingParams):
+    """Types that the parser can read. A field with no docstring inherits its help."""
+
     logit_bias: dict[str, float] | None = None  # type: ignore[assignment]
     """Added to these tokens' logits, as JSON: {"5": -100}."""
 
     json_schema: str | None = None
-    """The answer must be JSON that fits this schema; {} allows any JSON."""
-
-    choices: Annotated[tuple[str, ...] | None, Parameter(consume_multiple=True)] = None
-    """The answer must be one of these."""
-
-    stop: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
-    """End at any of these strings, which are left out of the text."""
-
-    stop_token_ids: Annotated[tuple[int, ...], Parameter(consume_multiple=True)] = ()
-    """End at any of these tokens, which are left out of the text."""
+    choices: Annotated[tuple[str, ...] | None, SEVERAL] = None
+    stop: Annotated[tuple[str, ...], SEVERAL] = ()
+    stop_token_ids: Annotated[tuple[int, ...], SEVERAL] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,13 +34,8 @@ class OptionFlags(Options):
     device: Annotated[Literal["auto", "gpu", "cpu"], Parameter(env_var="FLASHJAX_DEVICE")] = (
         dataclasses.field(default="auto", compare=False)
     )
-    """auto takes a GPU if one works, and warns if it does not. With gpu, that is an error."""
-
     tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
-    """Devices that share each request: heads, expert width and the vocabulary are split."""
-
     data_parallel_size: Annotated[int, Parameter(alias="-dp")] = 1
-    """Ranks, each with its own requests and cache. They share the experts."""
 
 
 def flag_group(name: str) -> Group:
@@ -54,9 +49,5 @@ def flag_group(name: str) -> Group:
 
 
 SamplingFlags = Annotated[_SamplingFlags, Parameter(name="*", group=flag_group("Sampling"))]
-
-
 EngineFlags = Annotated[OptionFlags, Parameter(name="*", group=flag_group("Engine"))]
-
-
 DEFAULT_PARAMS, DEFAULT_OPTIONS = _SamplingFlags(), OptionFlags()

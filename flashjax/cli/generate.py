@@ -6,11 +6,9 @@ import io
 import json
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from cyclopts import Parameter
-
-from flashjax.cli.flags import DEFAULT_OPTIONS, DEFAULT_PARAMS, EngineFlags, SamplingFlags
+from flashjax.cli import flags
 from flashjax.completion import Completion
 from flashjax.errors import FlashjaxError, PromptTooLong, require
 from flashjax.options import DEMO
@@ -23,16 +21,15 @@ if TYPE_CHECKING:
 
 def generate(
     *prompts: str,
-    model: str = DEMO,
-    as_json: Annotated[bool, Parameter(name="--json", negative=())] = False,
-    params: SamplingFlags = DEFAULT_PARAMS,
-    options: EngineFlags = DEFAULT_OPTIONS,
+    model: flags.Model = DEMO,
+    as_json: flags.AsJson = False,
+    params: flags.SamplingFlags = flags.DEFAULT_PARAMS,
+    options: flags.EngineFlags = flags.DEFAULT_OPTIONS,
 ) -> None:
     """Continue texts as they are, with no chat template.
 
     Args:
         prompts: The texts, which run as one batch. With none, standard input is the text.
-        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         as_json: Print each completion whole, as a line of JSON.
     """
     if not prompts and not sys.stdin.isatty():
@@ -49,9 +46,8 @@ def generate(
     requests: list[Any] = []
 
     def process(inputs: Any) -> None:
-        requests.extend(
-            r for text in prompts for r in inputs.process(text, params, name="a prompt")
-        )
+        for text in prompts:
+            requests.extend(inputs.process(text, params, name="a prompt"))
 
     with contextlib.closing(Engine.from_options(model, options, process)) as engine:
         if len(requests) == 1 and not as_json:
@@ -68,20 +64,19 @@ def chat(
     message: str | None = None,
     /,
     *,
-    model: str = DEMO,
+    model: flags.Model = DEMO,
     image: tuple[str, ...] = (),
     system: str | None = None,
     thinking: bool = True,
     reasoning_effort: str | None = None,
-    params: SamplingFlags = DEFAULT_PARAMS,
-    options: EngineFlags = DEFAULT_OPTIONS,
+    params: flags.SamplingFlags = flags.DEFAULT_PARAMS,
+    options: flags.EngineFlags = flags.DEFAULT_OPTIONS,
 ) -> None:
     """Answer a message, or hold a conversation.
 
     Args:
         message: With none, each line of standard input is a turn. Ctrl-C stops a reply,
             and Ctrl-D ends the conversation.
-        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         image: A picture's file, to go with the first message. Repeat the flag for more.
         system: A system prompt.
         thinking: Reason before answering. The reasoning goes to standard error.
@@ -98,7 +93,6 @@ def chat(
     check_effort(effort)
     opening = [{"role": "system", "content": system}] if system else []
     turns: list[dict[str, Any]] = []
-
     pictures = [{"type": "image", "image": path} for path in image]
 
     def question(text: str) -> dict[str, Any]:

@@ -27,14 +27,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         version=lambda: metadata.version("flashjax"),
         default_parameter=cyclopts.Parameter(negative_iterable=(), negative_none=()),
     )
-    app.command(generate)
-    app.command(chat)
-    app.command(selftest)
     benchmarks = cyclopts.App(name="bench", help="Measure speed, beside this machine's roofline.")
     for benchmark in bench.latency, bench.throughput, bench.serve, kernels:
         benchmarks.command(benchmark)
-    app.command(benchmarks)
-    app.command(tune)
+    for own in generate, chat, selftest, benchmarks, tune:
+        app.command(own)
     for entry in metadata.entry_points(group="flashjax.commands"):
         app.command(entry.load(), name=entry.name)
     try:

@@ -3,32 +3,25 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Parameter
-
-from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
+from flashjax.cli.flags import DEFAULT_OPTIONS, ApiKey, EngineFlags, Model
 from flashjax.errors import FlashjaxError, require
 from flashjax.options import DEMO, Options
 from flashjax.utils.log import logger
 
-if TYPE_CHECKING:
-    from flashjax.selftest.recording import Recording
-
 
 def selftest(
-    model: str = DEMO,
+    model: Model = DEMO,
     *,
     against: Path | None = None,
     record: str | None = None,
     served_model_name: str | None = None,
-    api_key: Annotated[str | None, Parameter(env_var="FLASHJAX_API_KEY")] = None,
+    api_key: ApiKey = None,
     options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
     """Check the kernels and the answers on this machine, and print a report for a bug.
 
     Args:
-        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         against: A recording. Compare the model's logprobs with it, in place of the other checks.
         record: The URL of an OpenAI-compatible server that is trusted to run this model. Its
             replies are printed as a recording, which needs no weights. With --against, they
@@ -37,23 +30,21 @@ def selftest(
         api_key: That server's key.
     """
     if record is None:
-        require(
-            served_model_name is None, "--served-model-name", served_model_name, "with --record"
-        )
+        is_unset = served_model_name is None
+        require(is_unset, "--served-model-name", served_model_name, "with --record")
     elif against is None:
-        print(_record(model, options, record, served_model_name, api_key).to_json())
+        print(_record(model, options, record, served_model_name, api_key))
         return
     else:
         if against.exists() or not os.access(against.parent, os.W_OK):
             raise FlashjaxError(f"--record needs a new file that can be written, and not {against}")
-        against.write_text(_record(model, options, record, served_model_name, api_key).to_json())
+        against.write_text(_record(model, options, record, served_model_name, api_key))
         logger.info("the recording is in %s", against)
     _check(model, options, against)
 
 
-def _record(
-    model: str, options: Options, url: str, name: str | None, key: str | None
-) -> "Recording":
+def _record(model: str, options: Options, url: str, name: str | None, key: str | None) -> str:
+    """Record a server's replies, and return them as JSON."""
     from flashjax.bench.load.client import Client
     from flashjax.checkpoint.config_file import read_config
     from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source
@@ -73,7 +64,7 @@ def _record(
                 f"{url} has several models, {served[:10]!a}; choose one with --served-model-name"
             )
     prompts = prompts_for(read_config(folder / CONFIG), read_tokenizer(folder / TOKENIZER))
-    return record(client, name, prompts)
+    return record(client, name, prompts).to_json()
 
 
 def _check(model: str, options: Options, against: Path | None) -> None:
@@ -93,11 +84,10 @@ def _check(model: str, options: Options, against: Path | None) -> None:
     with contextlib.closing(Engine.from_options(model, options)) as engine:
         print(f"<LLM {engine.description}>")
         sees = abstract.vision is not None
-        listed = (
-            recorded_checks(engine, recording, sees)
-            if recording
-            else checks.answer_checks(engine, sees)
-        )
+        if recording:
+            listed = recorded_checks(engine, recording, sees)
+        else:
+            listed = checks.answer_checks(engine, sees)
         for name, check in listed:
             report.run(name, check)
     for name, reason in recording.refused.items() if recording else ():

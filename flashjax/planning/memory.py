@@ -26,21 +26,13 @@ _SAMPLER_BYTES = 9  # Kept for each slot and token of the vocabulary.
 
 
 def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConfig:
-    config, execution = model.config, model.execution
-    on_cpu, group, trained = (
-        execution.backend.on_cpu,
-        config.whole_groups,
-        config.max_position_embeddings,
-    )
+    config, on_cpu = model.config, model.execution.backend.on_cpu
+    group, trained = config.whole_groups, config.max_position_embeddings
     block_size = options.block_size or math.ceil(_BLOCK_SIZE / group) * group
     length = options.max_model_len or trained
     require(block_size % group == 0, "block_size", block_size, f"a multiple of {group}")
-    require(
-        block_size <= max(trained, _BLOCK_SIZE * group),
-        "block_size",
-        block_size,
-        f"at most {trained}",
-    )
+    largest_block = max(trained, _BLOCK_SIZE * group)
+    require(block_size <= largest_block, "block_size", block_size, f"at most {trained}")
     require(2 <= length <= trained, "max_model_len", length, f"from 2 to the model's {trained}")
     seqs = options.max_num_seqs or (32 if on_cpu else 256)
     return SchedulerConfig(
@@ -62,9 +54,8 @@ def tables_fit_on_device(model: Transformer, options: Options, shards: int, free
     limits = _limits_without_pages(model, options)
     layout = cache_layout(model, limits)
     needed = slot_bytes(model, limits) + scratch_estimate(model, limits, options.layout)
-    return (
-        shards <= (free - needed - layout.bytes_per_page * layout.pages_per_sequence) * TABLE_SHARE
-    )
+    needed += layout.bytes_per_page * layout.pages_per_sequence
+    return shards <= (free - needed) * TABLE_SHARE
 
 
 def expert_bytes(model: Transformer) -> int:
@@ -155,11 +146,8 @@ def choose_limits(
 def engine_bytes(model: Transformer, limits: SchedulerConfig) -> int:
     """What a device needs beside its weights."""
     pages = cache_layout(model, limits._replace(ranks=1)).bytes_per_page * limits.num_pages
-    return (
-        pages
-        + slot_bytes(model, limits)
-        + scratch_estimate(model, limits, model.execution.mesh.parallel)
-    )
+    scratch = scratch_estimate(model, limits, model.execution.mesh.parallel)
+    return pages + slot_bytes(model, limits) + scratch
 
 
 def addressable_pages(layout: CacheLayout, pages: int) -> int:
@@ -198,10 +186,9 @@ def cache_layout(model: Transformer, limits: SchedulerConfig) -> CacheLayout:
 def slot_bytes(model: Transformer, limits: SchedulerConfig) -> int:
     """What a device keeps beside its weights and pages."""
     layout = cache_layout(model, limits._replace(ranks=1))
-    history = limits.max_num_seqs * model.config.vocab_size * _SAMPLER_BYTES
-    return (
-        size_in_bytes((layout.abstract()._replace(pages={}), layout.abstract_snapshots())) + history
-    )
+    penalties = limits.max_num_seqs * model.config.vocab_size * _SAMPLER_BYTES
+    without_pages = layout.abstract()._replace(pages={})
+    return size_in_bytes((without_pages, layout.abstract_snapshots())) + penalties
 
 
 def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:
@@ -209,9 +196,8 @@ def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: Para
     config, tokens = model.config, limits.max_num_batched_tokens
     hidden, size = config.hidden_size, 2 if model.execution.dtype == "bfloat16" else 4
     vectors = config.hc_mult + 1 + len(config.dspark_target_layer_ids)
-    carry = vectors * hidden * size + 4 * (
-        hidden + config.index_topk + config.candidate_topk_blocks
-    )
+    indices = config.index_topk + config.candidate_topk_blocks
+    carry = vectors * hidden * size + 4 * (hidden + indices)
 
     queries = tokens * config.num_attention_heads // parallel.tensor * (2 * size + 4)
     attention = (queries + 256 * 4 * (config.sliding_window + config.index_topk)) * config.head_dim

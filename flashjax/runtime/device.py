@@ -39,7 +39,9 @@ def start_jax(options: Options) -> Backend:
         _configure_devices(options)
     if options.nnodes > 1:
         platforms.refuse_without_plugin(options.device)  # Before a wait that may take an hour.
-        _join(options)
+        place = options.master_addr, options.master_port, options.nnodes, options.node_rank
+        with _joining(options):
+            multihost.join(*place, options.distributed_timeout_seconds)
     platforms.start(options.device)
     if (joined := hosts_of(options)) and joined.met:
         raise FlashjaxError("several hosts can run only one LLM; start them all again for another")
@@ -105,12 +107,6 @@ def hosts_of(options: Options) -> multihost.Hosts | None:
         return multihost.connect(options.master_addr, options.nnodes, options.node_rank)
 
 
-def _join(options: Options) -> None:
-    place = options.master_addr, options.master_port, options.nnodes, options.node_rank
-    with _joining(options):
-        multihost.join(*place, options.distributed_timeout_seconds)
-
-
 @contextlib.contextmanager
 def _joining(options: Options) -> Iterator[None]:
     try:
@@ -146,9 +142,8 @@ def _claim_gpu_share(share: float | None) -> None:
     """JAX reads its share of each GPU from the environment, once, as it starts."""
     if share is not None and share > MOST_SHARE:
         logger.info(
-            "gpu_memory_utilization=%s is taken as %s, to leave NCCL and the kernels room; "
-            "%s sets JAX's share exactly",
-            *(share, MOST_SHARE, _SHARE_VARIABLES[1]),
+            f"gpu_memory_utilization={share} is taken as {MOST_SHARE}, to leave NCCL and the "
+            f"kernels room; {_SHARE_VARIABLES[1]} sets JAX's share exactly"
         )
         share = MOST_SHARE
     variable = next((name for name in _SHARE_VARIABLES if os.environ.get(name)), None)
@@ -157,10 +152,8 @@ def _claim_gpu_share(share: float | None) -> None:
             os.environ[variable or _SHARE_VARIABLES[1]] = str(share or DEFAULT_SHARE)
     elif share is not None and os.environ.get(variable or "") != str(share):
         logger.warning(
-            "gpu_memory_utilization=%s has no effect, because JAX has already started; "
-            "make the LLM before anything else uses JAX, or set %s",
-            share,
-            _SHARE_VARIABLES[1],
+            f"gpu_memory_utilization={share} has no effect, because JAX has already started; "
+            f"make the LLM before anything else uses JAX, or set {_SHARE_VARIABLES[1]}"
         )
 
 
@@ -232,9 +225,8 @@ def require_gpu_memory(mesh: DeviceMesh, size: int) -> None:
 
 @functools.cache
 def _filler(gpu: Any) -> Any:
-    return jax.jit(
-        lambda: jnp.zeros(_CLAIM_BYTES // 4, jnp.uint32), out_shardings=SingleDeviceSharding(gpu)
-    )
+    sharding = SingleDeviceSharding(gpu)
+    return jax.jit(lambda: jnp.zeros(_CLAIM_BYTES // 4, jnp.uint32), out_shardings=sharding)
 
 
 def _own_devices(mesh: DeviceMesh) -> list[Any]:

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import os
 import pkgutil
-from collections.abc import Iterator
 from importlib import metadata, util
 from pathlib import Path
 
@@ -31,19 +30,22 @@ def start(device: str) -> None:
     """If the GPU fails to start, JAX is left on the CPU."""
     if device == "cpu" and not backends_are_initialized():
         jax.config.update("jax_platforms", "cpu")
-    with _noting_plugin_failures():
-        try:
-            jax.default_backend()
-        # With JAX_PLATFORMS=cuda and no GPU, JAX fails an assertion.
-        except (RuntimeError, AssertionError) as error:
-            cause = first_line(error).split(" (you may need")[0].split(" (set JAX_PLATFORMS")[0]
-            _failures.append(cause if isinstance(error, RuntimeError) else "it found no device")
-            if (listed := jax.config.jax_platforms) and "cpu" not in listed:
-                raise FlashjaxError(
-                    f"JAX cannot start with JAX_PLATFORMS={listed} ({'; '.join(_failures)}); "
-                    "check the GPU's driver and plugin, or unset it"
-                ) from error
-            jax.config.update("jax_platforms", "cpu")
+    jax_logger = logging.getLogger("jax._src.xla_bridge")
+    jax_logger.addFilter(_note_plugin_failure)
+    try:
+        jax.default_backend()
+    # With JAX_PLATFORMS=cuda and no GPU, JAX fails an assertion.
+    except (RuntimeError, AssertionError) as error:
+        cause = first_line(error).split(" (you may need")[0].split(" (set JAX_PLATFORMS")[0]
+        _failures.append(cause if isinstance(error, RuntimeError) else "it found no device")
+        if (listed := jax.config.jax_platforms) and "cpu" not in listed:
+            raise FlashjaxError(
+                f"JAX cannot start with JAX_PLATFORMS={listed} ({'; '.join(_failures)}); "
+                "check the GPU's driver and plugin, or unset it"
+            ) from error
+        jax.config.update("jax_platforms", "cpu")
+    finally:
+        jax_logger.removeFilter(_note_plugin_failure)
 
 
 def refuse_without_plugin(device: str) -> None:
@@ -133,16 +135,7 @@ def _plugins() -> list[str]:
     return [name for name in names if any(extra in name for extra in _GPUS)]
 
 
-@contextlib.contextmanager
-def _noting_plugin_failures() -> Iterator[None]:
-    def note(record: logging.LogRecord) -> bool:
-        if record.exc_info and (error := record.exc_info[1]):
-            _failures.append(first_line(error)[:300])
-        return True
-
-    jax_logger = logging.getLogger("jax._src.xla_bridge")
-    jax_logger.addFilter(note)
-    try:
-        yield
-    finally:
-        jax_logger.removeFilter(note)
+def _note_plugin_failure(record: logging.LogRecord) -> bool:
+    if record.exc_info and (error := record.exc_info[1]):
+        _failures.append(first_line(error)[:300])
+    return True

@@ -30,8 +30,7 @@ def profile(folder: str | os.PathLike[str]) -> Iterator[None]:
     if jax.default_backend() == "gpu" and _KEEP_BUFFERS not in os.environ.get("XLA_FLAGS", ""):
         logger.info(
             "XLA turns command buffers off in a profile, so it shows gaps that serving lacks; "
-            "XLA_FLAGS=--%s=true keeps them",
-            _KEEP_BUFFERS,
+            f"XLA_FLAGS=--{_KEEP_BUFFERS}=true keeps them"
         )
     try:
         yield

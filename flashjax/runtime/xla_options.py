@@ -3,12 +3,13 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
+from flashjax.utils.log import Advance
 from pallas_kernels.backend import Backend
 
 _MOST_COMPILES = 8
@@ -50,9 +51,7 @@ def _has_collective_kernels() -> bool:
     return True
 
 
-def compile_at_once(
-    lowered: Iterable[Any], advance: Callable[[int], None] = lambda _: None
-) -> None:
+def compile_at_once(lowered: Iterable[Any], advance: Advance = lambda _: None) -> None:
     """XLA keeps to one core for most of a compile, and lets go of the interpreter."""
 
     def compile_one(each: Any) -> None:

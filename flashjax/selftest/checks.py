@@ -18,8 +18,10 @@ from flashjax.runtime.platforms import driver_version, package_versions, unused_
 from flashjax.sampling_params import SamplingParams
 from pallas_kernels.table import OPERATIONS
 
-type Check = Callable[[], tuple[bool | None, str]]
-"""Whether it passed, or None if it could not be made, and what was seen."""
+type CheckResult = tuple[bool | None, str]
+"""Whether a check passed, or None if it was skipped, and what was seen."""
+
+type Check = tuple[str, Callable[[], CheckResult]]
 
 
 class Report:
@@ -38,7 +40,7 @@ class Report:
         print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), flush=True)
         self._last_line = time.perf_counter()
 
-    def run(self, name: str, check: Check) -> None:
+    def run(self, name: str, check: Callable[[], CheckResult]) -> None:
         """A check that crashes is a line of the report too."""
         self._last_line = time.perf_counter()
         try:
@@ -65,7 +67,7 @@ def check_kernels(report: Report, config: ModelConfig, execution: ExecutionConfi
             report.add(operation, False, describe(error))
 
 
-def answer_checks(engine: Engine, sees: bool) -> Iterator[tuple[str, Check]]:
+def answer_checks(engine: Engine, sees: bool) -> Iterator[Check]:
     def ask(content: Any, wanted: str) -> tuple[bool, str]:
         params = SamplingParams(temperature=0, max_tokens=32)
         messages = [{"role": "user", "content": content}]

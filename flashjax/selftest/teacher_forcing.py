@@ -21,7 +21,7 @@ from flashjax.errors import FlashjaxError, PromptTooLong
 from flashjax.inputs.structured_output import Mask
 from flashjax.inputs.tokenizer import token_bytes
 from flashjax.sampling_params import SamplingParams
-from flashjax.selftest.checks import Check
+from flashjax.selftest.checks import Check, CheckResult
 from flashjax.selftest.recording import IMPOSSIBLE, Position, Recording, Reply
 
 LEAST_AGREEMENT, MOST_DIFFERENCE = 0.9, 0.25
@@ -57,9 +57,7 @@ class _Forced:
                 return
 
 
-def recorded_checks(
-    engine: Engine, recording: Recording, sees: bool
-) -> Iterator[tuple[str, Check]]:
+def recorded_checks(engine: Engine, recording: Recording, sees: bool) -> Iterator[Check]:
     tokenizer = engine.input_processor.tokenizer
     added = tokenizer.get_added_tokens_decoder()
     ids = {token_bytes(tokenizer, i, i in added): i for i in range(tokenizer.get_vocab_size())}
@@ -69,9 +67,7 @@ def recorded_checks(
         yield reply.name, functools.partial(_check, engine, reply, ids, sees)
 
 
-def _check(
-    engine: Engine, reply: Reply, ids: dict[bytes, int], sees: bool
-) -> tuple[bool | None, str]:
+def _check(engine: Engine, reply: Reply, ids: dict[bytes, int], sees: bool) -> CheckResult:
     positions = list(itertools.takewhile(lambda each: each.spelling in ids, reply.positions))
     if not positions:
         return False, f"the recording's first token, {reply.positions[0].token!a}, is not ours"
@@ -128,12 +124,8 @@ def _judge(reply: Reply, prompt_tokens: int, gaps: list[Gap]) -> tuple[bool, str
     agreement = statistics.fmean(gap.excused for gap in gaps)
     if agreement >= LEAST_AGREEMENT and difference <= MOST_DIFFERENCE:
         return True, detail
-    index, gap = next(
-        (index, gap)
-        for index, gap in enumerate(gaps)
-        if not (gap.excused and gap.difference <= MOST_DIFFERENCE)
-    )
+    index = [gap.excused and gap.difference <= MOST_DIFFERENCE for gap in gaps].index(False)
     return False, (
         f"{detail}; it first goes wrong at token {index} of the reply, "
-        f"{reply.positions[index].token!a}, by {gap.difference:.2f}"
+        f"{reply.positions[index].token!a}, by {gaps[index].difference:.2f}"
     )

@@ -33,11 +33,10 @@ _SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's cache, whose rows ar
 def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list[aot.Call]:
     """The distinct kernels of a step, and of the drafts of as many sequences as it can have."""
     devices: Any = aot.abstract_mesh(target, (1, tensor), EVERY)
-    mesh = DeviceMesh(ParallelConfig(tensor=tensor), devices if tensor > 1 else None)
-    model = Transformer(
-        config, ExecutionConfig("bfloat16", True, Backend("pallas", "gpu", target), mesh)
-    )
-    check_layout(model, ParallelConfig(tensor=tensor))
+    parallel, backend = ParallelConfig(tensor=tensor), Backend("pallas", "gpu", target)
+    mesh = DeviceMesh(parallel, devices if tensor > 1 else None)
+    model = Transformer(config, ExecutionConfig("bfloat16", True, backend, mesh))
+    check_layout(model, parallel)
     spread_abstract_weights(model)
     block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
     length, drafts = config.max_position_embeddings, bool(config.draft_layers)
@@ -46,13 +45,11 @@ def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list
     found, shown = [], devices if tensor > 1 else aot.abstract_mesh(target)
     drafted = min(tokens, _SLOTS) * config.dspark_block_size
     for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted):
+        batch = BatchBuilder(config, block_size).build([], rows, decoder=part != "encoder")
+        _, carry = jax.eval_shape(forward.embed, weights.embedding, cache.page_table, batch.tokens)
         # Stages of one kind differ only in their weights' values.
         pairs = zip(StageProgram(model, part, True).calls, getattr(weights, part), strict=True)
         for call, own in {call.function: (call, own) for call, own in pairs}.values():
-            batch = BatchBuilder(config, block_size).build([], rows, decoder=part != "encoder")
-            _, carry = jax.eval_shape(
-                forward.embed, weights.embedding, cache.page_table, batch.tokens
-            )
             stage = functools.partial(run_calls, (call,))
             found += aot.triton_calls(stage, [own], cache, carry, batch, mesh=shown)
     return list(dict.fromkeys(found))

@@ -65,14 +65,11 @@ def search_tiles(
         if (case := OPERATIONS[name](operands, tokens))
     }
     searched: set[TuningKey] = set()
-    while left := [
-        site
-        for (name, _), sites in reached.items()
-        if name in names
-        for site in sites
-        if site not in searched
-    ]:
-        searched.add(site := left[0])
+    while True:
+        named = (site for (name, _), sites in reached.items() if name in names for site in sites)
+        if (site := next((site for site in named if site not in searched), None)) is None:
+            return
+        searched.add(site)
         cases = {
             (name, tokens): case
             for (name, tokens), sites in reached.items()
@@ -104,9 +101,8 @@ def _search_site(
 
     def time_case(case: Case, result: Any, tile: Tile) -> float:
         function = jit_case(case, _with(backend, site, tile))
-        if (error := case.error(function(*case.operand_sets[0]), result)) > tolerance(
-            case, execution
-        ):
+        error = case.error(function(*case.operand_sets[0]), result)
+        if error > tolerance(case, execution):
             raise ValueError(f"its relative error is {error:.1e}")
         return seconds_of(case, [function], backend.on_cpu)[0]
 

@@ -1,8 +1,6 @@
 """Checking and timing each operation with the chosen kernels and with XLA's."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
 
 from flashjax.bench.kernels.timing import seconds_of
 from flashjax.bench.metrics import Row
@@ -13,7 +11,6 @@ from flashjax.kernel_check.compare import jit_case, tolerance
 from flashjax.kernel_check.operands import Operands
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.device import free_device_memory
-from flashjax.utils.log import logger
 from sharding.mesh import ONE_DEVICE
 from sharding.parallel_config import ParallelConfig
 
@@ -31,14 +28,6 @@ def operands_for_timing(
     rotation = min(_CACHES_ROTATED * cache_bytes(on_cpu), room)
     room = min(room, max(rotation, _CPU_STACK_BYTES)) if on_cpu else room
     return Operands(config, execution, context, rotation, room, layout)
-
-
-def measure_kernels(
-    operands: Operands, peaks: PeakRates, names: Sequence[str], token_counts: Sequence[int]
-) -> Iterator[Row]:
-    for name, tokens in itertools.product(names, token_counts):
-        logger.info("%s, batch %d", name, tokens)
-        yield from measure_operation(operands, peaks, name, tokens)
 
 
 def measure_operation(operands: Operands, peaks: PeakRates, name: str, tokens: int) -> list[Row]:

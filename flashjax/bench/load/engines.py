@@ -1,13 +1,16 @@
 """Engines to measure. They share one copy of the weights."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import jax.monitoring
 
+from flashjax.bench.load.driver import run_load
 from flashjax.bench.load.workload import Workload
-from flashjax.bench.metrics import Row
+from flashjax.bench.metrics import RequestResult, Row
 from flashjax.bench.roofline import Roofline
 from flashjax.engine.core import Engine
 from flashjax.engine.loader import Loader
@@ -62,6 +65,16 @@ class Engines:
         """One at a time, since an engine's KV cache may fill the device."""
         self.roofline  # noqa: B018  It needs memory that the weights are about to take.
         return contextlib.closing(Engine.from_options(self._loader, options))
+
+    def run_loads(self, options: Options, loads: Sequence[Workload]) -> list[list[RequestResult]]:
+        """Send each workload's requests through one engine."""
+        for workload in loads:
+            self.check(workload)
+        # Random arrivals hit other batch buckets in each run, so repeating would not settle.
+        if any(math.isfinite(workload.request_rate) for workload in loads):
+            options = dataclasses.replace(options, warmup=True)
+        with self.running(options) as engine:
+            return [without_compiling(functools.partial(run_load, engine, w)) for w in loads]
 
 
 def without_compiling[T](run: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ from flashjax.bench.metrics import Row, latencies
 from flashjax.bench.roofline import Roofline
 from flashjax.cache.replay import PrefixHit, Replay
 from flashjax.errors import FlashjaxError
+from flashjax.planning.flops import Work
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.utils.log import logger
 
@@ -50,11 +51,9 @@ def warmup_workload(batch: Workload, limits: SchedulerConfig, replay: Replay) ->
     budget, length = limits.max_num_batched_tokens, batch.input_len
     skipped = replay.plan(length, length - limits.block_size, PrefixHit()).decoder_from
     least = max(budget, length - skipped + 1 if skipped else 0)
-    return dataclasses.replace(
-        batch,
-        input_len=min(length, least + (length - least) % budget),
-        output_len=min(batch.output_len, _WARM_UP_TOKENS),
-    )
+    input_len = min(length, least + (length - least) % budget)
+    output_len = min(batch.output_len, _WARM_UP_TOKENS)
+    return dataclasses.replace(batch, input_len=input_len, output_len=output_len)
 
 
 def latency_row(runs: Sequence[BatchRun], roofline: Roofline) -> Row:
@@ -62,24 +61,19 @@ def latency_row(runs: Sequence[BatchRun], roofline: Roofline) -> Row:
     prompts = [(result.prompt_tokens, result.cached_tokens) for result in runs[0].results]
     tokens = sum(length for length, _ in prompts)
     rates = [tokens / run.prefill_seconds for run in runs]
-    prefill = _rates(rates)
-    prefill["roofline"] = roofline.beside(
-        roofline.work.prefill(prompts), tokens, prefill["tokens_per_s"]
-    )
-    decode = None
+    prefill, decode = _phase(rates, roofline, roofline.work.prefill(prompts), tokens), None
     if steps := sum(run.decode_steps for run in runs):
         tokens = sum(run.decode_tokens for run in runs)
-        decode = _rates([r.decode_tokens / r.decode_seconds for r in runs if r.decode_steps])
+        rates = [run.decode_tokens / run.decode_seconds for run in runs if run.decode_steps]
+        decode = _phase(rates, roofline, roofline.work.decode(tokens, steps), tokens)
         decode["tokens_per_sequence_step"] = tokens / steps / len(prompts)
-        decode["roofline"] = roofline.beside(
-            roofline.work.decode(tokens, steps), tokens, decode["tokens_per_s"]
-        )
     spreads = latencies(result for run in runs for result in run.results)
     return {"batch_size": len(prompts), "prefill": prefill, "decode": decode, **spreads}
 
 
-def _rates(each: list[float]) -> Row:
-    return {"tokens_per_s": statistics.median(each), "runs": each}
+def _phase(rates: list[float], roofline: Roofline, work: Work, tokens: int) -> Row:
+    rate = statistics.median(rates)
+    return {"tokens_per_s": rate, "runs": rates, "roofline": roofline.beside(work, tokens, rate)}
 
 
 def _check_runs_at_once(batch: Workload, limits: SchedulerConfig) -> None:

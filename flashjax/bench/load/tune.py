@@ -6,7 +6,6 @@ import statistics
 from typing import Any
 
 from flashjax.bench.load.engines import Engines
-from flashjax.bench.load.throughput import run_loads
 from flashjax.bench.load.workload import Workload
 from flashjax.bench.metrics import Row, Targets, summarize
 from flashjax.bench.search import Candidate, Score, Unordered, coordinate_search, ladder
@@ -59,7 +58,7 @@ def tune(engines: Engines, workload: Workload, targets: Targets) -> tuple[list[R
             logger.info("%s is passed over: %s", flags(settings), error)
             return Score(0, math.inf)
         logger.info("trying %s", flags(settings))
-        (results,) = run_loads(engines, options, [workload])
+        (results,) = engines.run_loads(options, [workload])
         row = {"settings": settings, **summarize(results, targets)}
         row["roofline"] = engines.roofline.beside_load(results, row["output_tokens_per_s"])
         rows.append(row)

@@ -3,14 +3,13 @@
 import dataclasses
 import math
 
-import numpy as np
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Workload:
     num_prompts: int
     input_len: int  # After the prefix.
     output_len: int
+    _: dataclasses.KW_ONLY
     prefix_len: int = 0
     request_rate: float = math.inf
     max_concurrency: int | None = None
@@ -24,12 +23,19 @@ class Workload:
     def most_at_once(self) -> int:
         return min(self.max_concurrency or self.num_prompts, self.num_prompts)
 
+    @property
+    def facts(self) -> dict[str, float | None]:
+        rate = self.request_rate if math.isfinite(self.request_rate) else None  # JSON has no inf.
+        return {"request_rate": rate, "max_concurrency": self.max_concurrency}
+
     def arrivals(self) -> list[float]:
         """Seconds from the start, as a Poisson process.
 
         Given how many arrive in a span, their times are uniform in it. Drawn that way, even a short
         run has just the rate that was asked for.
         """
+        import numpy as np  # Not at the top, since `--help` imports this module.
+
         span = self.num_prompts / self.request_rate
         inner = np.random.default_rng(self.seed).random(max(self.num_prompts - 2, 0))
         shares = [0.0, *np.sort(inner).tolist(), 1.0][: self.num_prompts]
@@ -37,6 +43,8 @@ class Workload:
 
     def prompts(self, ids: range, seed: int | None) -> list[list[int]]:
         """Random ids after a shared prefix. With no seed, they are new each time."""
+        import numpy as np
+
         rng = np.random.default_rng(seed)
         prefix = rng.integers(ids.start, ids.stop, self.prefix_len).tolist()
         own = rng.integers(ids.start, ids.stop, (self.num_prompts, self.input_len)).tolist()

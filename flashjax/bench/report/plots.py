@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FORMATS = ".png", ".svg", ".pdf"
+_LABELS = {"batch_size": "batch {}", "request_rate": "{:g} req/s", "max_concurrency": "{} at once"}
 
 
 def check_plot(path: Path) -> None:
@@ -65,12 +66,7 @@ def _trade_off(axes: "Axes", rows: Sequence[Row], metric: str, rate: str) -> Non
 
 
 def _label(row: Row, rate: str) -> str:
-    names = {
-        "batch_size": "batch {}",
-        "request_rate": "{:g} req/s",
-        "max_concurrency": "{} at once",
-    }
-    label = ", ".join(form.format(row[name]) for name, form in names.items() if row.get(name))
+    label = ", ".join(form.format(row[name]) for name, form in _LABELS.items() if row.get(name))
     phase = row[rate.split(".")[0]] if "." in rate else row
     return f"{label}\n{phase['roofline']['share']:.1%} of roofline" if phase["roofline"] else label
 

@@ -1,21 +1,22 @@
 """The flags that the benchmarks and `tune` share. Reading them imports neither JAX nor NumPy."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter, Token
 
-from flashjax.cli.flags import flag_group
+from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import Row
+from flashjax.bench.report.plots import check_plot, save_plot
+from flashjax.bench.report.tables import as_text
+from flashjax.cli.flags import SEVERAL, AsJson, flag_group
 from flashjax.errors import require, require_integer
-
-if TYPE_CHECKING:
-    from flashjax.bench.load.workload import Workload
-    from flashjax.bench.metrics import Row
 
 
 def _counts(_: object, tokens: Sequence[Token]) -> tuple[int, ...]:
@@ -25,11 +26,11 @@ def _counts(_: object, tokens: Sequence[Token]) -> tuple[int, ...]:
     return tuple(int(token.value) for token in tokens)
 
 
-SEVERAL = Parameter(consume_multiple=True)
+WORKLOAD = flag_group("Workload")
 Counts = Annotated[tuple[int, ...], Parameter(consume_multiple=True, converter=_counts)]
-AsJson = Annotated[bool, Parameter(name="--json", negative=())]
 
 
+@Parameter(name="*", group=WORKLOAD)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lengths:
     input_len: int = 32
@@ -45,6 +46,18 @@ class Lengths:
         require_integer("--input-len", self.input_len, 1)
         require_integer("--output-len", self.output_len, 1)
         require(0 <= self.seed < 2**32, "--seed", self.seed, "from 0 to 4294967295")
+
+    @property
+    def facts(self) -> Row:
+        """The settings that are the same for every row of results."""
+        varied = "batch_size", "request_rate", "max_concurrency"
+        facts = {name: value for name, value in vars(self).items() if name not in varied}
+        if "goodput" in facts:
+            facts["goodput"] = " ".join(facts["goodput"]) or None
+        return facts
+
+    def _workload(self, num_prompts: int, **more: Any) -> Workload:
+        return Workload(num_prompts, self.input_len, self.output_len, seed=self.seed, **more)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,18 +76,8 @@ class Batches(Lengths):
         require_integer("--num-iters", self.num_iters, 1)
         require_integer("--num-iters-warmup", self.num_iters_warmup, 0)
 
-    def workloads(self) -> list["Workload"]:
-        from flashjax.bench.load.workload import Workload
-
-        return [
-            Workload(
-                num_prompts=size,
-                input_len=self.input_len,
-                output_len=self.output_len,
-                seed=self.seed,
-            )
-            for size in self.batch_size
-        ]
+    def workloads(self) -> list[Workload]:
+        return [self._workload(size) for size in self.batch_size]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,23 +104,13 @@ class Load(Lengths):
         for rate in self.request_rate:
             require(rate > 0, "--request-rate", rate, "above 0")
 
-    def workloads(self) -> list["Workload"]:
-        from flashjax.bench.load.workload import Workload
-
-        return [
-            Workload(
-                num_prompts=self.num_prompts,
-                input_len=self.input_len,
-                output_len=self.output_len,
-                prefix_len=self.prefix_len,
-                request_rate=rate,
-                max_concurrency=most,
-                seed=self.seed,
-            )
-            for rate, most in itertools.product(self.request_rate, self.max_concurrency or [None])
-        ]
+    def workloads(self) -> list[Workload]:
+        workload = functools.partial(self._workload, self.num_prompts, prefix_len=self.prefix_len)
+        pairs = itertools.product(self.request_rate, self.max_concurrency or [None])
+        return [workload(request_rate=rate, max_concurrency=most) for rate, most in pairs]
 
 
+@Parameter(name="*", group="Output")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Output:
     as_json: AsJson = False
@@ -128,29 +121,13 @@ class Output:
 
     def __post_init__(self) -> None:
         if self.plot:
-            from flashjax.bench.report.plots import check_plot
-
             check_plot(self.plot)
 
-    def show(self, benchmark: str, setup: "Row", results: list["Row"], **more: object) -> None:
-        from flashjax.bench.report.plots import save_plot
-        from flashjax.bench.report.tables import as_text
-
+    def show(self, benchmark: str, setup: Row, results: list[Row], **more: object) -> None:
         report = {"benchmark": benchmark, "setup": setup, "results": results, **more}
         print(json.dumps(report, allow_nan=False) if self.as_json else as_text(report), flush=True)
         if self.plot:
             save_plot(report, self.plot)
 
 
-def workload_facts(flags: Lengths) -> "Row":
-    """Those that are the same for every row."""
-    varied = "batch_size", "request_rate", "max_concurrency"
-    facts = {name: value for name, value in vars(flags).items() if name not in varied}
-    return facts | ({"goodput": " ".join(facts["goodput"]) or None} if "goodput" in facts else {})
-
-
-WORKLOAD = flag_group("Workload")
-BatchFlags = Annotated[Batches, Parameter(name="*", group=WORKLOAD)]
-LoadFlags = Annotated[Load, Parameter(name="*", group=WORKLOAD)]
-OutputFlags = Annotated[Output, Parameter(name="*", group="Output")]
 DEFAULT_BATCHES, DEFAULT_LOAD, DEFAULT_OUTPUT = Batches(), Load(), Output()

@@ -2,21 +2,23 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from cyclopts import Parameter
 
-from flashjax.cli.bench.flags import DEFAULT_OUTPUT, SEVERAL, WORKLOAD, Counts, Output, OutputFlags
-from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
+from flashjax.bench.metrics import Row
+from flashjax.bench.report.tables import compiled_as_text
+from flashjax.cli.bench.flags import DEFAULT_OUTPUT, WORKLOAD, Counts, Output
+from flashjax.cli.flags import DEFAULT_OPTIONS, SEVERAL, EngineFlags
 from flashjax.errors import FlashjaxError, require, require_integer, require_known
 from flashjax.options import DEMO, RELEASE_ID, Options
 from flashjax.utils.log import logger
 from sharding.parallel_config import ParallelConfig
 
 if TYPE_CHECKING:
-    from flashjax.bench.metrics import Row
     from flashjax.kernel_check.operands import Operands
 
 Target = Literal["h100", "b200", "mi300x", "mi355x"]
@@ -33,7 +35,7 @@ def kernels(
     target: Annotated[tuple[Target, ...], SEVERAL] = (),
     batch_size: Annotated[Counts, Parameter(group=WORKLOAD)] = (),
     input_len: Annotated[int, Parameter(group=WORKLOAD)] = _KEYS,
-    output: OutputFlags = DEFAULT_OUTPUT,
+    output: Output = DEFAULT_OUTPUT,
     options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
     """Check and time a step's operations on random bytes, with the chosen kernels and with XLA's.
@@ -99,21 +101,24 @@ def _operands(name: str | None, options: Options, context: int) -> "Operands":
 
 
 def _time(
-    operands: "Operands", names: Sequence[str], sizes: Sequence[int], setup: "Row", output: Output
+    operands: "Operands", names: list[str], sizes: list[int], setup: Row, output: Output
 ) -> None:
-    from flashjax.bench.kernels.run import measure_kernels
+    from flashjax.bench.kernels.run import measure_operation
     from flashjax.bench.peak_rates import measure_peak_rates
     from flashjax.bench.roofline import machine_facts
 
     peaks = measure_peak_rates(operands.execution)
-    rows = list(measure_kernels(operands, peaks, names, sizes))
+    rows: list[Row] = []
+    for name, tokens in itertools.product(names, sizes):
+        logger.info("%s, batch %d", name, tokens)
+        rows += measure_operation(operands, peaks, name, tokens)
     output.show("kernels", setup | machine_facts(operands.execution, peaks), rows)
     wrong = [row["operation"] for row in rows if row["correct"] is False]
     _refuse(wrong, "do not agree with XLA; use --kernels xla, and put this table in a bug")
 
 
 def _tune(
-    operands: "Operands", names: Sequence[str], sizes: Sequence[int], setup: "Row", output: Output
+    operands: "Operands", names: list[str], sizes: list[int], setup: Row, output: Output
 ) -> None:
     import jax
 
@@ -131,11 +136,7 @@ def _tune(
 
 
 def _compile(
-    name: str | None,
-    targets: Sequence[str],
-    tensor: int | None,
-    sizes: Sequence[int],
-    output: Output,
+    name: str | None, targets: list[str], tensor: int | None, sizes: list[int], output: Output
 ) -> None:
     if importlib.util.find_spec("triton") is None:
         raise FlashjaxError(
@@ -146,7 +147,6 @@ def _compile(
 
     leave_gpus_alone()
     from flashjax.bench.kernels.aot import compile_kernels
-    from flashjax.bench.report.tables import compiled_as_text
     from flashjax.bench.roofline import config_of
     from flashjax.model.transformer import Transformer
     from flashjax.planning.placement import workable_layouts

@@ -2,76 +2,56 @@
 
 import dataclasses
 import math
+import os
 import urllib.parse
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from flashjax.cli.bench.flags import (
-    DEFAULT_BATCHES,
-    DEFAULT_LOAD,
-    DEFAULT_OUTPUT,
-    WORKLOAD,
-    BatchFlags,
-    LoadFlags,
-    OutputFlags,
-    workload_facts,
-)
-from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
+from flashjax.bench.load.workload import Workload
+from flashjax.bench.metrics import RequestResult, Row, Targets, parse_targets, summarize
+from flashjax.cli.bench import flags
+from flashjax.cli.flags import DEFAULT_OPTIONS, ApiKey, EngineFlags, Model
 from flashjax.errors import FlashjaxError, require, require_integer
 from flashjax.options import DEMO
 from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
-    from flashjax.bench.load.workload import Workload
-    from flashjax.bench.metrics import RequestResult, Row, Targets
     from flashjax.bench.roofline import Roofline
 
 
 def latency(
     *,
-    model: str = DEMO,
-    batches: BatchFlags = DEFAULT_BATCHES,
-    output: OutputFlags = DEFAULT_OUTPUT,
+    model: Model = DEMO,
+    batches: flags.Batches = flags.DEFAULT_BATCHES,
+    output: flags.Output = flags.DEFAULT_OUTPUT,
     options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
-    """Time prefill and decoding, one batch at a time.
-
-    Args:
-        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
-    """
+    """Time prefill and decoding, one batch at a time."""
     from flashjax.bench.load.engines import Engines
     from flashjax.bench.load.latency import measure_latency
 
-    engines = Engines(model, options)
-    rows = measure_latency(
-        engines, batches.workloads(), batches.num_iters, batches.num_iters_warmup
-    )
-    output.show("latency", engines.facts | workload_facts(batches), rows)
+    engines, workloads = Engines(model, options), batches.workloads()
+    rows = measure_latency(engines, workloads, batches.num_iters, batches.num_iters_warmup)
+    output.show("latency", engines.facts | batches.facts, rows)
 
 
 def throughput(
     *,
-    model: str = DEMO,
-    load: LoadFlags = DEFAULT_LOAD,
-    output: OutputFlags = DEFAULT_OUTPUT,
+    model: Model = DEMO,
+    load: flags.Load = flags.DEFAULT_LOAD,
+    output: flags.Output = flags.DEFAULT_OUTPUT,
     options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
-    """Time a stream of requests through the engine, with no server.
-
-    Args:
-        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
-    """
+    """Time a stream of requests through the engine, with no server."""
     from flashjax.bench.load.engines import Engines
-    from flashjax.bench.load.throughput import run_loads
-    from flashjax.bench.metrics import parse_targets
 
     targets, workloads = parse_targets(load.goodput), load.workloads()
     engines = Engines(model, options)
-    runs = list(run_loads(engines, options, workloads))
+    runs = engines.run_loads(options, workloads)
     rows = _load_rows(workloads, runs, targets, engines.roofline)
-    output.show("throughput", engines.facts | workload_facts(load), rows)
+    output.show("throughput", engines.facts | load.facts, rows)
     _refuse_failures(rows)
 
 
@@ -80,11 +60,11 @@ def serve(
     base_url: str = "http://127.0.0.1:8000",
     endpoint: Literal["/v1/completions", "/v1/chat/completions"] = "/v1/completions",
     served_model_name: str | None = None,
-    api_key: Annotated[str | None, Parameter(env_var="FLASHJAX_API_KEY")] = None,
+    api_key: ApiKey = None,
     model: str | None = None,
-    num_warmups: Annotated[int, Parameter(group=WORKLOAD)] = 1,
-    load: LoadFlags = DEFAULT_LOAD,
-    output: OutputFlags = DEFAULT_OUTPUT,
+    num_warmups: Annotated[int, Parameter(group=flags.WORKLOAD)] = 1,
+    load: flags.Load = flags.DEFAULT_LOAD,
+    output: flags.Output = flags.DEFAULT_OUTPUT,
     options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
     """Time a stream of requests to any OpenAI-compatible server.
@@ -99,7 +79,6 @@ def serve(
         num_warmups: Untimed requests before each run.
     """
     from flashjax.bench.load.client import Client
-    from flashjax.bench.metrics import parse_targets
 
     targets, workloads = parse_targets(load.goodput), load.workloads()
     require_integer("--num-warmups", num_warmups, 0)
@@ -118,9 +97,10 @@ def serve(
     if model is None:
         logger.info("there is no roofline; for a server on this machine, add --model CHECKPOINT")
     else:
-        from flashjax.bench.roofline import Roofline, abstract_model, share_the_gpu
+        from flashjax.bench.roofline import Roofline, abstract_model
 
-        share_the_gpu()
+        # The server holds most of the GPU, so JAX must start without preallocating.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         roofline = Roofline(abstract_model(model, options), options)
         setup |= roofline.facts
     runs = []
@@ -132,7 +112,7 @@ def serve(
     rows = _load_rows(workloads, runs, targets, roofline)
     if any(t.output_tokens < load.output_len for run in runs for t in run if not t.error):
         logger.warning("some replies were shorter than --output-len; their real lengths count")
-    output.show("serve", setup | workload_facts(load), rows)
+    output.show("serve", setup | load.facts, rows)
     _refuse_failures(rows)
 
 
@@ -147,29 +127,20 @@ def _is_loopback(url: str) -> bool:
 
 
 def _load_rows(
-    workloads: Sequence["Workload"],
-    runs: Iterable[list["RequestResult"]],
-    targets: "Targets",
+    workloads: Sequence[Workload],
+    runs: Iterable[list[RequestResult]],
+    targets: Targets,
     roofline: "Roofline | None",
-) -> list["Row"]:
-    from flashjax.bench.metrics import summarize
-
+) -> list[Row]:
     rows = []
     for workload, results in zip(workloads, runs, strict=True):
-        rate, summary = workload.request_rate, summarize(results, targets)
+        summary = summarize(results, targets)
         best = roofline and roofline.beside_load(results, summary["output_tokens_per_s"])
-        rows.append(
-            {
-                "request_rate": rate if math.isfinite(rate) else None,  # JSON has no infinity.
-                "max_concurrency": workload.max_concurrency,
-                **summary,
-                "roofline": best,
-            }
-        )
+        rows.append(workload.facts | summary | {"roofline": best})
     return rows
 
 
-def _refuse_failures(rows: Sequence["Row"]) -> None:
+def _refuse_failures(rows: Sequence[Row]) -> None:
     """After the results, so that a script sees both."""
     if failed := sum(row["failed"] for row in rows):
         total = failed + sum(row["completed"] for row in rows)

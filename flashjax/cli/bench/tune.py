@@ -1,18 +1,17 @@
 """`flashjax tune`."""
 
-import math
-
-from flashjax.cli.bench.flags import DEFAULT_LOAD, AsJson, LoadFlags, Output, workload_facts
-from flashjax.cli.flags import DEFAULT_OPTIONS, EngineFlags
+from flashjax.bench.metrics import parse_targets
+from flashjax.cli.bench.flags import DEFAULT_LOAD, Load, Output
+from flashjax.cli.flags import DEFAULT_OPTIONS, AsJson, EngineFlags, Model
 from flashjax.errors import FlashjaxError, require
 from flashjax.options import DEMO
 
 
 def tune(
     *,
-    model: str = DEMO,
+    model: Model = DEMO,
     as_json: AsJson = False,
-    load: LoadFlags = DEFAULT_LOAD,
+    load: Load = DEFAULT_LOAD,
     options: EngineFlags = DEFAULT_OPTIONS,
 ) -> None:
     """Find the flags with the best goodput for a load.
@@ -21,7 +20,6 @@ def tune(
     them to keep it out of the search.
 
     Args:
-        model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         as_json: Print one JSON object in place of the tables.
     """
     if not load.goodput:
@@ -33,24 +31,18 @@ def tune(
 
     from flashjax.bench.load import tune as tuning
     from flashjax.bench.load.engines import Engines
-    from flashjax.bench.metrics import parse_targets
 
     targets = parse_targets(load.goodput)
     engines = Engines(model, options)
     rows, best = tuning.tune(engines, workload, targets)
     flags = tuning.flags(best["settings"])
     setup = {name: fact for name, fact in engines.facts.items() if name not in best["settings"]}
-    setup |= workload_facts(load) | {
-        "request_rate": workload.request_rate if math.isfinite(workload.request_rate) else None,
-        "max_concurrency": workload.max_concurrency,
-    }
-    Output(as_json=as_json).show(
-        "tune", setup, rows, flags=flags if best["good_requests"] else None
-    )
-    if not best["good_requests"]:
+    setup |= load.facts | workload.facts
+    good = best["good_requests"]
+    Output(as_json=as_json).show("tune", setup, rows, flags=flags if good else None)
+    if not good:
         raise FlashjaxError(
             f"no request met the target, and `{flags}` came closest; ease --goodput or the load"
         )
     if not as_json:
-        print(f"\n{best['good_requests']} of {workload.num_prompts} requests met the target with:")
-        print(flags)
+        print(f"\n{good} of {workload.num_prompts} requests met the target with:\n{flags}")
