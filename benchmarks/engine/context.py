@@ -3,8 +3,8 @@
     flashjax synthesize --preset slice DIR
     python benchmarks/engine/context.py DIR
 
-No prompt is run: the cache is filled with random rows. The engines take steps in turns, so that
-drift cancels in the ratios.
+No prompt is run: the KV cache is filled with random rows. The engines' steps are interleaved, so
+that drift cancels in the ratios.
 """
 
 import math
@@ -32,7 +32,7 @@ E4M3_HALF, E8M0_HALF = 0x30, 126
 
 
 def start_decoding(engine: Engine, context: int) -> None:
-    """Leave one request with this many tokens in the cache."""
+    """Leave one request with this many tokens in the KV cache."""
     rng, runner, layout = np.random.default_rng(0), engine.runner, engine.cache_layout
     assert isinstance(runner, ModelRunner)
 
@@ -49,12 +49,13 @@ def start_decoding(engine: Engine, context: int) -> None:
     }
     windows = {layer: random_rows(ring, E8M0_HALF) for layer, ring in cache.windows.items()}
     runner.cache = jax.block_until_ready(cache._replace(pages=pages, windows=windows))
-    # As if a prefill worker had sent what the cache now holds.
-    whole = list(range(math.ceil(context / layout.block_size)))
+    # As if a prefill worker had sent what the KV cache now holds.
+    page_ids = list(range(math.ceil(context / layout.block_size)))
     kv: Future[HostKV] = Future()
     copier = KVCopier(layout, runner.mesh, lambda _: kv)
-    copier.read(runner.cache, CopyToHost(0, 0, whole, context, 0, op_id=0))
-    prompt = rng.integers(300, 30_000, context + 1).tolist()
+    copier.read(runner.cache, CopyToHost(0, 0, page_ids, context, 0, op_id=0))
+    vocab_size = engine.input_processor.config.vocab_size
+    prompt = rng.integers(300, min(30_000, vocab_size), context + 1).tolist()
     state = submit(engine, prompt, 2 * STEPS, kv_import=RemoteKV(kv.result(), 0))
     for _ in range(3):  # These compile.
         engine.step()
