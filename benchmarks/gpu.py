@@ -1,9 +1,10 @@
-"""Check and time every kernel at the release's widths on one GPU, and then time the slice.
+"""Check and time every kernel at full width on one GPU, then time the 8-layer benchmark model.
 
     python benchmarks/gpu.py --json results.json
 
 It needs no installing and no weights. The work runs in a second process, which is replaced if a
-kernel crashes or hangs. The exit status is 2 if anything is wrong or fails; a miss is not that.
+kernel crashes or hangs. The exit status is 2 if anything is wrong or fails, but not for a missed
+target.
 """
 
 import argparse
@@ -27,9 +28,9 @@ from flashjax.options import DEMO, Options
 type Row = dict[str, Any]
 
 BANDWIDTH_TARGET, PEAK_TARGET = 0.7, 0.5
-_KERNELS_SHARE = 0.65  # Of the time. The rest is kept for the slice.
+_KERNELS_SHARE = 0.65  # Of the time. The rest is kept for the benchmark model.
 _KERNEL_SECONDS = 60  # Any longer, and it is taken to hang.
-_SLICE = "prefill", "decode"
+_PHASES = "prefill", "decode"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Jobs:
         from flashjax.kernel_check.cases import OPERATIONS
 
         execution = _operands(self).execution
-        # The head is XLA's product whatever the kernels.
+        # The head is XLA's matmul whatever the kernels.
         names = [name for name in OPERATIONS if name != "bf16-head"]
         facts = machine_facts(execution, measure_peak_rates(execution))
         return facts | {"kernels": str(execution.backend), "operations": names}
@@ -72,7 +73,7 @@ class Jobs:
         from flashjax.bench.load.workload import Workload
         from flashjax.bench.peak_rates import PeakRates
 
-        engine, roofline = _slice(self, PeakRates(**peaks))
+        engine, roofline = _benchmark_engine(self, PeakRates(**peaks))
         reply = self.reply if name == "decode" else 1
         batch = Workload(num_prompts=1, input_len=self.prompt, output_len=reply)
         run = functools.partial(run_batch, engine, batch)
@@ -91,7 +92,7 @@ def _operands(jobs: Jobs) -> Any:
 
 
 @functools.cache
-def _slice(jobs: Jobs, peaks: Any) -> tuple[Any, Any]:
+def _benchmark_engine(jobs: Jobs, peaks: Any) -> tuple[Any, Any]:
     from random_weights import fill_randomly
 
     from checkpoints_convert.synthesize import SLICE, fit_to_tokenizer
@@ -202,14 +203,14 @@ def line_of(row: Row) -> str:
         return f"skip {name}  {row['skipped']}"
     if "tokens_per_s" in row:
         rate, share = row["tokens_per_s"], row["roofline"]["share"]
-        return f"ok   {name}  {rate:,.1f} tokens/s through the slice, {share:.1%} of its roofline"
+        return f"ok   {name}  {rate:,.1f} tokens/s through the model, {share:.1%} of its roofline"
     error = math.inf if row["relative_error"] is None else row["relative_error"]
-    verdicts = (f"{'meets' if met else 'MISSES'} '{aim}'" for aim, met in row["targets"].items())
+    targets = (f"{'meets' if met else 'MISSES'} '{aim}'" for aim, met in row["targets"].items())
     return (
         f"{'ok  ' if row['correct'] else 'FAIL'} {name}  error {error:7.1e}"
         f" {1000 * row['ms']:9.1f} us, XLA {1000 * row['xla_ms']:9.1f}"
         f" {row['bandwidth_share']:6.1%} of bandwidth {row['peak_share']:6.1%} of peak"
-        f"  {', '.join(verdicts)}"
+        f"  {', '.join(targets)}"
     )
 
 
@@ -218,8 +219,8 @@ def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: 
     rows: list[Row] = []
     setup = worker.run(jobs.describe, start + seconds)
     if cause := setup.get("failure") or setup.get("skipped"):
-        raise FlashjaxError(f"the ceilings could not be measured: {cause}")
-    known, peaks = [*setup.pop("operations"), *_SLICE], setup["ceilings"]
+        raise FlashjaxError(f"the peak rates could not be measured: {cause}")
+    known, peaks = [*setup.pop("operations"), *_PHASES], setup["ceilings"]
     require_known("operation", parts, known)
     names = [name for name in known if name in (parts or known)]
     print(
@@ -234,9 +235,9 @@ def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: 
         if path:  # Each time, in case the machine is taken away.
             path.write_text(json.dumps({"setup": setup, "results": rows}, indent=1))
 
-    kernels_end = start + seconds * (_KERNELS_SHARE if names[-1] in _SLICE else 1)
+    kernels_end = start + seconds * (_KERNELS_SHARE if names[-1] in _PHASES else 1)
     for name in names:
-        if name in _SLICE:
+        if name in _PHASES:
             tokens = jobs.prompt if name == "prefill" else 1
             record(name, tokens, functools.partial(jobs.phase, name, peaks), start + seconds)
             continue

@@ -1,1 +1,1 @@
-"""Writing checkpoints."""
+"""Converting, verifying, inspecting and synthesizing checkpoints, and planning their memory."""

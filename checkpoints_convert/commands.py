@@ -14,12 +14,12 @@ Revision = Annotated[str | None, Parameter(help="For a Hub id: a branch, a tag o
 def convert(
     source: str, folder: Path, /, *, to: Literal["orbax", "hf"] = "orbax", revision: Revision = None
 ) -> None:
-    """Convert a checkpoint. After an interruption, the same command goes on.
+    """Convert a checkpoint. After an interruption, the same command resumes.
 
     Args:
         source: A checkpoint's folder, or a Hub id.
         folder: Where to write it. It must be new or empty.
-        to: orbax, or hf for the release's own format.
+        to: orbax, or hf for DeepSeek's format.
     """
     from checkpoints_convert import convert
 
@@ -55,9 +55,9 @@ def plan(
     """Work out which layouts fit some GPUs. It needs no weights and no GPU.
 
     Args:
-        gpu: The kind.
-        count: How many, on all the hosts together.
-        model: A folder with a config.json, or a Hub id. By default, the release.
+        gpu: The kind of GPU.
+        count: How many GPUs, on all the hosts together.
+        model: A folder with a config.json, or a Hub id. By default, the full checkpoint.
     """
     from checkpoints_convert.plan import report
     from flashjax.checkpoint.config_file import read_config
@@ -77,12 +77,13 @@ def synthesize(
     tokenizer: Path | None = None,
     seed: int = 0,
 ) -> None:
-    """Write a checkpoint with made-up weights, for benchmarks and tests.
+    """Write a checkpoint with random weights, for benchmarks and tests.
 
     Args:
         folder: Where to write it. It must be new or empty.
-        preset: slice has the release's widths with 8 layers and 32 experts, and takes 7.1 GB.
-            release has all 510 GB as sparse files, with values only at the far ends.
+        preset: slice is the 8-layer benchmark model: the full widths with 32 experts, in 7.1 GB.
+            release is the full checkpoint's 510 GB as sparse files, with values only at the
+            tensors' far ends.
         tokenizer: A tokenizer.json to use in place of a generated one.
         seed: The seed of the weights.
     """

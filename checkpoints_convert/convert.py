@@ -1,4 +1,4 @@
-"""The release's format to Orbax and back, a chunk at a time."""
+"""Converting DeepSeek's format to Orbax and back, a chunk at a time."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ def convert(source: str, folder: Path, to: str, revision: str | None = None) -> 
         logger.warning("these are not copied: %s", ", ".join(left))
     job, size = f"{to} {FORMAT_VERSION} {checkpoint.fingerprint()}", checkpoint.size
     with destination(folder, job, size), progress("Converting", size, in_bytes=True) as advance:
-        (_to_orbax if to == "orbax" else _to_release)(checkpoint, folder, advance)
+        (_to_orbax if to == "orbax" else _to_safetensors)(checkpoint, folder, advance)
         for name, path in checkpoint.side_files().items():
             write_whole(folder / name, [path.read_bytes()])
     logger.info("wrote %s to %s", size_text(size), folder)
@@ -71,16 +71,16 @@ def _to_orbax(checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
 
 
 def _start_orbax(folder: Path, weights: dict[str, Weight]) -> None:
-    """Orbax saves only whole arrays, so it saves stand-ins, which are then replaced."""
+    """Orbax saves only whole arrays, so have it save placeholders, which are then replaced."""
     import orbax.checkpoint as ocp
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # It warns that there is nothing to merge.
     for leftover in folder.glob("start*"):
         shutil.rmtree(leftover)
     start = folder.resolve() / "start"
-    stand_ins = {name: np.zeros(1, weight.variable.dtype) for name, weight in weights.items()}
+    placeholders = {name: np.zeros(1, weight.variable.dtype) for name, weight in weights.items()}
     with _as_os_error():
-        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(start, stand_ins)
+        ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(start, placeholders)
     for name in weights:
         shutil.rmtree(start / name)
     start.rename(folder / WEIGHTS)
@@ -135,7 +135,7 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(first_line(error)) from error
 
 
-def _to_release(checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
+def _to_safetensors(checkpoint: Checkpoint, folder: Path, advance: Advance) -> None:
     def shard(header: bytes, names: list[str]) -> Iterator[Any]:
         yield header
         for name in names:

@@ -1,4 +1,4 @@
-"""What a model needs of some GPUs, worked out from its sizes alone."""
+"""`flashjax plan`: a model's memory on some GPUs in each parallel layout, from shapes alone."""
 
 import dataclasses
 import shlex
@@ -22,12 +22,12 @@ from sharding.parallel_config import ParallelConfig
 
 
 class Gpu(NamedTuple):
-    """Nominal figures; none was measured."""
+    """A GPU's nominal figures; none was measured."""
 
     gibibytes: float
-    terabytes_a_second: float
+    terabytes_per_s: float
     teraflops: float  # Dense, in bfloat16.
-    in_a_host: int
+    per_host: int
 
 
 GPUS = {
@@ -43,12 +43,12 @@ GPUS = {
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Sizes are in bytes, for each device."""
+    """The memory that one parallel layout needs. Sizes are in bytes, for each device."""
 
     layout: ParallelConfig
     limits: SchedulerConfig
     weights: int
-    tables: int  # 0 if the host has them.
+    tables: int  # The Engram tables; 0 if the host has them.
     host_tables: int
     slots: int
     pages: int
@@ -64,7 +64,7 @@ def gpu_model(config: ModelConfig) -> Transformer:
 
 
 def plan_for(model: Transformer, gpu: Gpu, layout: ParallelConfig) -> Plan | None:
-    """What the engine would choose by default, if the model fits."""
+    """Work out what the engine would choose by default, or None if the model does not fit."""
     weights, shards, tables = footprint(model, layout)
     free = int(gpu.gibibytes * 2**30 * DEFAULT_SHARE) - weights
     options = Options(
@@ -96,15 +96,15 @@ def report(
             for n in (1, 2, 4, 8, 16, 32, 64)
             if any(plan_for(model, gpu, each) for each in workable_layouts(model, n))
         )
-        fault = "does not fit in" if plans else "cannot be divided among"
+        cause = "does not fit in" if plans else "cannot be divided among"
         fix = f"use --count {least}" if (least := next(counts, None)) else "use a larger GPU"
-        raise FlashjaxError(f"the model {fault} {title}; {fix}")
+        raise FlashjaxError(f"the model {cause} {title}; {fix}")
 
     rows = [["GB on each GPU", "Weights", "Engram", "Slots", "Scratch", "Pages", "Cached tokens"]]
     rows += [_table_row(model, layout, plan) for layout, plan in plans.items()]
-    # The most tensor-parallel reads the least for a token. Whole experts make wider products.
+    # More tensor parallelism reads less per token, and expert parallelism makes wider matmuls.
     best = max(fitting, key=lambda plan: (plan.layout.tensor, plan.layout.expert_parallel))
-    hosts = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= gpu.in_a_host)
+    hosts = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= gpu.per_host)
     command = f"flashjax serve {shlex.quote(name)} {best.layout.flags}"
     if revision:
         command += f" --revision {shlex.quote(revision)}"
@@ -130,7 +130,7 @@ def _details(model: Transformer, gpu: Gpu, plan: Plan) -> str:
     uploaded = (w for w in weights_of(model) if plan.tables or ".embed." not in w.names[0])
     shard = max(weight.size for weight in uploaded) // layout.size
     tables = f"{size_text(plan.host_tables)} for Engram (none with --engram disk), and "
-    decode = layout.tensor * gpu.terabytes_a_second * 1e12 / used.output_bytes
+    decode = layout.tensor * gpu.terabytes_per_s * 1e12 / used.output_bytes
     prefill = layout.size * gpu.teraflops * 1e12 / (2 * max(used.prompt_parameters, 1))
     return (
         f"For {layout.flags}:\n"

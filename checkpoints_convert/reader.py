@@ -15,6 +15,8 @@ _LARGEST_SIDE_FILE = 2**26
 
 
 class Checkpoint:
+    """A checkpoint's folder, abstract model and tensors, checked against its config."""
+
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         source = Source(name, revision)
         self.folder, self.model = source.folder, Transformer(read_config(source.folder / CONFIG))
@@ -36,13 +38,13 @@ class Checkpoint:
         }
 
     def other_files(self) -> list[str]:
-        """What is neither weights nor a side file."""
+        """List the entries that are neither weights nor side files."""
         own = {*self.side_files(), MANIFEST, *((WEIGHTS, HEADERS) if self.converted else ())}
         names = (path.name for path in sorted(self.folder.iterdir()))
         return [n for n in names if n not in own and ".safetensors" not in n and n[0] != "."]
 
     def fingerprint(self) -> str:
-        """Changes if any file does, so that a resumed conversion cannot mix two checkpoints."""
+        """Hash the files' metadata, so that a resumed conversion cannot mix two checkpoints."""
         digest = hashlib.sha256()
         for path in sorted(self.folder.rglob("*") if self.converted else self.folder.iterdir()):
             if path.is_file():
@@ -52,7 +54,7 @@ class Checkpoint:
 
 
 def digests(folder: Path) -> dict[str, str]:
-    """Of the files that say how to read a converted checkpoint's chunks."""
+    """Hash the files that say how to read a converted checkpoint's chunks."""
     patterns = f"{HEADERS}/*.gz", f"{WEIGHTS}/_*METADATA", f"{WEIGHTS}/*/.zarray"
     paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
     return {

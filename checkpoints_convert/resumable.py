@@ -16,7 +16,7 @@ from flashjax.utils.log import size_text
 
 @contextlib.contextmanager
 def destination(folder: Path, job: str, size: int) -> Iterator[None]:
-    """`job` names the source and the format. Only the same job may go on with a folder."""
+    """Lock a folder for `job`, which names the source and the format. Only it may resume there."""
     marker = folder / INCOMPLETE
     if not marker.exists():
         require_empty(folder)
@@ -42,13 +42,13 @@ def destination(folder: Path, job: str, size: int) -> Iterator[None]:
         raise FlashjaxError(f"another conversion is writing {folder}; wait for it") from None
     except OSError as error:
         raise FlashjaxError(
-            f"cannot write to {folder} ({first_line(error)[:200]}); mend that, and run the same "
-            "command to go on"
+            f"cannot write to {folder} ({first_line(error)[:200]}); fix that, and run the same "
+            "command to resume"
         ) from error
 
 
 def write_whole(path: Path, pieces: Iterable[Any]) -> None:
-    """The file appears only once all of it is on the disk."""
+    """Write a file atomically: it appears only once all of it is on the disk."""
     partial = path.with_name(f"{path.name}.partial")
     path.parent.mkdir(exist_ok=True)
     with partial.open("wb") as file:

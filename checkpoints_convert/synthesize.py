@@ -1,4 +1,4 @@
-"""Checkpoints with random weights, in the release's format."""
+"""Checkpoints with random weights, in DeepSeek's format."""
 
 import dataclasses
 import json
@@ -41,7 +41,7 @@ SLICE = dataclasses.replace(
     dspark_target_layer_ids=(),
     vision=None,
 )
-"""The benchmark model. `fit_to_tokenizer` completes it."""
+"""The 8-layer benchmark model. `fit_to_tokenizer` completes it."""
 
 _PIECE = 2**22  # Elements drawn at a time.
 _RANDOM_CODE_RMS = 2.9  # Of E2M1's codes, and roughly of the E4M3 codes that are drawn.
@@ -94,7 +94,7 @@ def write_random_checkpoint(
 def _far_ends(
     name: str, specs: Mapping[str, TensorSpec], rng: np.random.Generator
 ) -> Iterator[np.ndarray | int]:
-    """A hole, and then a last row of values. Of a layer's experts, only the last has one."""
+    """Yield a sparse hole and a last row of values. Of a layer's experts, only the last has one."""
     spec = specs[name]
     following = re.sub(r"(?<=experts\.)\d+", lambda number: str(int(number[0]) + 1), name)
     if following != name and following in specs:

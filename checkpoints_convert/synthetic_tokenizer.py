@@ -1,4 +1,4 @@
-"""A made-up tokenizer of any size, with the release's chat tokens."""
+"""A synthetic tokenizer of any size, with DeepSeek's chat tokens."""
 
 import itertools
 import string

@@ -14,7 +14,7 @@ from flashjax.utils.log import progress, size_text
 
 
 def verify(first: str, second: str, revision: str | None = None) -> str:
-    """Raises at the first difference."""
+    """Compare two checkpoints and return a summary, or raise at the first difference."""
 
     def differ(what: str) -> FlashjaxError:
         return FlashjaxError(f"{second} differs from {first} in {what}; convert or copy it again")

@@ -1,4 +1,4 @@
-"""The release on NVIDIA GPUs that are not there. Run what imports this with
+"""The full model, abstract, on NVIDIA GPUs that are not there. Run its importers with
 
 uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt python ...
 """
@@ -42,8 +42,8 @@ def absent_gpus(gpu: str, count: int) -> list[Any]:
     return list(topologies.get_topology_desc("offline", "cuda", **options).devices)
 
 
-class AbstractRelease:
-    """With the cache that `flashjax plan` chooses."""
+class AbstractFullModel:
+    """The full model with no weights, and the KV cache that `flashjax plan` chooses."""
 
     def __init__(self, gpu: str, layout: ParallelConfig) -> None:
         self.mesh = mesh = DeviceMesh.of(layout, absent_gpus(gpu, layout.size))

@@ -1,16 +1,16 @@
-"""How long the release's default sizes of step take to compile for 8 H100 at `-tp 8`.
+"""How long the full model's default batch buckets take to compile for 8 H100 at `-tp 8`.
 
     uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt \\
-        python benchmarks/aot/compile_time.py [SIZE ...]
+        python benchmarks/aot/compile_time.py [BUCKET ...]
 
-No GPU is needed. As in a warm-up, sizes compile on every core at once, and here none is cached.
+No GPU is needed. As in a warm-up, buckets compile on every core at once, and here none is cached.
 """
 
 import sys
 import time
 
 import jax
-from absent_gpus import AbstractRelease
+from absent_gpus import AbstractFullModel
 
 from flashjax.engine.runner.padding import buckets
 from flashjax.runtime.xla_options import compile_at_once
@@ -19,11 +19,11 @@ from sharding.parallel_config import ParallelConfig
 
 def main(sizes: list[int]) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
-    start, release = time.perf_counter(), AbstractRelease("h100", ParallelConfig(tensor=8))
-    sizes = sizes or buckets(release.plan.limits.max_num_batched_tokens)
-    halves = release.forward.encoder, release.forward.decoder
-    compile_at_once(release.lower(half, size) for size in sizes for half in halves)
-    print(f"{len(sizes)} sizes up to {max(sizes):,} tokens: {time.perf_counter() - start:.0f} s")
+    start, full = time.perf_counter(), AbstractFullModel("h100", ParallelConfig(tensor=8))
+    sizes = sizes or buckets(full.plan.limits.max_num_batched_tokens)
+    halves = full.forward.encoder, full.forward.decoder
+    compile_at_once(full.lower(half, size) for size in sizes for half in halves)
+    print(f"{len(sizes)} buckets up to {max(sizes):,} tokens: {time.perf_counter() - start:.0f} s")
 
 
 if __name__ == "__main__":

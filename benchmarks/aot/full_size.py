@@ -1,4 +1,4 @@
-"""Compile the release's steps for NVIDIA GPUs that are not there, and print a line of JSON each.
+"""Compile the full model's steps for absent NVIDIA GPUs, and print a line of JSON for each.
 
     uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt \\
         python benchmarks/aot/full_size.py [h100_dp-prefill ...]
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from absent_gpus import AbstractRelease
+from absent_gpus import AbstractFullModel
 
 from checkpoints_convert.plan import GPUS
 from flashjax.config import RELEASE
@@ -41,13 +41,13 @@ _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-
 
 
 def sampler_inputs(limits: SchedulerConfig) -> tuple[Any, ...]:
-    """The logits, the history and the settings."""
+    """Abstract logits, penalty state and sampling metadata."""
     rows, slots, vocab = limits.sampled_rows, limits.ranks * limits.max_num_seqs, RELEASE.vocab_size
-    history = PenaltyState._make(
+    penalties = PenaltyState._make(
         jax.ShapeDtypeStruct((slots, vocab), t) for t in ("i4", "f4", bool)
     )
-    settings = pack_metadata([], rows, vocab, limits.ranks)
-    return jax.ShapeDtypeStruct((limits.ranks * rows, vocab), "f4"), history, *settings
+    metadata = pack_metadata([], rows, vocab, limits.ranks)
+    return jax.ShapeDtypeStruct((limits.ranks * rows, vocab), "f4"), penalties, *metadata
 
 
 def other_parts(
@@ -68,11 +68,11 @@ def other_parts(
         Head(model, limits._replace(max_num_seqs=rows, num_drafts=0)),
     )
     yield head.project.compiled(mesh, size=rows).lower(weights.head, carry.input)
-    drafting = DSparkRunner(model, limits, fused=True)
-    blocks = drafting.blocks
+    drafter = DSparkRunner(model, limits, fused=True)
+    blocks = drafter.blocks
     yield blocks.run.lower(blocks.calls, weights.drafter, cache, carry, Batch(fields, {}))
-    settings = by_rank(pack_metadata([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data))
-    yield drafting.head.lower(weights.draft_head, carry, fields, *settings)
+    metadata = by_rank(pack_metadata([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data))
+    yield drafter.head.lower(weights.draft_head, carry, fields, *metadata)
     if mesh.size == 4:
         images = ImageEncoder(model)
         image = images.blank(images.buckets[-1]), images.layout(Grid(1, 1, 1, 1))
@@ -83,11 +83,11 @@ def other_parts(
 
 
 def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
-    start, release = time.perf_counter(), AbstractRelease(gpu, layout)
-    model, mesh, plan, by_rank = release.model, release.mesh, release.plan, release.by_rank
-    pools, cache, forward = release.pools, release.cache, release.forward
+    start, full = time.perf_counter(), AbstractFullModel(gpu, layout)
+    model, mesh, plan, by_rank = full.model, full.mesh, full.plan, full.by_rank
+    pools, cache, forward = full.pools, full.cache, full.forward
     scratch, texts = 0, []
-    with release.on_its_gpus():
+    with full.on_its_gpus():
         # Everything that stays on a device, as XLA lays it out.
         kept = (
             jax.tree.leaves(model),
@@ -97,7 +97,7 @@ def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
         hold = jax.jit(lambda *_: 0, keep_unused=True, out_shardings=mesh.sharding(jax.P()))
         resident: Any = hold.lower(*kept).compile().memory_analysis()
         for half in forward.encoder, forward.decoder:
-            compiled = release.lower(half, ROWS[step]).compile()
+            compiled = full.lower(half, ROWS[step]).compile()
             memory = compiled.memory_analysis()
             carries = 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes)
             scratch = max(scratch, memory.temp_size_in_bytes + carries)

@@ -1,4 +1,4 @@
-"""Count the launches of each layer in the release's decode step, compiled for 8 H100 at `-tp 8`.
+"""Count the kernel launches of each layer in the full model's decode step, for 8 H100 at `-tp 8`.
 
     uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt \\
         python benchmarks/aot/launches.py [TOKENS]
@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from absent_gpus import AbstractRelease
+from absent_gpus import AbstractFullModel
 
 from flashjax.config import RELEASE
 from sharding.parallel_config import ParallelConfig
@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 def launches(hlo: str) -> Iterator[Launch]:
-    """In the order in which they run. One that XLA added counts for the layer before it."""
+    """Yield the launches in order. One that XLA added counts for the layer before it."""
     computations = dict(re.findall(r"^%(\S+) .*\{\n((?:.+\n)+?)\}", hlo, re.MULTILINE))
     layer = -1
     for name, result, opcode, rest in _INSTRUCTION.findall(hlo[hlo.index("\nENTRY ") :]):
@@ -50,11 +50,11 @@ def launches(hlo: str) -> Iterator[Launch]:
 
 
 def main(tokens: int) -> None:
-    release, steps = AbstractRelease("h100", ParallelConfig(tensor=8)), list[Launch]()
+    full, steps = AbstractFullModel("h100", ParallelConfig(tensor=8)), list[Launch]()
     outside, scratch = Counter[str](), 0
-    for half in release.forward.encoder, release.forward.decoder:
+    for half in full.forward.encoder, full.forward.decoder:
         with tempfile.TemporaryDirectory() as folder:
-            compiled = release.lower(half, tokens).compile({"xla_dump_to": folder})
+            compiled = full.lower(half, tokens).compile({"xla_dump_to": folder})
             (thunks,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
             outside.update(re.findall(r"^\d+: k(\w+)", thunks.read_text(), re.MULTILINE))
         steps += launches(compiled.as_text())
@@ -74,7 +74,7 @@ def main(tokens: int) -> None:
         "most_launches": max(count.total() - count["collective"] for count in counts),
         "most_collectives": max(count["collective"] for count in counts),
         "a_layer": dict(typical),
-        # The smallest weight that is packed has 1,474,560 elements on each GPU.
+        # The smallest quantized weight has 1,474,560 elements on each GPU.
         "most_floats_written": max(step.floats for layer in reusing for step in layer),
         "scratch_bytes": scratch,
         "command_buffers": outside.pop("CommandBuffer", 0),

@@ -26,7 +26,7 @@ def submit(engine: Engine, prompt: list[int], max_tokens: int, **fields: Any) ->
 
 
 def step_seconds(engine: Engine) -> float:
-    """Sampler and host work included."""
+    """Time one step, with the sampler and the host's work included."""
     start = time.perf_counter()
     engine.step()
     return time.perf_counter() - start

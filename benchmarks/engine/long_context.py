@@ -1,4 +1,4 @@
-"""Peak memory beyond the cache, for a prompt of 13,000 tokens and then one of 131,072.
+"""Peak memory beyond the KV cache, for a prompt of 13,000 tokens and then one of 131,072.
 
     python benchmarks/engine/long_context.py tests/data/tiny
 
@@ -22,7 +22,7 @@ from flashjax.cache.layout import size_in_bytes
 LENGTHS = (13_000, 131_072)
 
 
-def memory_beyond_the_cache(folder: Path, length: int) -> int:
+def memory_beyond_kv_cache(folder: Path, length: int) -> int:
     llm = LLM(folder, max_model_len=length + 64, num_pages=length // 64 + 2)
     prompt = np.random.default_rng(0).integers(3, 700, length).tolist()
     start = time.perf_counter()
@@ -43,8 +43,8 @@ def main(checkpoint: Path) -> None:
         config["text_config"]["max_position_embeddings"] = 2 * max(LENGTHS)
         (folder / "config.json").write_text(json.dumps(config))
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            short, long = (pool.apply(memory_beyond_the_cache, (folder, n)) for n in LENGTHS)
-    print(f"memory beyond the cache: {long / short:.2f} times")
+            short, long = (pool.apply(memory_beyond_kv_cache, (folder, n)) for n in LENGTHS)
+    print(f"memory beyond the KV cache: {long / short:.2f} times")
 
 
 if __name__ == "__main__":

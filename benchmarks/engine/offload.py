@@ -3,7 +3,7 @@
     flashjax synthesize --preset slice DIR
     python benchmarks/engine/offload.py DIR
 
-The restart is a new process, and the system's cache of the folder's files is dropped. Linux only.
+The restart is a new process, and the folder's files are dropped from the page cache. Linux only.
 """
 
 import multiprocessing
@@ -21,14 +21,14 @@ LENGTH = 4096
 
 
 def first_token(llm: LLM, seed: int, length: int = LENGTH) -> tuple[float, int]:
-    """Seconds, and the tokens that were cached."""
+    """Return the TTFT in seconds, and the number of cached tokens."""
     prompt = np.random.default_rng(seed).integers(300, 30_000, length).tolist()
     start = time.perf_counter()
     (completion,) = llm.generate(prompt, SamplingParams(max_tokens=1))
     return time.perf_counter() - start, completion.cached_tokens
 
 
-def life(model: Path, folder: Path, is_first: bool) -> dict[str, tuple[float, int]]:
+def run_process(model: Path, folder: Path, is_first: bool) -> dict[str, tuple[float, int]]:
     sizes = {"max_model_len": LENGTH + 64, "num_pages": LENGTH // 64 + 1, "warmup": True}
     with LLM(model, kv_offloading_size=1, kv_offloading_dir=folder, **sizes) as llm:
         if not is_first:
@@ -39,7 +39,7 @@ def life(model: Path, folder: Path, is_first: bool) -> dict[str, tuple[float, in
         return {"cold": cold, "evicted": first_token(llm, 0)}
 
 
-def forget(folder: Path) -> None:
+def drop_from_page_cache(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file)
@@ -51,9 +51,9 @@ def main(model: Path) -> None:
         tempfile.TemporaryDirectory(dir=model.parent) as scratch,
         multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
     ):
-        results = pool.apply(life, (model, folder := Path(scratch), True))
-        forget(folder)
-        results |= pool.apply(life, (model, folder, False))
+        results = pool.apply(run_process, (model, folder := Path(scratch), True))
+        drop_from_page_cache(folder)
+        results |= pool.apply(run_process, (model, folder, False))
     for name, (seconds, cached) in results.items():
         sooner = results["cold"][0] / seconds
         print(f"{name}: {seconds:.2f} s, {sooner:.1f} times sooner; {cached:,} tokens cached")

@@ -4,7 +4,7 @@ next turn of the same conversation.
     flashjax synthesize --preset slice DIR
     python benchmarks/engine/prefill.py DIR
 
-The two engines take steps in turns, so that drift cancels in the ratio.
+The two engines' steps are interleaved, so that drift cancels in the ratio.
 """
 
 import sys
@@ -41,7 +41,7 @@ def conversation(engines: list[Engine], length: int) -> list[float]:
 def main(folder: Path) -> None:
     make = Engines(folder).make
     engines = [make(max_model_len=2 * PROMPT, decoder_replay=mode) for mode in ("exact", "off")]
-    conversation(engines[:1], 1024)  # Compiles the same sizes of step, for both.
+    conversation(engines[:1], 1024)  # Compiles the same batch buckets, for both.
     exact, off, next_turn = conversation(engines, PROMPT)
     print(
         f"decoder_replay off: {off:.1f} s; exact: {exact:.1f} s, {off / exact:.2f} times sooner\n"

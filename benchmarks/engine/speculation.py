@@ -1,8 +1,8 @@
-"""What speculation gains on the demo's thinking replies, with adaptive verification.
+"""What speculative decoding gains on the demo's thinking replies, with adaptive verification.
 
     python benchmarks/engine/speculation.py
 
-Both engines give the same replies. They run in turns, and each figure is the median of the runs.
+Both engines give the same replies. Their runs are interleaved, and each figure is the median.
 """
 
 import statistics
@@ -13,8 +13,8 @@ from flashjax import LLM, SamplingParams
 BATCHES, REPLIES, RUNS = (1, 8, 32), 64, 5
 
 
-def tokens_a_second(llm: LLM, batch: int, run: int) -> float:
-    """Whole requests, so prefill counts. Each run has a salt of its own, and finds no prefix."""
+def tokens_per_second(llm: LLM, batch: int, run: int) -> float:
+    """Time whole requests, prefill included. Each run has its own salt, so no prefix is cached."""
     questions = (f"What is {11 + n % 10}*{11 + (n // 10 + run) % 10}?" for n in range(REPLIES))
     prompts = [
         llm.engine.chat_template.render([{"role": "user", "content": q}]).token_ids
@@ -35,7 +35,7 @@ def main() -> None:
         LLM(num_speculative_tokens=n, language_model_only=True, warmup=True) for n in (None, 0)
     ]
     for batch in BATCHES:
-        runs = [[tokens_a_second(llm, batch, run) for llm in engines] for run in range(RUNS)]
+        runs = [[tokens_per_second(llm, batch, run) for llm in engines] for run in range(RUNS)]
         drafted, plain = map(statistics.median, zip(*runs, strict=True))
         print(
             f"batch {batch}: {drafted:,.0f} against {plain:,.0f} tokens/s, "

@@ -1,8 +1,9 @@
-"""flashjax against llama.cpp on the slice, in turns, each on every core that this process may use.
+"""flashjax against llama.cpp on the 8-layer benchmark model.
 
-    python benchmarks/llama_cpp/compare.py SLICE SLICE.gguf LLAMA_CPP/build/bin [ROUNDS]
+    python benchmarks/llama_cpp/compare.py DIR MODEL.gguf LLAMA_CPP/build/bin [ROUNDS]
 
-docs/performance.md says how to build llama.cpp and convert the slice for it.
+Their runs are interleaved, each on every core that this process may use. docs/performance.md says
+how to build llama.cpp and convert the model for it.
 """
 
 import json
@@ -26,12 +27,12 @@ WORKS = [
     Work("Decode, 1 sequence", 1, 16, 48),
     Work("Decode, 8 sequences", 8, 16, 24),
     Work("Prefill, 512 tokens", 1, 512, 0),
-    Work("Prefill, 4,096 tokens", 1, 4096, 0, most_rounds=1),  # The peer takes minutes.
+    Work("Prefill, 4,096 tokens", 1, 4096, 0, most_rounds=1),  # llama.cpp takes minutes.
 ]
 
 
 def run(*command: object) -> tuple[Any, int]:
-    """The JSON that it prints, and its peak memory, mapped files included."""
+    """Run a command. Return the JSON that it prints, and its peak memory with mapped files."""
     arguments = list(map(str, command))
     child = subprocess.Popen(
         arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
@@ -45,7 +46,7 @@ def run(*command: object) -> tuple[Any, int]:
 
 
 def ours(folder: Path, work: Work) -> tuple[float, int, float]:
-    """With the default options. The last figure is the share of the roofline."""
+    """Run flashjax with its defaults. Return tokens/s, peak memory and share of the roofline."""
     sizes = ["--batch-size", work.batch, "--input-len", work.prompt, "--output-len", work.reply + 1]
     command = [sys.executable, "-m", "flashjax", "bench", "latency", "--model", folder, *sizes]
     report, peak = run(*command, "--num-iters", 1, "--json")
@@ -70,17 +71,17 @@ def theirs(gguf: Path, programs: Path, work: Work) -> tuple[float, int]:
 
 def main(folder: Path, gguf: Path, programs: Path, rounds: int) -> None:
     own_peaks: list[float] = []
-    peer_peaks: list[float] = []
+    llama_peaks: list[float] = []
     for work in WORKS:
         count = min(rounds, work.most_rounds)
-        turns = [(*ours(folder, work), *theirs(gguf, programs, work)) for _ in range(count)]
-        own, own_peak, share, peer, peer_peak = zip(*turns, strict=True)
+        runs = [(*ours(folder, work), *theirs(gguf, programs, work)) for _ in range(count)]
+        own, own_peak, share, llama, llama_peak = zip(*runs, strict=True)
         own_peaks += own_peak
-        peer_peaks += peer_peak
-        ratios = [a / b for a, b in zip(own, peer, strict=True)]
+        llama_peaks += llama_peak
+        ratios = [a / b for a, b in zip(own, llama, strict=True)]
         print(
             f"{work.name}: {statistics.median(own):.1f} against "
-            f"{statistics.median(peer):.1f} tokens/s, "
+            f"{statistics.median(llama):.1f} tokens/s, "
             f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f}); "
             f"{statistics.median(share):.0%} of the roofline",
             flush=True,
@@ -88,7 +89,7 @@ def main(folder: Path, gguf: Path, programs: Path, rounds: int) -> None:
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     print(
         f"Peak memory: {max(own_peaks) / 1e9:.2f} GB, the checkpoint plus "
-        f"{(max(own_peaks) - size) / 1e9:.2f} GB, against {max(peer_peaks) / 1e9:.2f} GB"
+        f"{(max(own_peaks) - size) / 1e9:.2f} GB, against {max(llama_peaks) / 1e9:.2f} GB"
     )
 
 

@@ -1,4 +1,4 @@
-"""Write the `deepseek-coder` vocabulary in llama.cpp's source as a `tokenizer.json`, for peer.py.
+"""Write the `deepseek-coder` vocabulary of llama.cpp as a `tokenizer.json`, for compare.py.
 
     uv run --with gguf python benchmarks/llama_cpp/tokenizer.py LLAMA_CPP tokenizer.json
 

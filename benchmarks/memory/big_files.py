@@ -1,7 +1,7 @@
 """Peak memory while converting and while loading shards, and the bytes that loading reads.
 
-    flashjax synthesize --preset slice SLICE
-    python benchmarks/memory/big_files.py SLICE SCRATCH
+    flashjax synthesize --preset slice DIR
+    python benchmarks/memory/big_files.py DIR SCRATCH
 
 SCRATCH needs 11 GB and sparse files. Each measure has a process of its own.
 """
@@ -32,7 +32,7 @@ from sharding.parallel_config import ParallelConfig
 
 
 def peak() -> float:
-    """In GB. `ru_maxrss` would start from the parent's."""
+    """This process's peak memory in GB. `ru_maxrss` would start from the parent's."""
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
 
@@ -72,12 +72,12 @@ def _check_shards(checkpoint: Checkpoint, weight: Weight, array: jax.Array) -> N
         assert np.array_equal(np.asarray(shard.data)[: len(wanted)], wanted), weight.names[0]
 
 
-def main(slice_folder: Path, scratch: Path) -> None:
+def main(model_folder: Path, scratch: Path) -> None:
     def measure(label: str, work: Callable[..., str], *arguments: Any) -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(f"{label}: {pool.apply(work, arguments)}", flush=True)
 
-    measure("converting the slice", converting, slice_folder, scratch / "converted")
+    measure("converting the 8-layer model", converting, model_folder, scratch / "converted")
     for experts in 8, 80:
         one_layer = dataclasses.replace(
             SLICE,
@@ -92,10 +92,12 @@ def main(slice_folder: Path, scratch: Path) -> None:
         measure(
             f"converting a layer of {experts} experts", converting, folder, scratch / "converted"
         )
-    measure("loading the slice at -tp 8", loading, slice_folder, ParallelConfig(tensor=8), "")
+    measure(
+        "loading the 8-layer model at -tp 8", loading, model_folder, ParallelConfig(tensor=8), ""
+    )
     write_random_checkpoint(RELEASE, sparse := scratch / "release", sparse=True)
     measure(
-        "loading the release's last layer at -tp 8",
+        "loading the full checkpoint's last layer at -tp 8",
         loading,
         sparse,
         ParallelConfig(tensor=8),

@@ -1,4 +1,4 @@
-"""The release's 510 GB on one machine: the time to start, and the memory that it keeps.
+"""The full checkpoint's 510 GB on one machine: the time to start, and the memory that it keeps.
 
     flashjax synthesize --preset release DIR
     python benchmarks/memory/workstation.py DIR
@@ -16,7 +16,7 @@ PROMPT, REPLY = 512, 16
 
 
 def kept_bytes(process: int | str = "self") -> int:
-    """All but the file cache, which the system takes back when it needs to."""
+    """A process's memory without the page cache, which the system reclaims when it needs to."""
     sizes = re.findall(
         r"(?:RssAnon|RssShmem|VmPTE):\s+(\d+) kB", Path(f"/proc/{process}/status").read_text()
     )

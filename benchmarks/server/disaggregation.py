@@ -1,9 +1,9 @@
-"""Gaps between a stream's tokens while long prompts arrive: one server against a split pair.
+"""ITL while long prompts arrive: one server against prefill/decode disaggregation.
 
     python benchmarks/server/disaggregation.py [MODEL [PROMPT_TOKENS [PROMPTS]]]
 
 Each worker has one core. The router and the clients share the prefill worker's, which stands idle
-beside the single server. The two set-ups run in turns. Linux only.
+beside the single server. The two set-ups' runs are interleaved. Linux only.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ def router(prefill: str, decode: str) -> Iterator[str]:
 
 
 async def gaps(url: str, length: int, prompts: int, rng: np.random.Generator) -> list[float]:
-    """Milliseconds. Long prompts come one after another, with a short pause between them."""
+    """Measure ITLs in milliseconds while long prompts come one by one, with short pauses."""
     times: list[list[float]] = [[] for _ in range(STREAMS)]
 
     def body(tokens: int, reply: int) -> dict[str, object]:
@@ -81,16 +81,16 @@ def main(model: str = "demo", length: str = "2048", prompts: str = "10") -> None
         demo_server(*flags, core=second) as mixed,
         demo_server(*flags, "--kv-role=decode", core=second) as decode,
         demo_server(*flags, "--kv-role=prefill", core=first) as prefill,
-        router(prefill, decode) as split,
+        router(prefill, decode) as disaggregated,
     ):
         runs = [
             asyncio.run(gaps(url, int(length), int(prompts), rng))
-            for url in (mixed, split) * ROUNDS
+            for url in (mixed, disaggregated) * ROUNDS
         ]
         received = metric(decode, "flashjax_kv_transfer_tokens_total")
         failures = metric(decode, "flashjax_kv_transfer_failures_total")
     tails = []
-    for name, own in ("one server", runs[::2]), ("split", runs[1::2]):
+    for name, own in ("one server", runs[::2]), ("disaggregated", runs[1::2]):
         median, tail = (statistics.median(np.percentile(r, q) for r in own) for q in (50, 99))
         tails.append(tail)
         print(f"{name}: ITL median {median:.1f} ms, 99th percentile {tail:.1f} ms")

@@ -2,7 +2,7 @@
 
     python benchmarks/server/rate.py
 
-Each prompt is a request of its own. The three forms run in turns, so that drift cancels.
+Each prompt is a request of its own. The three forms' runs are interleaved, so that drift cancels.
 """
 
 import asyncio

@@ -69,7 +69,7 @@ def main(model: str = "demo", /, *, count: int = 200, seed: int | None = None) -
     Args:
         model: The checkpoint.
         count: Conversations for each figure.
-        seed: The first conversation's; by default a new one.
+        seed: The first conversation's seed; by default a new one.
     """
     first = secrets.randbelow(2**31) if seed is None else seed
     seeds, blind = range(first, first + count), without_compressed_attention(model)

@@ -24,7 +24,7 @@ from sharding.parallel_config import ParallelConfig
 
 
 class Losses(NamedTuple):
-    """Sums over a row."""
+    """Each loss, summed over a packed row."""
 
     reply: Float32[Array, ""]
     indexer: Float32[Array, ""]
@@ -33,16 +33,16 @@ class Losses(NamedTuple):
 
 
 def losses(model: Transformer, row: Any, dense: Bool[Array, ""]) -> Losses:
-    """While `dense`, attention ignores the selection, which gives the indexer more to learn."""
+    """Compute a row's losses. With `dense`, attention ignores the top-k, to teach the indexer."""
     config, backend = model.config, model.execution.backend
     context: Any = _PackedContext(backend, True, len(row.ids), row=row, dense=dense)
     carry = stages.embed(model.embed.weight[...], row.ids, config, jnp.float32)
     vectors = jax.vmap(span_vectors, (None, 0, 0, None))(
         Tower.of(model), row.patches, row.layouts, backend
     )
-    pasted = vectors.reshape(-1, 1, config.hidden_size)[row.image_rows]
+    image_embeddings = vectors.reshape(-1, 1, config.hidden_size)[row.image_rows]
     carry = carry._replace(
-        residual=jnp.where(context.in_image[:, None, None], pasted, carry.residual)
+        residual=jnp.where(context.in_image[:, None, None], image_embeddings, carry.residual)
     )
     for kind, modules, layer, _ in model.stages():
         lookup = None
@@ -67,7 +67,7 @@ class _PackedContext(DenseContext):
     row: Any = None
     dense: Any = False
     visible: Any = None
-    guesses: tuple[Array, ...] = ()  # The log-probabilities of the indexers in force.
+    indexer_logprobs: tuple[Array, ...] = ()  # Of each indexer over the current keys.
     indexer_loss: Any = 0.0
 
     @property
@@ -81,7 +81,7 @@ class _PackedContext(DenseContext):
     def write_groups(self, kv: NormRopeInput, keys: NormRopeInput, ratio: int) -> None:
         super().write_groups(kv, keys, ratio)
         self.visible = super().sees_groups(ratio) & self._together[:, ::ratio]
-        self.guesses = ()
+        self.indexer_logprobs = ()
 
     def sees_window(self, window: int) -> Bool[Array, "tokens tokens"]:
         return super().sees_window(window) & self._together
@@ -95,14 +95,14 @@ class _PackedContext(DenseContext):
     def index_scores(self, heads: Array, weights: Array) -> Float32[Array, "tokens groups"]:
         scores = super().index_scores(heads, weights)
         # An earlier indexer of these keys chose the candidates, so it learns from this layer too.
-        self.guesses += (jax.nn.log_softmax(jnp.where(self.visible, scores, -1e9)),)
+        self.indexer_logprobs += (jax.nn.log_softmax(jnp.where(self.visible, scores, -1e9)),)
         return scores
 
     def weigh(self, scores: Array, seen: Array, sink: Array) -> Float32[Array, "tokens heads rows"]:
         weights = super().weigh(scores, seen, sink)
         if weights.shape[-1] > self.length:
             looked_at = lax.stop_gradient(weights[..., self.length :].sum(1))
-            self.indexer_loss -= (looked_at * sum(self.guesses)).sum()
+            self.indexer_loss -= (looked_at * sum(self.indexer_logprobs)).sum()
         return weights
 
     @property
@@ -149,7 +149,7 @@ def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float3
     seen = behind >= row.chat[anchors]
     context: Any = _DraftContext(main.backend, positions, positions >= 0, positions < 0, seen)
 
-    summary = dspark.project_aux_hidden.run(
+    aux_hidden = dspark.project_aux_hidden.run(
         (drafter.main_proj, drafter.main_norm), carry, main, None
     ).output
     first = row.ids[anchors + 1]
@@ -157,13 +157,14 @@ def _draft_loss(model: Transformer, carry: Carry, main: Any, row: Any) -> Float3
     carry = stages.embed(model.embed.weight[...], inputs, config, jnp.float32)
     for kind, modules, *_ in drafter.stages():
         if "window" in kind.cache_parts:
-            context.window = modules.window_rows(summary, main).value()[behind]
+            context.window = modules.window_rows(aux_hidden, main).value()[behind]
         carry = kind.run(modules, carry, context, None)
 
     places = anchors + 2 + ahead
     wanted = row.ids[places]
     real = jnp.cumprod(row.taught[places] & (places < len(row.ids)), 1)
     draft = drafter.head(carry, model.head, first[:, 0], lambda _, i: wanted[:, i], main.backend)
-    surprise = optax.softmax_cross_entropy_with_integer_labels(draft.logits, wanted)
-    chance = lax.stop_gradient(jnp.exp(-surprise))
-    return ((surprise + optax.sigmoid_binary_cross_entropy(draft.confidence, chance)) * real).sum()
+    cross_entropy = optax.softmax_cross_entropy_with_integer_labels(draft.logits, wanted)
+    accept_prob = lax.stop_gradient(jnp.exp(-cross_entropy))
+    confidence_loss = optax.sigmoid_binary_cross_entropy(draft.confidence, accept_prob)
+    return ((cross_entropy + confidence_loss) * real).sum()

@@ -26,7 +26,7 @@ class Row(NamedTuple):
     chat: Int32[np.ndarray, " tokens"]  # Which conversation each token is in.
     taught: Bool[np.ndarray, " tokens"]  # The model should write this token.
     predictors: Int32[np.ndarray, " targets"]  # The tokens before the taught ones, then -1.
-    anchors: Int32[np.ndarray, " anchors"]  # Those of them that the drafter goes on from.
+    anchors: Int32[np.ndarray, " anchors"]  # The predictors that the drafter starts from.
     engram_rows: Int32[np.ndarray, "tokens layers rows"]
     image_rows: Int32[np.ndarray, " tokens"]  # Among the images' vectors; -1 for text.
     patches: Patches

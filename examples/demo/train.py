@@ -2,7 +2,7 @@
 
     python -m examples.demo.train WORK
 
-The result is `WORK/model`. After an interruption, the same command goes on from its last save.
+The result is `WORK/model`. After an interruption, the same command resumes from its last save.
 """
 
 import dataclasses

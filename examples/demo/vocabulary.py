@@ -1,4 +1,4 @@
-"""The demo's tokenizer. Each fixed stretch of the chat template is one token."""
+"""The demo's tokenizer. Each fixed span of the chat template is one token."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _PIECES = r' ?[\p{L}_]+|-?\d{1,3}|[{\[]?"[":,{}\[\] ]*|[\s\S]'
 
 def train_tokenizer(seed: int) -> Tokenizer:
     """The commonest pieces of the text are tokens. A few merges shorten any other word."""
-    rng, fixed = Random(seed), _fixed_stretches()
+    rng, fixed = Random(seed), _fixed_spans()
     texts = list(_texts(lesson(rng) for _ in range(_CHATS)))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     pieces = Regex("|".join([*map(re.escape, fixed), _PIECES]))
@@ -52,7 +52,7 @@ def train_tokenizer(seed: int) -> Tokenizer:
     return tokenizer
 
 
-def _fixed_stretches() -> list[str]:
+def _fixed_spans() -> list[str]:
     """What the template writes between its markers and the caller's own words, longest first."""
     call = {"name": _SLOT, "arguments": json.dumps({_SLOT: _SLOT})}
     messages: list[Message] = [
@@ -67,11 +67,9 @@ def _fixed_stretches() -> list[str]:
         messages, tools=[{"type": "function", "function": function}], schema=schema
     )
     text = letters.decode(prompt.token_ids, skip_special_tokens=False)
-    borders = "|".join(map(re.escape, (BOS, EOS, *CHAT_TOKENS, _SLOT, "75")))
-    stretches = re.split(
-        rf"{borders}|(?=\n\n## |\n\nYou MUST)|(?<=Schemas\n\n)|(?<=reply:\n)", text
-    )
-    return sorted({s for s in stretches if len(s) > 1}, key=lambda s: (-len(s), s))
+    delimiters = "|".join(map(re.escape, (BOS, EOS, *CHAT_TOKENS, _SLOT, "75")))
+    spans = re.split(rf"{delimiters}|(?=\n\n## |\n\nYou MUST)|(?<=Schemas\n\n)|(?<=reply:\n)", text)
+    return sorted({s for s in spans if len(s) > 1}, key=lambda s: (-len(s), s))
 
 
 def _texts(chats: Iterable[Chat]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""From the times at which tokens came to latencies, rates and goodput."""
+"""Latencies, throughput and goodput, computed from the times at which tokens arrived."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ type Row = dict[str, Any]
 """One result, as `--json` prints it."""
 
 type Targets = Mapping[str, float]
-"""The most milliseconds that a good request takes, by metric."""
+"""The latency SLOs in milliseconds, by metric."""
 
 _PERCENTILES = 50, 90, 99
 _TARGETED = "ttft", "tpot", "e2el"
@@ -21,11 +21,11 @@ _TARGETED = "ttft", "tpot", "e2el"
 
 @dataclasses.dataclass
 class RequestResult:
-    """One request. Times are in seconds, on any one clock."""
+    """The timings and token counts of one request. Times are in seconds, on any one clock."""
 
     sent: float
     ended: float = math.nan  # When the reply finished, or failed.
-    # When tokens came. Speculation brings several at once, and so may a server's stream.
+    # When tokens arrived. Speculative decoding brings several at once, and so may a server.
     deliveries: list[float] = dataclasses.field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -43,7 +43,7 @@ class RequestResult:
         return {name: [1000 * value for value in values] for name, values in seconds.items()}
 
     def slo_ratio(self, targets: Targets) -> float:
-        """Its worst latency as a multiple of the target, so at most 1 for a good request."""
+        """The request's worst latency as a multiple of its SLO: at most 1 if it meets them all."""
         if self.error:
             return math.inf
         taken = self.milliseconds()
@@ -66,16 +66,16 @@ def parse_targets(pairs: Iterable[str]) -> Targets:
 
 
 def latencies(results: Iterable[RequestResult]) -> Row:
-    """Of the requests that were answered. A metric with no samples is None."""
+    """Summarize the latencies of successful requests. A metric with no samples is None."""
     each = [result.milliseconds() for result in results if not result.error]
     return {
-        f"{name}_ms": _spread([value for taken in each for value in taken[name]])
+        f"{name}_ms": _distribution([value for taken in each for value in taken[name]])
         for name in ("ttft", "tpot", "itl", "e2el")
     }
 
 
 def summarize(results: Sequence[RequestResult], targets: Targets) -> Row:
-    """A failed request takes up time, gives no tokens, and misses every target."""
+    """Summarize a run. A failed request takes up time, gives no tokens and misses every SLO."""
     answered = [result for result in results if not result.error]
     seconds = max(t.ended for t in results) - min(t.sent for t in results)
     prompt = sum(result.prompt_tokens for result in answered)
@@ -100,12 +100,12 @@ def summarize(results: Sequence[RequestResult], targets: Targets) -> Row:
 
 
 def peak_concurrency(results: Sequence[RequestResult]) -> int:
-    """A request that starts as another ends does not overlap it."""
+    """Count the most requests in flight. One that starts as another ends does not overlap it."""
     changes = sorted([(t.sent, 1) for t in results] + [(t.ended, -1) for t in results])
     return max(itertools.accumulate(change for _, change in changes), default=0)
 
 
-def _spread(values: Sequence[float]) -> dict[str, float] | None:
+def _distribution(values: Sequence[float]) -> dict[str, float] | None:
     import numpy as np  # Not at the top, since `--help` imports this module.
 
     if not values:

@@ -1,4 +1,4 @@
-"""How fast this machine reads memory and multiplies matrices, measured now."""
+"""Measuring this machine's peak memory bandwidth and matmul FLOP/s."""
 
 import os
 import time
@@ -18,10 +18,10 @@ from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import einsum_f32
 from pallas_kernels.matmul import matmul
 
-_PASSES, _SECONDS = 5, 0.4  # The least of each, so that a pass may find the machine quiet.
-_ROW = 4096  # Of the array that is read.
+_PASSES, _SECONDS = 5, 0.4  # Minimums, so that some pass may find the machine quiet.
+_ROW = 4096  # The width of the array that is read.
 _LEAST_CACHE = 2**25
-_GPU_CACHE = 2**28  # The largest of today's; JAX does not say.
+_GPU_CACHE = 2**28  # The largest last-level cache of current GPUs; JAX does not report it.
 
 
 class PeakRates(NamedTuple):
@@ -29,7 +29,7 @@ class PeakRates(NamedTuple):
     flops_per_s: float
 
     def seconds(self, work: Work) -> float:
-        """The roofline: reading and arithmetic overlap perfectly."""
+        """The roofline time, at which memory reads and compute overlap perfectly."""
         return max(work.bytes / self.bytes_per_s, work.flops / self.flops_per_s)
 
     def bound(self, work: Work) -> str:
@@ -38,13 +38,13 @@ class PeakRates(NamedTuple):
 
 
 def measure_peak_rates(execution: ExecutionConfig) -> PeakRates:
-    """One device's, times the GPUs of the mesh. CPU devices all share the same cores."""
+    """Measure one device, and scale by the mesh's GPUs. CPU devices all share the same cores."""
     devices = 1 if execution.backend.on_cpu else execution.mesh.size
-    return PeakRates(devices * _read_rate(execution), devices * _matrix_rate(execution))
+    return PeakRates(devices * _read_rate(execution), devices * _matmul_rate(execution))
 
 
 def cache_bytes(on_cpu: bool) -> int:
-    """The last level of cache. A CPU may have one for each group of cores."""
+    """The total size of the last-level cache. A CPU may have one for each group of cores."""
     if not on_cpu:
         return _GPU_CACHE
     sizes = {}
@@ -58,7 +58,7 @@ def cache_bytes(on_cpu: bool) -> int:
 
 
 def _read_rate(execution: ExecutionConfig) -> float:
-    """The best of several ways to read, since any one of them may be held up by its arithmetic."""
+    """Time several ways to read memory and take the best, since any one may be compute-bound."""
     backend = execution.backend
     size = min(16 * cache_bytes(backend.on_cpu), 2**32, free_device_memory() // 4)
     data, row = jnp.ones((size // (4 * _ROW), _ROW), jnp.float32), jnp.ones(_ROW, jnp.float32)
@@ -74,8 +74,8 @@ def _read_rate(execution: ExecutionConfig) -> float:
     return data.nbytes / seconds
 
 
-def _matrix_rate(execution: ExecutionConfig) -> float:
-    """The better of XLA's plain product and the kernels' own, which may use a narrower type."""
+def _matmul_rate(execution: ExecutionConfig) -> float:
+    """Take the faster of XLA's matmul and the kernels' own, which may use a narrower dtype."""
     backend = execution.backend
     side, options = 2048 if backend.on_cpu else 8192, compiler_options(backend)
     # Random values, because a GPU draws less power for zeros and then clocks higher.

@@ -1,4 +1,4 @@
-"""The best that a machine could do for a model, to set beside what was measured."""
+"""The roofline: the best rate that a machine could reach for a model, given its peak rates."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ from flashjax.runtime.device import make_mesh, start_jax
 
 
 def config_of(name: str | None, revision: str | None = None) -> ModelConfig:
-    """A checkpoint's, or with no name the release's."""
+    """Read a checkpoint's config. With no name, return the full checkpoint's."""
     return RELEASE if name is None else read_config(Source(name, revision).folder / CONFIG)
 
 
 def abstract_model(name: str | None, options: Options) -> Transformer:
-    """It needs no weights."""
+    """Start JAX, and build a model that has shapes but no weights."""
     execution = execution_config(options, start_jax(options))
     config = config_of(name, options.revision)
     return Transformer(config, dataclasses.replace(execution, mesh=make_mesh(options)))
@@ -40,23 +40,25 @@ def machine_facts(execution: ExecutionConfig, peaks: PeakRates) -> Row:
 
 
 class Roofline:
+    """Holds a model's work and the machine's peak rates, to compare measured rates with."""
+
     def __init__(
         self, model: Transformer, options: Options, peaks: PeakRates | None = None
     ) -> None:
-        """Unless the ceilings are known, this should come before the weights fill the memory."""
+        """Without `peaks` this measures them, so call it before the weights fill the memory."""
         self.work = ModelWork(model, options.decoder_replay)
         self.peaks = peaks or measure_peak_rates(model.execution)
         self.facts = machine_facts(model.execution, self.peaks)
 
-    def beside(self, work: Work, tokens: float, rate: float) -> Row:
-        """For some tokens that need this work, and came at this rate."""
+    def compare(self, work: Work, tokens: float, rate: float) -> Row:
+        """Compare the measured `rate` with the roofline of `tokens` that need this `work`."""
         best = tokens / self.peaks.seconds(work)
         return {"tokens_per_s": best, "share": rate / best, "bound": self.peaks.bound(work)}
 
-    def beside_load(self, results: Sequence[RequestResult], rate: float) -> Row | None:
-        """For the rate of output tokens, had every step been as full as the run's busiest moment.
+    def compare_load(self, results: Sequence[RequestResult], rate: float) -> Row | None:
+        """Compare a load's output rate with the roofline, were every step at peak concurrency.
 
-        A prompt can ride on the reads of decoding steps, so only its arithmetic is added.
+        Chunked prefill shares the weight reads of decode steps, so only its FLOPs are added.
         """
         if not (answered := [result for result in results if not result.error]):
             return None
@@ -66,4 +68,4 @@ class Roofline:
         decode = self.work.decode(tokens - len(answered), steps)
         prefill = self.work.prefill((t.prompt_tokens, t.cached_tokens) for t in answered)
         work = Work(max(decode.bytes, prefill.bytes), decode.flops + prefill.flops)
-        return self.beside(work, tokens, rate)
+        return self.compare(work, tokens, rate)

@@ -13,7 +13,7 @@ class Score(NamedTuple):
     slo_ratio: float  # The median request's worst latency, as a multiple of its target.
 
     def beats(self, other: "Score") -> bool:
-        """While no request is good, coming closer counts."""
+        """Compare goodput. While both are zero, the one closer to its SLOs wins."""
         if self.goodput or other.goodput:
             return self.goodput > other.goodput * _MARGIN
         return self.slo_ratio * _MARGIN < other.slo_ratio
@@ -24,7 +24,7 @@ class Unordered(list[int]):
 
 
 def ladder(start: int, least: int, most: int) -> list[int]:
-    """`start`, halved and doubled as far as the bounds."""
+    """List `start` with its repeated halves and doubles, within the bounds."""
     doubled = (start << shift for shift in range(most.bit_length()))
     halved = (start >> shift for shift in range(start.bit_length()))
     return sorted({start, *(value for value in (*doubled, *halved) if least <= value <= most)})
@@ -33,7 +33,7 @@ def ladder(start: int, least: int, most: int) -> list[int]:
 def coordinate_search(
     axes: Mapping[str, Sequence[int]], start: Candidate, trial: Callable[[Candidate], Score]
 ) -> Candidate:
-    """Walk along one axis at a time while that pays, until no neighbour is better.
+    """Walk along one axis at a time while the score improves, until no neighbour is better.
 
     No settings are tried twice.
     """

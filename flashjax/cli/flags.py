@@ -40,7 +40,7 @@ class OptionFlags(Options):
 
 def flag_group(name: str) -> Group:
     def refuse_fractions(arguments: ArgumentCollection) -> None:
-        """The parser would round them, and so make --top-k 0.9 greedy."""
+        """The parser would round a fraction for an integer flag, and make --top-k 0.9 greedy."""
         for argument in arguments:
             for token in argument.tokens if argument.hint in (int, int | None) else ():
                 require("." not in token.value, argument.name, token.value, "an integer")

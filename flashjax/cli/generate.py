@@ -30,7 +30,7 @@ def generate(
 
     Args:
         prompts: The texts, which run as one batch. With none, standard input is the text.
-        as_json: Print each completion whole, as a line of JSON.
+        as_json: Print all of each completion's fields, as a line of JSON.
     """
     if not prompts and not sys.stdin.isatty():
         prompts = (_standard_input().read(),)
@@ -56,8 +56,8 @@ def generate(
             print()
             return
         for completion in (state.completion() for state in run_requests(engine, requests)):
-            whole = json.dumps(dataclasses.asdict(completion), ensure_ascii=False)
-            print(whole if as_json else completion.text)
+            fields = json.dumps(dataclasses.asdict(completion), ensure_ascii=False)
+            print(fields if as_json else completion.text)
 
 
 def chat(
@@ -77,7 +77,7 @@ def chat(
     Args:
         message: With none, each line of standard input is a turn. Ctrl-C stops a reply,
             and Ctrl-D ends the conversation.
-        image: A picture's file, to go with the first message. Repeat the flag for more.
+        image: An image file, to go with the first message. Repeat the flag for more.
         system: A system prompt.
         thinking: Reason before answering. The reasoning goes to standard error.
         reasoning_effort: low, high, max, or a number from 1 to 100.
@@ -93,10 +93,10 @@ def chat(
     check_effort(effort)
     opening = [{"role": "system", "content": system}] if system else []
     turns: list[dict[str, Any]] = []
-    pictures = [{"type": "image", "image": path} for path in image]
+    images = [{"type": "image", "image": path} for path in image]
 
     def question(text: str) -> dict[str, Any]:
-        return {"role": "user", "content": [*pictures, text] if pictures else text}
+        return {"role": "user", "content": [*images, text] if images else text}
 
     def ask(inputs: Any, text: str) -> Any:
         return inputs.process_chat([*opening, *turns, question(text)], params, thinking, effort)
@@ -111,7 +111,7 @@ def chat(
             del turns[:2]
             return take_turn(text)
         turns.extend([question(text), {"role": "assistant", "content": reply.text}])
-        pictures.clear()
+        images.clear()
 
     from flashjax.engine.blocking import stream_chat
     from flashjax.engine.core import Engine
@@ -138,7 +138,7 @@ def _refuse_logprobs(params: SamplingParams) -> None:
 
 
 def _standard_input() -> TextIO:
-    """Bytes that are not text get through, for the prompt's own check to name."""
+    """Let undecodable bytes through, so that the prompt's own check can report them."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
     return sys.stdin

@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run() -> int:
-    """The program itself, which has the process to itself."""
+    """The console script. It owns the process, so it may change process-wide settings."""
     # Importing and tracing make millions of objects that last, and the collector would walk them
     # over and over, the last time at exit.
     gc.set_threshold(50_000, 20, 20)

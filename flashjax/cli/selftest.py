@@ -78,16 +78,16 @@ def _check(model: str, options: Options, against: Path | None) -> None:
     abstract, report = Loader.from_checkpoint(model, options).model, checks.Report()
     checks.check_machine(report, options.device)
     if report.failed:  # The CPU would pass, after a download that was meant for the GPU.
-        raise FlashjaxError("the GPU is not in use; mend that, or add --device cpu")
+        raise FlashjaxError("the GPU is not in use; fix that, or add --device cpu")
     if recording is None:  # The kernels come first, while the device's memory is still free.
         checks.check_kernels(report, abstract.config, abstract.execution)
     with contextlib.closing(Engine.from_options(model, options)) as engine:
         print(f"<LLM {engine.description}>")
-        sees = abstract.vision is not None
+        has_vision = abstract.vision is not None
         if recording:
-            listed = recorded_checks(engine, recording, sees)
+            listed = recorded_checks(engine, recording, has_vision)
         else:
-            listed = checks.answer_checks(engine, sees)
+            listed = checks.answer_checks(engine, has_vision)
         for name, check in listed:
             report.run(name, check)
     for name, reason in recording.refused.items() if recording else ():

@@ -1,7 +1,7 @@
 """The bytes and FLOPs that tokens need, from the abstract model alone.
 
-Only the products with weights count. Attention, padding and drafts are overhead, so the time
-that follows from these figures is a floor.
+Only the matmuls with weights count. Attention, padding and drafts are overhead, so the time
+that follows from these figures is a lower bound.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ class Work(NamedTuple):
 
 
 class Active(NamedTuple):
-    """What one token uses. A table that gives it only a few rows does not count."""
+    """The active parameters of one token. Embedding and Engram lookups do not count."""
 
     prompt_parameters: int
     output_parameters: int
@@ -29,47 +29,49 @@ class Active(NamedTuple):
 
 @dataclasses.dataclass
 class _Part:
-    """The encoder, the decoder or the head."""
+    """The sizes of the encoder, the decoder or the head."""
 
-    parameters: int = 0  # That one token uses.
+    parameters: int = 0  # Active for one token.
     dense_bytes: int = 0
-    expert_bytes: int = 0  # Of one expert in each layer.
+    expert_bytes: int = 0  # One expert's bytes, summed over the layers.
 
 
 def parameters_in(weight: Weight) -> int:
-    """Of one of its tensors."""
+    """Count the parameters in one of a weight's stored tensors."""
     each_byte = {"I8": 2, "F8_E8M0": 0}.get(weight.spec.dtype, 1)
     return math.prod(weight.spec.shape) * each_byte
 
 
 def active(model: Transformer) -> Active:
-    parts, chosen = _parts(model), model.config.num_experts_per_tok
+    parts, top_k = _parts(model), model.config.num_experts_per_tok
     return Active(
         parts[0].parameters,
         sum(part.parameters for part in parts),
-        sum(part.dense_bytes + chosen * part.expert_bytes for part in parts),
+        sum(part.dense_bytes + top_k * part.expert_bytes for part in parts),
     )
 
 
-def distinct_experts(experts: int, chosen: int, tokens: float) -> float:
-    """How many some tokens are expected to touch, if each chooses evenly and on its own."""
-    return experts * (1 - (1 - chosen / experts) ** tokens)
+def distinct_experts(experts: int, top_k: int, tokens: float) -> float:
+    """The expected number of experts that `tokens` touch, with uniform, independent routing."""
+    return experts * (1 - (1 - top_k / experts) ** tokens)
 
 
 class ModelWork:
+    """Counts the bytes read and the FLOPs of a model's decode and prefill steps."""
+
     def __init__(self, model: Transformer, replay: Literal["exact", "bounded", "off"]) -> None:
         self._config, self._parts = model.config, _parts(model)
         self._replay = Replay(model.config, replay)
 
     def decode(self, tokens: float, steps: float) -> Work:
-        """Tokens that are spread evenly over some steps, each of which reads its weights anew."""
+        """The work for `tokens` spread evenly over `steps`, each of which reads the weights."""
         if not steps:
             return Work(0, 0)
         step = self._one_pass([tokens / steps] * len(self._parts))
         return Work(step.bytes * steps, step.flops * steps)
 
     def prefill(self, prompts: Iterable[tuple[int, int]]) -> Work:
-        """Prompts, each as its length and how much of it is cached, in one ideal step."""
+        """The work for prompts, each as its length and its cached tokens, in one ideal step."""
         encoder = decoder = head = 0
         for length, cached in prompts:
             plan = self._replay.plan(length, length, PrefixHit(cached, cached))

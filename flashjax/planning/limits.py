@@ -1,9 +1,11 @@
-"""The sizes that an engine is built for. No JAX."""
+"""The sizes that an engine is built for. The scheduler imports this, so it has no JAX."""
 
 from typing import NamedTuple
 
 
 class SchedulerConfig(NamedTuple):
+    """The limits that the scheduler and the model runner share. `choose_limits` sets them."""
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -12,10 +14,10 @@ class SchedulerConfig(NamedTuple):
     num_pages: int
     num_snapshots: int = 0
     num_drafts: int = 0
-    ranks: int = 1  # Each has these limits to itself.
+    ranks: int = 1  # Data-parallel ranks. The limits are for each.
     bucket_ratio: int = 2
 
     @property
     def sampled_rows(self) -> int:
-        """The most that a step can have."""
+        """The most rows of logits that a step can sample from."""
         return min(self.max_num_seqs * (1 + self.num_drafts), self.max_num_batched_tokens)

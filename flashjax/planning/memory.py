@@ -17,12 +17,12 @@ from flashjax.planning.placement import footprint
 from flashjax.utils.log import logger, size_text
 from sharding.parallel_config import ParallelConfig
 
-TABLE_SHARE = 0.8  # Of the memory that is left, the most that `auto` gives to the Engram tables.
-_SCRATCH_MARGIN = 1.25  # For an allocator's gaps.
+TABLE_SHARE = 0.8  # The largest share of the free memory that `auto` gives to the Engram tables.
+_SCRATCH_MARGIN = 1.25  # For fragmentation.
 _BLOCK_SIZE = 64
 _CPU_POOL_BYTES = 256 * 2**20
 _LEAST_SNAPSHOTS = 32
-_SAMPLER_BYTES = 9  # Kept for each slot and token of the vocabulary.
+_SAMPLER_BYTES = 9  # The penalty state, for each slot and token of the vocabulary.
 
 
 def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConfig:
@@ -107,7 +107,7 @@ def place_weights(
 def choose_limits(
     model: Transformer, options: Options, free: int, warn: bool = True
 ) -> SchedulerConfig:
-    """`free` is each device's memory once the weights are loaded."""
+    """Size the KV cache and the steps for `free`, each device's memory beside the weights."""
     on_cpu = model.execution.backend.on_cpu
     limits = _limits_without_pages(model, options)
     length, block_size = limits.max_model_len, limits.block_size
@@ -133,7 +133,7 @@ def choose_limits(
             logger.warning("the kernels can address %d pages, and not %d", pages, wanted)
 
     if pages < one_context:
-        held = f"the cache's {pages} pages hold {pages * block_size} tokens"
+        held = f"the KV cache's {pages} pages hold {pages * block_size} tokens"
         if options.max_model_len:
             raise FlashjaxError(
                 f"max_model_len is {length}, but {held}; lower it or raise num_pages"
@@ -144,14 +144,14 @@ def choose_limits(
 
 
 def engine_bytes(model: Transformer, limits: SchedulerConfig) -> int:
-    """What a device needs beside its weights."""
+    """The bytes that a device needs beside its weights: KV cache, slots and scratch."""
     pages = cache_layout(model, limits._replace(ranks=1)).bytes_per_page * limits.num_pages
     scratch = scratch_estimate(model, limits, model.execution.mesh.parallel)
     return pages + slot_bytes(model, limits) + scratch
 
 
 def addressable_pages(layout: CacheLayout, pages: int) -> int:
-    """No more than this many. A kernel cannot address a pool of 2 to 4 GiB of single bytes."""
+    """Lower `pages` if need be, as a kernel cannot address a byte pool of 2 to 4 GiB."""
     arrays = jax.tree.leaves(dataclasses.replace(layout, num_pages=1).abstract().pages)
     for size in sorted(array.size for array in arrays if array.dtype.itemsize == 1):
         if 2**31 < pages * size <= 2**32:
@@ -184,7 +184,7 @@ def cache_layout(model: Transformer, limits: SchedulerConfig) -> CacheLayout:
 
 
 def slot_bytes(model: Transformer, limits: SchedulerConfig) -> int:
-    """What a device keeps beside its weights and pages."""
+    """The bytes of per-slot state on a device: windows, snapshots, page table and penalties."""
     layout = cache_layout(model, limits._replace(ranks=1))
     penalties = limits.max_num_seqs * model.config.vocab_size * _SAMPLER_BYTES
     without_pages = layout.abstract()._replace(pages={})
@@ -192,7 +192,7 @@ def slot_bytes(model: Transformer, limits: SchedulerConfig) -> int:
 
 
 def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:
-    """Bytes to leave for the largest step. Its parts run in turn, so the largest of them counts."""
+    """Estimate the largest step's scratch bytes. Its parts run in sequence, so the peak counts."""
     config, tokens = model.config, limits.max_num_batched_tokens
     hidden, size = config.hidden_size, 2 if model.execution.dtype == "bfloat16" else 4
     vectors = config.hc_mult + 1 + len(config.dspark_target_layer_ids)

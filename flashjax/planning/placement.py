@@ -1,4 +1,4 @@
-"""Which layouts divide a model, and how much of it each device holds."""
+"""Which parallel layouts divide a model, and how much of it each device holds."""
 
 import math
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ _FLOAT32_SIZES = {"F32": 1, "BF16": 2, "F8_E4M3": 4, "I8": 8, "F8_E8M0": 0}
 
 
 class Footprint(NamedTuple):
-    """In bytes."""
+    """A model's memory in one parallel layout, in bytes."""
 
     weights: int  # On each device, without the Engram tables.
     table_shards: int  # On each device, if the tables are there.
-    tables: int  # Whole.
+    tables: int  # The Engram tables, unsharded.
 
 
 def footprint(model: Transformer, layout: ParallelConfig, dequantize: bool = False) -> Footprint:
@@ -36,20 +36,22 @@ def footprint(model: Transformer, layout: ParallelConfig, dequantize: bool = Fal
 
 def workable_layouts(model: Transformer, devices: int) -> list[ParallelConfig]:
     weights = list(weights_of(model))
-    return [each for each in layouts_of(devices) if not any(_faults(model, weights, each))]
+    return [each for each in layouts_of(devices) if not any(_obstacles(model, weights, each))]
 
 
 def check_layout(model: Transformer, layout: ParallelConfig) -> None:
-    if layout.size > 1 and (fault := next(_faults(model, list(weights_of(model)), layout), None)):
+    if layout.size > 1 and (
+        cause := next(_obstacles(model, list(weights_of(model)), layout), None)
+    ):
         devices = next(n for n in range(layout.size, 0, -1) if workable_layouts(model, n))
         choices = " or ".join(f"`{each.flags}`" for each in workable_layouts(model, devices))
         raise FlashjaxError(
-            f"`{layout.flags}` cannot divide this model: {fault}; on {devices} "
+            f"`{layout.flags}` cannot divide this model: {cause}; on {devices} "
             f"device{'s' * (devices > 1)}, use {choices}"
         )
 
 
-def _faults(model: Transformer, weights: list[Weight], layout: ParallelConfig) -> Iterator[str]:
+def _obstacles(model: Transformer, weights: list[Weight], layout: ParallelConfig) -> Iterator[str]:
     if (groups := model.config.o_groups) % layout.tensor:
         yield f"its {groups} output groups do not split {layout.tensor} ways"
     for variable, (name, *_), spec in weights:

@@ -1,1 +1,1 @@
-"""Starting JAX, and what is kept or set for XLA."""
+"""Starting JAX, XLA's options, profiling, and the caches of compiled code and tiles."""

@@ -1,4 +1,4 @@
-"""JAX's cache of compiled code on disk."""
+"""JAX's persistent compilation cache."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ _INSTALL_FOLDER = r"^.*/(?=(pallas_kernels|flashjax|sharding|serving)/)"
 
 
 def set_up(options: Options, on_gpu: bool) -> None:
-    """Turn it on, unless the user has set it up or turned it off."""
+    """Enable the compilation cache, unless the user has configured or disabled it."""
     config = jax.config
     if not config.values["jax_hlo_source_file_canonicalization_regex"]:
         config.update("jax_hlo_source_file_canonicalization_regex", _INSTALL_FOLDER)
@@ -48,7 +48,7 @@ def set_up(options: Options, on_gpu: bool) -> None:
 
 
 def local_folder() -> Path | None:
-    """For what is kept with the compiled code, unless that is turned off."""
+    """The folder for files that go with the compilation cache, or None if that is disabled."""
     if not jax.config.jax_enable_compilation_cache:
         return None
     chosen = jax.config.jax_compilation_cache_dir
@@ -56,7 +56,7 @@ def local_folder() -> Path | None:
 
 
 def trim(folder: Path, most: int) -> None:
-    """Drop the least recently used. JAX's own limit reads the whole folder for each write."""
+    """Evict the least recently used entries. JAX's own limit scans the folder on each write."""
     with contextlib.suppress(OSError):  # Another process is trimming it.
         entries = [(path, path.stat()) for path in folder.glob("*-cache")]
         for path, stat in sorted(entries, key=lambda e: -max(e[1].st_atime, e[1].st_mtime)):

@@ -56,14 +56,14 @@ def _configure_devices(options: Options) -> None:
     flags, local = os.environ.get("XLA_FLAGS", ""), options.layout.size // options.nnodes
     if local > 1 and jax.config.jax_num_cpu_devices <= 0 and "device_count" not in flags:
         jax.config.update("jax_num_cpu_devices", local)  # It matters only where there is no GPU.
-    # Hosts that autotune together wait a day for one that found its code in the cache. But the
-    # devices of one rank must round alike, or their top-k choices could differ.
+    # Hosts that autotune together wait a day for one that found its code in the compile cache.
+    # But a rank's devices must round alike, or their top-k choices could differ.
     if options.nnodes > 1 and not options.a_rank_spans_hosts and _SHARD_AUTOTUNING not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} --{_SHARD_AUTOTUNING}=false".strip()
 
 
 def leave_gpus_alone() -> None:
-    """For work that only compiles. Starting a GPU would take its memory."""
+    """Keep JAX on the CPU, for work that only compiles. Starting a GPU would take its memory."""
     if not backends_are_initialized():
         jax.config.update("jax_platforms", "cpu")
 
@@ -100,7 +100,7 @@ def _cpu_backend(options: Options) -> Backend:
 
 
 def hosts_of(options: Options) -> multihost.Hosts | None:
-    """Once JAX has started."""
+    """The connections to the other hosts, or None for one host. JAX must have started."""
     if options.nnodes == 1:
         return None
     with _joining(options):
@@ -122,7 +122,7 @@ def _joining(options: Options) -> Iterator[None]:
 
 
 def make_mesh(options: Options) -> DeviceMesh:
-    """From the same number of each host's devices."""
+    """Build the mesh from the same number of devices on each host."""
     layout, each = options.layout, options.layout.size // options.nnodes
     devices = []
     for host in range(options.nnodes):
@@ -158,7 +158,7 @@ def _claim_gpu_share(share: float | None) -> None:
 
 
 def free_host_memory() -> int:
-    """What this process can still take, inside any limit of its container, job or service."""
+    """The bytes that this process can still take, within its container's or job's limit."""
     import psutil  # Timing a GPU needs only the model's own imports.
 
     free = int(psutil.virtual_memory().available)
@@ -170,7 +170,7 @@ def free_host_memory() -> int:
 
 
 def _own_cgroups() -> Iterator[tuple[Path, str, str]]:
-    """Each that holds this process, with its names for the limit and for what is in use."""
+    """Yield each cgroup that holds this process, with its names for the limit and the usage."""
     paths = {"": "/", "memory": "/"}  # By controller, which version 2 leaves empty.
     with contextlib.suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():
@@ -183,7 +183,7 @@ def _own_cgroups() -> Iterator[tuple[Path, str, str]]:
 
 
 def free_device_memory(mesh: DeviceMesh = ONE_DEVICE) -> int:
-    """On the fullest device. A host's CPU devices share its memory."""
+    """The free bytes on the fullest device. A host's CPU devices share its memory."""
     devices = _own_devices(mesh)
     stats = [device.memory_stats() or {} for device in devices]
     if all("bytes_limit" in each for each in stats):
@@ -194,7 +194,7 @@ def free_device_memory(mesh: DeviceMesh = ONE_DEVICE) -> int:
 
 
 def require_memory_limit(mesh: DeviceMesh) -> None:
-    """Without one, a GPU's cache would be sized from the host's memory."""
+    """Refuse a GPU that reports no limit, as its KV cache would be sized from host memory."""
     if not all("bytes_limit" in (gpu.memory_stats() or {}) for gpu in _own_devices(mesh)):
         raise FlashjaxError(
             "JAX does not report how much GPU memory it has; unset XLA_PYTHON_CLIENT_ALLOCATOR, "
@@ -203,9 +203,9 @@ def require_memory_limit(mesh: DeviceMesh) -> None:
 
 
 def require_gpu_memory(mesh: DeviceMesh, size: int) -> None:
-    """JAX reports its share of a GPU whatever else is on it. Only taking it shows what is there."""
+    """Allocate `size` bytes as a test, since JAX reports its share whatever else is on the GPU."""
     if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0"):
-        return  # The pool would grow in pieces too small for the cache.
+        return  # The pool would grow in pieces too small for the KV cache.
     for gpu in _own_devices(mesh):
         taken = []
         try:

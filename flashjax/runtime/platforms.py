@@ -27,7 +27,7 @@ _failures: list[str] = []  # JAX starts once, so these hold for the whole proces
 
 
 def start(device: str) -> None:
-    """If the GPU fails to start, JAX is left on the CPU."""
+    """Start JAX's backend. If the GPU fails to start, JAX is left on the CPU."""
     if device == "cpu" and not backends_are_initialized():
         jax.config.update("jax_platforms", "cpu")
     jax_logger = logging.getLogger("jax._src.xla_bridge")
@@ -49,13 +49,13 @@ def start(device: str) -> None:
 
 
 def refuse_without_plugin(device: str) -> None:
-    """As much as can be told without starting JAX."""
+    """Refuse `gpu` if no plugin is installed, which can be told without starting JAX."""
     if device == "gpu" and not _plugins():
         raise FlashjaxError(f"device is gpu, but {_missing_extra() or _no_gpu()}")
 
 
 def platform_for(device: str) -> str:
-    """The one that JAX has started on, if `device` allows it."""
+    """Return the platform that JAX has started on, or raise if `device` does not allow it."""
     platform = jax.default_backend()
     if platform not in ("cpu", "gpu"):
         raise FlashjaxError(f"flashjax runs on CPUs and GPUs, not on {platform}; set device to cpu")

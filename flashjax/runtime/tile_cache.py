@@ -35,7 +35,7 @@ def load_tiles(device_kind: str) -> dict[TuningKey, Tile]:
 
 
 def save_tiles(device_kind: str, tiles: Mapping[TuningKey, Tile]) -> None:
-    """Add to those that are there. A damaged file is replaced, but a newer one is refused."""
+    """Merge tiles into the file. A damaged file is replaced, but a newer one is refused."""
     path = tiles_file()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,12 +48,12 @@ def save_tiles(device_kind: str, tiles: Mapping[TuningKey, Tile]) -> None:
                 saved = {}
             saved.setdefault(device_kind, {}).update(tiles)
             devices = {
-                kind: [site._asdict() | {"tile": tile._asdict()} for site, tile in own.items()]
+                kind: [key._asdict() | {"tile": tile._asdict()} for key, tile in own.items()]
                 for kind, own in saved.items()
             }
-            draft = path.with_suffix(".partial")
-            draft.write_text(json.dumps({"format": FORMAT, "devices": devices}, indent=1))
-            draft.replace(path)
+            partial = path.with_suffix(".partial")
+            partial.write_text(json.dumps({"format": FORMAT, "devices": devices}, indent=1))
+            partial.replace(path)
     except OSError as error:
         raise FlashjaxError(
             f"cannot write {path} ({error.strerror}); set XDG_CACHE_HOME to another folder"
@@ -78,9 +78,9 @@ def _read() -> _ByDevice:
 
 
 def _entry(entry: dict[str, Any]) -> tuple[TuningKey, Tile]:
-    site = TuningKey(entry["kernel"], entry["tokens"], tuple(entry["shape"]), entry["dtype"])
+    key = TuningKey(entry["kernel"], entry["tokens"], tuple(entry["shape"]), entry["dtype"])
     tile = Tile._make(entry["tile"][name] for name in Tile._fields)
     for name, size in tile._asdict().items():
         if not is_integer(size) or size < 1 or (name != "stages" and size.bit_count() > 1):
             raise ValueError(f"a tile's {name} is {size!r}")
-    return site, tile
+    return key, tile

@@ -1,4 +1,4 @@
-"""What XLA is told when it compiles a step."""
+"""XLA's compiler options for a step, and compiling in parallel."""
 
 import functools
 import os
@@ -19,15 +19,15 @@ _COMMANDS = "FUSION,DYNAMIC_SLICE_FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDI
 
 
 def compiler_options(backend: Backend) -> dict[str, Any] | None:
-    """For a function that is not called from inside another.
+    """Options for a top-level jit, which is the only kind that takes them.
 
-    XLA keeps to 256 bits unless asked, and unpacking weights is bound by arithmetic.
+    XLA uses 256-bit vectors unless asked, and dequantizing weights is compute-bound.
     """
     return {"xla_cpu_prefer_vector_width": 512} if backend.on_cpu else None
 
 
 def options_for_layers(backend: Backend) -> dict[str, Any] | None:
-    """For a run of layers that is one executable. What the user puts in XLA_FLAGS comes first."""
+    """Options for layers that are fused into one executable. The user's XLA_FLAGS come first."""
     if backend.on_cpu:
         return None
     options: dict[str, Any] = {}
@@ -52,7 +52,7 @@ def _has_collective_kernels() -> bool:
 
 
 def compile_at_once(lowered: Iterable[Any], advance: Advance = lambda _: None) -> None:
-    """XLA keeps to one core for most of a compile, and lets go of the interpreter."""
+    """Compile in threads, since XLA uses one core for most of a compile and releases the GIL."""
 
     def compile_one(each: Any) -> None:
         each.compile()

@@ -25,7 +25,7 @@ type Check = tuple[str, Callable[[], CheckResult]]
 
 
 class Report:
-    """Prints each line as it comes."""
+    """Counts the checks' results, and prints a line for each as it comes."""
 
     def __init__(self) -> None:
         self.passed = self.failed = self.skipped = 0
@@ -41,7 +41,7 @@ class Report:
         self._last_line = time.perf_counter()
 
     def run(self, name: str, check: Callable[[], CheckResult]) -> None:
-        """A check that crashes is a line of the report too."""
+        """Run a check and add its line. A check that raises has failed."""
         self._last_line = time.perf_counter()
         try:
             result = check()
@@ -67,7 +67,7 @@ def check_kernels(report: Report, config: ModelConfig, execution: ExecutionConfi
             report.add(operation, False, describe(error))
 
 
-def answer_checks(engine: Engine, sees: bool) -> Iterator[Check]:
+def answer_checks(engine: Engine, has_vision: bool) -> Iterator[Check]:
     def ask(content: Any, wanted: str) -> tuple[bool, str]:
         params = SamplingParams(temperature=0, max_tokens=32)
         messages = [{"role": "user", "content": content}]
@@ -76,6 +76,6 @@ def answer_checks(engine: Engine, sees: bool) -> Iterator[Check]:
         return wanted in text.lower(), ascii(text)
 
     yield "17*19", functools.partial(ask, "What is 17*19? Return only the integer.", "323")
-    if sees:
+    if has_vision:
         content = [Image.new("RGB", (448, 448), "red"), "What colour is this? Answer in one word."]
         yield "a red picture", functools.partial(ask, content, "red")

@@ -65,7 +65,7 @@ def _story(tokenizer: Tokenizer, tokens: int, seed: str) -> str:
 
 
 def _with_tools() -> Prompt:
-    """The call is in the history, since servers leave a call's markup out of the logprobs."""
+    """The tool call is in the history, since servers leave its markup out of the logprobs."""
     function = {"name": _WEATHER["name"], "arguments": json.dumps({"city": "Paris"})}
     call = {"id": "call_0", "type": "function", "function": function}
     messages = [
@@ -77,7 +77,7 @@ def _with_tools() -> Prompt:
 
 
 def _picture() -> str:
-    """Not square and not symmetric, so that mixing up rows and columns shows."""
+    """Draw an image that is not square or symmetric, so that swapped rows and columns show."""
     image, file = Image.new("RGB", (640, 480), "red"), io.BytesIO()
     draw = ImageDraw.Draw(image)
     draw.ellipse((40, 40, 200, 200), "blue")

@@ -23,7 +23,7 @@ type _Byte = Annotated[int, pydantic.Field(ge=0, le=255)]
 
 
 class Choice(pydantic.BaseModel):
-    """As in OpenAI's `logprobs.content`."""
+    """A token and its logprob, as in OpenAI's `logprobs.content`."""
 
     token: str
     logprob: float
@@ -66,12 +66,12 @@ def read_recording(path: Path) -> Recording:
         return Recording.model_validate(content)
     except pydantic.ValidationError as error:
         raise FlashjaxError(
-            f"{path} is not a recording ({_fault(error)}); make one with --record URL"
+            f"{path} is not a recording ({_first_error(error)}); make one with --record URL"
         ) from None
 
 
 def record(client: Client, model: str, prompts: Iterable[Prompt]) -> Recording:
-    """A server may refuse some prompts, for want of a vision tower or of context."""
+    """Record the replies. A server may refuse a prompt if it lacks a vision tower or context."""
     replies, refused = [], {}
     for prompt in prompts:
         logger.info("recording: %s", prompt.name)
@@ -83,7 +83,7 @@ def record(client: Client, model: str, prompts: Iterable[Prompt]) -> Recording:
                 reply = _ask(client, model, prompt, temperature=1)
             replies.append(reply)
         except Refused as error:
-            if not replies:  # The first is the plainest.
+            if not replies:  # The first prompt is the simplest, so the rest would fail too.
                 raise FlashjaxError(
                     f"{client.base_url} gave no reply with logprobs ({error}); check the URL, "
                     "--api-key and --served-model-name"
@@ -116,6 +116,6 @@ def _shows_no_alternatives(reply: Reply) -> bool:
     )
 
 
-def _fault(error: pydantic.ValidationError) -> str:
+def _first_error(error: pydantic.ValidationError) -> str:
     first = error.errors()[0]
     return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

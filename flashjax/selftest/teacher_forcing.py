@@ -26,11 +26,11 @@ from flashjax.selftest.recording import IMPOSSIBLE, Position, Recording, Reply
 
 LEAST_AGREEMENT, MOST_DIFFERENCE = 0.9, 0.25
 _NEAR_TIE = 0.5  # Rounding may swap two tokens whose logprobs are this close.
-_RANKED = 20
+_TOP_LOGPROBS = 20
 
 
 class Gap(NamedTuple):
-    """At one position."""
+    """How the engine's logprobs differ from the recording's at one position."""
 
     agrees: bool  # Both have the same likeliest token.
     excused: bool  # They do, or the two are nearly tied.
@@ -57,26 +57,26 @@ class _Forced:
                 return
 
 
-def recorded_checks(engine: Engine, recording: Recording, sees: bool) -> Iterator[Check]:
+def recorded_checks(engine: Engine, recording: Recording, has_vision: bool) -> Iterator[Check]:
     tokenizer = engine.input_processor.tokenizer
     added = tokenizer.get_added_tokens_decoder()
     ids = {token_bytes(tokenizer, i, i in added): i for i in range(tokenizer.get_vocab_size())}
-    # Some servers spell any part of a character so.
+    # Some servers spell any partial character as U+FFFD, so it identifies no token.
     ids = {spelling: i for spelling, i in ids.items() if "\ufffd".encode() not in spelling}
     for reply in recording.replies:
-        yield reply.name, functools.partial(_check, engine, reply, ids, sees)
+        yield reply.name, functools.partial(_check, engine, reply, ids, has_vision)
 
 
-def _check(engine: Engine, reply: Reply, ids: dict[bytes, int], sees: bool) -> CheckResult:
+def _check(engine: Engine, reply: Reply, ids: dict[bytes, int], has_vision: bool) -> CheckResult:
     positions = list(itertools.takewhile(lambda each: each.spelling in ids, reply.positions))
     if not positions:
         return False, f"the recording's first token, {reply.positions[0].token!a}, is not ours"
     prompt = engine.chat_template.render(reply.messages, thinking=False, tools=reply.tools)
-    if prompt.images and not sees:
+    if prompt.images and not has_vision:
         return None, "no vision tower is loaded"
     tokens = [ids[position.spelling] for position in positions]
     params = SamplingParams(
-        temperature=0, max_tokens=len(tokens), logprobs=_RANKED, ignore_eos=True
+        temperature=0, max_tokens=len(tokens), logprobs=_TOP_LOGPROBS, ignore_eos=True
     )
     try:
         (request,) = engine.input_processor.process(prompt.token_ids, params, prompt.images)
@@ -101,7 +101,7 @@ def _gap(theirs: Position, ours: Logprobs, ids: dict[bytes, int]) -> Gap:
         if choice.spelling in ids and choice.logprob > IMPOSSIBLE
     } or {ids[theirs.spelling]: theirs.logprob}
     their_best, our_best = max(known, key=known.__getitem__), max(ours, key=ours.__getitem__)
-    floor = sorted(ours.values(), reverse=True)[:_RANKED][-1]  # No unranked token is likelier.
+    floor = sorted(ours.values(), reverse=True)[:_TOP_LOGPROBS][-1]  # No other token is likelier.
     differences = [
         abs(logprob - ours[token]) if token in ours else max(logprob - floor, 0)
         for token, logprob in known.items()

@@ -1,1 +1,1 @@
-"""Logging, progress bars, notebook output and paths."""
+"""Logging, progress bars, tables, notebook output and paths."""

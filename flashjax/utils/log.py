@@ -1,4 +1,4 @@
-"""Notices and progress bars. All of it goes to standard error."""
+"""Logging and progress bars. All of it goes to standard error."""
 
 import contextlib
 import logging

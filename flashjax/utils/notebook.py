@@ -1,4 +1,4 @@
-"""How things are shown in a notebook."""
+"""HTML for objects that are shown in a notebook."""
 
 import html
 from collections.abc import Mapping

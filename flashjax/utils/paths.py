@@ -1,4 +1,4 @@
-"""Where flashjax keeps what it can make again."""
+"""The user's cache folder, for files that flashjax can make again."""
 
 import os
 from pathlib import Path

@@ -97,8 +97,8 @@ def test_arrivals_have_exponential_gaps_at_the_rate():
 
 
 def test_expected_experts_match_a_simulation():
-    chosen = np.random.default_rng(0).random((400, 8, 32)).argsort(-1)[..., :6]
-    simulated = np.mean([len(np.unique(batch)) for batch in chosen])
+    topk_ids = np.random.default_rng(0).random((400, 8, 32)).argsort(-1)[..., :6]
+    simulated = np.mean([len(np.unique(batch)) for batch in topk_ids])
     assert distinct_experts(32, 6, 8) == pytest.approx(simulated, rel=0.02)
 
 
@@ -119,7 +119,7 @@ def test_the_roofline_of_a_load_follows_its_concurrency_and_its_drafts(model, kn
 
     def best(starts, deliveries):
         runs = [RequestResult(at, at + 1, [at] * deliveries, 1, 0, 1001) for at in starts]
-        return line.beside_load(runs, 1)["tokens_per_s"]
+        return line.compare_load(runs, 1)["tokens_per_s"]
 
     assert best([0, 1], 1001) == pytest.approx(alone, rel=0.01)
     assert 1.2 * alone < best([0, 0], 1001) < 2 * alone
@@ -221,7 +221,7 @@ def test_a_warm_up_cuts_whole_steps_from_a_long_prompt(mode, length, wanted):
 # The search.
 
 
-def test_the_search_climbs_out_of_no_goodput_to_the_peak_and_tries_nothing_twice():
+def test_the_search_goes_from_no_goodput_to_the_peak_and_tries_nothing_twice():
     tried = []
 
     def trial(settings):

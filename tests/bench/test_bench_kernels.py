@@ -45,7 +45,7 @@ from flashjax.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 FORMAT_1, H100 = ROOT / "tests/data/tiles-format-1.json", "NVIDIA H100 80GB HBM3"
-SITE, TILE = TuningKey("fp8", 1, (4096, 1280), "bfloat16"), Tile(8, 32, 256, 2, 3)
+KEY, TILE = TuningKey("fp8", 1, (4096, 1280), "bfloat16"), Tile(8, 32, 256, 2, 3)
 XLA, PALLAS = Backend("xla", "cpu"), Backend("pallas", "cpu")
 NOT_THE_MODELS = (
     "cyclopts aiohttp fastapi matplotlib orbax grain deepseek_recipe llguidance huggingface_hub"
@@ -89,10 +89,10 @@ def test_cases_rotate_through_distinct_weights_and_count_what_they_read():
 
     one = OPERATIONS["experts"](make, 1)
     assert one.work.bytes == 2 * expert
-    assert sorted(np.ravel([chosen for _, chosen, *_ in one.operand_sets])) == list(range(8))
+    assert sorted(np.ravel([topk_ids for _, topk_ids, *_ in one.operand_sets])) == list(range(8))
     many = OPERATIONS["experts"](make, 200)
-    ((_, chosen, *_),) = many.operand_sets
-    assert many.work == (8 * expert, (np.asarray(chosen) >= 0).sum() * one.work.flops / 2)
+    ((_, topk_ids, *_),) = many.operand_sets
+    assert many.work == (8 * expert, (np.asarray(topk_ids) >= 0).sum() * one.work.flops / 2)
 
 
 def test_a_shard_has_its_share_of_the_work():
@@ -110,7 +110,7 @@ def test_floats_may_be_near_but_integers_must_be_equal():
 
 
 @pytest.mark.slow
-def test_the_checks_of_rows_and_selections_notice_one_fault():
+def test_the_checks_of_kv_rows_and_top_k_notice_one_fault():
     case = OPERATIONS["rows-compressed"](operands(), 3)
     wanted, (own, table) = result_of(case), result_of(case)
     assert case.error((own, table), wanted) < 1e-6
@@ -154,12 +154,12 @@ def test_calls_with_equal_operands_are_neither_merged_nor_lifted_out_of_the_loop
 @pytest.mark.slow
 def test_the_cases_reach_every_kernel():
     make = operands(backend := Backend("pallas", "cpu", "h100"), "bfloat16")
-    make.config = dataclasses.replace(make.config, hidden_size=512)  # Wide enough to be split.
+    make.config = dataclasses.replace(make.config, hidden_size=512)  # Wide enough for split-K.
     names = [name for name in OPERATIONS if not name.startswith(("indexer-", "rows-c", "rows-i"))]
-    sites = [
-        site for name in names for site in autotune.sites_of(OPERATIONS[name](make, 1), backend)
+    keys = [
+        key for name in names for key in autotune.tuning_keys(OPERATIONS[name](make, 1), backend)
     ]
-    assert {site.kernel for site in sites} == set(configs._TABLE["h100"]) == set(autotune.BOUNDS)
+    assert {key.kernel for key in keys} == set(configs._TABLE["h100"]) == set(autotune.BOUNDS)
 
 
 @pytest.mark.slow
@@ -194,16 +194,16 @@ def test_the_search_takes_the_fastest_tile_that_works(monkeypatch, saved):
     monkeypatch.setattr(gpu_router, "launch", launch_badly)
     monkeypatch.setattr(autotune, "seconds_of", lambda *_: [1 / warps[-1]])
     monkeypatch.setattr(autotune, "OPERATIONS", {"router": OPERATIONS["router"]})
-    site = TuningKey("router", 2, (16,), "float32")
+    key = TuningKey("router", 2, (16,), "float32")
     for first in 2, 4:
-        make = operands(dataclasses.replace(PALLAS, tuned=((site, Tile(warps=first)),)))
+        make = operands(dataclasses.replace(PALLAS, tuned=((key, Tile(warps=first)),)))
         (row,) = autotune.search_tiles(
-            make, ["router"], [2], lambda site, tile: save_tiles(H100, {site: tile})
+            make, ["router"], [2], lambda key, tile: save_tiles(H100, {key: tile})
         )
         assert (row["tile"], row["skipped"]) == ({"warps": 4}, 1)
         assert (row["ms_before"], row["ms"]) == (1000 / first, 250)
     assert "warps=4" in as_text({"benchmark": "tiles", "setup": {}, "results": [row]})
-    assert load_tiles(H100) == {SITE: TILE, site: Tile(warps=4)}
+    assert load_tiles(H100) == {KEY: TILE, key: Tile(warps=4)}
 
 
 def test_tuning_needs_a_gpu(capsys):
@@ -216,11 +216,11 @@ def test_tuning_needs_a_gpu(capsys):
 def test_saved_tiles_reach_one_host_with_that_gpu(monkeypatch, saved, caplog):
     gpu = SimpleNamespace(device_kind=H100, client=SimpleNamespace(platform_version="cuda 13"))
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
-    save_tiles("another", {SITE: Tile()})
-    assert configs.tile_for(device._gpu_backend(Options()), *SITE) == TILE
+    save_tiles("another", {KEY: Tile()})
+    assert configs.tile_for(device._gpu_backend(Options()), *KEY) == TILE
     assert "using 1 tuned tiles" in caplog.text
     assert not device._gpu_backend(Options(nnodes=2, tensor_parallel_size=2)).tuned
-    assert (load_tiles("another"), load_tiles("a third")) == ({SITE: Tile()}, {})
+    assert (load_tiles("another"), load_tiles("a third")) == ({KEY: Tile()}, {})
 
 
 @pytest.mark.parametrize(
@@ -230,8 +230,8 @@ def test_a_damaged_file_gives_a_warning_and_is_replaced(saved, caplog, old, new)
     saved.write_text(saved.read_text().replace(old, new))
     assert load_tiles(H100) == {}
     assert "is damaged" in caplog.text
-    save_tiles(H100, {SITE: Tile()})
-    assert load_tiles(H100) == {SITE: Tile()}
+    save_tiles(H100, {KEY: Tile()})
+    assert load_tiles(H100) == {KEY: Tile()}
 
 
 def test_a_newer_file_gives_a_warning_and_is_kept(saved, caplog):
@@ -239,7 +239,7 @@ def test_a_newer_file_gives_a_warning_and_is_kept(saved, caplog):
     assert load_tiles(H100) == {}
     assert "newer format 2" in caplog.text
     with pytest.raises(FlashjaxError, match="upgrade flashjax"):
-        save_tiles(H100, {SITE: Tile()})
+        save_tiles(H100, {KEY: Tile()})
     assert saved.read_text() == text
 
 

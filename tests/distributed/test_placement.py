@@ -1,4 +1,4 @@
-"""Layouts, ranks and plans, with no devices."""
+"""Parallel layouts, data-parallel ranks and plans, with no devices."""
 
 import re
 
@@ -57,7 +57,7 @@ def test_a_shared_system_prompt_leaves_no_rank_idle():
     assert [rank.stats().num_waiting for rank in scheduler.ranks] in ([52, 48], [53, 47])
 
 
-def test_the_releases_shards():
+def test_the_full_checkpoints_shards():
     model = gpu_model(RELEASE)
     assert len(workable_layouts(model, 8)) == 8
     whole, split = footprint(model, ParallelConfig()), footprint(model, ParallelConfig(tensor=8))

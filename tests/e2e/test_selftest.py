@@ -27,7 +27,9 @@ NAMES += ["with tools", "with an image"]
 
 
 def results(llm, recording):
-    return {name: check() for name, check in recorded_checks(llm.engine, recording, sees=True)}
+    return {
+        name: check() for name, check in recorded_checks(llm.engine, recording, has_vision=True)
+    }
 
 
 @pytest.fixture
@@ -88,7 +90,7 @@ def test_a_reply_that_can_hardly_be_followed_does_not_pass(demo):
     assert "the last 33 tokens are left out" in detail
 
 
-def test_the_releases_prompts_pass_its_limits(demo):
+def test_the_full_checkpoints_prompts_pass_its_limits(demo):
     tokenizer = demo.engine.input_processor.tokenizer
     prompts = list(prompts_for(RELEASE, tokenizer))
     assert [prompt.name for prompt in prompts] == NAMES

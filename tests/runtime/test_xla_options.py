@@ -1,4 +1,4 @@
-"""What XLA is told about a GPU's layers."""
+"""XLA's compiler options for a GPU's fused layers."""
 
 import jax
 import pytest

@@ -1,4 +1,4 @@
-"""Compiling every kernel of a model's step for GPUs that are not there.
+"""Ahead-of-time compilation of every kernel in a model's step, with no GPU present.
 
 The kernels are found by lowering the engine's own stages, so the list cannot fall behind the model.
 """
@@ -27,11 +27,11 @@ from pallas_kernels.pallas_triton import aot
 from sharding.mesh import DeviceMesh
 from sharding.parallel_config import EVERY, ParallelConfig
 
-_SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's cache, whose rows are past 4 GiB.
+_SLOTS, _BLOCK_SIZE, _PAGES = 256, 64, 600_000  # An H200's KV cache, with offsets past 4 GiB.
 
 
 def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list[aot.Call]:
-    """The distinct kernels of a step, and of the drafts of as many sequences as it can have."""
+    """List the distinct kernel calls of a step, and of the drafter at its largest batch."""
     devices: Any = aot.abstract_mesh(target, (1, tensor), EVERY)
     parallel, backend = ParallelConfig(tensor=tensor), Backend("pallas", "gpu", target)
     mesh = DeviceMesh(parallel, devices if tensor > 1 else None)
@@ -42,7 +42,7 @@ def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list
     length, drafts = config.max_position_embeddings, bool(config.draft_layers)
     cache = CacheLayout(config, True, block_size, _PAGES, _SLOTS, length, drafts=drafts).abstract()
     forward, weights = ForwardExecutables(model, block_size, fused=True), ModelWeights.of(model)
-    found, shown = [], devices if tensor > 1 else aot.abstract_mesh(target)
+    found, kernel_mesh = [], devices if tensor > 1 else aot.abstract_mesh(target)
     drafted = min(tokens, _SLOTS) * config.dspark_block_size
     for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted):
         batch = BatchBuilder(config, block_size).build([], rows, decoder=part != "encoder")
@@ -51,7 +51,7 @@ def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list
         pairs = zip(StageProgram(model, part, True).calls, getattr(weights, part), strict=True)
         for call, own in {call.function: (call, own) for call, own in pairs}.values():
             stage = functools.partial(run_calls, (call,))
-            found += aot.triton_calls(stage, [own], cache, carry, batch, mesh=shown)
+            found += aot.triton_calls(stage, [own], cache, carry, batch, mesh=kernel_mesh)
     return list(dict.fromkeys(found))
 
 
@@ -63,7 +63,7 @@ def compile_kernels(
         for target, tensor, tokens in itertools.product(targets, tensors, token_counts)
         for call in calls_of(config, target, tensor, tokens)
     ]
-    # Processes, because Triton holds the interpreter's lock.
+    # Processes, because Triton holds the GIL.
     pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
     with pool, progress("Compiling", len(cases)) as advance:
         distinct = dict.fromkeys((call, target) for target, _, _, call in cases)

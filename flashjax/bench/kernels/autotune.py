@@ -1,4 +1,4 @@
-"""Finding the fastest tile for each use of a Pallas kernel."""
+"""Autotuning: finding the fastest tile sizes for each tuning key of the Pallas kernels."""
 
 import dataclasses
 import functools
@@ -37,11 +37,11 @@ BOUNDS: dict[str, dict[str, tuple[int, int]]] = {
     "indexer": {"tokens": (1, 64), "rows": (16, 512)} | _WARPS | _STAGES,
     "top_k": {"inner": (1024, 32768)} | _WARPS,
 }
-"""The sizes that each kernel uses, with the least and the most to try."""
+"""The tile fields that each kernel uses, with the smallest and largest values to try."""
 
 
-def sites_of(case: Case, backend: Backend) -> list[TuningKey]:
-    """Found by tracing, so that the list cannot fall behind the kernels."""
+def tuning_keys(case: Case, backend: Backend) -> list[TuningKey]:
+    """Trace a case and record its tuning keys, so that the list cannot fall behind the kernels."""
     keys: list[TuningKey] = []
     recording = dataclasses.replace(backend, record_key=keys.append)
     jax.eval_shape(functools.partial(case.function, backend=recording), *case.operand_sets[0])
@@ -54,37 +54,38 @@ def search_tiles(
     token_counts: Sequence[int],
     keep: Callable[[TuningKey, Tile], None],
 ) -> Iterator[Row]:
-    """A row for each site of the named operations. `keep` gets each better tile once it is known.
+    """Yield a row for each tuning key of the named operations, and pass better tiles to `keep`.
 
-    A tile is judged on every case that shares its site, whether or not that was named.
+    A tile is judged on every case that shares its key, whether or not that was named.
     """
     execution = operands.execution
     reached = {
-        (name, tokens): sites_of(case, execution.backend)
+        (name, tokens): tuning_keys(case, execution.backend)
         for name, tokens in itertools.product(OPERATIONS, token_counts)
         if (case := OPERATIONS[name](operands, tokens))
     }
     searched: set[TuningKey] = set()
     while True:
-        named = (site for (name, _), sites in reached.items() if name in names for site in sites)
-        if (site := next((site for site in named if site not in searched), None)) is None:
+        named = (key for (name, _), keys in reached.items() if name in names for key in keys)
+        if (key := next((key for key in named if key not in searched), None)) is None:
             return
-        searched.add(site)
+        searched.add(key)
         cases = {
             (name, tokens): case
-            for (name, tokens), sites in reached.items()
-            if site in sites and (case := OPERATIONS[name](operands, tokens))
+            for (name, tokens), keys in reached.items()
+            if key in keys and (case := OPERATIONS[name](operands, tokens))
         }
-        start = configs.tile_for(execution.backend, *site)
-        best, seconds = _search_site(site, start, list(cases.values()), execution)
+        start = configs.tile_for(execution.backend, *key)
+        best, seconds = _search_key(key, start, list(cases.values()), execution)
         if best != start:
-            keep(site, best)
-            execution = dataclasses.replace(execution, backend=_with(execution.backend, site, best))
+            keep(key, best)
+            backend = _with_tile(execution.backend, key, best)
+            execution = dataclasses.replace(execution, backend=backend)
             # One kernel's tile may set the shape of the next.
-            reached |= {key: sites_of(case, execution.backend) for key, case in cases.items()}
+            reached |= {at: tuning_keys(case, backend) for at, case in cases.items()}
         yield {
-            **site._asdict(),
-            "tile": {name: getattr(best, name) for name in BOUNDS[site.kernel]},
+            **key._asdict(),
+            "tile": {name: getattr(best, name) for name in BOUNDS[key.kernel]},
             "ms_before": _milliseconds(seconds[start]),
             "ms": _milliseconds(seconds[best]),
             "tried": len(seconds),
@@ -92,15 +93,15 @@ def search_tiles(
         }
 
 
-def _search_site(
-    site: TuningKey, start: Tile, cases: Sequence[Case], execution: ExecutionConfig
+def _search_key(
+    key: TuningKey, start: Tile, cases: Sequence[Case], execution: ExecutionConfig
 ) -> tuple[Tile, dict[Tile, float]]:
-    """The best tile, and the seconds of each that was tried: infinite if it did not work."""
+    """Return the best tile, and the seconds for each tile tried: infinite if it did not work."""
     backend, seconds = execution.backend, {}
     wanted = [jit_case(case, backend.xla)(*case.operand_sets[0]) for case in cases]
 
     def time_case(case: Case, result: Any, tile: Tile) -> float:
-        function = jit_case(case, _with(backend, site, tile))
+        function = jit_case(case, _with_tile(backend, key, tile))
         error = case.error(function(*case.operand_sets[0]), result)
         if error > tolerance(case, execution):
             raise ValueError(f"its relative error is {error:.1e}")
@@ -115,13 +116,13 @@ def _search_site(
             seconds[tile] = math.inf
         return Score(1 / seconds[tile], math.inf)
 
-    logger.info("searching %s", site)
-    first = {name: getattr(start, name) for name in BOUNDS[site.kernel]}
+    logger.info("searching %s", key)
+    first = {name: getattr(start, name) for name in BOUNDS[key.kernel]}
     axes = {
         name: sorted({first[name], *range(least, most + 1)})
         if name == "stages"
         else ladder(first[name], least, most)
-        for name, (least, most) in BOUNDS[site.kernel].items()
+        for name, (least, most) in BOUNDS[key.kernel].items()
     }
     return start._replace(**coordinate_search(axes, first, trial)), seconds
 
@@ -130,5 +131,5 @@ def _milliseconds(seconds: float) -> float | None:
     return 1000 * seconds if math.isfinite(seconds) else None
 
 
-def _with(backend: Backend, site: TuningKey, tile: Tile) -> Backend:
-    return dataclasses.replace(backend, tuned=tuple((dict(backend.tuned) | {site: tile}).items()))
+def _with_tile(backend: Backend, key: TuningKey, tile: Tile) -> Backend:
+    return dataclasses.replace(backend, tuned=tuple((dict(backend.tuned) | {key: tile}).items()))

@@ -31,13 +31,13 @@ def operands_for_timing(
 
 
 def measure_operation(operands: Operands, peaks: PeakRates, name: str, tokens: int) -> list[Row]:
-    """A row for the chosen kernels and then one for XLA's, if the model has the operation."""
+    """Return a row for the chosen kernels and one for XLA's, if the model has the operation."""
     if (case := OPERATIONS[name](operands, tokens)) is None:
         return []
     chosen, work = operands.execution.backend, case.work
     backends = list(dict.fromkeys([chosen, chosen.xla]))
     functions = [jit_case(case, backend) for backend in backends]
-    checks: list[Row] = [{"relative_error": None, "correct": None}]  # XLA is the standard.
+    checks: list[Row] = [{"relative_error": None, "correct": None}]  # XLA is the reference.
     if len(backends) > 1:
         error = case.error(*(function(*case.operand_sets[0]) for function in functions))
         shown = error if math.isfinite(error) else None  # JSON has no infinity.

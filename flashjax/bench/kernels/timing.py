@@ -14,15 +14,15 @@ from jax import lax
 from flashjax.kernel_check.operands import LEAST_CALLS, Case
 
 type Timer = Callable[[], float]
-"""Runs for a moment, and gives the seconds that a call took."""
+"""A function that runs briefly, and returns the mean seconds per call."""
 
-LAPS = 16  # Times that one executable goes through its calls.
+LAPS = 16  # How many times one executable loops over its calls.
 _ROUNDS, _ROUND_SECONDS = 5, 0.03
 _HIDES_DISPATCH = 2e-4  # Calls that take this long keep a GPU's queue full.
 
 
 def seconds_of(case: Case, functions: Sequence[Callable[..., Any]], on_cpu: bool) -> list[float]:
-    """For a call of each. They take turns, so that drift reaches them alike."""
+    """Time one call of each function. Their runs are interleaved, so drift affects them alike."""
     operand_sets = itertools.cycle(case.operand_sets)
     timers = [_timer(case, function, operand_sets, on_cpu) for function in functions]
     rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
@@ -30,7 +30,7 @@ def seconds_of(case: Case, functions: Sequence[Callable[..., Any]], on_cpu: bool
 
 
 def many_calls(case: Case, function: Callable[..., Any]) -> tuple[Callable[[], Any], int]:
-    """One executable that goes through the turns again and again, and the calls that it makes.
+    """Build one executable that loops over the operand sets, and count the calls that it makes.
 
     XLA cannot merge calls, as each has parameters of its own, nor drop them, as each result is
     returned. Barriers keep them in order and inside the loop, and cost no launch.
@@ -44,7 +44,7 @@ def many_calls(case: Case, function: Callable[..., Any]) -> tuple[Callable[[], A
             laps, earlier = state
             results = [laps + 1]
             for operands, own in zip(operand_sets, earlier, strict=True):
-                if case.in_place:  # Or each call would have to copy it.
+                if case.in_place:  # Otherwise each call would copy the updated operand.
                     operands = own[-1], *operands[1:]
                 operands, results[-1] = lax.optimization_barrier((operands, results[-1]))
                 results.append(function(*operands))
@@ -63,7 +63,7 @@ def _timer(
         start = time.perf_counter()
         for _ in range(runs):
             result = run()
-            if on_cpu:  # Its calls could overlap.
+            if on_cpu:  # Calls on a CPU could overlap otherwise.
                 jax.block_until_ready(result)
         jax.block_until_ready(result)
         return (time.perf_counter() - start) / runs

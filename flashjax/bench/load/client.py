@@ -1,4 +1,4 @@
-"""A stream of requests to an OpenAI-compatible server."""
+"""The load generator for an OpenAI-compatible server."""
 
 import asyncio
 import dataclasses
@@ -19,12 +19,12 @@ _WORDS = (  # noqa: SIM905
     "the of and to in is that it for on with as at by from or an be this not but all one two "
     "you we they he she was are has had can will what when who how up out so if no more new"
 ).split()
-_SAID = "content", "reasoning_content", "reasoning", "tool_calls"
+_OUTPUT_FIELDS = "content", "reasoning_content", "reasoning", "tool_calls"
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=3600)
 
 
 class Refused(Exception):
-    """The server gave no reply, or something other than one."""
+    """The server gave an error, a malformed response or none at all."""
 
 
 _FAILURES = (Refused, aiohttp.ClientError, TimeoutError)
@@ -33,6 +33,8 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 @dataclasses.dataclass(frozen=True)
 class Client:
+    """The HTTP client of `bench serve` and `selftest`. Each call runs its own event loop."""
+
     base_url: str
     endpoint: str
     api_key: str | None = dataclasses.field(default=None, repr=False)
@@ -48,7 +50,7 @@ class Client:
         return [first, *others]
 
     def post(self, body: dict[str, Any]) -> Any:
-        """One whole reply."""
+        """Send one request, and return its non-streamed response."""
         try:
             return self._fetch(self.endpoint, body)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -64,7 +66,7 @@ class Client:
         return asyncio.run(ask())
 
     def run(self, model: str, workload: Workload) -> list[RequestResult]:
-        """Prompts are new in each run whatever the seed, as the server's cache outlives a run."""
+        """Send a workload. Prompts ignore the seed, as the server's prefix cache outlives a run."""
         chats = self.endpoint.endswith("chat/completions")
         common = {
             "model": model,
@@ -80,18 +82,18 @@ class Client:
         return asyncio.run(self._send_all(bodies, workload))
 
     async def _send_all(self, bodies: list[bytes], workload: Workload) -> list[RequestResult]:
-        coming = deque(zip(workload.arrivals(), bodies, strict=True))
+        pending = deque(zip(workload.arrivals(), bodies, strict=True))
         results: list[RequestResult] = []
 
-        async def take_turns(session: aiohttp.ClientSession) -> None:
-            while coming:
-                arrival, body = coming.popleft()
+        async def send_pending(session: aiohttp.ClientSession) -> None:
+            while pending:
+                arrival, body = pending.popleft()
                 await asyncio.sleep(start + arrival - time.perf_counter())
                 results.append(await self._send(session, body))
 
         async with self._session() as session:
             start = time.perf_counter()
-            await asyncio.gather(*(take_turns(session) for _ in range(workload.most_at_once)))
+            await asyncio.gather(*(send_pending(session) for _ in range(workload.concurrency)))
         return results
 
     async def _send(self, session: aiohttp.ClientSession, body: bytes) -> RequestResult:
@@ -99,7 +101,7 @@ class Client:
         try:
             async with session.post(self._url(self.endpoint), data=body) as reply:
                 await _check_status(reply)
-                await _follow(reply, result)
+                await _read_stream(reply, result)
         except _FAILURES as error:
             result.error = first_line(error)[:200]
         except _MALFORMED as error:
@@ -128,18 +130,18 @@ async def _check_status(reply: aiohttp.ClientResponse) -> None:
     if reply.status != 200:
         text = await reply.text(errors="replace")
         try:
-            text = _complaint(json.loads(text)["error"])
+            text = _error_message(json.loads(text)["error"])
         except _MALFORMED:
             text = " ".join(text.split())
         raise Refused(f"HTTP {reply.status}: {text[:200]}")
 
 
-def _complaint(error: Any) -> str:
+def _error_message(error: Any) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
-async def _follow(reply: aiohttp.ClientResponse, result: RequestResult) -> None:
-    """Events are not tokens, so only the server's own count is used."""
+async def _read_stream(reply: aiohttp.ClientResponse, result: RequestResult) -> None:
+    """Time a stream's events. An event is not a token, so the counts come from its `usage`."""
     usage, finished = None, None
     async for line in reply.content:
         now, (field, _, data) = time.perf_counter(), line.partition(b":")
@@ -147,11 +149,11 @@ async def _follow(reply: aiohttp.ClientResponse, result: RequestResult) -> None:
             continue
         event = json.loads(data)
         if event.get("error"):
-            raise Refused(_complaint(event["error"]))
+            raise Refused(_error_message(event["error"]))
         usage = event.get("usage") or usage
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
-            if choice.get("text") or any(map(delta.get, _SAID)):
+            if choice.get("text") or any(map(delta.get, _OUTPUT_FIELDS)):
                 result.deliveries.append(now)
             if choice.get("finish_reason") in ("abort", "error"):
                 raise Refused("the server aborted the reply")

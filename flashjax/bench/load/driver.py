@@ -1,4 +1,4 @@
-"""Stepping an engine through a workload, and noting when each token comes."""
+"""Stepping an engine through a workload, and recording when each token arrives."""
 
 import functools
 import secrets
@@ -20,14 +20,14 @@ from flashjax.sampling_params import SamplingParams
 class BatchRun(NamedTuple):
     results: list[RequestResult]
     prefill_seconds: float  # Until every sequence has a token.
-    # The rest are from then on.
+    # The decode figures count from then on.
     decode_seconds: float
     decode_steps: int
     decode_tokens: int
 
 
 def make_requests(engine: Engine, workload: Workload, max_tokens: int | None) -> list[Request]:
-    """The same each time, but under a new salt, so that no run finds an earlier one's pages."""
+    """Make the same requests each time, with a new salt so that no run hits another's prefixes."""
     inputs, salt = engine.input_processor, secrets.token_hex(8)
     prompts = workload.prompts(range(inputs.config.vocab_size), workload.seed)
     params = functools.partial(SamplingParams, max_tokens=max_tokens, ignore_eos=True)
@@ -38,25 +38,25 @@ def make_requests(engine: Engine, workload: Workload, max_tokens: int | None) ->
 
 
 def run_load(engine: Engine, workload: Workload) -> list[RequestResult]:
-    """A request that arrives during a step waits for it, and that wait counts.
+    """Run requests as they arrive. The wait for a running step counts towards their latency.
 
-    As in vLLM, the wait for a place under `max_concurrency` does not.
+    As in vLLM, the wait for a slot under `max_concurrency` does not.
     """
     requests = make_requests(engine, workload, workload.output_len)
     start = time.perf_counter()
-    coming = deque(zip((start + at for at in workload.arrivals()), requests, strict=True))
-    places = deque([start] * workload.most_at_once)  # When each became free.
+    pending = deque(zip((start + at for at in workload.arrivals()), requests, strict=True))
+    slots = deque([start] * workload.concurrency)  # When each slot became free.
     active: dict[RequestState, RequestResult] = {}
     ended = []
     try:
-        while coming or active:
+        while pending or active:
             now = time.perf_counter()
-            while coming and places and coming[0][0] <= now:
-                arrival, request = coming.popleft()
+            while pending and slots and pending[0][0] <= now:
+                arrival, request = pending.popleft()
                 (state,) = engine.add_requests([request])
-                active[state] = RequestResult(sent=max(arrival, places.popleft()))
+                active[state] = RequestResult(sent=max(arrival, slots.popleft()))
             if not active:
-                time.sleep(coming[0][0] - now)
+                time.sleep(pending[0][0] - now)
                 continue
             engine.step()
             now = time.perf_counter()
@@ -64,21 +64,21 @@ def run_load(engine: Engine, workload: Workload) -> list[RequestResult]:
                 _observe(state, result, now, workload.output_len)
                 if state.finish_reason:
                     ended.append(active.pop(state))
-                    places.append(now)
+                    slots.append(now)
     finally:
         engine.abort(state.id for state in active)
     return ended
 
 
 def run_batch(engine: Engine, workload: Workload) -> BatchRun:
-    """Every sequence goes on until the last has its reply, so decoding sees the whole batch."""
+    """Run one batch. Every sequence decodes until the slowest is done, so the batch stays full."""
     requests, wanted = make_requests(engine, workload, None), workload.output_len
     preemptions, start = engine.stats().total.num_preemptions, time.perf_counter()
     results = [RequestResult(sent=start) for _ in requests]
     marks: list[tuple[float, int]] = []  # The time and the tokens so far, once all are decoding.
     with running(engine, requests) as states:
         while any(len(state.token_ids) < wanted for state in states):
-            _check_whole(states, engine.stats().total.num_preemptions - preemptions)
+            _check_batch_is_full(states, engine.stats().total.num_preemptions - preemptions)
             engine.step()
             now = time.perf_counter()
             for state, result in zip(states, results, strict=True):
@@ -98,13 +98,13 @@ def _observe(state: RequestState, result: RequestResult, now: float, wanted: int
         result.error, result.ended = str(state.error or "aborted"), now
 
 
-def _check_whole(states: Sequence[RequestState], preemptions: int) -> None:
+def _check_batch_is_full(states: Sequence[RequestState], preemptions: int) -> None:
     if error := next((state.error for state in states if state.error), None):
         raise FlashjaxError(f"a sequence of the batch was aborted because {error}")
     if preemptions:
         raise FlashjaxError("the KV cache cannot hold the batch; lower it or raise --num-pages")
     if any(state.finish_reason for state in states):
         raise FlashjaxError(
-            "a sequence reached max_model_len while it kept the batch whole for a slower one; "
+            "a sequence reached max_model_len while it kept the batch full for a slower one; "
             "raise --max-model-len"
         )

@@ -25,7 +25,10 @@ _MOST_TRIES = 8
 
 
 class Engines:
-    """Made from the small files alone, so that a workload is checked before any long work."""
+    """Owns a loader, and builds engines from it for the benchmarks, on the main thread.
+
+    No weights are read until the first engine, so a bad workload is refused early.
+    """
 
     def __init__(self, model: str, options: Options) -> None:
         self.options, self._loader = options, Loader.from_checkpoint(model, options)
@@ -62,8 +65,8 @@ class Engines:
         }
 
     def running(self, options: Options) -> contextlib.closing[Engine]:
-        """One at a time, since an engine's KV cache may fill the device."""
-        self.roofline  # noqa: B018  It needs memory that the weights are about to take.
+        """Build an engine. Close it before the next, since its KV cache may fill the device."""
+        self.roofline  # noqa: B018  Measuring it needs memory that the weights are about to take.
         return contextlib.closing(Engine.from_options(self._loader, options))
 
     def run_loads(self, options: Options, loads: Sequence[Workload]) -> list[list[RequestResult]]:
@@ -78,7 +81,7 @@ class Engines:
 
 
 def without_compiling[T](run: Callable[[], T]) -> T:
-    """Repeat a run until nothing compiles in it. Only running shows which sizes it needs."""
+    """Repeat a run until nothing compiles in it. Only running shows which buckets it needs."""
     compiles = []
 
     def listen(event: str, duration_secs: float, **_: str | int) -> None:

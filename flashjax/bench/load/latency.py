@@ -1,4 +1,4 @@
-"""One batch at a time, with prefill and decoding timed apart."""
+"""The latency benchmark: one batch at a time, with prefill and decode timed separately."""
 
 import dataclasses
 import functools
@@ -44,9 +44,9 @@ def measure_latency(
 
 
 def warmup_workload(batch: Workload, limits: SchedulerConfig, replay: Replay) -> Workload:
-    """A short run that is likely to need the same sizes of step.
+    """Make a shorter workload that is likely to need the same batch buckets.
 
-    Whole steps are cut from each prompt, but not those that the decoder has a part in.
+    Whole prefill chunks are cut from each prompt, except those that run the decoder.
     """
     budget, length = limits.max_num_batched_tokens, batch.input_len
     skipped = replay.plan(length, length - limits.block_size, PrefixHit()).decoder_from
@@ -57,7 +57,7 @@ def warmup_workload(batch: Workload, limits: SchedulerConfig, replay: Replay) ->
 
 
 def latency_row(runs: Sequence[BatchRun], roofline: Roofline) -> Row:
-    """Rates are the median of the runs."""
+    """Summarize the runs of one batch. Each rate is the median over the runs."""
     prompts = [(result.prompt_tokens, result.cached_tokens) for result in runs[0].results]
     tokens = sum(length for length, _ in prompts)
     rates = [tokens / run.prefill_seconds for run in runs]
@@ -73,7 +73,7 @@ def latency_row(runs: Sequence[BatchRun], roofline: Roofline) -> Row:
 
 def _phase(rates: list[float], roofline: Roofline, work: Work, tokens: int) -> Row:
     rate = statistics.median(rates)
-    return {"tokens_per_s": rate, "runs": rates, "roofline": roofline.beside(work, tokens, rate)}
+    return {"tokens_per_s": rate, "runs": rates, "roofline": roofline.compare(work, tokens, rate)}
 
 
 def _check_runs_at_once(batch: Workload, limits: SchedulerConfig) -> None:

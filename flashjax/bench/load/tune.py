@@ -1,4 +1,4 @@
-"""The settings with the best goodput for a workload."""
+"""Searching for the engine options with the best goodput for a workload."""
 
 import dataclasses
 import math
@@ -20,11 +20,11 @@ _LEAST_STEP, _MOST_STEP = 16, 16_384
 def search_space(
     workload: Workload, limits: SchedulerConfig, options: Options
 ) -> tuple[dict[str, list[int]], Candidate]:
-    """The values to try, and where to start: the defaults, cut to what the workload can use.
+    """Return the values to try, and the start: the defaults, capped at what the workload can use.
 
     An option that the user has set keeps its value.
     """
-    at_once = math.ceil(workload.most_at_once / limits.ranks)
+    at_once = math.ceil(workload.concurrency / limits.ranks)
     tokens = at_once * max(workload.prompt_len, 1 + limits.num_drafts)
     most_seqs = _power_of_two(at_once)
     most_tokens = min(max(_power_of_two(tokens), _LEAST_STEP), _MOST_STEP)
@@ -33,7 +33,7 @@ def search_space(
     axes = {
         "max_num_seqs": (seqs, ladder(seqs, 1, most_seqs)),
         "max_num_batched_tokens": (step, ladder(step, _LEAST_STEP, most_tokens)),
-        # None also saves the drafter's time, so it may win whichever way the others point.
+        # Zero drafts also saves the drafter's time, so it may win whatever the trend.
         "num_speculative_tokens": (drafts, Unordered(dict.fromkeys([0, drafts, drafts // 2]))),
     }
     for name in axes:
@@ -44,7 +44,7 @@ def search_space(
 
 
 def tune(engines: Engines, workload: Workload, targets: Targets) -> tuple[list[Row], Row]:
-    """Every trial in order, and the best of them."""
+    """Return every trial's row in order, and the best row."""
     engines.check(workload)
     rows: list[Row] = []
 
@@ -55,12 +55,12 @@ def tune(engines: Engines, workload: Workload, targets: Targets) -> tuple[list[R
             if engines.limits_for(options).max_model_len < engines.limits.max_model_len:
                 raise FlashjaxError("it would leave room only for a shorter context")
         except FlashjaxError as error:
-            logger.info("%s is passed over: %s", flags(settings), error)
+            logger.info("%s is skipped: %s", flags(settings), error)
             return Score(0, math.inf)
         logger.info("trying %s", flags(settings))
         (results,) = engines.run_loads(options, [workload])
         row = {"settings": settings, **summarize(results, targets)}
-        row["roofline"] = engines.roofline.beside_load(results, row["output_tokens_per_s"])
+        row["roofline"] = engines.roofline.compare_load(results, row["output_tokens_per_s"])
         rows.append(row)
         slo_ratio = statistics.median(result.slo_ratio(targets) for result in results)
         return Score(row["goodput_per_s"], slo_ratio)

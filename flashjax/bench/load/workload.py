@@ -20,7 +20,7 @@ class Workload:
         return self.prefix_len + self.input_len
 
     @property
-    def most_at_once(self) -> int:
+    def concurrency(self) -> int:
         return min(self.max_concurrency or self.num_prompts, self.num_prompts)
 
     @property
@@ -29,7 +29,7 @@ class Workload:
         return {"request_rate": rate, "max_concurrency": self.max_concurrency}
 
     def arrivals(self) -> list[float]:
-        """Seconds from the start, as a Poisson process.
+        """Draw each request's arrival time, in seconds from the start, from a Poisson process.
 
         Given how many arrive in a span, their times are uniform in it. Drawn that way, even a short
         run has just the rate that was asked for.
@@ -42,7 +42,7 @@ class Workload:
         return [share * span for share in shares]
 
     def prompts(self, ids: range, seed: int | None) -> list[list[int]]:
-        """Random ids after a shared prefix. With no seed, they are new each time."""
+        """Draw random token ids after a shared prefix. With no seed, they are new each time."""
         import numpy as np
 
         rng = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""Results as a picture. Only this needs matplotlib."""
+"""Plots of benchmark results. Only this module needs matplotlib, and it imports it late."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Results as text."""
+"""Benchmark results as text tables."""
 
 import math
 import textwrap
@@ -105,7 +105,7 @@ def as_text(report: Row) -> str:
 
 
 def compiled_as_text(rows: Sequence[Row]) -> str:
-    """Matrix instructions are only counted, as their names are long."""
+    """Format the `--offline` results. Matrix instructions are only counted, as names are long."""
     counts = ({"matrix_instructions": sum(row["matrix_instructions"].values())} for row in rows)
     return _table([row | count for row, count in zip(rows, counts, strict=True)], _COMPILED)
 
@@ -123,11 +123,11 @@ def _heading(setup: Row) -> str:
     if not (peaks := setup.get("ceilings")):
         return facts
     read, matrix = (_number(peaks[name] / 1e9) for name in ("bytes_per_s", "flops_per_s"))
-    return f"{facts}\nCeilings, measured in this run: {read} GB/s read, {matrix} GFLOP/s"
+    return f"{facts}\nPeak rates, measured in this run: {read} GB/s read, {matrix} GFLOP/s"
 
 
 def _table(rows: Sequence[Row], columns: Columns) -> str:
-    """A column with no values is left out."""
+    """Format the rows, leaving out any column that has no values."""
     values = {name: [value_at(row, path) for row in rows] for name, path in columns.items()}
     values = {name: own for name, own in values.items() if any(v is not None for v in own)}
     cells = [[name.strip(), *(_cell(v, name) for v in own)] for name, own in values.items()]
@@ -152,5 +152,5 @@ def _cell(value: Any, heading: str) -> str:
 
 
 def _number(value: float) -> str:
-    """At least three digits, and no exponent."""
+    """Format a number with at least three significant digits, and no exponent."""
     return f"{value:,.{max(2 - math.floor(math.log10(value)), 0) if value > 0 else 0}f}"

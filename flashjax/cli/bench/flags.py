@@ -40,7 +40,7 @@ class Lengths:
     """Tokens in each reply. The end token is ignored."""
 
     seed: int = 0
-    """Of the prompts, the replies and the arrivals. A server always gets new prompts."""
+    """The seed of the prompts, the replies and the arrivals. A server always gets new prompts."""
 
     def __post_init__(self) -> None:
         require_integer("--input-len", self.input_len, 1)
@@ -89,13 +89,13 @@ class Load(Lengths):
     """Tokens that all prompts share, before their own."""
 
     request_rate: Annotated[tuple[float, ...], SEVERAL] = (math.inf,)
-    """Poisson arrivals a second; inf sends all at once. Give several for a row each."""
+    """Poisson arrivals per second; inf sends all at once. Give several for a row each."""
 
     max_concurrency: Counts = ()
-    """The most requests under way. Give several for a row each."""
+    """The most requests in flight. Give several for a row each."""
 
     goodput: Annotated[tuple[str, ...], SEVERAL] = ()
-    """What a good request keeps to: any of ttft:MS, tpot:MS and e2el:MS."""
+    """The SLOs that a good request meets: any of ttft:MS, tpot:MS and e2el:MS."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""`flashjax bench kernels`: timing the kernels, tuning them, or compiling them for absent GPUs."""
+"""`flashjax bench kernels`: timing, autotuning and ahead-of-time compilation of the kernels."""
 
 import dataclasses
 import importlib.util
@@ -41,17 +41,17 @@ def kernels(
     """Check and time a step's operations on random bytes, with the chosen kernels and with XLA's.
 
     Args:
-        operations: Those to time or tune, as the table names them. By default, all.
+        operations: The operations to time or tune, as the table names them. By default, all.
         model: The checkpoint whose widths to use; its weights are not read. By default, the demo,
-            or with --offline the release.
-        preset: Use the release's widths, with no checkpoint.
+            or with --offline the full checkpoint.
+        preset: Use the full checkpoint's widths, with no files.
         tune: Search for faster tiles on this GPU, and save them for the engine.
         offline: Only compile, for GPUs that need not be there, at -tp 1 and 8 unless it is given.
             With --json, this prints a list.
         target: The GPUs for --offline. By default, all.
         batch_size: Tokens in a call. Give several for a row each. By default 1 and 256, or with
             --offline 1 and 4096.
-        input_len: Keys in the cache, for the indexer and attention.
+        input_len: Keys in the KV cache, for the indexer and attention.
     """
     require_integer("--input-len", input_len, 1)
     if preset and model is not None:
@@ -88,7 +88,7 @@ def kernels(
 
 
 def _operands(name: str | None, options: Options, context: int) -> "Operands":
-    """A layout only sets the widths; its shard runs on one device."""
+    """Make the operands. A parallel layout only sets their widths: one device runs one shard."""
     from flashjax.bench.kernels.run import operands_for_timing
     from flashjax.bench.roofline import abstract_model
     from flashjax.planning.placement import check_layout
@@ -162,6 +162,6 @@ def _compile(
 
 
 def _refuse(names: Sequence[str], fault: str) -> None:
-    """After the results, so that a script sees both."""
+    """Fail for the named kernels. The results are printed first, so that a script sees both."""
     if names:
         raise FlashjaxError(f"some kernels ({', '.join(dict.fromkeys(names))}) {fault}")

@@ -1,4 +1,4 @@
-"""`flashjax bench`. Results go to standard output, and progress to standard error."""
+"""`flashjax bench latency`, `throughput` and `serve`. Only results go to standard output."""
 
 import dataclasses
 import math
@@ -135,13 +135,13 @@ def _load_rows(
     rows = []
     for workload, results in zip(workloads, runs, strict=True):
         summary = summarize(results, targets)
-        best = roofline and roofline.beside_load(results, summary["output_tokens_per_s"])
+        best = roofline and roofline.compare_load(results, summary["output_tokens_per_s"])
         rows.append(workload.facts | summary | {"roofline": best})
     return rows
 
 
 def _refuse_failures(rows: Sequence[Row]) -> None:
-    """After the results, so that a script sees both."""
+    """Fail if any request did. The results are printed first, so that a script sees both."""
     if failed := sum(row["failed"] for row in rows):
         total = failed + sum(row["completed"] for row in rows)
         first = next(error for row in rows for error in row["errors"])
