@@ -19,7 +19,7 @@ BLOCK = 32  # Elements under one E8M0 scale, along each scaled axis.
 CODES_PER_WORD = 8
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
 E2M1_RESCALE = 2.0**14  # See `e2m1_unscaled`.
-E4M3_SHORTFALL = 2.0**8  # See `e4m3_reduced`.
+E4M3_RESCALE = 2.0**8  # See `e4m3_unscaled`.
 
 _bits = lax.bitcast_convert_type
 
@@ -35,7 +35,7 @@ type MaybeQuantized = QuantizedArray | Float[Array, "..."]
 
 
 def e2m1_unscaled(word: UInt32[Array, "..."], index: int | Array) -> Float32[Array, "..."]:
-    """Code `index` of each word, divided by E2M1_SHORTFALL.
+    """Code `index` of each word, divided by E2M1_RESCALE.
 
     The bits are moved into a float16, whose wider exponent accounts for the factor. A float32
     would not do: 0.5 would be subnormal there, and XLA's CPU back end flushes those.
@@ -44,8 +44,8 @@ def e2m1_unscaled(word: UInt32[Array, "..."], index: int | Array) -> Float32[Arr
     return _bits(((top >> 19) & 0x8E00).astype(jnp.uint16), jnp.float16).astype(jnp.float32)
 
 
-def e4m3_reduced(code: UInt8[Array, "..."]) -> Float32[Array, "..."]:
-    """Finite E4M3 values divided by E4M3_SHORTFALL; on a CPU, far faster than XLA's conversion."""
+def e4m3_unscaled(code: UInt8[Array, "..."]) -> Float32[Array, "..."]:
+    """Finite E4M3 values divided by E4M3_RESCALE; on a CPU, far faster than XLA's conversion."""
     half = (code.astype(jnp.int8).astype(jnp.int16) << 7) & ~0x4000
     return _bits(half, jnp.float16).astype(jnp.float32)
 
@@ -56,7 +56,7 @@ def decode_e8m0(code: UInt8[Array, "..."]) -> Float32[Array, "..."]:
 
 
 def decode_e4m3(code: UInt8[Array, "..."]) -> Float32[Array, "..."]:
-    return jnp.where((code & 0x7F) == 0x7F, jnp.nan, e4m3_reduced(code) * E4M3_SHORTFALL)
+    return jnp.where((code & 0x7F) == 0x7F, jnp.nan, e4m3_unscaled(code) * E4M3_RESCALE)
 
 
 def decode_e2m1(words: UInt32[Array, "*rows words"]) -> Float32[Array, "*rows codes"]:

@@ -52,9 +52,7 @@ def dispatch(
 
     Every device sees every rank's tokens, so however they are routed, none is dropped.
     """
-    x, topk_ids, topk_weights = (
-        _gather_ranks(layout, array) for array in (x, topk_ids, topk_weights)
-    )
+    x, topk_ids, topk_weights = (_gather_ranks(layout, a) for a in (x, topk_ids, topk_weights))
     if axes := layout.mesh_axes("experts"):
         topk_ids = _own(topk_ids, axes, local_experts)
     return _scatter_ranks(layout, experts(x, topk_ids, topk_weights))

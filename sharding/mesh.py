@@ -20,7 +20,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from sharding.parallel_config import DATA, EVERY, Axes, ParallelConfig
 
 _MOST_GATHERED = 2**28  # Bytes.
-_ONE_RANK = ParallelConfig()
 
 
 class Replicated(NamedTuple):
@@ -31,7 +30,7 @@ class Replicated(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DeviceMesh:
-    parallel: ParallelConfig = _ONE_RANK
+    parallel: ParallelConfig = dataclasses.field(default_factory=ParallelConfig)
     devices: jax.sharding.Mesh | None = None  # None for one device, which needs no sharding.
 
     @classmethod
@@ -128,9 +127,9 @@ def _copier(sharding: NamedSharding) -> Any:
 
 @functools.cache
 def _filler(sharding: NamedSharding | None) -> Any:
-    return (
-        jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding) if sharding else jnp.zeros
-    )
+    if sharding is None:
+        return jnp.zeros
+    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding)
 
 
 ONE_DEVICE = DeviceMesh()

@@ -63,29 +63,28 @@ class Hosts:
         self._rank, self.leads, self._leaving = rank, rank == 0, False
         self.met = self.serving = False
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._connections_: dict[int, Connection[Any, Any]] = {}
+        self._connections: dict[int, Connection[Any, Any]] = {}
         if self.leads:
             key = secrets.token_bytes(32)
             with Listener((address, 0), backlog=count, authkey=key) as listener:
                 _share(key + int(listener.address[1]).to_bytes(2))
-                while len(self._connections_) < count - 1:
+                while len(self._connections) < count - 1:
                     try:
                         connection = listener.accept()
                     except (AuthenticationError, EOFError, ConnectionError):
                         continue
-                    self._connections_[connection.recv()] = connection
+                    self._connections[connection.recv()] = connection
         else:
             shared = _share(bytes(34))
-            self._connections_[0] = Client(
-                (address, int.from_bytes(shared[32:])), authkey=shared[:32]
-            )
-            self._connections_[0].send(rank)
-        for other in self._connections_:
+            key, port = shared[:32], int.from_bytes(shared[32:])
+            self._connections[0] = Client((address, port), authkey=key)
+            self._connections[0].send(rank)
+        for other in self._connections:
             threading.Thread(target=self._listen, args=(other,), daemon=True).start()
         atexit.register(self._leave)
 
     def send(self, message: Any) -> None:
-        for other, connection in self._connections_.items():
+        for other, connection in self._connections.items():
             try:
                 connection.send(message)
             except OSError:
@@ -96,7 +95,7 @@ class Hosts:
         if not self.leads:
             self.send((self._rank, own))
             return self.receive()
-        others = dict(self.receive() for _ in self._connections_)
+        others = dict(self.receive() for _ in self._connections)
         self.send(every := [own, *(others[rank] for rank in sorted(others))])
         return every
 
@@ -118,7 +117,7 @@ class Hosts:
 
     def _listen(self, other: int) -> None:
         try:
-            while (message := self._connections_[other].recv()) != _GOODBYE:
+            while (message := self._connections[other].recv()) != _GOODBYE:
                 self._inbox.put(message)
             self._leaving = True
             self._inbox.put(None)
@@ -132,9 +131,7 @@ def _share(data: bytes) -> bytes:
 
 
 def _lost(rank: int) -> NoReturn:
-    _logger.error(
-        "error: the host with --node-rank %d was lost; see its log, and restart all", rank
-    )
+    _logger.error(f"error: the host with --node-rank {rank} was lost; see its log, and restart all")
     exit_abruptly(1)
 
 

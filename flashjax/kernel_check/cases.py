@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,11 @@ from flashjax.kernel_check.distances import selection_error, stored_rows_error
 from flashjax.kernel_check.operands import LEAST_CALLS, Case, Operands, size_of
 from flashjax.planning.flops import Work
 from pallas_kernels.attention import sparse_attention
-from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.attention.types import AttentionInput, Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MXFP4, MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.hyper_connection import hyper_connection
-from pallas_kernels.hyper_connection.types import HyperConnectionOutput, HyperSettings, HyperWeights
+from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperSettings, HyperWeights
 from pallas_kernels.indexer import select
 from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries, Selector
 from pallas_kernels.matmul import matmul, matmuls
@@ -27,7 +27,7 @@ from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.reference import float_experts
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store import finish_rows, store_rows
-from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.norm_rope_store.types import NormRopeInput, Stored
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
 from pallas_kernels.split_k import SplitKPartials
@@ -80,9 +80,8 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
     if after:
         earlier = functools.partial(matmuls, backend=make.execution.backend, dtype=dtype)
         shapes = [each.parts for each in jax.eval_shape(earlier, *operands(launches[after]))]
-        parts, *up = (
-            make.normal(*s.shape, dtype=s.dtype if len(shapes) == 1 else "f4") for s in shapes
-        )
+        parts_type = shapes[0].dtype if len(shapes) == 1 else "float32"
+        parts, *up = (make.normal(*each.shape, dtype=parts_type) for each in shapes)
         x = SplitKPartials(parts, x.dtype, up[0] if up else None, make.config.swiglu_limit)
     copies = make.copies(lambda: [make.fp8(height, inner) for height in heights])
     shape = f"{'+'.join(map(str, heights))} x {inner}" + f" in {groups} groups" * (groups > 1)
@@ -93,11 +92,8 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
 def _head(make: Operands, tokens: int) -> Case:
     out, inner = make.share("vocab", make.config.vocab_size), make.config.hidden_size
     x, weights = make.normal(tokens, 1, inner), make.copies(lambda: make.bf16(out, inner))
-    work, operand_sets = (
-        Work(size_of(weights[0]), 2 * tokens * out * inner),
-        [(x, w) for w in weights],
-    )
-    return Case(f"{out} x {inner}", matmul, operand_sets, work, size_of(weights))
+    work = Work(size_of(weights[0]), 2 * tokens * out * inner)
+    return Case(f"{out} x {inner}", matmul, [(x, w) for w in weights], work, size_of(weights))
 
 
 def _experts(make: Operands, tokens: int) -> Case:
@@ -105,11 +101,7 @@ def _experts(make: Operands, tokens: int) -> Case:
     config, weights = make.config, make.experts
     tokens *= make.layout.data  # A device's experts see every rank's tokens.
     (held, width, _), hidden = weights.gate.data.shape, config.hidden_size
-    experts, top_k, limit = (
-        config.n_routed_experts,
-        config.num_experts_per_tok,
-        config.swiglu_limit,
-    )
+    experts, top_k, limit = config.n_routed_experts, config.num_experts_per_tok, config.swiglu_limit
 
     # Numbered from 0 up, the experts in use can be moved through the stack by adding to them.
     drawn = make.rng.random((tokens, experts)).argsort(1)[:, :top_k]
@@ -117,13 +109,12 @@ def _experts(make: Operands, tokens: int) -> Case:
     used, pairs = min(int(ids.max()) + 1, held), int((ids < held).sum())
 
     def topk_ids(index: int) -> Int32[Array, "tokens top_k"]:
-        return jax.device_put(
-            np.where(ids < held, (ids + index * used) % held, -1).astype(np.int32)
-        )
+        moved = np.where(ids < held, (ids + index * used) % held, -1)
+        return jax.device_put(moved.astype(np.int32))
 
     def plain(x: Array, topk_ids: Array, topk_weights: Array, weights: ExpertWeights) -> Array:
         floats = ExpertWeights(*(MXFP4.dequantize(stack, jnp.float32) for stack in weights))
-        return float_experts(x.astype(jnp.float32), topk_ids, topk_weights, floats, limit)
+        return float_experts(x.astype(jnp.float32), (topk_ids, topk_weights), floats, limit)
 
     x, topk_weights = make.normal(tokens, hidden), make.normal(tokens, top_k, dtype="float32")
     read = used * size_of(weights) // held
@@ -150,20 +141,16 @@ def _attention(make: Operands, tokens: int) -> Case:
     recent, selected = ids(ring + in_step, ring), ids(make.context, topk)
     own = make.cache(WINDOW_FORMAT, tokens, width) if in_step else None
     window = Window(make.cache(WINDOW_FORMAT, 1, ring, width), own, recent)
-    pools = make.copies(
-        lambda: make.cache(COMPRESSED_FORMAT, pages, _PAGE_ROWS, width), LEAST_CALLS
-    )
+    pools = _pools(make, COMPRESSED_FORMAT, width)
     queries, rope = SplitKPartials.of(make.normal(tokens, heads, width)), make.rope(tokens)
     sink = make.normal(heads, dtype="float32", scale=4)
     gathered = size_of(pools[0]) * min(tokens * topk / (pages * _PAGE_ROWS), 1)
     moved = 2 * size_of(queries) + size_of(window)
-    return Case(
-        f"{heads} heads, {ring}+{topk} rows",
-        sparse_attention,
-        [(queries, rope, window, Groups(pool, selected) if topk else None, sink) for pool in pools],
-        Work(moved + gathered, 4 * tokens * heads * (ring + topk) * width),
-        int(moved + gathered * len(pools)),
-    )
+    selections = [Groups(pool, selected) if topk else None for pool in pools]
+    operand_sets = [(AttentionInput(queries, rope, sink, window, groups),) for groups in selections]
+    shape = f"{heads} heads, {ring}+{topk} rows"
+    work = Work(moved + gathered, 4 * tokens * heads * (ring + topk) * width)
+    return Case(shape, sparse_attention, operand_sets, work, int(moved + gathered * len(pools)))
 
 
 def _hyper_connection(make: Operands, tokens: int) -> Case:
@@ -171,23 +158,17 @@ def _hyper_connection(make: Operands, tokens: int) -> Case:
     mixes, floats = copies * (copies + 2), functools.partial(make.normal, dtype="float32")
     settings = HyperSettings(config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
 
-    def run(
-        residual: Array, output: Array, weights: HyperWeights, *rest: Any, backend: Backend
-    ) -> HyperConnectionOutput:
-        norm, valid = rest
-        return hyper_connection(residual, output, weights, settings, norm, valid, backend)
-
     def weights() -> HyperWeights:
         fn = floats(mixes, copies * hidden, scale=(copies * hidden) ** -0.5)
         return HyperWeights(fn, floats(mixes), floats(3))
 
     residual, output = make.normal(tokens, copies, hidden), floats(tokens, hidden)
-    rest = make.norm(hidden), jax.device_put(np.ones(tokens, bool))
+    norm, valid = make.norm(hidden), jax.device_put(np.ones(tokens, bool))
     each = make.copies(weights, LEAST_CALLS)
     moved = (2 * copies + 1) * size_of(residual) // copies + size_of(output)
     work = Work(moved + size_of(each[0]), 2 * tokens * copies * hidden * (mixes + copies + 2))
-    operand_sets = [(residual, output, own, *rest) for own in each]
-    return Case(f"{copies} x {hidden}", run, operand_sets, work, moved + size_of(each))
+    inputs = [(HyperConnectionInput(residual, output, w, settings, norm, valid),) for w in each]
+    return Case(f"{copies} x {hidden}", hyper_connection, inputs, work, moved + size_of(each))
 
 
 def _normed_rows(make: Operands, tokens: int) -> Case:
@@ -202,24 +183,19 @@ def _stored_rows(row_format: RowFormat, make: Operands, tokens: int) -> Case | N
     if row_format is not WINDOW_FORMAT and not config.kv_source_layer_ids:
         return None
     width = config.index_head_dim if row_format is INDEX_FORMAT else config.head_dim
-    rows = NormRopeInput(
-        SplitKPartials.of(make.normal(tokens, width)), make.norm(width), make.rope(tokens)
-    )
+    raw = SplitKPartials.of(make.normal(tokens, width))
+    rows = NormRopeInput(raw, make.norm(width), make.rope(tokens))
     places = (tokens // _PAGE_ROWS + 2) * _PAGE_ROWS
     table = make.cache(row_format, places // _PAGE_ROWS, _PAGE_ROWS, width)
     ids = jax.device_put(make.rng.permutation(places)[:tokens].astype(np.int32))
 
-    def run(
-        table: MaybeQuantized, rows: NormRopeInput, ids: Array, backend: Backend
-    ) -> tuple[MaybeQuantized, MaybeQuantized]:
+    def run(table: MaybeQuantized, rows: NormRopeInput, ids: Array, backend: Backend) -> Stored:
         return store_rows(rows, row_format, table, ids, backend)
 
     work = Work(size_of(rows) + 2 * size_of(table) * tokens / places, 4 * tokens * width)
     error = functools.partial(stored_rows_error, table, rows, ids, row_format)
-    operand_sets = [(table, rows, ids)]
-    return Case(
-        f"{width} wide", run, operand_sets, work, size_of(operand_sets), error, in_place=True
-    )
+    operands = table, rows, ids
+    return Case(f"{width} wide", run, [operands], work, size_of(operands), error, in_place=True)
 
 
 def _router(make: Operands, tokens: int) -> Case:
@@ -248,15 +224,12 @@ def _indexer(
         return None
     heads, width, pages = config.index_n_heads, config.index_head_dim, _pages(make)
     block, blocks = max(config.candidate_block_size, 1), config.candidate_topk_blocks
-    pools = make.copies(lambda: make.cache(INDEX_FORMAT, pages, _PAGE_ROWS, width), LEAST_CALLS)
+    pools = _pools(make, INDEX_FORMAT, width)
     visible = np.maximum(keys - np.arange(tokens, dtype=np.int32)[::-1], 1)
     scored, candidates = visible, None
     if has_candidates:
-        listed, there = (
-            np.full((tokens, blocks), NEVER_VISIBLE // block, np.int32),
-            -(-visible // block),
-        )
-        for row, count in zip(listed, there, strict=True):
+        listed = np.full((tokens, blocks), NEVER_VISIBLE // block, np.int32)
+        for row, count in zip(listed, -(-visible // block), strict=True):
             row[:count] = np.sort(make.rng.permutation(count)[:blocks])
         scored, candidates = np.minimum(visible, blocks * block), jax.device_put(listed)
     # The model's are rounded to MXFP4, so a kernel may hold them in bfloat16.
@@ -284,15 +257,17 @@ def _indexer(
     )
 
 
+def _pools(make: Operands, row_format: RowFormat, width: int) -> list[MaybeQuantized]:
+    return make.copies(lambda: make.cache(row_format, _pages(make), _PAGE_ROWS, width), LEAST_CALLS)
+
+
 def _pages(make: Operands) -> int:
     return math.ceil(make.context / _PAGE_ROWS)
 
 
+_FP8_MATMULS = "latents", "queries", "output", "output-b", "shared-expert", "shared-down"
 MATMULS: dict[str, Operation] = {
-    **{
-        f"fp8-{name}": functools.partial(_fp8, name)
-        for name in ("latents", "queries", "output", "output-b", "shared-expert", "shared-down")
-    },
+    **{f"fp8-{name}": functools.partial(_fp8, name) for name in _FP8_MATMULS},
     "bf16-head": _head,
     "experts": _experts,
 }

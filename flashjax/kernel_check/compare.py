@@ -47,9 +47,8 @@ def jit_case(case: Case, backend: Backend) -> Callable[..., Any]:
 def tolerance(case: Case, execution: ExecutionConfig) -> float:
     """The largest error that a right kernel has."""
     backend = execution.backend
-    rounds = execution.dtype == "bfloat16" or (
-        backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
-    )
+    cpp_rounds = backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
+    rounds = execution.dtype == "bfloat16" or cpp_rounds
     return _BFLOAT16_TOLERANCE if rounds and not case.in_float32 else _FLOAT32_TOLERANCE
 
 
@@ -72,12 +71,12 @@ def compare(
             if (case := OPERATIONS[name](make, tokens)) is None:
                 continue
             if not is_reference:
-                standard = jit_case(case, backend.reference)
+                oracle = jit_case(case, backend.reference)
             elif case.plain:
-                standard = jax.jit(case.plain)
+                oracle = jax.jit(case.plain)
             else:
                 return
-            yield Comparison(f"{name}, batch {tokens}", *_judge(case, standard, execution))
+            yield Comparison(f"{name}, batch {tokens}", *_judge(case, oracle, execution))
 
 
 def describe(error: Exception) -> str:
@@ -89,10 +88,8 @@ def _keys(config: ModelConfig) -> int:
     return 2 * max(config.index_topk, config.candidate_topk_blocks * config.candidate_block_size)
 
 
-def _judge(
-    case: Case, standard: Callable[..., Any], execution: ExecutionConfig
-) -> tuple[bool, str]:
-    wanted = jax.block_until_ready(standard(*case.operand_sets[0]))
+def _judge(case: Case, oracle: Callable[..., Any], execution: ExecutionConfig) -> tuple[bool, str]:
+    wanted = jax.block_until_ready(oracle(*case.operand_sets[0]))
     try:
         actual = jax.block_until_ready(jit_case(case, execution.backend)(*case.operand_sets[0]))
     except Exception as error:  # Importing, tracing, compiling and running have no common one.

@@ -12,12 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.indexer import reference
 from pallas_kernels.indexer.types import PagedKeys, Queries, Selection, Selector
-from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.norm_rope_store.types import NormRopeInput, Stored
 
 _NUDGE = 0.01  # More than a step of bfloat16, and less than one of any scale.
+_XLA = Backend("xla", "cpu")  # The reference is the same on every platform.
+_score = jax.jit(functools.partial(reference.score, backend=_XLA), static_argnums=(3, 4))
 
 
 def relative_error(actual: Any, wanted: Any) -> float:
@@ -45,8 +48,8 @@ def stored_rows_error(
     rows: NormRopeInput,
     ids: Int32[Array, " tokens"],
     row_format: RowFormat,
-    actual: tuple[MaybeQuantized, MaybeQuantized],
-    wanted: tuple[MaybeQuantized, MaybeQuantized],
+    actual: Stored,
+    wanted: Stored,
 ) -> float:
     """The table must hold the rows at `ids`, and be otherwise unchanged.
 
@@ -99,12 +102,9 @@ def selection_error(
     return _share(np.max(gaps), scores[np.isfinite(scores)])
 
 
-_score = jax.jit(reference.score, static_argnums=(3, 4))
-
-
-def _scores_of(chosen: Any, scores: Float32[np.ndarray, "rows n"]) -> Float32[np.ndarray, "rows k"]:
+def _scores_of(picks: Any, scores: Float32[np.ndarray, "rows n"]) -> Float32[np.ndarray, "rows k"]:
     """-inf for an id that names nothing, and NaN for a row that names something twice."""
-    ids, count = np.asarray(chosen), scores.shape[1]
+    ids, count = np.asarray(picks), scores.shape[1]
     found = np.take_along_axis(scores, ids.clip(0, count - 1), 1)
     ordered = np.sort(ids)
     repeats = (np.diff(ordered) == 0) & (ordered[:, 1:] >= 0) & (ordered[:, 1:] < count)

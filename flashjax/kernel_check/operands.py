@@ -14,24 +14,15 @@ from flashjax.config import ModelConfig
 from flashjax.kernel_check.distances import relative_error
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.planning.flops import Work
-from pallas_kernels.formats import (
-    BLOCK,
-    FP4_16,
-    FP8_ROWS,
-    MXFP4,
-    MaybeQuantized,
-    QuantizedArray,
-    RowFormat,
-)
+from pallas_kernels import formats
+from pallas_kernels.formats import BLOCK, FP8_ROWS, MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store.types import Norm
 from pallas_kernels.rope import RopeCosSin
 from sharding.parallel_config import ParallelConfig
 
-_MOST_CPU_SETS, _MOST_GPU_SETS = (
-    256,
-    64,
-)  # For a GPU they are compiled end to end, which takes time.
+_MOST_CPU_SETS = 256
+_MOST_GPU_SETS = 64  # Fewer, as they are all compiled into one executable, which takes time.
 LEAST_CALLS = 16  # In one timed executable, end to end.
 _NOISE_BYTES = 2**22 + 1  # Repeated to fill larger arrays; odd, so that their rows differ.
 _WHOLE = ParallelConfig()
@@ -75,10 +66,8 @@ class Operands:
 
     def copies[T](self, make: Callable[[], T], most: int = _MOST_CPU_SETS) -> list[T]:
         first = make()
-        return [
-            first,
-            *(make() for _ in range(min(self.num_operand_sets(size_of(first)), most) - 1)),
-        ]
+        count = min(self.num_operand_sets(size_of(first)), most)
+        return [first, *(make() for _ in range(count - 1))]
 
     def normal(self, *shape: int, dtype: Any = None, scale: float = 1) -> Float[Array, "..."]:
         values = self.rng.standard_normal(min(math.prod(shape), _NOISE_BYTES), np.float32) * scale
@@ -111,7 +100,7 @@ class Operands:
         if not self.execution.packed_cache:
             return self.normal(*shape, dtype="float32")
         data = self._e4m3(*shape) if row_format is FP8_ROWS else self._e2m1(*shape)
-        least_scale = {FP8_ROWS: 128, FP4_16: 0x2A, MXFP4: 125}[row_format]
+        least_scale = {FP8_ROWS: 128, formats.FP4_16: 0x2A, formats.MXFP4: 125}[row_format]
         return self._packed(data, (*shape[:-1], shape[-1] // row_format.block), least_scale)
 
     @functools.cached_property
@@ -125,13 +114,10 @@ class Operands:
         shapes = (width, hidden), (width, hidden), (hidden, width)
         return ExpertWeights(*(self.mxfp4(held, *shape) for shape in shapes))
 
-    def _packed(
-        self, data: np.ndarray, scales: tuple[int, ...], least_scale: int
-    ) -> QuantizedArray:
+    def _packed(self, data: np.ndarray, scales: tuple[int, ...], least: int) -> QuantizedArray:
         """The scales vary, so that a check notices a kernel that takes the wrong one."""
-        return QuantizedArray(
-            *jax.device_put((data, (self._bytes(*scales) & 1) + np.uint8(least_scale)))
-        )
+        scale = (self._bytes(*scales) & 1) + np.uint8(least)
+        return QuantizedArray(*jax.device_put((data, scale)))
 
     def _e4m3(self, *shape: int) -> UInt8[np.ndarray, "..."]:
         data = self._bytes(*shape)

@@ -59,9 +59,8 @@ def with_checked_kernels(
     for operation, fault in found.items():
         failure = f"the {backend.kernels} kernel for {operation} failed its check ({fault})"
         if options.kernels == "pallas":
-            raise FlashjaxError(
-                f"{failure}; set kernels to auto to use its reference{again}, and {_REPORT}"
-            )
+            fix = f"set kernels to auto to use its reference{again}, and {_REPORT}"
+            raise FlashjaxError(f"{failure}; {fix}")
         logger.warning("%s, so its slower reference is in use%s; %s", failure, again, _REPORT)
     replaced = tuple(operation for operation in OPERATIONS if operation in found)
     return dataclasses.replace(execution, backend=dataclasses.replace(backend, replaced=replaced))
@@ -75,9 +74,8 @@ def _check(
     except Exception as error:  # It says nothing of the kernel, so it need not cost the start.
         trouble = f"the kernel for {operation} could not be checked ({describe(error)})"
         if strict:
-            raise FlashjaxError(
-                f"{trouble}; set kernels to auto to go on, and {_REPORT}"
-            ) from error
+            fix = f"set kernels to auto to go on, and {_REPORT}"
+            raise FlashjaxError(f"{trouble}; {fix}") from error
         logger.warning("%s, and is in use unchecked; %s", trouble, _REPORT)
         return {}
     return {operation: f"{failed.name}: {failed.detail}" if failed else None}
@@ -88,9 +86,8 @@ def _require_a_working_device(operation: Operation, fault: str | None, path: Pat
     try:
         jax.device_get(jax.device_put(1) + 1)
     except Exception as error:
-        fix = (
-            "start again, and auto will use its reference" if fault and path else "use xla kernels"
-        )
+        recorded = fault and path
+        fix = "start again, and auto will use its reference" if recorded else "use xla kernels"
         raise FlashjaxError(
             f"checking the kernel for {operation} left the device unusable "
             f"({fault or describe(error)}); {fix}, and {_REPORT}"
@@ -103,17 +100,8 @@ def _file_for(config: ModelConfig, execution: ExecutionConfig) -> Path | None:
         return None
     device, mesh = jax.local_devices()[0], execution.mesh
     facts = [device.device_kind, driver_version(), package_versions(), os.environ.get("XLA_FLAGS")]
-    facts += [
-        repr(
-            (
-                config,
-                execution.dtype,
-                execution.packed_cache,
-                execution.backend,
-                mesh.parallel.flags,
-            )
-        )
-    ]
+    numerics = execution.dtype, execution.packed_cache, execution.backend
+    facts.append(repr((config, *numerics, mesh.parallel.flags)))
     digest = hashlib.sha256(ascii(facts).encode())
     for package in Path(pallas_kernels.__file__).parent, Path(__file__).parent:
         for source in sorted(package.rglob("*.py")):

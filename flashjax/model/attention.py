@@ -2,7 +2,7 @@
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Int32
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
@@ -10,6 +10,7 @@ from flashjax.model.layers import Linear, RMSNorm, apply_each, declare
 from flashjax.model.rope import Rope
 from pallas_kernels.norm_rope_store import finish_rows
 from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.shapes import Hidden, HiddenF32
 from pallas_kernels.split_k import SplitKPartials
 from sharding.collectives import all_reduce
 
@@ -29,24 +30,17 @@ class Attention(nnx.Module):
         self.wo_a = Linear(all_heads // config.o_groups, all_groups, ("groups", None))
         self.wo_b = Linear(all_groups, hidden, ("hidden", "groups"))
 
-    def project(
-        self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> tuple[Array, NormRopeInput]:
+    def project(self, x: Hidden, context: Context) -> tuple[Array, NormRopeInput]:
         """The queries' latent, and the token's row of the window."""
         latent, row = apply_each([self.wq_a, self.wkv], x, context.backend, x.dtype)
         latent_rows = NormRopeInput(latent, self.q_norm.operand)
         return finish_rows(latent_rows, context.backend), self._window_rows(row, context)
 
-    def window_rows(self, x: Float[Array, "tokens hidden"], context: Context) -> NormRopeInput:
+    def window_rows(self, x: Hidden, context: Context) -> NormRopeInput:
         return self._window_rows(self.wkv.partials(x, context.backend), context)
 
     @jax.named_scope("attention")
-    def __call__(
-        self,
-        x: Float[Array, "tokens hidden"],
-        groups: Int32[Array, "tokens topk"],
-        context: Context,
-    ) -> Float32[Array, "tokens hidden"]:
+    def __call__(self, x: Hidden, groups: Int32[Array, "tokens k"], context: Context) -> HiddenF32:
         config, backend = self.config, context.backend
         latent, rows = self.project(x, context)
         heads = context.attend(

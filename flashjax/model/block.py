@@ -19,7 +19,7 @@ from flashjax.model.stages import Stage
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         self.layer, self.role = layer, config.role(layer)
-        self.tapped = layer in config.dspark_target_layer_ids
+        self.captures_aux_hidden = layer in config.dspark_target_layer_ids
         self.has_engram = layer in config.engram_layer_ids
         if self.has_engram:
             table_rows = config.engram_num_embeddings[config.engram_layer_ids.index(layer)]
@@ -41,7 +41,7 @@ class Block(nnx.Module):
             yield Stage(stages.engram, self.engram, self.layer)
         if first or self.has_engram:
             yield Stage(stages.input_norm, self.attn_norm, self.layer)
-        if self.tapped:
+        if self.captures_aux_hidden:
             yield Stage(stages.capture_aux_hidden, None, self.layer)
         if self.role.writes:
             yield Stage(stages.compress, (self.compressor, self.indexer), self.layer)

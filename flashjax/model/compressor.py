@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
 from flashjax.model.layers import Linear, RMSNorm
+from pallas_kernels.shapes import Hidden
 
 
 class Compressor(nnx.Module):
@@ -19,9 +20,7 @@ class Compressor(nnx.Module):
             self.wgate = Linear(config.hidden_size, config.head_dim, (None, "hidden"), "bfloat16")
 
     @jax.named_scope("compressor")
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> Float[Array, "tokens width"]:
+    def __call__(self, x: Hidden, context: Context) -> Float[Array, "tokens width"]:
         """The latent of the group that ends at each token; it counts only where a group closes."""
         latent = self.wkv.in_float32(x, context.backend)
         if self.ratio > 1:

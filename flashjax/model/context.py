@@ -8,6 +8,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.indexer.types import Selection, Selector
 from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.shapes import CopyWeights, Heads, Hidden, HiddenF32, Residual, TopK
 from pallas_kernels.split_k import SplitKPartials
 from sharding.parallel_config import ParallelConfig
 
@@ -15,14 +16,22 @@ from sharding.parallel_config import ParallelConfig
 class Carry(NamedTuple):
     """What one stage hands to the next."""
 
-    residual: Float[Array, "tokens copies hidden"]
-    pre: Float32[Array, "tokens copies"]  # How the next sublayer mixes the copies.
-    input: Float[Array, "tokens hidden"]  # The next sublayer's: that mix, normalised.
-    output: Float32[Array, "tokens hidden"]  # The latest sublayer's.
+    residual: Residual
+    pre: CopyWeights  # How the next sublayer mixes the copies.
+    input: Hidden  # The next sublayer's: that mix, normalised.
+    output: HiddenF32  # The latest sublayer's.
     topk_indices: Int32[Array, "tokens topk"]  # The latest selection.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
     aux_hidden: Float[Array, "tokens targets hidden"]  # What the drafter is shown of the stream.
-    routing: tuple[Array, Array] | None = None  # Top-k ids and weights, until the experts run.
+    routing: TopK | None = None  # The router's choice, kept until the experts run.
+
+
+class IndexQueries(NamedTuple):
+    """The indexer's queries, and the candidate blocks that limit them, if any do."""
+
+    heads: Float[Array, "tokens heads key"]
+    weights: Float32[Array, "tokens heads"]
+    candidates: Int32[Array, "tokens blocks"] | None
 
 
 class Context(Protocol):
@@ -55,14 +64,7 @@ class Context(Protocol):
     def write_groups(self, kv: NormRopeInput, keys: NormRopeInput, ratio: int) -> None:
         """Keep the compressed row and index key of each token that closes a group."""
 
-    def select(
-        self,
-        heads: Float[Array, "tokens heads key"],
-        weights: Float32[Array, "tokens heads"],
-        candidates: Int32[Array, "tokens blocks"] | None,
-        selector: Selector,
-        ratio: int,
-    ) -> Selection:
+    def select(self, queries: IndexQueries, selector: Selector, ratio: int) -> Selection:
         """The best groups for these index queries, inside the candidate blocks if any are given."""
 
     def attend(
@@ -73,7 +75,7 @@ class Context(Protocol):
         groups: Int32[Array, "tokens topk"] | None,
         sink: Float32[Array, " heads"],
         window: int,
-    ) -> Float[Array, "tokens heads width"]:
+    ) -> Heads:
         """Add the tokens' own rows to the window, and attend over it and the selected groups.
 
         It turns the queries. The rows were turned as keys and serve as values too, so it also turns

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
+from flashjax.model.context import IndexQueries
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend, einsum_f32
 from pallas_kernels.formats import RowFormat
@@ -29,10 +30,7 @@ class DenseContext:
     length: int = dataclasses.field(metadata={"static": True})
     kv: Float[Array, "groups width"] | None = None
     index_keys: Float[Array, "groups key"] | None = None
-
-    @property
-    def parallel(self) -> ParallelConfig:
-        return ParallelConfig()
+    parallel = ParallelConfig()  # Not a field: it always runs on one device.
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:
@@ -57,19 +55,11 @@ class DenseContext:
         self.kv = self._round(COMPRESSED_FORMAT, kv.value()[closers])
         self.index_keys = self._round(INDEX_FORMAT, keys.value()[closers])
 
-    def select(
-        self,
-        heads: Float[Array, "tokens heads key"],
-        weights: Float32[Array, "tokens heads"],
-        candidates: Int32[Array, "tokens blocks"] | None,
-        selector: Selector,
-        ratio: int,
-    ) -> Selection:
+    def select(self, queries: IndexQueries, selector: Selector, ratio: int) -> Selection:
+        heads, weights, candidates = queries
         scores = self.index_scores(heads, weights)
-        group, visible = (
-            jnp.arange(scores.shape[1]),
-            (jnp.arange(self.length)[:, None] + 1) // ratio,
-        )
+        group = jnp.arange(scores.shape[1])
+        visible = (jnp.arange(self.length)[:, None] + 1) // ratio
         seen, block = self.sees_groups(ratio), group // selector.block_size
         if candidates is not None:
             seen &= _membership(candidates, len(group))[:, block]

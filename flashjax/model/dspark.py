@@ -38,9 +38,8 @@ class DraftHead(nnx.Module):
             embed=Matrix((vocab, rank), axes, "bfloat16"),
             head=Linear(rank, vocab, axes, "bfloat16"),
         )
-        self.confidence_head = nnx.Dict(
-            proj=Linear(config.hidden_size + rank, 1, (None, None), "bfloat16")
-        )
+        confidence = Linear(config.hidden_size + rank, 1, (None, None), "bfloat16")
+        self.confidence_head = nnx.Dict(proj=confidence)
 
     @jax.named_scope("draft_head")
     def __call__(
@@ -57,10 +56,8 @@ class DraftHead(nnx.Module):
         rows = hidden, all_gather_logits(parallel, head.in_float32(carry.input, backend))
         hidden, logits = (a.reshape(len(first), -1, a.shape[1]).swapaxes(0, 1) for a in rows)
 
-        def draft(
-            previous: Array, place: tuple[Array, Array, Array]
-        ) -> tuple[Array, DrafterOutput]:
-            index, hidden, logits = place
+        def draft(previous: Array, inputs: tuple[Array, ...]) -> tuple[Array, DrafterOutput]:
+            index, hidden, logits = inputs
             memory = self.markov_head["embed"].stored[previous].astype(hidden.dtype)
             logits += self.markov_head["head"].in_float32(memory, backend)
             both = jnp.concatenate([hidden, memory], 1)
@@ -74,10 +71,8 @@ class DraftHead(nnx.Module):
 
 class Drafter(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        hidden = config.hidden_size
-        self.main_proj = Linear(
-            len(config.dspark_target_layer_ids) * hidden, hidden, ("hidden", None)
-        )
+        hidden, targets = config.hidden_size, len(config.dspark_target_layer_ids)
+        self.main_proj = Linear(targets * hidden, hidden, ("hidden", None))
         self.main_norm = RMSNorm(hidden, config.rms_norm_eps)
         own_experts = dataclasses.replace(
             config,
@@ -89,8 +84,8 @@ class Drafter(nnx.Module):
 
     def context_stages(self) -> list[Stage]:
         """These follow the decoder, and fill the drafter's windows from what it computed."""
-        summary = Stage(project_aux_hidden, (self.main_proj, self.main_norm), self.blocks[0].layer)
-        return [summary, *(Stage(write_draft_kv, block.attn, block.layer) for block in self.blocks)]
+        project = Stage(project_aux_hidden, (self.main_proj, self.main_norm), self.blocks[0].layer)
+        return [project, *(Stage(write_draft_kv, block.attn, block.layer) for block in self.blocks)]
 
     def stages(self) -> list[Stage]:
         return stages_of(self.blocks, self.head.norm)

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Float32, Int32, Int64, Integer
+from jaxtyping import Array, Float32, Int32, Int64, Integer
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
 from flashjax.model.layers import Linear, Matrix, declare
 from pallas_kernels.formats import FP8_ROWS, MaybeQuantized, QuantizedArray
 from pallas_kernels.norm_rope_store.types import inverse_rms
+from pallas_kernels.shapes import CopyWeights, Residual
 from sharding.collectives import sharded_gather
 
 type EngramInput = Int32[Array, "tokens rows"] | QuantizedArray
@@ -29,15 +30,13 @@ class Engram(nnx.Module):
         self.k_weight = declare("BF16", (copies, hidden))
 
     @jax.named_scope("engram")
-    def __call__(
-        self, residual: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
-    ) -> Float[Array, "tokens copies hidden"]:
+    def __call__(self, residual: Residual, lookup: EngramInput, context: Context) -> Residual:
         gate, value = self.gated_value(residual, lookup, context)
         return (residual.astype(jnp.float32) + gate[..., None] * value).astype(residual.dtype)
 
     def gated_value(
-        self, residual: Float[Array, "tokens copies hidden"], lookup: EngramInput, context: Context
-    ) -> tuple[Float32[Array, "tokens copies"], Float32[Array, "tokens 1 hidden"]]:
+        self, residual: Residual, lookup: EngramInput, context: Context
+    ) -> tuple[CopyWeights, Float32[Array, "tokens 1 hidden"]]:
         tokens, _, hidden = residual.shape
         rows: MaybeQuantized = lookup
         if not isinstance(lookup, QuantizedArray):

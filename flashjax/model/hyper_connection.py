@@ -2,13 +2,18 @@
 
 import jax
 from flax import nnx
-from jaxtyping import Array, Float
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Carry, Context
 from flashjax.model.layers import RMSNorm, declare
 from pallas_kernels.hyper_connection import hyper_connection, reference
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights, Mixes
+from pallas_kernels.hyper_connection.types import (
+    HyperConnectionInput,
+    HyperSettings,
+    HyperWeights,
+    Mixes,
+)
+from pallas_kernels.shapes import Hidden, Residual
 
 
 class HyperConnection(nnx.Module):
@@ -26,15 +31,15 @@ class HyperConnection(nnx.Module):
     @jax.named_scope("hyper_connection")
     def __call__(self, carry: Carry, norm: RMSNorm, context: Context) -> Carry:
         """Write a sublayer's output into the stream that it read. `norm` is the next one's."""
-        operands = carry.residual, carry.output, self.weights, self.settings, norm.operand
-        return carry._replace(
-            **hyper_connection(*operands, context.valid, context.backend)._asdict()
+        inputs = HyperConnectionInput(
+            carry.residual, carry.output, self.weights, self.settings, norm.operand, context.valid
         )
+        return carry._replace(**hyper_connection(inputs, context.backend)._asdict())
 
-    def mixes(self, residual: Float[Array, "tokens copies hidden"]) -> Mixes:
+    def mixes(self, residual: Residual) -> Mixes:
         return reference.mixes(residual, self.weights, self.settings)
 
 
-def collapse(carry: Carry) -> Float[Array, "tokens hidden"]:
+def collapse(carry: Carry) -> Hidden:
     """The mix of the copies that a sublayer reads."""
     return reference.collapse(carry.residual, carry.pre)

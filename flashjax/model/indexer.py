@@ -5,11 +5,12 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from flashjax.config import LayerRole, ModelConfig
-from flashjax.model.context import Carry, Context
+from flashjax.model.context import Carry, Context, IndexQueries
 from flashjax.model.layers import Linear, RMSNorm
 from flashjax.model.rope import Rope
 from pallas_kernels.indexer.types import Selector
 from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.shapes import Hidden
 from pallas_kernels.split_k import SplitKPartials
 
 
@@ -28,32 +29,22 @@ class Indexer(nnx.Module):
         """Keep the compressed row and the index key of each group that closes."""
         rope = self.rope.at(context.positions + 1 - self.role.ratio)
         keys = NormRopeInput(self.wk.partials(latent, context.backend), self.k_norm.operand, rope)
-        context.write_groups(
-            NormRopeInput(SplitKPartials.of(latent), rope=rope), keys, self.role.ratio
-        )
+        kv = NormRopeInput(SplitKPartials.of(latent), rope=rope)
+        context.write_groups(kv, keys, self.role.ratio)
 
     @jax.named_scope("indexer")
     def __call__(
-        self,
-        x: Float[Array, "tokens hidden"],
-        query_latent: Float[Array, "tokens rank"],
-        carry: Carry,
-        context: Context,
+        self, x: Hidden, query_latent: Float[Array, "tokens rank"], carry: Carry, context: Context
     ) -> Carry:
         config, role = self.config, self.role
         heads = self.wq_b(query_latent, context.backend).reshape(len(x), config.index_n_heads, -1)
         weights = self.weights_proj.in_float32(x, context.backend)
-        selection = context.select(
-            self.rope(heads, context.positions),
-            weights * (config.index_head_dim * config.index_n_heads) ** -0.5,
-            carry.candidates if role.uses_candidates else None,
-            Selector(
-                groups=config.index_topk,
-                block_size=max(config.candidate_block_size, 1),
-                blocks=config.candidate_topk_blocks if role.chooses_candidates else 0,
-            ),
-            role.ratio,
-        )
+        heads = self.rope.at(context.positions)(heads)
+        weights *= (config.index_head_dim * config.index_n_heads) ** -0.5
+        queries = IndexQueries(heads, weights, carry.candidates if role.uses_candidates else None)
+        blocks = config.candidate_topk_blocks if role.chooses_candidates else 0
+        selector = Selector(config.index_topk, max(config.candidate_block_size, 1), blocks)
+        selection = context.select(queries, selector, role.ratio)
         if selection.candidates is not None:
             carry = carry._replace(candidates=selection.candidates)
         return carry._replace(topk_indices=selection.groups)

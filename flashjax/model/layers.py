@@ -15,17 +15,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
+from pallas_kernels import formats
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import (
-    BLOCK,
-    CODES_PER_WORD,
-    FP8_ROWS,
-    MXFP4,
-    MaybeQuantized,
-    QuantizedArray,
-    dequantize_tiles,
-    quantize_tiles,
-)
+from pallas_kernels.formats import BLOCK, CODES_PER_WORD, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import matmuls
 from pallas_kernels.norm_rope_store.types import Norm
 from pallas_kernels.split_k import SplitKPartials
@@ -54,15 +46,11 @@ _TYPES: dict[str, DTypeLike] = {
     "F8_E8M0": jnp.uint8,
     "I8": jnp.uint32,
 }
-_DEQUANTIZE: dict[Format, Callable[[QuantizedArray, DTypeLike], Array]] = {
-    "fp8_tiles": dequantize_tiles,
-    "fp8_rows": FP8_ROWS.dequantize,
-    "mxfp4": MXFP4.dequantize,
-}
-_QUANTIZE: dict[Format, Callable[[Array], QuantizedArray]] = {
-    "fp8_tiles": quantize_tiles,
-    "fp8_rows": FP8_ROWS.quantize,
-    "mxfp4": MXFP4.quantize,
+# For each quantised format, the functions that convert to it and from it.
+_CODECS: dict[Format, tuple[Callable[..., QuantizedArray], Callable[..., Array]]] = {
+    "fp8_tiles": (formats.quantize_tiles, formats.dequantize_tiles),
+    "fp8_rows": (formats.FP8_ROWS.quantize, formats.FP8_ROWS.dequantize),
+    "mxfp4": (formats.MXFP4.quantize, formats.MXFP4.dequantize),
 }
 
 
@@ -100,14 +88,16 @@ class Matrix(nnx.Module):
         """Hold the same values as a float32 parameter."""
         stored = self.stored
         if isinstance(stored, QuantizedArray):
-            values = jax.jit(_DEQUANTIZE[self.format], static_argnums=1)(stored, jnp.float32)
+            _, dequantize = _CODECS[self.format]
+            values = jax.jit(dequantize, static_argnums=1)(stored, jnp.float32)
             self.weight = nnx.Param(values, weight_spec=self.weight.weight_spec)
             del self.scale
 
     def quantize(self) -> None:
         """Hold the nearest values that the checkpoint's format has, packed."""
         if self.format != "bfloat16" and not isinstance(self.weight, Quantized):
-            data, scale = jax.jit(_QUANTIZE[self.format])(self.weight[...])
+            quantize, _ = _CODECS[self.format]
+            data, scale = jax.jit(quantize)(self.weight[...])
             weight_spec = self.weight.weight_spec
             self.weight = Quantized(data, weight_spec=weight_spec)
             self.scale = Quantized(scale, weight_spec=WeightSpec("F8_E8M0", weight_spec.axes))

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
@@ -16,6 +15,7 @@ from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
+from pallas_kernels.shapes import Hidden, HiddenF32, TopK
 from pallas_kernels.split_k import SplitKPartials
 from sharding.collectives import dispatch
 
@@ -29,15 +29,12 @@ class Router(Linear):
             self.bias_vl = declare("F32", (config.n_routed_experts,))
 
     @jax.named_scope("router")
-    def route(
-        self, x: Float[Array, "tokens hidden"], context: Context
-    ) -> tuple[Int32[Array, "tokens top_k"], Float32[Array, "tokens top_k"]]:
+    def route(self, x: Hidden, context: Context) -> TopK:
         config, logits = self.config, self.in_float32(x, context.backend)
         biases = self.bias[...], (self.bias_vl if config.vision else self.bias)[...]
         routing = Routing(logits, *biases, context.in_image, context.valid)
-        return route(
-            routing, config.num_experts_per_tok, config.routed_scaling_factor, context.backend
-        )
+        top_k = config.num_experts_per_tok
+        return route(routing, top_k, config.routed_scaling_factor, context.backend)
 
 
 class Experts(nnx.Module):
@@ -48,28 +45,19 @@ class Experts(nnx.Module):
     weights: Any
 
     @jax.named_scope("routed_experts")
-    def __call__(
-        self,
-        x: Float[Array, "tokens hidden"],
-        topk_ids: Int32[Array, "tokens top_k"],
-        topk_weights: Float32[Array, "tokens top_k"],
-        context: Context,
-    ) -> Float32[Array, "tokens hidden"]:
+    def __call__(self, x: Hidden, topk: TopK, context: Context) -> HiddenF32:
         """This device's part of the sum."""
         experts = functools.partial(
             routed_experts, weights=self.weights, limit=self.limit, backend=context.backend
         )
-        return dispatch(context.parallel, experts, self.count, x, topk_ids, topk_weights)
+        return dispatch(context.parallel, experts, self.count, x, *topk)
 
 
 class RoutedExperts(Experts):
     def __init__(self, config: ModelConfig) -> None:
         self.limit = config.swiglu_limit
-        count, hidden, width = (
-            config.n_routed_experts,
-            config.hidden_size,
-            config.moe_intermediate_size,
-        )
+        count = config.n_routed_experts
+        hidden, width = config.hidden_size, config.moe_intermediate_size
         self.w1 = Matrix((count, width, hidden), ("experts", "expert_width", "hidden"), "mxfp4")
         self.w3 = Matrix((count, width, hidden), ("experts", "expert_width", "hidden"), "mxfp4")
         self.w2 = Matrix((count, hidden, width), ("experts", "hidden", "expert_width"), "mxfp4")
@@ -99,13 +87,10 @@ class SharedExpert(nnx.Module):
         self.w2 = Linear(width, hidden, ("hidden", "shared_width"))
 
     @jax.named_scope("shared_expert")
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], backend: Backend
-    ) -> Float32[Array, "tokens hidden"]:
+    def __call__(self, x: Hidden, backend: Backend) -> HiddenF32:
         gate, up = apply_each([self.w1, self.w3], x, backend, jnp.float32)
-        return self.w2.in_float32(
-            SplitKPartials(gate.parts, x.dtype, up.parts, self.limit), backend
-        )
+        swiglu = SplitKPartials(gate.parts, x.dtype, up.parts, self.limit)
+        return self.w2.in_float32(swiglu, backend)
 
 
 class MoE(nnx.Module):

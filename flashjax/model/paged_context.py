@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.cache.layout import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT, Pages
+from flashjax.model.context import IndexQueries
 from pallas_kernels.attention import sparse_attention
-from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.attention.types import AttentionInput, Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.indexer import select
@@ -29,9 +30,7 @@ class TokenMetadata(NamedTuple):
     id: Int32[Array, " tokens"]
     position: Int32[Array, " tokens"]  # -1 in padding.
     slot: Int32[Array, " tokens"]
-    page: Int32[
-        Array, " tokens"
-    ]  # The one that holds this position; -1 if it is shared, and not written.
+    page: Int32[Array, " tokens"]  # Holds this position; -1 if it is shared, and not written.
     chunk_start: Int32[Array, " tokens"]  # The sequence's first position in this step.
     chunk_end: Int32[Array, " tokens"]  # One past its last.
     window_start: Int32[Array, " tokens"]  # The sequence's rings hold nothing from before this.
@@ -88,14 +87,8 @@ class PagedContext:
         _, index_keys = store_rows(keys, INDEX_FORMAT, pages.index_keys, ids, self.backend)
         self.cache = self.cache._replace(pages=Pages(pool, index_keys))
 
-    def select(
-        self,
-        heads: Float[Array, "tokens heads key"],
-        weights: Float32[Array, "tokens heads"],
-        candidates: Int32[Array, "tokens blocks"] | None,
-        selector: Selector,
-        ratio: int,
-    ) -> Selection:
+    def select(self, queries: IndexQueries, selector: Selector, ratio: int) -> Selection:
+        heads, weights, candidates = queries
         keys = PagedKeys(self.cache.pages.index_keys, self.cache.page_table)
         if isinstance(keys.pool, QuantizedArray):
             # MXFP4 values are exact in bfloat16, which is the faster type on a GPU only.
@@ -104,8 +97,8 @@ class PagedContext:
         else:
             heads = heads.astype(jnp.float32)
         visible = (self.positions + 1) // ratio
-        queries = Queries(heads, weights, self.tokens.slot, visible, candidates)
-        return select(queries, keys, selector, self.backend)
+        rows = Queries(heads, weights, self.tokens.slot, visible, candidates)
+        return select(rows, keys, selector, self.backend)
 
     def attend(
         self,
@@ -125,7 +118,7 @@ class PagedContext:
         own, ring = store_rows(kv, WINDOW_FORMAT, ring, ids, self.backend)
         recent = self._window(ring, own if ids is None else None, last_seen, window)
         selected = None if groups is None else self._selected(groups)
-        out = sparse_attention(queries, rope, recent, selected, sink, self.backend)
+        out = sparse_attention(AttentionInput(queries, rope, sink, recent, selected), self.backend)
         if ids is None and not self.draft_block:
             # Unless the write is ordered after the reads, XLA copies the ring.
             out, ring = lax.optimization_barrier((out, ring))
@@ -143,17 +136,13 @@ class PagedContext:
     def _rows(self) -> Int32[Array, " tokens"]:
         return jnp.arange(len(self.positions))
 
-    def _look_back(self, ring: Any, own: Any, row: Array, count: int) -> Any:
+    def _look_back(self, ring: Array, own: Array, row: Array, count: int) -> Array:
         """The last `count` rows up to a token's: from this step if it has them, else the ring."""
         offsets = jnp.arange(1 - count, 1)
         position = self.positions[row] + offsets
         in_step = (position >= self.tokens.chunk_start[row])[:, None]
         where = (self.tokens.slot[row], position % _rows_in(ring))
-        return jax.tree.map(
-            lambda old, new: jnp.where(in_step, new[jnp.maximum(row + offsets, 0)], old[where]),
-            ring,
-            own,
-        )
+        return jnp.where(in_step, own[jnp.maximum(row + offsets, 0)], ring[where])
 
     def _ring_ids(self, ring: Any) -> Int32[Array, " tokens"]:
         """Where the tail of each chunk goes, which is as much of it as the ring holds."""
@@ -170,9 +159,8 @@ class PagedContext:
         position = last.position + offsets
         ids = last.slot * size + position % size
         if own is not None:
-            ids = jnp.where(
-                position >= last.chunk_start, slots * size + last_seen[:, None] + offsets, ids
-            )
+            in_step = position >= last.chunk_start
+            ids = jnp.where(in_step, slots * size + last_seen[:, None] + offsets, ids)
         return Window(rings, own, jnp.where(position >= last.window_start, ids, -1))
 
     def _selected(self, groups: Int32[Array, "tokens topk"]) -> Groups:

@@ -5,7 +5,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from flashjax.config import ModelConfig, Yarn
 from pallas_kernels.rope import RopeCosSin
@@ -32,22 +32,16 @@ class Rope:
         if (yarn := self.yarn) is None:
             return plain
 
-        def pair_that_turns(times: float) -> float:
-            period = yarn.original_max_position_embeddings / (2 * math.pi * times)
+        def correction_dim(rotations: float) -> float:
+            period = yarn.original_max_position_embeddings / (2 * math.pi * rotations)
             return self.width * math.log(period) / (2 * math.log(self.theta))
 
-        low = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
-        high = min(math.ceil(pair_that_turns(yarn.beta_slow)), self.width - 1)
+        low = max(math.floor(correction_dim(yarn.beta_fast)), 0)
+        high = min(math.ceil(correction_dim(yarn.beta_slow)), self.width - 1)
         ramp = (np.arange(len(plain), dtype=np.float32) - low) / max(high - low, 0.001)
         kept = 1 - ramp.clip(0, 1)
-        stretched: np.ndarray = plain / yarn.factor * (1 - kept) + plain * kept
-        return stretched
+        return plain / yarn.factor * (1 - kept) + plain * kept
 
     def at(self, positions: Int32[Array, " tokens"]) -> RopeCosSin:
         angles = positions.astype(jnp.float32)[:, None] * self.frequencies()
         return RopeCosSin(jnp.cos(angles), jnp.sin(angles))
-
-    def __call__(
-        self, x: Float[Array, "tokens *heads width"], positions: Int32[Array, " tokens"]
-    ) -> Float[Array, "tokens *heads width"]:
-        return self.at(positions)(x)

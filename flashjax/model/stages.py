@@ -85,7 +85,7 @@ def embed(
     dtype: DTypeLike,
     parallel: ParallelConfig = ONE_DEVICE.parallel,
 ) -> Carry:
-    tokens, copies = len(token_ids), config.hc_mult
+    tokens, copies, targets = len(token_ids), config.hc_mult, len(config.dspark_target_layer_ids)
     embeddings = sharded_gather(parallel, table, token_ids, "vocab").astype(dtype)
     return Carry(
         residual=embeddings[:, None].repeat(copies, 1),
@@ -94,18 +94,15 @@ def embed(
         output=jnp.zeros(embeddings.shape, jnp.float32),
         topk_indices=jnp.full((tokens, config.index_topk), -1, jnp.int32),
         candidates=jnp.zeros((tokens, config.candidate_topk_blocks), jnp.int32),
-        aux_hidden=jnp.zeros(
-            (tokens, len(config.dspark_target_layer_ids), config.hidden_size), dtype
-        ),
+        aux_hidden=jnp.zeros((tokens, targets, config.hidden_size), dtype),
     )
 
 
 @stage_kind("engram", takes_lookup=True)
 def engram(module: Engram, carry: Carry, context: Context, lookup: EngramInput) -> Carry:
     written = module(carry.residual, lookup, context)
-    return carry._replace(
-        residual=jnp.where(context.in_image[:, None, None], carry.residual, written)
-    )
+    in_image = context.in_image[:, None, None]
+    return carry._replace(residual=jnp.where(in_image, carry.residual, written))
 
 
 @stage_kind("aux_hidden")
@@ -117,9 +114,8 @@ def capture_aux_hidden(_: None, carry: Carry, context: Context, __: None) -> Car
 @stage_kind("input_norm")
 def input_norm(norm: RMSNorm, carry: Carry, context: Context, _: None) -> Carry:
     """Where no `hyper_connection` has made a layer's input: at the start, and after Engram."""
-    return carry._replace(
-        input=sublayer_input(carry.residual, carry.pre, norm.operand, context.valid)
-    )
+    x = sublayer_input(carry.residual, carry.pre, norm.operand, context.valid)
+    return carry._replace(input=x)
 
 
 @stage_kind("compressor", "pages", "open_groups")
@@ -149,7 +145,7 @@ def router(gate: Router, carry: Carry, context: Context, _: None) -> Carry:
 @stage_kind("moe")
 def routed_experts(experts: Experts, carry: Carry, context: Context, _: None) -> Carry:
     assert carry.routing is not None
-    return carry._replace(output=experts(carry.input, *carry.routing, context), routing=None)
+    return carry._replace(output=experts(carry.input, carry.routing, context), routing=None)
 
 
 @stage_kind("moe")

@@ -67,18 +67,16 @@ class Transformer(nnx.Module):
         self.config, self.execution = config, execution or ExecutionConfig()
         self.engram_host: EngramHost | None = None  # Set by loading, as it needs the tokenizer.
         self.assets: CheckpointAssets | None = None
-        self.embed = Matrix(
-            (config.vocab_size, config.hidden_size), ("vocab", "hidden"), "bfloat16"
-        )
+        hidden, vocab = config.hidden_size, config.vocab_size
+        self.embed = Matrix((vocab, hidden), ("vocab", "hidden"), "bfloat16")
         self.layers = nnx.List(Block(config, layer) for layer in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.head = Linear(config.hidden_size, config.vocab_size, ("vocab", "hidden"), "bfloat16")
+        self.norm = RMSNorm(hidden, config.rms_norm_eps)
+        self.head = Linear(hidden, vocab, ("vocab", "hidden"), "bfloat16")
         self.drafter = nnx.data(Drafter(config) if drafter and config.draft_layers else None)
         self._set_vision(None)
         if vision and config.vision:
-            marks = (declare("BF16", (config.hidden_size,)) for _ in range(3))
-            aligner = Aligner(config.vision, config.hidden_size)
-            self._set_vision((VisionTower(config.vision), aligner, *marks))
+            marks = (declare("BF16", (hidden,)) for _ in range(3))
+            self._set_vision((VisionTower(config.vision), Aligner(config.vision, hidden), *marks))
 
     def share_weights(
         self, execution: ExecutionConfig, drafter: bool = True, vision: bool = True
@@ -148,10 +146,9 @@ class Transformer(nnx.Module):
         row_ids = _row_ids(host.hasher, token_ids).swapaxes(0, 1)
         lookups: dict[int, Any] = dict(zip(self.config.engram_layer_ids, row_ids, strict=True))
         for layer, table in host.tables.items():
-            rows = table(np.zeros(lookups[layer].shape, np.int32))
-            lookups[layer] = jax.pure_callback(
-                table, rows, lookups[layer], vmap_method="expand_dims"
-            )
+            ids = lookups[layer]
+            like = table(np.zeros(ids.shape, np.int32))
+            lookups[layer] = jax.pure_callback(table, like, ids, vmap_method="expand_dims")
         return lookups
 
 

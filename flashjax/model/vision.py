@@ -17,12 +17,15 @@ from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 _EPS = 1e-6
 _QUERY_TILE = 256  # All of a large image's scores at once would take 5 GB.
 
+type Features = Float[Array, "patches hidden"]
+type Places = Int32[Array, "patches 2"]  # Each patch's row and column; -1 in padding.
+
 
 class Patches(NamedTuple):
     """One image, padded to a compiled size."""
 
     pixels: Float[Array, "patches values"]
-    place: Int32[Array, "patches 2"]  # Row and column; -1 in padding.
+    place: Places
     cells: Int32[Array, "cells ratio*ratio"]  # Each cell's patches; -1 past the image's edge.
 
 
@@ -47,19 +50,12 @@ class VisionBlock(nnx.Module):
 
     @functools.partial(jax.jit, static_argnums=3)
     @jax.named_scope("vision_block")
-    def __call__(
-        self, x: Float[Array, "patches hidden"], place: Int32[Array, "patches 2"], backend: Backend
-    ) -> Float[Array, "patches hidden"]:
+    def __call__(self, x: Features, place: Places, backend: Backend) -> Features:
         fused = self.attn["wqkv"](self.norm1(x), backend)
-        queries, keys, values = jnp.unstack(
-            fused.reshape(len(x), 3, self.config.num_attention_heads, -1), axis=1
-        )
-        heads = _attend(
-            self._apply_rope(queries, place),
-            self._apply_rope(keys, place),
-            values,
-            place[:, 0] >= 0,
-        )
+        fused = fused.reshape(len(x), 3, self.config.num_attention_heads, -1)
+        queries, keys, values = jnp.unstack(fused, axis=1)
+        queries, keys = self._apply_rope(queries, place), self._apply_rope(keys, place)
+        heads = _attend(queries, keys, values, place[:, 0] >= 0)
         x += self.attn["wo"](heads.reshape(x.shape), backend)
         gate, up = jnp.split(self.mlp["w1"](self.norm2(x), backend), 2, 1)
         return x + self.mlp["w2"](jax.nn.silu(gate) * up, backend)
@@ -89,16 +85,14 @@ class VisionTower(nnx.Module):
         self.blocks = nnx.List(VisionBlock(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, _EPS)
 
-    def __call__(self, patches: Patches, backend: Backend) -> Float[Array, "patches hidden"]:
+    def __call__(self, patches: Patches, backend: Backend) -> Features:
         """The blocks share one compile."""
         x = _project(self.patch_embed["proj"], patches.pixels, backend)
         for block in self.blocks:
             x = block(x, patches.place, backend)
         return _normalize(self.norm, x)
 
-    def lowered(
-        self, patches: Patches, x: Float[Array, "patches hidden"], backend: Backend
-    ) -> list[Any]:
+    def lowered(self, patches: Patches, x: Features, backend: Backend) -> list[Any]:
         """The executables of a call, to compile without running them."""
         block: Any = VisionBlock.__call__
         return [
@@ -119,7 +113,7 @@ class Aligner(nnx.Module):
 
     @jax.named_scope("aligner")
     def __call__(
-        self, x: Float[Array, "patches hidden"], cells: Int32[Array, "cells n"], backend: Backend
+        self, x: Features, cells: Int32[Array, "cells n"], backend: Backend
     ) -> Float[Array, "cells out"]:
         by_channel = jnp.where(cells[..., None] >= 0, x[cells], 0).swapaxes(1, 2)
         inner = self.w1(by_channel.reshape(len(cells), -1), backend)

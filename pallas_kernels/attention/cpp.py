@@ -1,23 +1,15 @@
 """Attention in C++, which reads the cache's rows where they lie."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.attention.types import AttentionInput, Groups
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
-from pallas_kernels.rope import RopeCosSin
-from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.shapes import Heads
 
 
-def attend(
-    queries: SplitKPartials,
-    rope: RopeCosSin,
-    window: Window,
-    groups: Groups | None,
-    sink: Float32[Array, " heads"],
-    backend: Backend,
-) -> Float[Array, "tokens heads width"]:
+def attend(inputs: AttentionInput, backend: Backend) -> Heads:
+    queries, rope, sink, window, groups = inputs
     tokens, _, width = queries.shape
     no_rows = jnp.zeros((0, width), jnp.float32)
     pool, selected = groups or Groups(no_rows, jnp.zeros((tokens, 0), jnp.int32))

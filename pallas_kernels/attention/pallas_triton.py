@@ -12,30 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float32
 
-from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.attention.types import AttentionInput, Groups, Window
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import FP4_16, FP8_ROWS, RowFormat
 from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
-from pallas_kernels.pallas_triton.indexing import (
-    MaskedIndex,
-    block_range,
-    full_range,
-    gather_index,
-    read,
-    write,
-)
+from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import (
-    apply_rope,
-    dequantize_tile,
-    dot_rows,
-    read_partials,
-    read_stored,
-)
-from pallas_kernels.rope import RopeCosSin
-from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.pallas_triton.tile_ops import apply_rope, dot_rows, read_partials, read_rows
+from pallas_kernels.shapes import Heads
 from pallas_kernels.tuning import Tile
 
 _LOWEST = -1e30  # A peak from which differences are still finite.
@@ -57,7 +43,7 @@ class _Source(NamedTuple):
 
     def rows(self, token: Array, places: MaskedIndex) -> MaskedIndex:
         row = read(self.ids, token, places, other=-1) - self.first_id
-        return gather_index(row, (row >= 0) & (row < _height(self.table)))
+        return MaskedIndex.gather(row, (row >= 0) & (row < _height(self.table)))
 
 
 def _sources(window: Window, groups: Groups | None) -> list[_Source]:
@@ -71,72 +57,40 @@ def _height(table: Any) -> int:
     return jax.tree.leaves(table)[0].shape[0]
 
 
-def attend(
-    queries: SplitKPartials,
-    rope: RopeCosSin,
-    window: Window,
-    groups: Groups | None,
-    sink: Float32[Array, " heads"],
-    backend: Backend,
-) -> Float[Array, "tokens heads width"]:
+def attend(inputs: AttentionInput, backend: Backend) -> Heads:
+    queries, rope, sink, window, groups = inputs
     tokens, heads, width = queries.shape
-    flat = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups))
-    counts = [source.ids.shape[1] for source in _sources(*flat)]
+    window, groups = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups))
+    counts = [source.ids.shape[1] for source in _sources(window, groups)]
     tile = tile_for(backend, "attention", tokens, (heads, width, *counts), queries.dtype)
-    grid = pl.cdiv(heads, tile.inner), tokens
-    steps = sum(pl.cdiv(count, tile.rows) for count in counts)
-    parts, each = choose_split_k(backend, tile, grid[0] * grid[1], steps)
-    whole = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
+    head_tiles, steps = pl.cdiv(heads, tile.inner), sum(pl.cdiv(n, tile.rows) for n in counts)
+    parts, per_part = choose_split_k(backend, tile, head_tiles * tokens, steps)
+    final = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
     shapes = [(tokens, heads, parts)] * 2 + [(tokens, heads, parts, width)]
-    result = launch(
-        functools.partial(_kernel, tile=tile, each=each),
-        *(queries.if_small(), rope, sink),
-        *flat,
-        out=whole if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes),
-        grid=(*grid, parts),
-        tile=tile,
-        name="attention",
-        backend=backend,
-    )
+    out = final if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes)
+    kernel, grid = functools.partial(_kernel, tile, per_part), (head_tiles, tokens, parts)
+    flat = AttentionInput(queries.if_small(), rope, sink, window, groups)
+    result = launch("attention", kernel, [flat], out, grid, backend, tile=tile)
     if parts == 1:
         return result
-    return launch(
-        _merge_kernel,
-        *(result, rope, sink),
-        out=whole,
-        grid=(heads, tokens),
-        tile=tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype),
-        name="attention_merge",
-        backend=backend,
-    )
+    tile = tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype)
+    operands = result, rope, sink
+    return launch("attention_merge", _merge, operands, final, (heads, tokens), backend, tile=tile)
 
 
-def _kernel(
-    queries: SplitKPartials,
-    rope: Any,
-    sink: Any,
-    window: Any,
-    groups: Any,
-    out: Any,
-    *,
-    tile: Tile,
-    each: int,
-) -> None:
+def _kernel(tile: Tile, per_part: int, inputs: AttentionInput, out: Any) -> None:
+    queries, rope, sink, window, groups = inputs
     token, part, dtype = pl.program_id(1), pl.program_id(2), queries.dtype
     heads, width = block_range(pl.program_id(0), tile.inner, queries.shape[1]), queries.shape[2]
     columns = full_range(width)
     size = len(columns.ids)
-    query = apply_rope(
-        read_partials(queries, token, heads, columns).astype(jnp.float32), rope, token, width
-    )
-    query = query.astype(dtype)
+    query = read_partials(queries, token, heads, columns).astype(jnp.float32)
+    query = apply_rope(query, rope, token, width).astype(dtype)
 
     def fold(source: _Source, step: Array, so_far: _Softmax) -> _Softmax:
         rows = source.rows(token, block_range(step, tile.rows, source.ids.shape[1]))
         seen = jnp.asarray(rows.inside)
-        keys = dequantize_tile(
-            read_stored(source.table, source.format, rows, size), source.format, dtype
-        )
+        keys = read_rows(source.table, source.format, rows, size, dtype)
         scores = jnp.where(seen[None], dot_rows(query, keys) * width**-0.5, -jnp.inf)
         peak = jnp.maximum(so_far.peak, scores.max(1))
         kept, weights = jnp.exp(so_far.peak - peak), jnp.exp(scores - peak[:, None])
@@ -145,12 +99,12 @@ def _kernel(
 
     zeros = jnp.zeros(tile.inner, jnp.float32)
     softmax = _Softmax(zeros + _LOWEST, zeros, jnp.zeros((tile.inner, size), jnp.float32))
-    first = part * each
+    first = part * per_part
     for source in _sources(window, groups):
         # Only this part's steps, and of those only from the first that has a row to the last.
         places = full_range(count := source.ids.shape[1])
         seen, step = jnp.asarray(source.rows(token, places).inside), quotient(places.ids, tile.rows)
-        seen &= (step >= first) & (step < first + each)
+        seen &= (step >= first) & (step < first + per_part)
         bounds = jnp.where(seen, step, count).min(), jnp.where(seen, step + 1, 0).max()
         softmax = lax.fori_loop(*bounds, functools.partial(fold, source), softmax)
         first -= pl.cdiv(count, tile.rows)
@@ -163,30 +117,22 @@ def _kernel(
         _finish(softmax, rope, sink, token, heads, out)
 
 
-def _merge_kernel(parts: Any, rope: Any, sink: Any, out: Any) -> None:
+def _merge(parts: Any, rope: Any, sink: Any, out: Any) -> None:
     token, head = pl.program_id(1), block_range(pl.program_id(0), 1, out.shape[1])
     part = full_range(parts.peak.shape[2])
     peaks = read(parts.peak, token, head, part, other=_LOWEST)
     kept = jnp.exp(peaks - peaks.max(1)[:, None])
     weight = (read(parts.weight, token, head, part) * kept).sum(1)
-    values = (
-        read(parts.values, token, head, part, full_range(out.shape[2])) * kept[:, :, None]
-    ).sum(1)
+    values = read(parts.values, token, head, part, full_range(out.shape[2]))
+    values = (values * kept[:, :, None]).sum(1)
     _finish(_Softmax(peaks.max(1), weight, values), rope, sink, token, head, out)
 
 
-def _finish(
-    softmax: _Softmax, rope: Any, sink: Any, token: Array, heads: MaskedIndex, out: Any
-) -> None:
+def _finish(softmax: _Softmax, rope: Any, sink: Any, token: Array, heads: Any, out: Any) -> None:
     """The sink takes its share of the weight, and the values are turned back."""
     logit, width = read(sink, heads), out.shape[2]
     peak = jnp.maximum(softmax.peak, logit)
     kept = jnp.exp(softmax.peak - peak)
     values = softmax.values * (kept / (softmax.weight * kept + jnp.exp(logit - peak)))[:, None]
-    write(
-        out,
-        token,
-        heads,
-        full_range(width),
-        value=apply_rope(values, rope, token, width, inverse=True),
-    )
+    columns = full_range(width)
+    write(out, token, heads, columns, value=apply_rope(values, rope, token, width, inverse=True))

@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32
 
-from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.attention.types import AttentionInput
 from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 from pallas_kernels.formats import FP4_16, FP8_ROWS
-from pallas_kernels.rope import RopeCosSin
-from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.shapes import Heads
 
 _CPU_TILE, _GPU_TILE = 8, 256  # For the release, each token's rows take 1.3 MB.
 
@@ -26,14 +25,9 @@ def softmax_with_sink(
     return weights / (weights.sum(-1, keepdims=True) + jnp.exp(sink[:, None] - peak))
 
 
-def attend(
-    queries: SplitKPartials,
-    rope: RopeCosSin,
-    window: Window,
-    groups: Groups | None,
-    sink: Float32[Array, " heads"],
-    backend: Backend,
-) -> Float[Array, "tokens heads width"]:
+def attend(inputs: AttentionInput, backend: Backend) -> Heads:
+    queries, rope, sink, window, groups = inputs
+
     def attend_token(token: tuple[Array, Array, Array | None]) -> Array:
         query, recent, selected = token
 

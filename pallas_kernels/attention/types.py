@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.formats import MaybeQuantized
+from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 
 
 class Window(NamedTuple):
@@ -20,3 +22,11 @@ class Groups(NamedTuple):
 
     pool: MaybeQuantized  # [pages, groups in a page, width]
     ids: Int32[Array, "tokens topk"]  # -1 for none.
+
+
+class AttentionInput(NamedTuple):
+    queries: SplitKPartials  # [tokens, heads, width], before RoPE.
+    rope: RopeCosSin
+    sink: Float32[Array, " heads"]
+    window: Window
+    groups: Groups | None

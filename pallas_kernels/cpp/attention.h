@@ -1,25 +1,25 @@
-// What reads the cache: attention, and the indexer's scores. Both expand a few rows at a time and
-// multiply them by all of a token's heads, which lie across the lanes. Both are always float32.
+// The kernels that read the KV cache: attention and the indexer's scores. Both dequantise a few
+// rows at a time and multiply them by a token's heads, which lie across the lanes, in float32.
 #pragma once
 
 #include <cmath>
 
-#include "products.h"
+#include "dense_and_moe.h"
 
 namespace flashjax::INSTRUCTIONS {
 
-constexpr int kCacheRows = 96;  // Expanded at a time.
+constexpr int kCacheRows = 96;  // KV cache rows that are dequantised at a time.
 constexpr int kScoresInATask = 1024;
 
-// Up to kTileColumns of a token's heads, and their products with rows of the cache.
+// Up to kTileColumns of a token's heads, and their scores against rows of the KV cache.
 class Heads {
  public:
   static constexpr int kStride = kTileColumns;  // Between rows of `scores`.
 
   void begin(const float* queries, int count, int64_t width) {
-    count_ = count, width_ = width;
+    width_ = width;
     columns_ = count <= 2 * kLanes ? 2 * kLanes : kTileColumns;
-    transposed_ = rooms_[0].take(width * columns_);
+    transposed_ = scratch_[0].take(width * columns_);
     for (int head = 0; head < columns_; head += kLanes) {
       for (int64_t k = 0; k < width; k += kLanes) {
         Floats square[kLanes];
@@ -32,10 +32,10 @@ class Heads {
         }
       }
     }
-    float* room = rooms_[1].take(kCacheRows * (row_stride() + kStride));
+    float* buffer = scratch_[1].take(kCacheRows * (row_stride() + kStride));
     for (int i = 0; i < kCacheRows; ++i) {
-      rows[i] = room + i * row_stride();
-      scores[i] = room + kCacheRows * row_stride() + i * kStride;
+      rows[i] = buffer + i * row_stride();
+      scores[i] = buffer + kCacheRows * row_stride() + i * kStride;
     }
   }
 
@@ -62,9 +62,9 @@ class Heads {
   float* scores[kCacheRows];
 
  private:
-  Scratch rooms_[2];
+  Scratch scratch_[2];
   float* transposed_;
-  int count_, columns_;
+  int columns_;
   int64_t width_;
 };
 
@@ -78,8 +78,8 @@ inline void attend(const Attention& op, int64_t token, int64_t first_head, int c
     else if (id >= 0) seen.push_back({&op.ring, id});
   }
   for (int64_t i = 0; i < op.topk; ++i) {
-    if (const int64_t id = op.selected[token * op.topk + i]; id >= 0)
-      seen.push_back({&op.pool, id});
+    const int64_t id = op.selected[token * op.topk + i];
+    if (id >= 0) seen.push_back({&op.pool, id});
   }
   if (seen.empty()) return void(std::fill_n(op.out + offset, count * width, 0.0f));
 
@@ -105,16 +105,16 @@ inline void attend(const Attention& op, int64_t token, int64_t first_head, int c
   for (size_t done = 0; done < seen.size(); done += kCacheRows) {
     const int rows = std::min<size_t>(kCacheRows, seen.size() - done);
     for (int i = 0; i < rows; ++i)
-      expand(*seen[done + i].first, seen[done + i].second, heads.rows[i]);
+      dequantize_row(*seen[done + i].first, seen[done + i].second, heads.rows[i]);
     heads.score(rows);
     for (int h = 0; h < count; h += kLanes) {
       Floats top = load(peak + h);
       for (int i = 0; i < rows; ++i) top = max(top, load(heads.scores[i] + h) * scale);
       Floats kept = exp(load(peak + h) - top), weight = load(total + h) * kept;
       for (int i = 0; i < rows; ++i) {
-        Floats share = exp(load(heads.scores[i] + h) * scale - top);
-        store(heads.scores[i] + h, share);
-        weight += share;
+        Floats numerator = exp(load(heads.scores[i] + h) * scale - top);
+        store(heads.scores[i] + h, numerator);
+        weight += numerator;
       }
       store(peak + h, top), store(total + h, weight), store(factor + h, kept);
     }
@@ -140,7 +140,7 @@ inline void attention(Threads& threads, const Attention& op) {
   const int each = op.tokens < 2 * threads.count() ? 2 * kLanes : kTileColumns;
   const int64_t parts = ceil_div(op.heads, each);
   const int64_t work = op.tokens * op.heads * op.own.width * (op.window + op.topk);
-  share_out(threads, op.tokens * parts, work, [&](int64_t task) {
+  parallel_for(threads, op.tokens * parts, work, [&](int64_t task) {
     const int64_t first = task % parts * each;
     attend(op, task / parts, first, std::min<int64_t>(each, op.heads - first));
   });
@@ -163,7 +163,7 @@ inline void score_columns(const IndexScores& op, int64_t row, int64_t first, int
     std::copy_n(op.weights + row * op.heads + head, own, weights);
     for (int done = 0; done < count; done += kCacheRows) {
       const int rows = std::min(kCacheRows, count - done);
-      for (int i = 0; i < rows; ++i) expand(op.keys, keys[seen[done + i]], heads.rows[i]);
+      for (int i = 0; i < rows; ++i) dequantize_row(op.keys, keys[seen[done + i]], heads.rows[i]);
       heads.score(rows);
       for (int i = 0; i < rows; ++i) {
         Floats total = {};
@@ -178,11 +178,11 @@ inline void score_columns(const IndexScores& op, int64_t row, int64_t first, int
 
 inline void index_scores(Threads& threads, const IndexScores& op) {
   const int64_t parts = ceil_div(op.span, kScoresInATask);
-  share_out(
-      threads, op.rows * parts, op.rows * op.span * op.heads * op.keys.width, [&](int64_t task) {
-        const int64_t first = task % parts * kScoresInATask;
-        score_columns(op, task / parts, first, std::min<int64_t>(kScoresInATask, op.span - first));
-      });
+  const int64_t work = op.rows * op.span * op.heads * op.keys.width;
+  parallel_for(threads, op.rows * parts, work, [&](int64_t task) {
+    const int64_t first = task % parts * kScoresInATask;
+    score_columns(op, task / parts, first, std::min<int64_t>(kScoresInATask, op.span - first));
+  });
 }
 
 }  // namespace flashjax::INSTRUCTIONS

@@ -81,7 +81,7 @@ void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-// Runs body(kernels, threads), and turns what it throws into an error for XLA.
+// Runs body(kernels, threads), and converts what it throws to an error for XLA.
 template <class Body>
 ffi::Error guarded(ffi::ThreadPool& pool, std::string_view instructions, Body body) {
   try {
@@ -155,12 +155,13 @@ Experts routing(const Floats& x, const Ids& topk_ids, const Floats& topk_weights
                 float limit, Floats& out) {
   const int64_t tokens = size_of(x, 0, 2), top_k = size_of(topk_ids, 1, 2);
   require(has_shape(topk_ids, {tokens, top_k}) && has_shape(topk_weights, {tokens, top_k}),
-          "there is not one choice and one share for each token");
+          "there is not one row of top-k ids and weights for each token");
   require(has_shape(out, {tokens, size_of(x, 1, 2)}), "the result has the wrong shape");
   require(count > 0 && all_within(topk_ids, -1, count), "an expert id is out of range");
-  return {
-      x.typed_data(), topk_ids.typed_data(), topk_weights.typed_data(), tokens, top_k, {}, limit,
-      false,          out.typed_data()};
+  Experts op = {x.typed_data(), topk_ids.typed_data(), topk_weights.typed_data(), tokens, top_k};
+  op.limit = limit;
+  op.out = out.typed_data();
+  return op;
 }
 
 ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x, Ids topk_ids,
@@ -228,23 +229,20 @@ ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats
                      AnyBuffer groups_scale, ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
     const int64_t tokens = size_of(queries, 0, 2), heads = size_of(sink, 0, 1);
-    const Attention op = {queries.typed_data(),
-                          cos.typed_data(),
-                          sin.typed_data(),
-                          sink.typed_data(),
-                          tokens,
-                          heads,
-                          size_of(cos, 1, 2),
-                          matrix_of(ring, ring_scale, Format::kFp8Rows),
-                          matrix_of(own, own_scale, Format::kFp8Rows),
-                          matrix_of(groups, groups_scale, Format::kFp4By16),
-                          recent.typed_data(),
-                          selected.typed_data(),
-                          size_of(recent, 1, 2),
-                          size_of(selected, 1, 2),
-                          out->typed_data()};
+    Attention op = {queries.typed_data(), cos.typed_data(), sin.typed_data(), sink.typed_data()};
+    op.tokens = tokens;
+    op.heads = heads;
+    op.pairs = size_of(cos, 1, 2);
+    op.ring = matrix_of(ring, ring_scale, Format::kFp8Rows);
+    op.own = matrix_of(own, own_scale, Format::kFp8Rows);
+    op.pool = matrix_of(groups, groups_scale, Format::kFp4By16);
+    op.recent = recent.typed_data();
+    op.selected = selected.typed_data();
+    op.window = size_of(recent, 1, 2);
+    op.topk = size_of(selected, 1, 2);
+    op.out = out->typed_data();
     const int64_t width = op.own.width;
-    require(op.ring.width == width && op.pool.width == width, "the cache's rows differ in width");
+    require(op.ring.width == width && op.pool.width == width, "KV cache rows differ in width");
     require(has_shape(cos, {tokens, op.pairs}) && has_shape(sin, {tokens, op.pairs}) &&
                 2 * op.pairs <= width,
             "the RoPE angles do not match the queries");
@@ -253,7 +251,7 @@ ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats
             "the operands of attention do not match the queries");
     require(all_within(recent, -1, op.ring.rows + op.own.rows) &&
                 all_within(selected, -1, op.pool.rows),
-            "a row of the cache is out of range");
+            "a row of the KV cache is out of range");
     kernels.attention(threads, op);
   });
 }
@@ -267,14 +265,9 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
     const int64_t rows = size_of(queries, 0, 3), heads = size_of(queries, 1, 3);
     const int64_t pages = size_of(keys, 0, 3), page_rows = size_of(keys, 1, 3);
     const int64_t blocks = size_of(candidates, 1, 2), entries = size_of(page_table, 1, 2);
-    IndexScores op = {queries.typed_data(),
-                      weights.typed_data(),
-                      rows,
-                      heads,
-                      size_of(*out, 1, 2),
-                      matrix_of(keys, keys_scale, Format::kMxfp4),
-                      {},
-                      out->typed_data()};
+    IndexScores op = {queries.typed_data(), weights.typed_data(), rows, heads, size_of(*out, 1, 2)};
+    op.keys = matrix_of(keys, keys_scale, Format::kMxfp4);
+    op.out = out->typed_data();
     require(op.keys.width == size_of(queries, 2, 3), "the keys are not as wide as the queries");
     require(has_shape(weights, {rows, heads}) && has_shape(slots, {rows}) &&
                 has_shape(visible, {rows}) && has_shape(candidates, {rows, blocks}) &&
@@ -338,47 +331,26 @@ EXPORTED const char* flashjax_instructions(size_t index) {
   return index < supported().size() ? supported()[index].first.data() : nullptr;
 }
 
+#define F32 Arg<Floats>()
+#define IDS Arg<Ids>()
+#define BYTES Arg<ffi::Buffer<ffi::U8>>()
 #define STORED Arg<AnyBuffer>().Arg<AnyBuffer>()  // Data and scales.
-#define ROUTING Arg<Floats>().Arg<Ids>().Arg<Floats>()
+#define INT(name) Attr<int64_t>(#name)
+#define FLOAT(name) Attr<float>(#name)
+#define BOOL(name) Attr<bool>(#name)
+#define RESULT Ret<Floats>()
 #define HANDLER(name, signature)                                      \
   EXPORTED XLA_FFI_Error* flashjax_##name(XLA_FFI_CallFrame* frame) { \
     static const auto* handler = bind().signature.To(name).release(); \
     return handler->Call(frame);                                      \
   }
 
-HANDLER(dense, Arg<Floats>().STORED.Ret<Floats>())
-HANDLER(experts, ROUTING.STORED.STORED.STORED.Attr<float>("limit").Ret<Floats>())
-HANDLER(mapped_experts, ROUTING.Arg<ffi::Buffer<ffi::U8>>()
-                            .Arg<Ids>()
-                            .Attr<int64_t>("width")
-                            .Attr<bool>("read_ahead")
-                            .Attr<float>("limit")
-                            .Ret<Floats>())
-HANDLER(attention, Arg<Floats>()
-                       .Arg<Floats>()
-                       .Arg<Floats>()
-                       .Arg<Floats>()
-                       .Arg<Ids>()
-                       .Arg<Ids>()
-                       .STORED.STORED.STORED.Ret<Floats>())
-HANDLER(index_scores, Arg<Floats>()
-                          .Arg<Floats>()
-                          .Arg<Ids>()
-                          .Arg<Ids>()
-                          .Arg<Ids>()
-                          .Arg<Ids>()
-                          .Arg<Ids>()
-                          .STORED.Attr<int64_t>("block_size")
-                          .Ret<Floats>())
-HANDLER(mix_residual, Arg<Floats>()
-                          .Arg<Floats>()
-                          .Arg<Floats>()
-                          .Arg<Floats>()
-                          .Arg<Floats>()
-                          .Attr<float>("norm_eps")
-                          .Attr<float>("eps")
-                          .Attr<int64_t>("sinkhorn_iters")
-                          .Ret<Floats>()
-                          .Ret<Floats>())
+HANDLER(dense, F32.STORED.RESULT)
+HANDLER(experts, F32.IDS.F32.STORED.STORED.STORED.FLOAT(limit).RESULT)
+HANDLER(mapped_experts, F32.IDS.F32.BYTES.IDS.INT(width).BOOL(read_ahead).FLOAT(limit).RESULT)
+HANDLER(attention, F32.F32.F32.F32.IDS.IDS.STORED.STORED.STORED.RESULT)
+HANDLER(index_scores, F32.F32.IDS.IDS.IDS.IDS.IDS.STORED.INT(block_size).RESULT)
+HANDLER(mix_residual,
+        F32.F32.F32.F32.F32.FLOAT(norm_eps).FLOAT(eps).INT(sinkhorn_iters).RESULT.RESULT)
 
 }  // namespace flashjax

@@ -63,7 +63,7 @@ INLINE Floats e2m1(const uint8_t* codes, float scale) {
 }
 
 #ifdef __AVX512BF16__
-// For each scale, the tables that turn a block's codes into bfloat16 with one permutation.
+// For each scale, the tables that convert a block's codes to bfloat16 with one permutation.
 struct alignas(64) ScaledTables {
   uint16_t e2m1[256][32] = {};
   // What to add to an E4M3 code that has been shifted into place: first for the 8 subnormal
@@ -168,7 +168,7 @@ struct Fp4By16 : Layout<4, 16> {
 };
 
 template <class Reader>
-void expand(const Matrix& matrix, int64_t index, float* out) {
+void dequantize_row(const Matrix& matrix, int64_t index, float* out) {
   const Row row = Reader::row(matrix, index);
   for (int64_t block = 0, blocks = matrix.width / kBlock; block < blocks; ++block) {
     UNROLLED for (int part = 0; part < kBlock / kLanes; ++part) {
@@ -177,13 +177,13 @@ void expand(const Matrix& matrix, int64_t index, float* out) {
   }
 }
 
-// One row of a cache, as floats.
-inline void expand(const Matrix& matrix, int64_t index, float* out) {
+// Dequantises one row of the KV cache, whatever its format.
+inline void dequantize_row(const Matrix& matrix, int64_t index, float* out) {
   switch (matrix.format) {
-    case Format::kFp8Rows: return expand<Fp8Rows>(matrix, index, out);
-    case Format::kFp4By16: return expand<Fp4By16>(matrix, index, out);
-    case Format::kMxfp4: return expand<Mxfp4>(matrix, index, out);
-    default: return expand<Float32Rows>(matrix, index, out);
+    case Format::kFp8Rows: return dequantize_row<Fp8Rows>(matrix, index, out);
+    case Format::kFp4By16: return dequantize_row<Fp4By16>(matrix, index, out);
+    case Format::kMxfp4: return dequantize_row<Mxfp4>(matrix, index, out);
+    default: return dequantize_row<Float32Rows>(matrix, index, out);
   }
 }
 

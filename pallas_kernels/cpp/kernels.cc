@@ -1,7 +1,7 @@
 // Compiled once for each instruction set, with INSTRUCTIONS as its name.
 #include "attention.h"
-#include "hyper.h"
-#include "products.h"
+#include "dense_and_moe.h"
+#include "hyper_connection.h"
 
 namespace flashjax::INSTRUCTIONS {
 

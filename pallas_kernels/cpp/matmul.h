@@ -79,7 +79,7 @@ void outer_products(Left a, int rows, Right b, int depth, float* const* out, int
   }
 }
 
-// Some rows of a weight, the tokens that they multiply, and where the products go.
+// Some rows of a weight, the tokens that they multiply, and where the results go.
 struct Strip {
   const Matrix& weight;
   int64_t first;  // A multiple of kDotRows, so that rows which are read together share a tile.
@@ -89,7 +89,7 @@ struct Strip {
   int tokens;
   int64_t column;  // Of `out`, for the first row.
 
-  // Past the end, the last row stands in, and its products are dropped.
+  // Past the end, the last row stands in, and its results are dropped.
   template <class Reader>
   INLINE Row row(int index) const {
     return Reader::row(weight, first + std::min(index, rows - 1));
@@ -106,14 +106,14 @@ struct Strip {
 };
 
 #ifdef __AVX512BF16__
-// `dot_products` for MXFP4, where a block at a time takes too many instructions to keep up
-// with memory. One load has four blocks. Four shifts each take every fourth code, so the tokens are
-// dealt out likewise, and each lane then sums within one block and is scaled once.
+// The MXFP4 matmul for a few tokens. In `dot_products`, a block at a time takes too many
+// instructions to keep up with memory. Here one load has four blocks. Four shifts each take every
+// fourth code, so the tokens are interleaved likewise; a lane sums within a block and scales once.
 template <int kTokens>
 void wide_dot_products(const Strip& strip, int token) {
   const int64_t steps = strip.weight.width / (4 * kBlock);
-  thread_local Scratch room;
-  Floats* dealt = reinterpret_cast<Floats*>(room.take(steps * kTokens * 4 * kLanes));
+  thread_local Scratch scratch;
+  Floats* shuffled = reinterpret_cast<Floats*>(scratch.take(steps * kTokens * 4 * kLanes));
   constexpr Ints kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const auto every_other = [&](Floats a, Floats b, int first) {
     const Ints words = kLane * 0x40004 + 0x20000 + first * 0x10001;
@@ -122,7 +122,7 @@ void wide_dot_products(const Strip& strip, int token) {
   for (int64_t i = 0; i < steps * kTokens; ++i) {
     const float* x = strip.in[token + i % kTokens] + i / kTokens * 4 * kLanes;
     UNROLLED for (int code = 0; code < 4; ++code) {
-      dealt[4 * i + code] =
+      shuffled[4 * i + code] =
           every_other(every_other(load(x), load(x + 16), code % 2),
                       every_other(load(x + 32), load(x + 48), code % 2), code / 2);
     }
@@ -135,7 +135,7 @@ void wide_dot_products(const Strip& strip, int token) {
       rows[i] = strip.row<Mxfp4>(r + i);
     Floats sums[kDotRows][kTokens] = {};
     for (int64_t step = 0; step < steps; ++step) {
-      const Floats* x = dealt + step * kTokens * 4;
+      const Floats* x = shuffled + step * kTokens * 4;
       __builtin_prefetch(rows[0].scale + (2 * steps + step) * kDotRows * 4);
       UNROLLED for (int i = 0; i < kDotRows; ++i) {
         __builtin_prefetch(rows[0].data + ((steps + step) * kDotRows + i) * 64);
@@ -224,8 +224,8 @@ void fill_panel(const Strip& strip, int64_t first_block, int blocks, float* pane
 }
 
 inline float* panel_of_this_thread() {
-  thread_local Scratch room;
-  return room.take(kMostRows * kPanelDepth);
+  thread_local Scratch scratch;
+  return scratch.take(kMostRows * kPanelDepth);
 }
 
 template <class Math, class Reader>

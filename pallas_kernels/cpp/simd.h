@@ -119,7 +119,7 @@ struct Bfloat16 {
 };
 #endif
 
-// Aligned room that is not initialised. A `thread_local` one is allocated once for each thread.
+// Aligned memory that is not initialised. A `thread_local` one is allocated once for each thread.
 class Scratch {
  public:
   float* take(int64_t floats) {

@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float, Float32
+from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.hyper_connection.types import HyperConnectionOutput, HyperSettings, HyperWeights
-from pallas_kernels.norm_rope_store.types import Norm
+from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperConnectionOutput
 from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
 from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
@@ -23,58 +22,31 @@ from pallas_kernels.pallas_triton.tile_ops import MIN_DOT_SIZE, dot_rows, steps_
 from pallas_kernels.tuning import Tile
 
 
-def hyper_connection(
-    residual: Float[Array, "tokens copies hidden"],
-    output: Float32[Array, "tokens hidden"],
-    weights: HyperWeights,
-    settings: HyperSettings,
-    norm: Norm,
-    valid: Bool[Array, " tokens"],
-    backend: Backend,
-) -> HyperConnectionOutput:
+def hyper_connection(inputs: HyperConnectionInput, backend: Backend) -> HyperConnectionOutput:
+    residual, output, weights, _, _, valid = inputs
     (tokens, copies, hidden), dtype = residual.shape, residual.dtype
     tile = tile_for(backend, "hyper_products", tokens, weights.fn.shape, dtype)
     programs = pl.cdiv(tokens, tile.tokens)
-    parts, each = choose_split_k(backend, tile, programs, pl.cdiv(copies * hidden, tile.inner))
-    projections = launch(
-        functools.partial(_projection_kernel, tile=tile, each=each),
-        *(residual.reshape(tokens, -1), weights.fn),
-        out=jax.ShapeDtypeStruct((tokens, parts, len(weights.fn) + 1), jnp.float32),
-        grid=(programs, parts),
-        tile=tile,
-        name="hyper_products",
-        backend=backend,
-    )
+    parts, per_part = choose_split_k(backend, tile, programs, pl.cdiv(copies * hidden, tile.inner))
+    kernel, grid = functools.partial(_projection_kernel, tile, per_part), (programs, parts)
+    operands = residual.reshape(tokens, -1), weights.fn
+    sums = jax.ShapeDtypeStruct((tokens, parts, len(weights.fn) + 1), jnp.float32)
+    projections = launch("hyper_products", kernel, operands, sums, grid, backend, tile=tile)
+
     tile = tile_for(backend, "seam", tokens, (copies, hidden), dtype)
+    kernel = functools.partial(_mix_kernel, min(tile.inner, pl.next_power_of_2(hidden)))
+    # The second kernel gets the projections in place of `fn`.
+    inputs = inputs._replace(weights=weights._replace(fn=projections), valid=valid.astype("int32"))
     results = [(residual.shape, dtype), ((tokens, copies), jnp.float32), (output.shape, dtype)]
-    return launch(
-        functools.partial(
-            _mix_kernel, settings=settings, size=min(tile.inner, pl.next_power_of_2(hidden))
-        ),
-        *(
-            residual,
-            output,
-            projections,
-            weights.base,
-            weights.scale,
-            norm,
-            valid.astype(jnp.int32),
-        ),
-        out=HyperConnectionOutput._make(jax.ShapeDtypeStruct(*result) for result in results),
-        grid=(tokens,),
-        tile=tile,
-        name="seam",
-        backend=backend,
-    )
+    out = HyperConnectionOutput._make(jax.ShapeDtypeStruct(*result) for result in results)
+    return launch("seam", kernel, [inputs], out, (tokens,), backend, tile=tile)
 
 
-def _projection_kernel(residual: Any, fn: Any, out: Any, *, tile: Tile, each: int) -> None:
-    """The last column is the stream's sum of squares."""
+def _projection_kernel(tile: Tile, per_part: int, residual: Any, fn: Any, out: Any) -> None:
+    """Split-K partial sums of `residual @ fn.T`, and in the last column its sum of squares."""
     (count, width), part = fn.shape, pl.program_id(1)
-    tokens, mixes = (
-        block_range(pl.program_id(0), tile.tokens, residual.shape[0]),
-        full_range(count, MIN_DOT_SIZE),
-    )
+    tokens = block_range(pl.program_id(0), tile.tokens, residual.shape[0])
+    mixes = full_range(count, MIN_DOT_SIZE)
 
     def accumulate(step: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
         columns, (projections, squares) = block_range(step, tile.inner, width), sums
@@ -83,29 +55,24 @@ def _projection_kernel(residual: Any, fn: Any, out: Any, *, tile: Tile, each: in
             projections += dot_rows(x, rest)
         # Three pieces in bfloat16 hold every bit of a float32, and get matrix instructions.
         for _ in range(0 if x.dtype == jnp.float32 else 3):
-            piece = lax.bitcast_convert_type(
-                lax.bitcast_convert_type(rest, jnp.int32) & -(2**16), jnp.float32
-            )
+            top_bits = lax.bitcast_convert_type(rest, jnp.int32) & -(2**16)
+            piece = lax.bitcast_convert_type(top_bits, jnp.float32)
             projections, rest = projections + dot_rows(x, piece.astype(x.dtype)), rest - piece
         wide = x.astype(jnp.float32)
         return projections, squares + (wide * wide).sum(1)
 
-    zeros = (
-        jnp.zeros((tile.tokens, len(mixes.ids)), jnp.float32),
-        jnp.zeros(tile.tokens, jnp.float32),
-    )
-    projections, squares = lax.fori_loop(
-        *steps_of(part, each, pl.cdiv(width, tile.inner)), accumulate, zeros
-    )
+    projections = jnp.zeros((tile.tokens, len(mixes.ids)), jnp.float32)
+    squares = jnp.zeros(tile.tokens, jnp.float32)
+    bounds = steps_of(part, per_part, pl.cdiv(width, tile.inner))
+    projections, squares = lax.fori_loop(*bounds, accumulate, (projections, squares))
     write(out, tokens, part, mixes, value=projections)
     write(out, tokens, part, count, value=squares)
 
 
-def _mixes(
-    projections: Any, base: Any, scale: Any, token: Array, residual: Any, settings: HyperSettings
-) -> tuple[Array, Array, Array]:
+def _mixes(inputs: HyperConnectionInput, token: Array) -> tuple[Array, Array, Array]:
     """As `reference.mixes`, but padded with zeros to a power of two."""
-    (_, copies, hidden), eps = residual.shape, settings.eps
+    (projections, base, scale), settings = inputs.weights, inputs.settings
+    (_, copies, hidden), eps = inputs.residual.shape, settings.eps
     parts, lanes = full_range(projections.shape[1]), pl.next_power_of_2(copies)
     squares = read(projections, token, parts, projections.shape[2] - 1).sum()
     inverse_rms = lax.rsqrt(squares / (copies * hidden) + settings.norm_eps)
@@ -117,9 +84,8 @@ def _mixes(
     pre, post = (lax.logistic(logits(kind, full_range(copies))) for kind in range(2))
     source, target = (lax.broadcasted_iota(jnp.int32, (lanes, lanes), axis) for axis in range(2))
     real = (source < copies) & (target < copies)
-    comb = logits(2, MaskedIndex((source * copies + target).reshape(-1), real.reshape(-1))).reshape(
-        lanes, lanes
-    )
+    entries = MaskedIndex((source * copies + target).reshape(-1), real.reshape(-1))
+    comb = logits(2, entries).reshape(lanes, lanes)
     comb = jnp.where(target < copies, comb, -jnp.inf)
     comb = jnp.exp(comb - comb.max(1)[:, None])
 
@@ -128,28 +94,14 @@ def _mixes(
 
     comb = normalize(jnp.where(real, comb / comb.sum(1)[:, None] + eps, 0), 0)
     rounds = settings.sinkhorn_iters - 1
-    return (
-        pre + eps,
-        2 * post,
-        lax.fori_loop(0, rounds, lambda _, c: normalize(normalize(c, 1), 0), comb),
-    )
+    pre, post = pre + eps, 2 * post
+    return pre, post, lax.fori_loop(0, rounds, lambda _, c: normalize(normalize(c, 1), 0), comb)
 
 
-def _mix_kernel(
-    residual: Any,
-    output: Any,
-    projections: Any,
-    base: Any,
-    scale: Any,
-    norm: Norm,
-    valid: Any,
-    out: Any,
-    *,
-    settings: HyperSettings,
-    size: int,
-) -> None:
+def _mix_kernel(size: int, operands: HyperConnectionInput, out: Any) -> None:
+    residual, output, _, _, norm, valid = operands
     token, (_, copies, hidden), dtype = pl.program_id(0), residual.shape, residual.dtype
-    mixes = _mixes(projections, base, scale, token, residual, settings)
+    mixes = _mixes(operands, token)
     write(out.pre, token, full_range(copies), value=mixes[0])
 
     def entry(vector: Array, index: int) -> Array:

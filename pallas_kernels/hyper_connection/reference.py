@@ -3,34 +3,27 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32
+from jaxtyping import Array, Bool
 
 from pallas_kernels.backend import Backend, einsum_f32
 from pallas_kernels.hyper_connection.types import (
+    HyperConnectionInput,
     HyperConnectionOutput,
     HyperSettings,
     HyperWeights,
     Mixes,
 )
 from pallas_kernels.norm_rope_store.types import Norm, inverse_rms
+from pallas_kernels.shapes import CopyWeights, Hidden, Residual
 
 
-def hyper_connection(
-    residual: Float[Array, "tokens copies hidden"],
-    output: Float32[Array, "tokens hidden"],
-    weights: HyperWeights,
-    settings: HyperSettings,
-    norm: Norm,
-    valid: Bool[Array, " tokens"],
-    backend: Backend,
-) -> HyperConnectionOutput:
-    residual, pre = mix_residual(residual, output, weights, settings)
-    return HyperConnectionOutput(residual, pre, sublayer_input(residual, pre, norm, valid))
+def hyper_connection(inputs: HyperConnectionInput, backend: Backend) -> HyperConnectionOutput:
+    residual, pre = mix_residual(inputs)
+    x = sublayer_input(residual, pre, inputs.norm, inputs.valid)
+    return HyperConnectionOutput(residual, pre, x)
 
 
-def mixes(
-    residual: Float[Array, "tokens copies hidden"], weights: HyperWeights, settings: HyperSettings
-) -> Mixes:
+def mixes(residual: Residual, weights: HyperWeights, settings: HyperSettings) -> Mixes:
     copies, eps = residual.shape[1], settings.eps
     flat = residual.reshape(len(residual), -1).astype(jnp.float32)
     raw = einsum_f32("tv,mv->tm", flat, weights.fn)
@@ -47,12 +40,8 @@ def mixes(
     return Mixes(jax.nn.sigmoid(pre) + eps, 2 * jax.nn.sigmoid(post), comb)
 
 
-def mix_residual(
-    residual: Float[Array, "tokens copies hidden"],
-    output: Float[Array, "tokens hidden"],
-    weights: HyperWeights,
-    settings: HyperSettings,
-) -> tuple[Float[Array, "tokens copies hidden"], Float32[Array, "tokens copies"]]:
+def mix_residual(inputs: HyperConnectionInput) -> tuple[Residual, CopyWeights]:
+    residual, output, weights, settings, _, _ = inputs
     pre, post, comb = mixes(residual, weights, settings)
     written = post[..., None] * output[:, None]
     for source in range(residual.shape[1]):
@@ -60,18 +49,13 @@ def mix_residual(
     return written.astype(residual.dtype), pre
 
 
-def collapse(
-    residual: Float[Array, "tokens copies hidden"], pre: Float32[Array, "tokens copies"]
-) -> Float[Array, "tokens hidden"]:
+def collapse(residual: Residual, pre: CopyWeights) -> Hidden:
     terms = (pre[:, i, None] * residual[:, i] for i in range(pre.shape[1]))
     return jnp.asarray(sum(terms), residual.dtype)
 
 
 def sublayer_input(
-    residual: Float[Array, "tokens copies hidden"],
-    pre: Float32[Array, "tokens copies"],
-    norm: Norm,
-    valid: Bool[Array, " tokens"],
-) -> Float[Array, "tokens hidden"]:
+    residual: Residual, pre: CopyWeights, norm: Norm, valid: Bool[Array, " tokens"]
+) -> Hidden:
     """Padding is zeros, which the CPU's kernels skip."""
     return jnp.where(valid[:, None], norm(collapse(residual, pre)), 0)

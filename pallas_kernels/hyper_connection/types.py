@@ -1,8 +1,13 @@
 """The operands and results of a hyper-connection."""
 
+import dataclasses
 from typing import NamedTuple
 
-from jaxtyping import Array, Float, Float32
+import jax
+from jaxtyping import Array, Bool, Float32
+
+from pallas_kernels.norm_rope_store.types import Norm
+from pallas_kernels.shapes import CopyWeights, Hidden, HiddenF32, Residual
 
 
 class HyperWeights(NamedTuple):
@@ -11,19 +16,30 @@ class HyperWeights(NamedTuple):
     scale: Float32[Array, " 3"]
 
 
-class HyperSettings(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class HyperSettings:
     norm_eps: float
     eps: float
     sinkhorn_iters: int
 
 
 class Mixes(NamedTuple):
-    pre: Float32[Array, "tokens copies"]  # For the next sublayer, not this one.
-    post: Float32[Array, "tokens copies"]
+    pre: CopyWeights  # For the next sublayer, not this one.
+    post: CopyWeights
     comb: Float32[Array, "tokens source target"]
 
 
+class HyperConnectionInput(NamedTuple):
+    residual: Residual
+    output: HiddenF32  # Of the sublayer that has just run.
+    weights: HyperWeights
+    settings: HyperSettings
+    norm: Norm  # The next sublayer's input norm.
+    valid: Bool[Array, " tokens"]
+
+
 class HyperConnectionOutput(NamedTuple):
-    residual: Float[Array, "tokens copies hidden"]
-    pre: Float32[Array, "tokens copies"]
-    input: Float[Array, "tokens hidden"]  # The next sublayer's.
+    residual: Residual
+    pre: CopyWeights
+    input: Hidden  # The next sublayer's.

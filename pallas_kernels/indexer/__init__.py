@@ -18,6 +18,7 @@ from pallas_kernels.indexer.types import (
     NEVER_VISIBLE,
     PagedKeys,
     Queries,
+    Scores,
     Selection,
     Selector,
     groups_at,
@@ -37,9 +38,7 @@ class _Best(NamedTuple):
     def empty(cls, rows: int, k: int) -> "_Best":
         return cls(jnp.full((rows, k), -jnp.inf, jnp.float32), jnp.zeros((rows, k), jnp.int32))
 
-    def merge(
-        self, scores: Float32[Array, "rows new"], first_id: Array, backend: Backend
-    ) -> "_Best":
+    def merge(self, scores: Scores, first_id: Array, backend: Backend) -> "_Best":
         k, both = self.ids.shape[1], jnp.concatenate([self.scores, scores], 1)
         scores, index = backend.implementation("indexer").top_k(both, k, backend)
         kept = jnp.take_along_axis(self.ids, index, 1, mode="clip")
@@ -76,9 +75,8 @@ def _select_tile(
             scores = jnp.where(scores == 0, 0.0, scores)  # top_k ranks +0 above -0.
             if blocks is not None:
                 first = step * (span // block_size)
-                blocks = blocks.merge(
-                    _block_scores(scores, first, queries, block_size), first, backend
-                )
+                by_block = _block_scores(scores, first, queries, block_size)
+                blocks = blocks.merge(by_block, first, backend)
             return groups.merge(scores, step * span, backend), blocks
 
         start = _Best.empty(rows, selector.groups)
@@ -90,14 +88,14 @@ def _select_tile(
         if not kernels.TOP_K_SORTS:
             scores, order = lax.top_k(groups.scores, selector.groups)
             groups = _Best(scores, jnp.take_along_axis(groups.ids, order, 1))
-        chosen = groups_at(groups.ids, queries.candidates, block_size)
+        group_ids = groups_at(groups.ids, queries.candidates, block_size)
         candidates = None
         if blocks is not None:
             unseen = NEVER_VISIBLE // block_size
             candidates = jnp.sort(jnp.where(blocks.scores > -jnp.inf, blocks.ids, unseen))
         elif selector.blocks:  # There is room for every block.
             candidates = jnp.tile(jnp.arange(selector.blocks, dtype=jnp.int32), (rows, 1))
-        return Selection(jnp.where(groups.scores > -jnp.inf, chosen, -1), candidates)
+        return Selection(jnp.where(groups.scores > -jnp.inf, group_ids, -1), candidates)
 
     first = FIRST_SPAN if backend.on_cpu or backend.is_reference("indexer") else FIRST_GPU_SPAN
     spans = [math.lcm(first, block_size)]
@@ -105,13 +103,10 @@ def _select_tile(
         spans.append(longer)
     reaches = [*spans[1:], most_columns]
     walks = [functools.partial(walk, *pair) for pair in zip(spans, reaches, strict=True)]
-    selection: Selection = lax.switch(sum(columns > span for span in spans[1:]), walks)
-    return selection
+    return lax.switch(sum(columns > span for span in spans[1:]), walks)
 
 
-def _block_scores(
-    scores: Float32[Array, "rows span"], first_block: Array, queries: Queries, block_size: int
-) -> Float32[Array, "rows blocks"]:
+def _block_scores(scores: Scores, first_block: Array, queries: Queries, block_size: int) -> Scores:
     """A block scores as its best group, except that the one with the newest group always wins."""
     best = scores.reshape(len(scores), -1, block_size).max(-1)
     newest = (queries.visible[:, None] - 1) // block_size

@@ -12,28 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32
 
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.top_k import top_k
-from pallas_kernels.indexer.types import PagedKeys, Queries
+from pallas_kernels.indexer.types import Column, PagedKeys, Queries, Scores
 from pallas_kernels.pallas_triton.configs import tile_for
-from pallas_kernels.pallas_triton.indexing import (
-    MaskedIndex,
-    block_range,
-    full_range,
-    gather_index,
-    read,
-    write,
-)
+from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import (
-    MIN_DOT_SIZE,
-    dequantize_tile,
-    dot_rows,
-    read_stored,
-)
+from pallas_kernels.pallas_triton.tile_ops import MIN_DOT_SIZE, dot_rows, read_rows
 from pallas_kernels.tuning import Tile
 
 __all__ = ["TOP_K_SORTS", "score", "top_k"]
@@ -42,34 +30,23 @@ TOP_K_SORTS = False  # Its winners come in the order of their columns.
 
 
 def score(
-    queries: Queries,
-    keys: PagedKeys,
-    start: Int32[Array, ""],
-    span: int,
-    block_size: int,
-    backend: Backend,
-) -> Float32[Array, "rows span"]:
+    queries: Queries, keys: PagedKeys, start: Column, span: int, block_size: int, backend: Backend
+) -> Scores:
     """Scores of the columns from `start` on; -inf where the row cannot see the group."""
     rows, heads, width = queries.heads.shape
     tile = tile_for(backend, "indexer", rows, (heads, width), queries.heads.dtype)
     scans, page_rows = queries.candidates is None, jax.tree.leaves(keys.pool)[0].shape[1]
     tile = tile._replace(tokens=math.gcd(rows, tile.tokens) if scans else 1)
-    kernel = _scan_kernel if scans else functools.partial(_candidates_kernel, block_size=block_size)
+    name = "indexer_scan" if scans else "indexer_candidates"
+    body = _scan_kernel if scans else functools.partial(_candidates_kernel, block_size)
+    kernel = functools.partial(body, tile, page_rows)
     flat = keys._replace(pool=jax.tree.map(lambda a: a.reshape(-1, a.shape[2]), keys.pool))
-    return launch(
-        functools.partial(kernel, tile=tile, page_rows=page_rows),
-        *(start[None], queries, flat),
-        out=jax.ShapeDtypeStruct((rows, span), jnp.float32),
-        grid=(pl.cdiv(span, tile.rows), rows // tile.tokens),
-        tile=tile,
-        name="indexer_scan" if scans else "indexer_candidates",
-        backend=backend,
-    )
+    out = jax.ShapeDtypeStruct((rows, span), jnp.float32)
+    grid = pl.cdiv(span, tile.rows), rows // tile.tokens
+    return launch(name, kernel, (start[None], queries, flat), out, grid, backend, tile=tile)
 
 
-def _scan_kernel(
-    start: Any, queries: Any, keys: Any, out: Any, *, tile: Tile, page_rows: int
-) -> None:
+def _scan_kernel(tile: Tile, page_rows: int, start: Any, queries: Any, keys: Any, out: Any) -> None:
     columns = block_range(pl.program_id(0), tile.rows, out.shape[1])
     rows = block_range(pl.program_id(1), tile.tokens, out.shape[0])
     group, last = read(start, 0) + columns.ids, (pl.program_id(1) + 1) * tile.tokens
@@ -101,15 +78,14 @@ def _scan_kernel(
 
 
 def _candidates_kernel(
-    start: Any, queries: Any, keys: Any, out: Any, *, tile: Tile, page_rows: int, block_size: int
+    block_size: int, tile: Tile, page_rows: int, start: Any, queries: Any, keys: Any, out: Any
 ) -> None:
     row, columns = pl.program_id(1), block_range(pl.program_id(0), tile.rows, out.shape[1])
     column = read(start, 0) + columns.ids
     entry = quotient(column, block_size)
     listed = entry < queries.candidates.shape[1]
-    group = (
-        read(queries.candidates, row, MaskedIndex(entry, listed)) - entry
-    ) * block_size + column
+    group = (read(queries.candidates, row, MaskedIndex(entry, listed)) - entry) * block_size
+    group += column
     seen = listed & (group < read(queries.visible, row))
     block = _read_keys(keys, page_rows, read(queries.slot, row), group, seen, queries.heads)
     write(out, row, columns, value=_score_row(block, queries, row, seen))
@@ -122,9 +98,7 @@ def _read_keys(
     entry = quotient(group, page_rows)
     ids = (read(keys.page_table, slot, MaskedIndex(entry, seen)) - entry) * page_rows + group
     size = pl.next_power_of_2(heads.shape[2])
-    return dequantize_tile(
-        read_stored(keys.pool, MXFP4, gather_index(ids, seen), size), MXFP4, heads.dtype
-    )
+    return read_rows(keys.pool, MXFP4, MaskedIndex.gather(ids, seen), size, heads.dtype)
 
 
 def _score_row(block: Array, queries: Any, row: Array, seen: Array) -> Float32[Array, " columns"]:

@@ -3,34 +3,26 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Int32
 
 from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 from pallas_kernels.formats import MXFP4
-from pallas_kernels.indexer.types import PagedKeys, Queries, groups_at
+from pallas_kernels.indexer.types import Column, PagedKeys, Queries, Scores, Winners, groups_at
 
 _KEYS_AT_A_TIME = 2**14  # When each row gathers and expands its own.
 _ROWS_TO_SHARE = 64  # From here on, a scan of one sequence expands its keys once for all rows.
 TOP_K_SORTS = True
 
 
-def top_k(
-    scores: Float32[Array, "rows n"], k: int, backend: Backend
-) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+def top_k(scores: Scores, k: int, backend: Backend) -> Winners:
     return lax.top_k(scores, k)
 
 
 def score(
-    queries: Queries,
-    keys: PagedKeys,
-    start: Int32[Array, ""],
-    span: int,
-    block_size: int,
-    backend: Backend | None = None,
-) -> Float32[Array, "rows span"]:
+    queries: Queries, keys: PagedKeys, start: Column, span: int, block_size: int, backend: Backend
+) -> Scores:
     """Scores of the columns from `start` on; -inf where the row cannot see the group."""
     page_rows = jax.tree.leaves(keys.pool)[0].shape[1]
-
     columns, rows = start + jnp.arange(span), len(queries.slot)
 
     def load(slot: Array, group: Int32[Array, " span"]) -> Array:

@@ -11,17 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.indexer.types import Scores, Winners
 from pallas_kernels.pallas_triton.configs import tile_for
-from pallas_kernels.pallas_triton.indexing import block_range, gather_index, read, write
+from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 
 
-def top_k(
-    scores: Float32[Array, "rows n"], k: int, backend: Backend
-) -> tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]:
+def top_k(scores: Scores, k: int, backend: Backend) -> Winners:
     """What `lax.top_k` picks, but in the order of their columns."""
     rows, columns = len(scores), None
     while columns is None or scores.shape[1] > k:
@@ -29,19 +28,13 @@ def top_k(
         tile = tile_for(backend, "top_k", rows, (count, k), jnp.float32)
         size = min(max(tile.inner, pl.next_power_of_2(2 * k)), pl.next_power_of_2(count))
         chunks = pl.cdiv(count, size)
-        scores, columns = launch(
-            functools.partial(_kernel, size=size, k=k),
-            *(scores, columns),
-            out=[jax.ShapeDtypeStruct((rows, chunks * k), t) for t in (jnp.float32, jnp.int32)],
-            grid=(chunks, rows),
-            tile=tile,
-            name="top_k",
-            backend=backend,
-        )
+        kernel, operands = functools.partial(_kernel, size, k), (scores, columns)
+        out = [jax.ShapeDtypeStruct((rows, chunks * k), t) for t in (jnp.float32, jnp.int32)]
+        scores, columns = launch("top_k", kernel, operands, out, (chunks, rows), backend, tile=tile)
     return scores, columns
 
 
-def _kernel(scores: Any, columns: Any, outs: Any, *, size: int, k: int) -> None:
+def _kernel(size: int, k: int, scores: Any, columns: Any, outs: Any) -> None:
     chunk, row = pl.program_id(0), pl.program_id(1)
     lanes = block_range(chunk, size, scores.shape[1])
     values = read(scores, row, lanes, other=-jnp.inf)
@@ -55,6 +48,6 @@ def _kernel(scores: Any, columns: Any, outs: Any, *, size: int, k: int) -> None:
     cut = lax.fori_loop(0, 32, refine, jnp.int32(-(2**31)))
     above, tied = keys > cut, keys == cut
     kept = above | (tied & (jnp.cumsum(tied.astype(jnp.int32)) <= k - above.sum()))
-    places = gather_index(chunk * k + jnp.cumsum(kept.astype(jnp.int32)) - 1, kept)
+    places = MaskedIndex.gather(chunk * k + jnp.cumsum(kept.astype(jnp.int32)) - 1, kept)
     write(outs[0], row, places, value=values)
     write(outs[1], row, places, value=lanes.ids if columns is None else read(columns, row, lanes))

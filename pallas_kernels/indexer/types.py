@@ -9,6 +9,10 @@ from pallas_kernels.formats import MaybeQuantized
 
 NEVER_VISIBLE = 2**30  # A group id past the end of any sequence.
 
+type Column = Int32[Array, ""]
+type Scores = Float32[Array, "rows columns"]
+type Winners = tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]  # Scores and their columns.
+
 
 class Queries(NamedTuple):
     """One row for each token. The rows of a sequence are adjacent."""

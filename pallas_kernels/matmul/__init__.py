@@ -4,16 +4,14 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized
+from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
 
 
-def matmul(
-    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized, backend: Backend
-) -> Float32[Array, "tokens out"]:
+def matmul(x: Grouped, weight: MaybeQuantized, backend: Backend) -> Projected:
     """x times an [out, inner] weight, whose rows fall into equal runs, one for each group of x."""
     return matmuls(SplitKPartials.of(x), [weight], backend, jnp.float32)[0].value()
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale, with_derivative_of
 from pallas_kernels.formats import BLOCK, MaybeQuantized
 from pallas_kernels.matmul import reference, xla
+from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
 
 
@@ -23,16 +24,14 @@ def matmuls(
     return reference.one_by_one(one_matmul, x, weights, dtype)
 
 
-def takes(x: Float[Array, "tokens groups inner"], data: Array) -> bool:
+def takes(x: Grouped, data: Array) -> bool:
     """It works in whole blocks. Of the release, only the patch embedding has others."""
     _, groups, inner = x.shape
     whole = inner % BLOCK == 0 and (groups == 1 or len(data) % (groups * BLOCK) == 0)
     return whole and data.dtype not in (jnp.float16, jnp.float64)
 
 
-def matmul(
-    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized, backend: Backend
-) -> Float32[Array, "tokens out"]:
+def matmul(x: Grouped, weight: MaybeQuantized, backend: Backend) -> Projected:
     def fast(x: Array, weight: MaybeQuantized) -> Array:
         data, scale = data_and_scale(weight)
         return call("dense", backend, (len(x), len(data)), x.astype(jnp.float32), data, scale)

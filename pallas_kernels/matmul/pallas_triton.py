@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import xla
-from pallas_kernels.pallas_triton.configs import choose_split_k, gpu_of, tile_for
-from pallas_kernels.pallas_triton.indexing import block_range, write
+from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
+from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import matmul_loop, read_partials, steps_of
 from pallas_kernels.split_k import SplitKPartials
@@ -31,52 +31,27 @@ def matmuls(
     packed = [weight for weight in weights if isinstance(weight, QuantizedArray)]
     if len(packed) < len(weights):  # XLA's own is as good for a weight that needs no unpacking.
         return xla.matmuls(x, weights, backend, dtype)
-    return _fp8_products(x.reshape(x.shape[0], -1), packed, backend, dtype)
-
-
-def _fp8_products(
-    x: SplitKPartials, weights: Sequence[QuantizedArray], backend: Backend, dtype: DTypeLike
-) -> list[SplitKPartials]:
-    (tokens, width), inner = x.shape, weights[0].data.shape[1]
-    groups, heights = width // inner, [len(weight.data) for weight in weights]
-    x = x.if_small()
-    tile = tile_for(
-        backend,
-        "fp8" if len(x.parts) == 1 else "fp8_of_parts",
-        tokens,
-        (sum(heights), inner),
-        x.dtype,
-    )
+    x = x.reshape(x.shape[0], -1).if_small()
+    (tokens, width), inner = x.shape, packed[0].data.shape[1]
+    groups, heights = width // inner, [len(weight.data) for weight in packed]
+    config_name = "fp8" if len(x.parts) == 1 else "fp8_of_parts"
+    tile = tile_for(backend, config_name, tokens, (sum(heights), inner), x.dtype)
     tile = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
     strips = [groups * pl.cdiv(height // groups, tile.rows) for height in heights]
-    grid = pl.cdiv(tokens, tile.tokens), sum(strips)
-    parts, each = choose_split_k(backend, tile, grid[0] * grid[1], pl.cdiv(inner, tile.inner))
+    token_tiles, steps = pl.cdiv(tokens, tile.tokens), pl.cdiv(inner, tile.inner)
+    parts, per_part = choose_split_k(backend, tile, token_tiles * sum(strips), steps)
+    grid = token_tiles, sum(strips), parts  # Neighbours share weights, so they hit the GPU's cache.
     # As the left operand of NVIDIA's wide instructions, bytes would be loaded only 8 at a time.
-    tokens_left = tile.tokens >= 64 and not gpu_of(backend).startswith("mi")
-    results = launch(
-        functools.partial(_kernel, tile=tile, strips=strips, each=each, tokens_left=tokens_left),
-        *(x, tuple(weights)),
-        out=[
-            jax.ShapeDtypeStruct((parts, tokens, height), dtype if parts == 1 else jnp.float32)
-            for height in heights
-        ],
-        grid=(*grid, parts),  # Neighbours share their weights, and so find them in the cache.
-        tile=tile,
-        name="fp8_product",
-        backend=backend,
-    )
+    tokens_left = tile.tokens >= 64 and not backend.on_amd
+    kernel = functools.partial(_kernel, tile, strips, per_part, tokens_left)
+    out_type = dtype if parts == 1 else jnp.float32
+    out = [jax.ShapeDtypeStruct((parts, tokens, height), out_type) for height in heights]
+    results = launch("fp8_product", kernel, (x, packed), out, grid, backend, tile=tile)
     return [SplitKPartials(result, dtype) for result in results]
 
 
 def _kernel(
-    x: SplitKPartials,
-    weights: Any,
-    outs: Any,
-    *,
-    tile: Tile,
-    strips: list[int],
-    each: int,
-    tokens_left: bool,
+    tile: Tile, strips: list[int], per_part: int, tokens_left: bool, x: Any, weights: Any, outs: Any
 ) -> None:
     tokens = block_range(pl.program_id(0), tile.tokens, x.shape[0])
     program, part = pl.program_id(1), pl.program_id(2)
@@ -87,18 +62,15 @@ def _kernel(
         in_group = pl.cdiv(group_rows, tile.rows)
         group = quotient(strip, in_group) if group_rows < height else 0
         rows = block_range(strip - group * in_group, tile.rows, group_rows).plus(group * group_rows)
-        (total,) = matmul_loop(
-            [weight],
-            rows,
-            lambda columns: read_partials(x, tokens, columns.plus(group * inner)),
-            steps_of(part, each, pl.cdiv(inner, tile.inner)),
-            tile.tokens,
-            tile.inner,
-            tokens_left,
-        )
+        bounds = steps_of(part, per_part, pl.cdiv(inner, tile.inner))
+
+        def read_x(columns: MaskedIndex) -> jax.Array:
+            return read_partials(x, tokens, columns.plus(group * inner))
+
+        (total,) = matmul_loop([weight], rows, read_x, bounds, tile, tokens_left)
         write(out, part, tokens, rows, value=total)
 
-    borders = itertools.pairwise(itertools.accumulate(strips, initial=0))
-    for weight, out, (first, end) in zip(weights, outs, borders, strict=True):
+    ranges = itertools.pairwise(itertools.accumulate(strips, initial=0))
+    for weight, out, (first, end) in zip(weights, outs, ranges, strict=True):
         own = len(weights) == 1 or (program >= first) & (program < end)
         pl.when(own)(functools.partial(run, weight, out, program - first))

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array
 
 from pallas_kernels.backend import Backend, einsum_f32
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, dequantize_tiles
+from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
 
 
@@ -28,13 +29,9 @@ def one_by_one(
     return [SplitKPartials(one_matmul(grouped, weight)[None], dtype) for weight in weights]
 
 
-def matmul(
-    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized
-) -> Float32[Array, "tokens out"]:
+def matmul(x: Grouped, weight: MaybeQuantized) -> Projected:
     tokens, groups, inner = x.shape
-    matrix = (
-        dequantize_tiles(weight, x.dtype)
-        if isinstance(weight, QuantizedArray)
-        else weight.astype(x.dtype)
-    )
-    return einsum_f32("tgi,goi->tgo", x, matrix.reshape(groups, -1, inner)).reshape(tokens, -1)
+    if isinstance(weight, QuantizedArray):
+        weight = dequantize_tiles(weight, x.dtype)
+    by_group = weight.astype(x.dtype).reshape(groups, -1, inner)
+    return einsum_f32("tgi,goi->tgo", x, by_group).reshape(tokens, -1)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import reference, xla_cpu, xla_gpu
+from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
 
 _SMALL_WEIGHT = 2**19  # Elements. Expanded whole, such a weight still fits a CPU's cache.
@@ -21,18 +21,13 @@ def matmuls(
     return reference.one_by_one(lambda x, weight: matmul(x, weight, backend), x, weights, dtype)
 
 
-def matmul(
-    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized, backend: Backend
-) -> Float32[Array, "tokens out"]:
+def matmul(x: Grouped, weight: MaybeQuantized, backend: Backend) -> Projected:
     data = weight.data if isinstance(weight, QuantizedArray) else weight
     if backend.on_cpu and data.dtype != jnp.float32 and data.size > _SMALL_WEIGHT:
         return xla_cpu.matmul(x, weight)
     fuses = not backend.on_cpu and x.dtype == jnp.bfloat16 and x.shape[-1] % BLOCK == 0
-    # XLA cannot compile its fused product in a program for several devices.
-    if (
-        fuses
-        and isinstance(weight, QuantizedArray)
-        and not jax.sharding.get_abstract_mesh().manual_axes
-    ):
+    # XLA cannot compile its fused matmul in a program for several devices.
+    sharded = jax.sharding.get_abstract_mesh().manual_axes
+    if fuses and not sharded and isinstance(weight, QuantizedArray):
         return xla_gpu.matmul(x, weight)
     return reference.matmul(x, weight)

@@ -9,26 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.lax import optimization_barrier as barrier
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float32
 
+from pallas_kernels import formats
 from pallas_kernels.backend import largest_divisor
-from pallas_kernels.formats import (
-    BLOCK,
-    E4M3_SHORTFALL,
-    MaybeQuantized,
-    QuantizedArray,
-    decode_e8m0,
-    e4m3_reduced,
-)
+from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray, e4m3_unscaled
 from pallas_kernels.matmul import reference
+from pallas_kernels.shapes import Grouped, Projected
 
 BLOCK_ELEMENTS = 2**21  # Of a weight, expanded at a time.
 _FOLDS = 20  # At most this many stretches of a row are added up before the sum along it.
 
 
-def matmul(
-    x: Float[Array, "tokens groups inner"], weight: MaybeQuantized
-) -> Float32[Array, "tokens out"]:
+def matmul(x: Grouped, weight: MaybeQuantized) -> Projected:
     tokens, groups, inner = x.shape
     out = (weight.data if isinstance(weight, QuantizedArray) else weight).shape[0]
     if out // groups % BLOCK or inner % BLOCK:
@@ -41,20 +34,20 @@ def matmul(
     blocks = jax.tree.map(lambda a: a.reshape(out // rows, -1, a.shape[-1]), weight)
     by_group = x.swapaxes(0, 1)
 
-    def block_product(group_and_block: tuple[Array, MaybeQuantized]) -> Array:
+    def block_matmul(group_and_block: tuple[Array, MaybeQuantized]) -> Array:
         group, block = group_and_block
         if isinstance(block, QuantizedArray):
-            matrix = e4m3_reduced(block.data).reshape(-1, BLOCK, inner) * barrier(_scales(block))
+            matrix = e4m3_unscaled(block.data).reshape(-1, BLOCK, inner) * barrier(_scales(block))
         else:
             matrix = block.astype(jnp.float32)
         return barrier(matrix.reshape(rows, inner)) @ by_group[group].T
 
     group_of_block = jnp.arange(out // rows) // (out // groups // rows)
-    return lax.map(block_product, (group_of_block, blocks)).reshape(out, tokens).T
+    return lax.map(block_matmul, (group_of_block, blocks)).reshape(out, tokens).T
 
 
 def _scales(weight: QuantizedArray) -> Float32[Array, "tile_rows 1 inner"]:
-    return (decode_e8m0(weight.scale) * E4M3_SHORTFALL).repeat(BLOCK, 1)[:, None]
+    return (formats.decode_e8m0(weight.scale) * formats.E4M3_RESCALE).repeat(BLOCK, 1)[:, None]
 
 
 def _one_token(
@@ -63,7 +56,7 @@ def _one_token(
     groups, inner = x.shape
     factors = x.repeat(out // groups // BLOCK, 0)[:, None]  # One row for each row of tiles.
     if isinstance(weight, QuantizedArray):
-        data, widen, factors = weight.data, e4m3_reduced, factors * _scales(weight)
+        data, widen, factors = weight.data, e4m3_unscaled, factors * _scales(weight)
     else:
         data, widen = weight, _widen_bfloat16
     data, factors = data.reshape(-1, BLOCK, inner), barrier(factors)

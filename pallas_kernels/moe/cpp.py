@@ -6,29 +6,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, with_derivative_of
 from pallas_kernels.moe import reference
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
+from pallas_kernels.shapes import Hidden, HiddenF32, TopK
 
 
-def packed_experts(
-    x: Float[Array, "tokens hidden"],
-    topk_ids: Int32[Array, "tokens top_k"],
-    topk_weights: Float32[Array, "tokens top_k"],
-    weights: ExpertWeights | MappedExperts,
-    limit: float,
-    backend: Backend,
-) -> Float32[Array, "tokens hidden"]:
+def mxfp4_experts(
+    x: Hidden, topk: TopK, weights: ExpertWeights | MappedExperts, limit: float, backend: Backend
+) -> HiddenF32:
     def run(name: str, x: Array, *operands: Array, **attributes: Any) -> Array:
         x = x.astype(jnp.float32)
         return call(name, backend, x.shape, x, *operands, limit=np.float32(limit), **attributes)
 
     if isinstance(weights, MappedExperts):
-        operands = x, topk_ids, topk_weights, weights.files, weights.places
+        operands = x, *topk, weights.files, weights.places
         return run("mapped_experts", *operands, width=weights.width, read_ahead=weights.read_ahead)
-    plain = functools.partial(reference.packed_experts, limit=limit)
+    plain = functools.partial(reference.mxfp4_experts, limit=limit, backend=backend)
     matmul = with_derivative_of(plain, lambda *inputs: run("experts", *jax.tree.leaves(inputs)))
-    return matmul(x, topk_ids, topk_weights, weights)
+    return matmul(x, topk, weights)

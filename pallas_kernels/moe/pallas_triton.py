@@ -11,23 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import BLOCK, QuantizedArray
 from pallas_kernels.moe.sort import Tiles, combine, sort_into_tiles
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
-from pallas_kernels.pallas_triton.indexing import (
-    MaskedIndex,
-    block_range,
-    full_range,
-    gather_index,
-    read,
-    write,
-)
+from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import matmul_loop, read_partials, steps_of
+from pallas_kernels.shapes import Hidden, HiddenF32, TopK
 from pallas_kernels.split_k import SplitKPartials, clamped_swiglu
 from pallas_kernels.tuning import Tile
 
@@ -44,19 +38,12 @@ class _Work(NamedTuple):
     pairs: MaskedIndex  # Their rows in the results.
 
 
-def packed_experts(
-    x: Float[Array, "tokens hidden"],
-    topk_ids: Int32[Array, "tokens top_k"],
-    topk_weights: Float32[Array, "tokens top_k"],
-    weights: ExpertWeights,
-    limit: float,
-    backend: Backend,
-) -> Float32[Array, "tokens hidden"]:
-    (experts, width, _), (tokens, hidden), top_k = (
-        weights.gate.data.shape,
-        x.shape,
-        topk_ids.shape[1],
-    )
+def mxfp4_experts(
+    x: Hidden, topk: TopK, weights: ExpertWeights, limit: float, backend: Backend
+) -> HiddenF32:
+    topk_ids, topk_weights = topk
+    experts, width, _ = weights.gate.data.shape
+    (tokens, hidden), top_k = x.shape, topk_ids.shape[1]
     shape = experts, width, hidden, topk_ids.size
     tile = tile_for(backend, "experts", pl.cdiv(topk_ids.size, experts), shape, x.dtype)
     tiles = sort_into_tiles(topk_ids, experts, tile.tokens) if topk_ids.size > FEW_PAIRS else None
@@ -72,19 +59,13 @@ def packed_experts(
             fitted = fitted._replace(rows=2 * tile.rows, warps=2 * tile.warps)
         strips, steps = pl.cdiv(out, fitted.rows), pl.cdiv(inner, fitted.inner)
         busy = strips * min(programs, experts)
-        parts, each = (
-            choose_split_k(backend, tile, busy, steps) if gated and not tiles else (1, steps)
-        )
-        whole, partial = (jax.ShapeDtypeStruct((parts, rows, out), t) for t in (x.dtype, "float32"))
-        return launch(
-            functools.partial(_kernel, tile=fitted, each=each, limit=limit, top_k=top_k),
-            *(plan, inputs, jax.tree.map(lambda a: a.reshape(experts * out, -1), stacks)),
-            out=[whole] if parts == 1 else [partial] * 2,
-            grid=(strips, programs, parts),
-            tile=fitted,
-            name=name,
-            backend=backend,
-        )
+        splits = gated and not tiles
+        parts, per_part = choose_split_k(backend, tile, busy, steps) if splits else (1, steps)
+        final, partial = (jax.ShapeDtypeStruct((parts, rows, out), t) for t in (x.dtype, "float32"))
+        kernel = functools.partial(_kernel, fitted, per_part, limit, top_k)
+        operands = plan, inputs, jax.tree.map(lambda a: a.reshape(experts * out, -1), stacks)
+        outs = [final] if parts == 1 else [partial] * 2
+        return launch(name, kernel, operands, outs, (strips, programs, parts), backend, tile=fitted)
 
     gate, *up = run("experts_swiglu", SplitKPartials.of(x), weights.gate, weights.up)
     inner = SplitKPartials(gate, x.dtype, up[0] if up else None, limit)
@@ -110,24 +91,12 @@ def _found_work(topk_ids: Any, index: Array, size: int, top_k: int) -> _Work:
     place = jnp.where(same, jnp.cumsum(same.astype(jnp.int32)) - 1 - before, -1)
     found = jnp.where(place[None] == jnp.arange(size)[:, None], pairs.ids[None], -1).max(1)
     exists = (expert >= 0) & (before & (size - 1) == 0)
-    return _Work(
-        exists,
-        expert,
-        gather_index(quotient(found, top_k), found >= 0),
-        gather_index(found, found >= 0),
-    )
+    tokens = MaskedIndex.gather(quotient(found, top_k), found >= 0)
+    return _Work(exists, expert, tokens, MaskedIndex.gather(found, found >= 0))
 
 
 def _kernel(
-    plan: Any,
-    x: SplitKPartials,
-    stacks: Any,
-    outs: Any,
-    *,
-    tile: Tile,
-    each: int,
-    limit: float,
-    top_k: int,
+    tile: Tile, per_part: int, limit: float, top_k: int, plan: Any, x: Any, stacks: Any, outs: Any
 ) -> None:
     """Two stacks take tokens and give their SwiGLU, or its parts. One takes that."""
     strip, index, part = map(pl.program_id, range(3))
@@ -140,14 +109,10 @@ def _kernel(
     def _() -> None:
         height, sources = outs[0].shape[2], work.tokens if len(stacks) == 2 else work.pairs
         rows = block_range(strip, tile.rows, height)
-        sums = matmul_loop(
-            stacks,
-            rows.plus(work.expert * height),
-            functools.partial(read_partials, x, sources),
-            steps_of(part, each, pl.cdiv(x.shape[1], tile.inner)),
-            tile.tokens,
-            tile.inner,
-        )
+        stack_rows = rows.plus(work.expert * height)
+        bounds = steps_of(part, per_part, pl.cdiv(x.shape[1], tile.inner))
+        read_x = functools.partial(read_partials, x, sources)
+        sums = matmul_loop(stacks, stack_rows, read_x, bounds, tile)
         if len(outs) < len(sums):
             sums = [clamped_swiglu(sums[0], sums[1], limit)]
         for out, total in zip(outs, sums, strict=True):

@@ -3,51 +3,36 @@
 import jax.numpy as jnp
 from jax import lax
 from jax.lax import optimization_barrier as barrier
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32
 
+from pallas_kernels import formats
 from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
-from pallas_kernels.formats import (
-    BLOCK,
-    CODES_PER_WORD,
-    E2M1_RESCALE,
-    QuantizedArray,
-    decode_e8m0,
-    e2m1_unscaled,
-)
+from pallas_kernels.formats import BLOCK, CODES_PER_WORD, QuantizedArray, decode_e8m0, e2m1_unscaled
 from pallas_kernels.matmul.xla_cpu import BLOCK_ELEMENTS
 from pallas_kernels.moe.sort import combine, sort_into_tiles
 from pallas_kernels.moe.types import ExpertWeights
+from pallas_kernels.shapes import Hidden, HiddenF32, Projected, TopK
 from pallas_kernels.split_k import clamped_swiglu
 
 _WORDS_PER_SCALE = BLOCK // CODES_PER_WORD
 _FEW_TOKENS = 8  # Expanding an expert takes about as long as this many one-token products.
 
 
-def float_experts(
-    x: Float[Array, "tokens hidden"],
-    topk_ids: Int32[Array, "tokens top_k"],
-    topk_weights: Float32[Array, "tokens top_k"],
-    weights: ExpertWeights,
-    limit: float,
-) -> Float32[Array, "tokens hidden"]:
+def float_experts(x: Hidden, topk: TopK, weights: ExpertWeights, limit: float) -> HiddenF32:
     """Every expert on every token: wasteful, but plain and differentiable."""
+    topk_ids, topk_weights = topk
     gate, up, down = (stack.astype(x.dtype) for stack in weights)
     shares = (topk_weights[..., None] * (topk_ids[..., None] == jnp.arange(len(gate)))).sum(1)
-    inner = clamped_swiglu(
-        einsum_f32("th,eih->tei", x, gate), einsum_f32("th,eih->tei", x, up), limit
-    )
+    gate, up = (einsum_f32("th,eih->tei", x, stack) for stack in (gate, up))
+    inner = clamped_swiglu(gate, up, limit)
     return einsum_f32("tei,ehi->th", (inner * shares[..., None]).astype(x.dtype), down)
 
 
-def packed_experts(
-    x: Float[Array, "tokens hidden"],
-    topk_ids: Int32[Array, "tokens top_k"],
-    topk_weights: Float32[Array, "tokens top_k"],
-    weights: ExpertWeights,
-    limit: float,
-    backend: Backend | None = None,
-) -> Float32[Array, "tokens hidden"]:
+def mxfp4_experts(
+    x: Hidden, topk: TopK, weights: ExpertWeights, limit: float, backend: Backend
+) -> HiddenF32:
     """One tile of tokens at a time, reading only the experts that were chosen."""
+    topk_ids, topk_weights = topk
     experts = len(weights.gate.data)
     per_expert = topk_ids.size // experts
     tile_rows = 1 if per_expert < _FEW_TOKENS else min(1 << per_expert.bit_length(), 128)
@@ -68,12 +53,10 @@ def packed_experts(
 def _by_code(x: Float[Array, "tokens inner"]) -> Float32[Array, "tokens 8 words"]:
     """x with the partners of each word's first code together, then those of its second, ..."""
     x = x.astype(jnp.float32).reshape(len(x), -1, CODES_PER_WORD).swapaxes(1, 2)
-    return barrier(x * E2M1_RESCALE)
+    return barrier(x * formats.E2M1_RESCALE)
 
 
-def _one_token(
-    x: Float[Array, "1 inner"], stack: QuantizedArray, expert: Array
-) -> Float32[Array, "1 out"]:
+def _one_token(x: Float[Array, "1 inner"], stack: QuantizedArray, expert: Array) -> Projected:
     words, factors = stack.data[expert], _by_code(x)[0]
     by_word = barrier(sum(e2m1_unscaled(words, i) * factors[i] for i in range(CODES_PER_WORD)))
     by_word = by_word.reshape(len(words), -1, _WORDS_PER_SCALE)
@@ -84,19 +67,17 @@ def _one_token(
 
 def _many_tokens(
     x: Float[Array, "tokens inner"], stack: QuantizedArray, expert: Array
-) -> Float32[Array, "tokens out"]:
+) -> Projected:
     (tokens, inner), out = x.shape, stack.data.shape[1]
     rows = largest_divisor(out, BLOCK_ELEMENTS // inner)
     factors = _by_code(x).reshape(tokens, inner)
     code = jnp.arange(CODES_PER_WORD, dtype=jnp.uint32)[:, None]
 
-    def block_product(start: Array) -> Array:
+    def block_matmul(start: Array) -> Array:
         corner = [jnp.int32(index) for index in (expert, start, 0)]
         words, scale = (lax.dynamic_slice(a, corner, (1, rows, a.shape[2]))[0] for a in stack)
         scale = barrier(decode_e8m0(scale).repeat(_WORDS_PER_SCALE, 1))
-        matrix = barrier(
-            (e2m1_unscaled(words[:, None], code) * scale[:, None]).reshape(rows, inner)
-        )
-        return einsum_f32("oi,ti->ot", matrix, factors)
+        matrix = (e2m1_unscaled(words[:, None], code) * scale[:, None]).reshape(rows, inner)
+        return einsum_f32("oi,ti->ot", barrier(matrix), factors)
 
-    return lax.map(block_product, jnp.arange(0, out, rows)).reshape(out, tokens).T
+    return lax.map(block_matmul, jnp.arange(0, out, rows)).reshape(out, tokens).T

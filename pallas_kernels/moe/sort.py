@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import quotient
+from pallas_kernels.shapes import HiddenF32, TopKIds, TopKWeights
 
 
 class Tiles(NamedTuple):
@@ -14,10 +15,10 @@ class Tiles(NamedTuple):
     used: Int32[Array, ""]  # How many tiles are in use; they come first.
     expert: Int32[Array, " tiles"]
     token: Int32[Array, " rows"]  # The token in each row of each tile; 0 in padding.
-    row: Int32[Array, "tokens top_k"]  # Where each pair went; -1 if it is skipped.
+    row: TopKIds  # Where each pair went; -1 if it is skipped.
 
 
-def sort_into_tiles(topk_ids: Int32[Array, "tokens top_k"], experts: int, tile_rows: int) -> Tiles:
+def sort_into_tiles(topk_ids: TopKIds, experts: int, tile_rows: int) -> Tiles:
     pairs = topk_ids.size
     tiles = min(pairs, pairs // tile_rows + experts)
     wanted = topk_ids.reshape(-1) >= 0
@@ -37,8 +38,8 @@ def sort_into_tiles(topk_ids: Int32[Array, "tokens top_k"], experts: int, tile_r
 
 
 def combine(
-    rows: Float[Array, "rows hidden"], tiles: Tiles, topk_weights: Float32[Array, "tokens top_k"]
-) -> Float32[Array, "tokens hidden"]:
+    rows: Float[Array, "rows hidden"], tiles: Tiles, topk_weights: TopKWeights
+) -> HiddenF32:
     """Each token's weighted sum. Rows that no pair owns may hold anything."""
     outputs = jnp.where(tiles.row[..., None] >= 0, rows[tiles.row], 0)
     return (outputs.astype(jnp.float32) * topk_weights[..., None]).sum(1)

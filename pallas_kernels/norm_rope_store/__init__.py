@@ -1,10 +1,10 @@
 """What follows a product, row by row: norm, RoPE, quantising, and the write to the cache."""
 
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, RowFormat
-from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, Stored
 
 
 def finish_rows(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
@@ -12,11 +12,7 @@ def finish_rows(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens w
 
 
 def store_rows(
-    rows: NormRopeInput,
-    row_format: RowFormat,
-    table: MaybeQuantized,
-    ids: Int32[Array, " tokens"] | None,
-    backend: Backend,
-) -> tuple[MaybeQuantized, MaybeQuantized]:
+    rows: NormRopeInput, row_format: RowFormat, table: MaybeQuantized, ids: RowIds, backend: Backend
+) -> Stored:
     """The rows as the table holds them, packed or float32; and the table with them at `ids`."""
     return backend.implementation("norm_rope_store").store(rows, row_format, table, ids, backend)

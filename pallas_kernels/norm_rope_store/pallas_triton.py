@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
-from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, Stored
 from pallas_kernels.pallas_triton.configs import tile_for
 from pallas_kernels.pallas_triton.indexing import block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
@@ -23,15 +23,10 @@ def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"
 
 
 def store(
-    rows: NormRopeInput,
-    row_format: RowFormat,
-    table: MaybeQuantized,
-    ids: Int32[Array, " tokens"] | None,
-    backend: Backend,
-) -> tuple[MaybeQuantized, MaybeQuantized]:
-    like = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct((rows.raw.shape[0], a.shape[2]), a.dtype), table
-    )
+    rows: NormRopeInput, row_format: RowFormat, table: MaybeQuantized, ids: RowIds, backend: Backend
+) -> Stored:
+    tokens = rows.raw.shape[0]
+    like = jax.tree.map(lambda a: jax.ShapeDtypeStruct((tokens, a.shape[2]), a.dtype), table)
     if ids is None:
         return _launch(rows, like, backend, row_format)[1], table
     table, own = _launch(rows, like, backend, row_format, table, ids)
@@ -44,22 +39,17 @@ def _launch(
     backend: Backend,
     row_format: RowFormat | None = None,
     table: Any = None,
-    ids: Array | None = None,
+    ids: RowIds = None,
 ) -> Any:
     tokens, width = rows.raw.shape
-    return launch(
-        functools.partial(_kernel, row_format=row_format),
-        *(table, ids, rows),
-        out=(jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), table), like),
-        in_place=len(jax.tree.leaves(table)),
-        grid=(tokens,),
-        tile=tile_for(backend, "rows", tokens, (width,), rows.raw.dtype),
-        name="rows",
-        backend=backend,
-    )
+    tile = tile_for(backend, "rows", tokens, (width,), rows.raw.dtype)
+    kernel, operands = functools.partial(_kernel, row_format), (table, ids, rows)
+    out = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), table), like
+    in_place = len(jax.tree.leaves(table))
+    return launch("rows", kernel, operands, out, (tokens,), backend, tile=tile, in_place=in_place)
 
 
-def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowFormat | None) -> None:
+def _kernel(row_format: RowFormat | None, _table: Any, ids: Any, rows: Any, outs: Any) -> None:
     index, (tokens, width), (table, own) = pl.program_id(0), rows.raw.shape, outs
     token, columns = block_range(index, 1, tokens), full_range(width)
 
@@ -72,9 +62,8 @@ def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowForma
         x = rounded(x * read(rows.norm.weight, columns).astype(jnp.float32)[None])
     if rows.rope:
         x = rounded(apply_rope(x, rows.rope, index, width))
-    stored = jax.tree.leaves(
-        row_format.quantize(x) if row_format and isinstance(own, QuantizedArray) else x
-    )
+    quantized = row_format.quantize(x) if row_format and isinstance(own, QuantizedArray) else x
+    stored = jax.tree.leaves(quantized)
     for out, value in zip(jax.tree.leaves(own), stored, strict=True):
         write(out, token, full_range(out.shape[1]), value=value)
     if table is None:
@@ -84,10 +73,5 @@ def _kernel(_table: Any, ids: Any, rows: Any, outs: Any, *, row_format: RowForma
     def _() -> None:
         for out, value in zip(jax.tree.leaves(table), stored, strict=True):
             size = jnp.int32(out.shape[1])
-            write(
-                out,
-                lax.div(row, size),
-                lax.rem(row, size),
-                full_range(out.shape[2]),
-                value=value.reshape(-1),
-            )
+            page, offset = lax.div(row, size), lax.rem(row, size)
+            write(out, page, offset, full_range(out.shape[2]), value=value.reshape(-1))

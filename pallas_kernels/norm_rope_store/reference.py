@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
-from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, Stored
 
 
 def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
@@ -14,19 +14,11 @@ def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"
 
 
 def store(
-    rows: NormRopeInput,
-    row_format: RowFormat,
-    table: MaybeQuantized,
-    ids: Int32[Array, " tokens"] | None,
-    backend: Backend,
-) -> tuple[MaybeQuantized, MaybeQuantized]:
-    own = encode(rows, row_format, table)
-    return own, table if ids is None else scatter(table, ids, own)
-
-
-def encode(rows: NormRopeInput, row_format: RowFormat, like: MaybeQuantized) -> MaybeQuantized:
+    rows: NormRopeInput, row_format: RowFormat, table: MaybeQuantized, ids: RowIds, backend: Backend
+) -> Stored:
     x = rows.value()
-    return row_format.quantize(x) if isinstance(like, QuantizedArray) else x.astype(jnp.float32)
+    own = row_format.quantize(x) if isinstance(table, QuantizedArray) else x.astype(jnp.float32)
+    return own, table if ids is None else scatter(table, ids, own)
 
 
 def scatter[T](table: T, ids: Int32[Array, " tokens"], rows: T) -> T:

@@ -6,10 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.formats import MaybeQuantized
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.split_k import SplitKPartials
+
+type RowIds = Int32[Array, " tokens"] | None  # Where in a table each row goes; None to write none.
+type Stored = tuple[MaybeQuantized, MaybeQuantized]  # The rows as a table holds them; the table.
 
 
 @jax.tree_util.register_dataclass

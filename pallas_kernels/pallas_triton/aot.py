@@ -6,7 +6,6 @@ copy of Triton, so the figures are estimates: they catch compile errors, spills 
 instructions, and say nothing of speed. Needs the `offline` dependency group.
 """
 
-import dataclasses
 import math
 import re
 import subprocess
@@ -24,8 +23,7 @@ from jaxlib.mlir import ir
 from triton.backends.compiler import GPUTarget
 
 
-@dataclasses.dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """One GPU model, as JAX and Triton each name it."""
 
     platform: str
@@ -40,9 +38,8 @@ TARGETS = {
     "mi300x": Target("rocm", "gfx942", GPUTarget("hip", "gfx942", 64), 64 * 1024),
     "mi355x": Target("rocm", "gfx950", GPUTarget("hip", "gfx950", 64), 160 * 1024),
 }
-
-
 MATMULS = ("fp8_product", "experts_swiglu", "experts_down")
+_GLOBAL_LOAD = r"cp\.async\.c[ag]|ld\.global|(global|buffer|flat)_load_"
 _LOAD_FORMS = {
     16: r"\], 0x10|\.v4\.b32|\.v2\.b64|dwordx4",
     8: r"\], 0x8|\.v2\.b32|\.b64|dwordx2",
@@ -151,9 +148,7 @@ def _weight_load_bytes(source: str, assembly: str) -> int:
     for text in assembly.splitlines():
         if found := re.match(r"\s*\.loc\s+\d+\s+(\d+)", text):
             size = sizes[max(line for line in sizes if line <= int(found[1]))]
-        elif size == largest and re.search(
-            r"cp\.async\.c[ag]|ld\.global|(global|buffer|flat)_load_", text
-        ):
+        elif size == largest and re.search(_GLOBAL_LOAD, text):
             widths.append(next((n for n, form in _LOAD_FORMS.items() if re.search(form, text)), 1))
     return min(widths, default=0)
 

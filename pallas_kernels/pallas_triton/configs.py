@@ -56,17 +56,17 @@ _TABLE = {"h100": _NVIDIA, "b200": _B200, "mi300x": _AMD, "mi355x": _AMD, "inter
 def tile_for(
     backend: Backend, kernel: str, tokens: int, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Tile:
-    site = TuningKey(kernel, tokens, shape, jnp.dtype(dtype).name)
+    key = TuningKey(kernel, tokens, shape, jnp.dtype(dtype).name)
     if backend.record_key:
-        backend.record_key(site)
-    return dict(backend.tuned).get(site) or default_tile(gpu_of(backend), site)
+        backend.record_key(key)
+    return dict(backend.tuned).get(key) or default_tile(gpu_of(backend), key)
 
 
-def default_tile(gpu: str, site: TuningKey) -> Tile:
-    by_tokens, for_float32 = _TABLE[gpu][site.kernel]
-    if site.dtype == "float32":
+def default_tile(gpu: str, key: TuningKey) -> Tile:
+    by_tokens, for_float32 = _TABLE[gpu][key.kernel]
+    if key.dtype == "float32":
         return for_float32
-    return next(tile for most, tile in by_tokens.items() if site.tokens <= most)
+    return next(tile for most, tile in by_tokens.items() if key.tokens <= most)
 
 
 def gpu_of(backend: Backend) -> str:
@@ -87,8 +87,7 @@ def choose_split_k(backend: Backend, tile: Tile, programs: int, steps: int) -> t
     Every core gets a program, and if the loop is long, enough warps to hide its reads.
     """
     cores = CORES[gpu_of(backend)]
-    for_warps = min(
-        _WARPS_A_CORE * cores // (programs * tile.warps), steps * tile.inner // _LONG_LOOP
-    )
-    each = max(steps // max(math.ceil(cores / programs), for_warps), 1)
-    return math.ceil(steps / each), each
+    to_fill = _WARPS_A_CORE * cores // (programs * tile.warps)
+    for_warps = min(to_fill, steps * tile.inner // _LONG_LOOP)
+    per_part = max(steps // max(math.ceil(cores / programs), for_warps), 1)
+    return math.ceil(steps / per_part), per_part

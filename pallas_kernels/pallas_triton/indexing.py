@@ -21,6 +21,11 @@ class MaskedIndex(NamedTuple):
     ids: Int32[Array, " lanes"]
     inside: Bool[Array, " lanes"] | None = None
 
+    @classmethod
+    def gather(cls, ids: Int32[Array, " lanes"], inside: Bool[Array, " lanes"]) -> "MaskedIndex":
+        """A gather or scatter index, whose masked lanes may hold any id."""
+        return cls(jnp.where(inside, ids, _NOWHERE), inside)
+
     def plus(self, offset: int | Array) -> "MaskedIndex":
         return MaskedIndex(self.ids + offset, self.inside)
 
@@ -35,19 +40,14 @@ def full_range(size: int, least: int = 1) -> MaskedIndex:
     return block_range(0, max(pl.next_power_of_2(size), least), size)
 
 
-def gather_index(ids: Int32[Array, " lanes"], inside: Bool[Array, " lanes"]) -> MaskedIndex:
-    return MaskedIndex(jnp.where(inside, ids, _NOWHERE), inside)
-
-
 type Axis = MaskedIndex | Array | int
 
 
 def read(ref: Any, *axes: Axis, other: float = 0) -> Array:
     """The result has an axis for each `MaskedIndex`."""
     index, mask = locate(ref, axes)
-    return triton.load(
-        ref.at[index], mask=mask, other=None if mask is None else jnp.array(other, ref.dtype)
-    )
+    fill = None if mask is None else jnp.array(other, ref.dtype)
+    return triton.load(ref.at[index], mask=mask, other=fill)
 
 
 def write(ref: Any, *axes: Axis, value: Array) -> None:

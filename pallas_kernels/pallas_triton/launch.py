@@ -20,19 +20,18 @@ def check_addressable(shape: Sequence[int], itemsize: int) -> None:
     """
     elements = math.prod(shape)
     if elements > 2**31 and elements * itemsize <= 2**32:
-        raise ValueError(
-            f"an operand of shape {shape} overflows 32-bit offsets; store it as uint32"
-        )
+        problem = f"an operand of shape {shape} overflows 32-bit offsets"
+        raise ValueError(f"{problem}; store it as uint32")
 
 
 def launch(
+    name: str,
     kernel: Callable[..., None],
-    *operands: Any,
+    operands: Sequence[Any],
     out: Any,
     grid: tuple[int, ...],
-    tile: Tile,
-    name: str,
     backend: Backend,
+    tile: Tile,
     in_place: int = 0,
 ) -> Any:
     """Run `kernel(*operands, out)` on whole arrays. The first `in_place` are updated."""

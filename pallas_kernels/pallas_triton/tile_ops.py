@@ -24,6 +24,7 @@ from pallas_kernels.formats import (
 )
 from pallas_kernels.pallas_triton.indexing import Axis, MaskedIndex, block_range, read
 from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.tuning import Tile
 
 MIN_DOT_SIZE = 16
 
@@ -48,9 +49,15 @@ def read_stored(
     per_word = width_of(table) // table.data.shape[1]
     words = block_range(step, size // per_word, table.data.shape[1])
     blocks = block_range(step, size // row_format.block, table.scale.shape[1])
-    return QuantizedArray(
-        read(table.data, rows, words), read(table.scale, scale_rows or rows, blocks)
-    )
+    data = read(table.data, rows, words)
+    return QuantizedArray(data, read(table.scale, scale_rows or rows, blocks))
+
+
+def read_rows(
+    table: Any, row_format: RowFormat, rows: MaskedIndex, size: int, dtype: DTypeLike
+) -> Float[Array, "rows size"]:
+    """Gather whole rows of the KV cache, and dequantise them."""
+    return dequantize_tile(read_stored(table, row_format, rows, size), row_format, dtype)
 
 
 def dequantize_tile(
@@ -74,14 +81,14 @@ def matmul_loop(
     rows: MaskedIndex,
     inputs: Callable[[MaskedIndex], Float[Array, "tokens inner"]],
     steps: tuple[int | Array, int | Array],
-    tokens: int,
-    size: int,
+    tile: Tile,
     tokens_left: bool = False,
 ) -> list[Float32[Array, "tokens rows"]]:
-    """The same rows of FP8 or MXFP4 weights times a tile of tokens, `size` columns in each step.
+    """The inner loop of the FP8 and the MXFP4 matmul: these rows of each weight times the inputs.
 
     By default the weights are the left operand, which is the taller side of an instruction.
     """
+    tokens, size = tile.tokens, tile.inner
     is_fp8 = weights[0].data.dtype == jnp.uint8
     scale_rows = MaskedIndex(quotient(rows.ids, BLOCK), rows.inside) if is_fp8 else rows
     row_format = FP8_ROWS if is_fp8 else MXFP4
@@ -89,18 +96,18 @@ def matmul_loop(
     def accumulate(step: Array, sums: list[Array]) -> list[Array]:
         x = inputs(block_range(step, size, width_of(weights[0])))
         stored = (read_stored(each, row_format, rows, size, step, scale_rows) for each in weights)
-        tiles = (dequantize_tile(each, row_format, x.dtype) for each in stored)
-        products = (dot_rows(x, tile) if tokens_left else dot_rows(tile, x) for tile in tiles)
-        return [total + product for total, product in zip(sums, products, strict=True)]
+        values = (dequantize_tile(each, row_format, x.dtype) for each in stored)
+        terms = (dot_rows(x, w) if tokens_left else dot_rows(w, x) for w in values)
+        return [total + term for total, term in zip(sums, terms, strict=True)]
 
     shape = (tokens, len(rows.ids)) if tokens_left else (len(rows.ids), tokens)
     sums = lax.fori_loop(*steps, accumulate, [jnp.zeros(shape, jnp.float32) for _ in weights])
     return [total if tokens_left else total.T for total in sums]
 
 
-def steps_of(part: Array, each: int, steps: int) -> tuple[int | Array, int | Array]:
-    """The bounds of one part of a loop that is split."""
-    return (0, steps) if each >= steps else (part * each, jnp.minimum((part + 1) * each, steps))
+def steps_of(part: Array, size: int, steps: int) -> tuple[int | Array, int | Array]:
+    """The loop bounds of one part of a split-K loop, whose parts have `size` steps each."""
+    return (0, steps) if size >= steps else (part * size, jnp.minimum((part + 1) * size, steps))
 
 
 def dot_rows(a: Float[Array, "m inner"], b: Float[Array, "n inner"]) -> Float32[Array, "m n"]:

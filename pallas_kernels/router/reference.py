@@ -3,15 +3,13 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.router.types import Routing
+from pallas_kernels.shapes import TopK
 
 
-def route(
-    routing: Routing, top_k: int, factor: float, backend: Backend
-) -> tuple[Int32[Array, "tokens top_k"], Float32[Array, "tokens top_k"]]:
+def route(routing: Routing, top_k: int, factor: float, backend: Backend) -> TopK:
     scores = jnp.sqrt(jax.nn.softplus(routing.logits))
     bias = jnp.where(routing.in_image[:, None], routing.image_bias, routing.bias)
     _, topk_ids = lax.top_k(scores + bias, top_k)

@@ -21,13 +21,13 @@ from flashjax.checkpoint.safetensors_format import read_header
 from flashjax.options import Options
 from flashjax.runtime.device import start_jax
 from pallas_kernels.attention import sparse_attention
-from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.attention.types import AttentionInput, Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import build, library
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, QuantizedArray
 from pallas_kernels.hyper_connection import cpp as hyper
 from pallas_kernels.hyper_connection import reference as plain_hyper
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights
+from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperSettings, HyperWeights
 from pallas_kernels.indexer import cpp as indexer
 from pallas_kernels.indexer import reference as plain_indexer
 from pallas_kernels.indexer.types import PagedKeys, Queries
@@ -35,6 +35,7 @@ from pallas_kernels.matmul import cpp as dense
 from pallas_kernels.matmul import matmul
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
+from pallas_kernels.norm_rope_store.types import Norm
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.split_k import SplitKPartials
 
@@ -44,7 +45,7 @@ pytestmark = pytest.mark.skipif(
 XLA, PORTABLE = Backend("xla", "cpu"), Backend("cpp", "cpu", "portable")
 jit_matmul = jax.jit(matmul, static_argnums=2)
 experts = jax.jit(routed_experts, static_argnums=(4, 5))
-attend = jax.jit(sparse_attention, static_argnums=5)
+attend = jax.jit(sparse_attention, static_argnums=1)
 score = jax.jit(indexer.score, static_argnums=(3, 4, 5))
 
 
@@ -155,17 +156,12 @@ def attention_case():
     rings, own = (jax.jit(FP8_ROWS.quantize)(normal(*rows, width)) for rows in [(2, 40), (tokens,)])
     groups = Groups(jax.jit(FP4_16.quantize)(normal(8, 16, width)), selected)
     rope = RopeCosSin(np.cos(angles := normal(tokens, 12)), np.sin(angles))
-    return (
-        SplitKPartials.of(3 * normal(tokens, heads, width)),
-        rope,
-        Window(rings, own, recent),
-        groups,
-        normal(heads),
-    )
+    queries = SplitKPartials.of(3 * normal(tokens, heads, width))
+    return AttentionInput(queries, rope, normal(heads), Window(rings, own, recent), groups)
 
 
 def test_attention(cpp):
-    assert_close(attend(*attention_case(), cpp), attend(*attention_case(), XLA), 2e-5)
+    assert_close(attend(attention_case(), cpp), attend(attention_case(), XLA), 2e-5)
 
 
 @functools.cache
@@ -183,7 +179,7 @@ def indexer_case(candidates):
         np.sort(rng.integers(0, 400, (rows, 280), np.int32)) if candidates else None,
     )
     operands = queries, keys, np.int32(40), 1100, 4
-    return operands, jax.jit(plain_indexer.score, static_argnums=(3, 4))(*operands)
+    return operands, jax.jit(plain_indexer.score, static_argnums=(3, 4, 5))(*operands, XLA)
 
 
 @pytest.mark.parametrize("candidates", [False, True])
@@ -197,22 +193,21 @@ def test_hyper_connection_and_its_derivative(cpp, tokens, copies, rounds):
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, rounds)
     weights = HyperWeights(normal((mixes, copies * 96)) / 16, normal(mixes), normal(3))
-    operands = normal((tokens, copies, 96)), normal((tokens, 96)), weights, settings
+    residual, output = normal((tokens, copies, 96)), normal((tokens, 96))
+    norm, valid = Norm(normal(96), 1e-6), np.ones(tokens, bool)
 
-    @functools.partial(jax.jit, static_argnums=(3, 4))
-    def run(*operands):
-        return (
-            plain_hyper.mix_residual(*operands[:4])
-            if operands[4] == XLA
-            else hyper.mix_residual(*operands)
-        )
+    @functools.partial(jax.jit, static_argnums=1)
+    def run(residual, backend):
+        inputs = HyperConnectionInput(residual, output, weights, settings, norm, valid)
+        if backend == XLA:
+            return plain_hyper.mix_residual(inputs)
+        return hyper.mix_residual(inputs, backend)
 
-    jax.tree.map(
-        functools.partial(assert_close, tolerance=1e-5), run(*operands, cpp), run(*operands, XLA)
-    )
+    close = functools.partial(assert_close, tolerance=1e-5)
+    jax.tree.map(close, run(residual, cpp), run(residual, XLA))
     if cpp == PORTABLE and tokens == 1:
-        slope = jax.grad(lambda residual, backend: run(residual, *operands[1:], backend)[0].sum())
-        assert_close(slope(operands[0], cpp), slope(operands[0], XLA))
+        slope = jax.grad(lambda residual, backend: run(residual, backend)[0].sum())
+        assert_close(slope(residual, cpp), slope(residual, XLA))
 
 
 def refused(cause, function, *operands):
@@ -246,13 +241,14 @@ def test_wrong_shapes_and_ids_are_refused():
             "outside the mapped files", route, 0, MappedExperts(files, places + shift, 32, True)
         )
 
-    queries, rope, window, groups, sink = attention_case()
+    inputs = attention_case()
+    window, groups = inputs.window, inputs.groups
     for wrong in [
-        (window._replace(ids=window.ids * 0 + 85), groups),
-        (window, groups._replace(ids=groups.ids * 0 + 128)),
+        inputs._replace(window=window._replace(ids=window.ids * 0 + 85)),
+        inputs._replace(groups=groups._replace(ids=groups.ids * 0 + 128)),
     ]:
-        refused("row of the cache is out of range", attend, queries, rope, *wrong, sink, PORTABLE)
-    refused("do not match the queries", attend, queries, rope, window, groups, sink[1:], PORTABLE)
+        refused("row of the KV cache is out of range", attend, wrong, PORTABLE)
+    refused("do not match the queries", attend, inputs._replace(sink=inputs.sink[1:]), PORTABLE)
 
     (queries, keys, *rest), _ = indexer_case(True)
     for cause, wrong in [
@@ -266,10 +262,10 @@ def test_wrong_shapes_and_ids_are_refused():
 
 def test_wide_ids_and_float16_weights():
     with jax.enable_x64():
-        queries, rope, window, groups, sink = attention_case()
-        wide = window._replace(ids=window.ids.astype(np.int64))
-        actual = attend(queries, rope, wide, groups, sink, PORTABLE)
-    assert_close(actual, attend(*attention_case(), XLA), 2e-5)
+        inputs = attention_case()
+        wide = inputs.window._replace(ids=inputs.window.ids.astype(np.int64))
+        actual = attend(inputs._replace(window=wide), PORTABLE)
+    assert_close(actual, attend(attention_case(), XLA), 2e-5)
     x = np.ones((1, 1, 32), np.float32)
     assert jit_matmul(x, np.ones((2, 32), np.float16), PORTABLE).tolist() == [[32, 32]]
 

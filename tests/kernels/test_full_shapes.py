@@ -28,6 +28,7 @@ from flashjax.engine.runner.input_batch import BatchBuilder
 from flashjax.engine.runner.weights import ModelWeights
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
+from flashjax.model.context import IndexQueries
 from flashjax.model.engram import traced_row_ids
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.rope import Rope
@@ -273,22 +274,13 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
             NormRopeInput(SplitKPartials.of(kv)), NormRopeInput(SplitKPartials.of(keys)), 1
         )
         # Token t asks for the key of group t // 2, and then attends to that group alone.
-        topk_ids = context.select(
-            keys[position // 2, None], jnp.ones((64, 1)), None, Selector(1, 8), 1
-        )
-        queries, rope = (
-            SplitKPartials.of(1e3 * kv[position // 2, None]),
-            RopeCosSin(kv[:, :1] ** 0, 0 * kv[:, :1]),
-        )
-        read = context.attend(
-            queries,
-            rope,
-            NormRopeInput(SplitKPartials.of(0 * kv)),
-            topk_ids.groups,
-            jnp.zeros(1),
-            128,
-        )
-        return context.cache.pages, topk_ids.groups, read
+        asked = IndexQueries(keys[position // 2, None], jnp.ones((64, 1)), None)
+        groups = context.select(asked, Selector(1, 8), 1).groups
+        queries = SplitKPartials.of(1e3 * kv[position // 2, None])
+        rope = RopeCosSin(kv[:, :1] ** 0, 0 * kv[:, :1])
+        own = NormRopeInput(SplitKPartials.of(0 * kv))
+        read = context.attend(queries, rope, own, groups, jnp.zeros(1), 128)
+        return context.cache.pages, groups, read
 
     pool, groups, read = jax.jit(step, donate_argnums=0)(pool)
     np.testing.assert_array_equal(pool.kv.data[-1], FP4_16.quantize(kv).data)

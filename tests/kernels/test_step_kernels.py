@@ -12,11 +12,11 @@ import pytest
 from test_kernels import random_mxfp4, relative_error
 
 from pallas_kernels.attention import sparse_attention
-from pallas_kernels.attention.types import Groups, Window
+from pallas_kernels.attention.types import AttentionInput, Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, quantize_tiles
 from pallas_kernels.hyper_connection import hyper_connection
-from pallas_kernels.hyper_connection.types import HyperSettings, HyperWeights
+from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperSettings, HyperWeights
 from pallas_kernels.indexer.top_k import top_k
 from pallas_kernels.matmul import matmuls
 from pallas_kernels.moe import routed_experts
@@ -69,15 +69,8 @@ def test_an_access_out_of_range_is_caught_unless_it_is_masked(checked_accesses):
 
     def run(end):
         out = jax.ShapeDtypeStruct((4,), jnp.float32)
-        options = {
-            "grid": (1,),
-            "tile": Tile(),
-            "name": "test",
-            "backend": Backend("pallas", "cpu"),
-        }
-        launch(
-            functools.partial(kernel, end=end), jnp.ones(6), out=out, **options
-        ).block_until_ready()
+        body, interpreter = functools.partial(kernel, end=end), Backend("pallas", "cpu")
+        launch("test", body, [jnp.ones(6)], out, (1,), interpreter, Tile()).block_until_ready()
         jax.effects_barrier()
 
     if jax.default_backend() != "cpu":
@@ -138,8 +131,9 @@ def test_attention(backend, normal, tokens, heads, width, dtype, packed):
             lambda: (FP8_ROWS.quantize(rings), FP8_ROWS.quantize(own), FP4_16.quantize(pool))
         )()
     queries = SplitKPartials(normal((2, tokens, heads, width)), dtype)
-    operands = turn_of(normal((tokens, 12))), Window(rings, own, recent), Groups(pool, selected)
-    assert_agree(*both(sparse_attention, backend, queries, *operands, normal(heads)), dtype)
+    window, groups = Window(rings, own, recent), Groups(pool, selected)
+    inputs = AttentionInput(queries, turn_of(normal((tokens, 12))), normal(heads), window, groups)
+    assert_agree(*both(sparse_attention, backend, inputs), dtype)
 
 
 @pytest.mark.parametrize(
@@ -149,17 +143,11 @@ def test_attention(backend, normal, tokens, heads, width, dtype, packed):
 def test_hyper_connection(backend, normal, tokens, copies, hidden, dtype):
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, 5)
     weights = HyperWeights(normal((mixes, copies * hidden)) / hidden**0.5, normal(mixes), normal(3))
-
-    def run(residual, output, weights, norm, backend):
-        return hyper_connection(
-            residual, output, weights, settings, norm, np.arange(tokens) != 1, backend
-        )
-
-    residual, norm = (
-        jnp.asarray(normal((tokens, copies, hidden)), dtype),
-        Norm(normal(hidden), 1e-6),
-    )
-    actual, wanted = both(run, backend, residual, normal((tokens, hidden)), weights, norm)
+    residual = jnp.asarray(normal((tokens, copies, hidden)), dtype)
+    norm, valid = Norm(normal(hidden), 1e-6), np.arange(tokens) != 1
+    output = normal((tokens, hidden))
+    inputs = HyperConnectionInput(residual, output, weights, settings, norm, valid)
+    actual, wanted = both(hyper_connection, backend, inputs)
     assert_agree(actual, wanted, dtype)
     assert_agree(actual.pre, wanted.pre, "float32")  # `fn` keeps every bit in either type.
     assert not actual.input[1].any()

@@ -1,4 +1,4 @@
-// The matmuls with weights: dense, and the routed experts.
+// The multi-threaded matmuls: the dense one, and the routed experts' grouped MXFP4 matmul.
 #pragma once
 
 #include <sys/mman.h>
@@ -11,15 +11,15 @@
 namespace flashjax::INSTRUCTIONS {
 
 constexpr int64_t kWorthAThread = 1 << 19;  // Multiplications. Waking one takes about as long.
-constexpr int kExpertsAhead = 6;            // Requested from the disk before their turn.
+constexpr int kExpertsAhead = 6;            // How many experts are prefetched from the disk.
 
 template <class F>
-void share_out(Threads& threads, int64_t tasks, int64_t multiplications, F task) {
+void parallel_for(Threads& threads, int64_t tasks, int64_t multiplications, F task) {
   if (multiplications >= kWorthAThread) return threads.run(tasks, task);
   for (int64_t i = 0; i < tasks; ++i) task(i);
 }
 
-// As many as still leave each thread several strips.
+// The most weight rows per task that still leave each thread several tasks.
 inline int rows_in_a_strip(const Threads& threads, int64_t rows) {
   constexpr int kUnit = std::max(kBlock, kTileColumns);  // The SwiGLU is packed in whole blocks.
   return std::clamp<int64_t>(rows / (8 * threads.count()) / kUnit * kUnit, kUnit, kMostRows);
@@ -29,9 +29,9 @@ inline int rows_in_a_strip(const Threads& threads, int64_t rows) {
 template <class Math>
 class PackedRows {
  public:
-  // The gap keeps rows from falling on the same sets of the cache.
+  // The gap keeps rows from falling on the same sets of the CPU's cache.
   PackedRows(int64_t rows, int64_t width)
-      : stride_(width / kBlock * Math::kWords + 16), words_(room_.take(rows * stride_)) {}
+      : stride_(width / kBlock * Math::kWords + 16), words_(scratch_.take(rows * stride_)) {}
 
   const float* operator[](int64_t row) const { return words_ + row * stride_; }
 
@@ -41,7 +41,7 @@ class PackedRows {
   }
 
  private:
-  Scratch room_;
+  Scratch scratch_;
   int64_t stride_;
   float* words_;
 };
@@ -64,18 +64,19 @@ void dense_as(Threads& threads, const Dense& op) {
   const int count = tokens.size();
   PackedRows<Math> packed(op.groups * count, width);
   std::vector<const float*> in(op.groups * count);
-  share_out(threads, count, count * op.groups * width, [&](int64_t t) {
+  parallel_for(threads, count, count * op.groups * width, [&](int64_t t) {
     for (int64_t group = 0; group < op.groups; ++group) {
       packed.write(group * count + t, 0, op.x + (tokens[t] * op.groups + group) * width, width);
       in[group * count + t] = packed[group * count + t];
     }
   });
 
-  // A weight of few rows is shared out by tokens too.
+  // A weight of few rows is split between threads by tokens too.
   const int height = rows_in_a_strip(threads, rows);
   const int64_t strips = ceil_div(group_rows, height), all_strips = op.groups * strips;
   const int run = std::max<int64_t>(ceil_div(count, ceil_div(2 * threads.count(), all_strips)), 48);
-  share_out(threads, all_strips * ceil_div(count, run), count * rows * width, [&](int64_t task) {
+  const int64_t tasks = all_strips * ceil_div(count, run);
+  parallel_for(threads, tasks, count * rows * width, [&](int64_t task) {
     const int64_t t = task / all_strips * run, group = task % all_strips / strips;
     const int64_t row = task % strips * height, first = group * group_rows + row;
     const int own_rows = std::min<int64_t>(height, group_rows - row);
@@ -138,7 +139,7 @@ void experts_as(Threads& threads, const Experts& op) {
     inner_rows.push_back(inner[i]);
     out_rows.push_back(op.out + pairs[i] / op.top_k * hidden);
   }
-  share_out(threads, op.tokens, op.tokens * hidden, [&](int64_t t) {
+  parallel_for(threads, op.tokens, op.tokens * hidden, [&](int64_t t) {
     x.write(t, 0, op.x + t * hidden, hidden);
     std::fill_n(op.out + t * hidden, hidden, 0.0f);
   });
@@ -149,13 +150,13 @@ void experts_as(Threads& threads, const Experts& op) {
   }
   int height = rows_in_a_strip(threads, used * width);
   const int64_t strips = ceil_div(width, height);
-  share_out(threads, used * strips, work, [&](int64_t task) {
+  parallel_for(threads, used * strips, work, [&](int64_t task) {
     const auto& [expert, first, count] = runs[task / strips];
     const int64_t row = task % strips * height, ahead = task / strips + kExpertsAhead;
     if (op.read_ahead && row == 0 && ahead < used) request_from_disk(runs[ahead].expert);
     const int rows = std::min<int64_t>(height, width - row);
-    thread_local Scratch room;
-    float* both = room.zeros(2 * rows * count);
+    thread_local Scratch scratch;
+    float* both = scratch.zeros(2 * rows * count);
     std::vector<float*> sums(count);
     for (int i = 0; i < count; ++i) sums[i] = both + 2 * rows * i;
     multiply<Math, Mxfp4>({expert.gate, row, rows, &x_rows[first], sums.data(), count, 0});
@@ -172,7 +173,7 @@ void experts_as(Threads& threads, const Experts& op) {
 
   // A task owns some columns of the result, so the experts add up in a fixed order.
   height = rows_in_a_strip(threads, hidden);
-  share_out(threads, ceil_div(hidden, height), work, [&](int64_t task) {
+  parallel_for(threads, ceil_div(hidden, height), work, [&](int64_t task) {
     const int64_t row = task * height;
     const int rows = std::min<int64_t>(height, hidden - row);
     for (const auto& [expert, first, count] : runs) {

@@ -1,14 +1,13 @@
-// Hyper-connections: a few tokens' mixes, and then their new residual stream while it is still
-// cached.
+// Hyper-connections: a few tokens' mixes, then their new residual while it is in the CPU's cache.
 #pragma once
 
 #include <cmath>
 
-#include "products.h"
+#include "dense_and_moe.h"
 
 namespace flashjax::INSTRUCTIONS {
 
-// Turns `comb`, of [source, target] logits, into a matrix whose rows and columns sum to one.
+// Normalises `comb`, of [source, target] logits, to a matrix whose rows and columns sum to one.
 inline void sinkhorn(const MixResidual& op, float* comb) {
   const int64_t n = op.copies;
   const auto normalize = [&](int64_t across, int64_t along, float eps) {
@@ -30,7 +29,7 @@ inline void sinkhorn(const MixResidual& op, float* comb) {
   }
 }
 
-// `mixes` holds the token's products with `fn`.
+// `mixes` holds the token's residual projected by `fn`.
 inline void mix_token(const MixResidual& op, int64_t token, float* mixes) {
   const int64_t n = op.copies, width = op.fn.width, hidden = width / n;
   const float* residual = op.residual + token * width;
@@ -47,8 +46,8 @@ inline void mix_token(const MixResidual& op, int64_t token, float* mixes) {
   }
   sinkhorn(op, comb);
 
-  thread_local Scratch room;
-  float* sources = room.take(n * kLanes);  // Set aside, as the result may overwrite them.
+  thread_local Scratch scratch;
+  float* sources = scratch.take(n * kLanes);  // Set aside, as the result may overwrite them.
   for (int64_t k = 0; k < hidden; k += kLanes) {
     for (int64_t i = 0; i < n; ++i) store(sources + i * kLanes, load(residual + i * hidden + k));
     for (int64_t target = 0; target < n; ++target) {
@@ -60,10 +59,10 @@ inline void mix_token(const MixResidual& op, int64_t token, float* mixes) {
 }
 
 inline void mix_residual(Threads& threads, const MixResidual& op) {
-  const int64_t count = op.fn.rows,
-                each = std::min<int64_t>(kDotTokens, ceil_div(op.tokens, threads.count()));
   if (!op.tokens) return;
-  share_out(threads, ceil_div(op.tokens, each), op.tokens * count * op.fn.width, [&](int64_t task) {
+  const int64_t count = op.fn.rows, work = op.tokens * count * op.fn.width;
+  const int64_t each = std::min<int64_t>(kDotTokens, ceil_div(op.tokens, threads.count()));
+  parallel_for(threads, ceil_div(op.tokens, each), work, [&](int64_t task) {
     const int tokens = std::min(each, op.tokens - task * each);
     std::vector<float> mixes(tokens * count);
     const float* in[kDotTokens];
