@@ -1,1 +1,1 @@
-"""The model's heavy operations: a folder for each, with an XLA reference and any GPU kernel."""
+"""The model's heavy operations: a folder for each, with an XLA reference and its kernels."""

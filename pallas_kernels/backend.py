@@ -15,14 +15,18 @@ from pallas_kernels.tuning import Tile, TuningKey
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """The choice of kernels. It names its platform so that code can compile for an absent one."""
+    """The choice of kernels, which every operation takes as a static argument.
+
+    It is immutable, so any thread may use it. It names its platform so that code can be compiled
+    for a device that is absent.
+    """
 
     kernels: Literal["xla", "pallas", "cpp"]
     platform: Literal["cpu", "gpu"]
     # For cpp, the instructions to use. Otherwise the GPU, whose tiles pallas takes.
     target: str = ""
     tuned: tuple[tuple[TuningKey, Tile], ...] = ()
-    replaced: tuple[Operation, ...] = ()  # These run on their references.
+    replaced: tuple[Operation, ...] = ()  # These run on their reference implementations.
     # Called for each tile that a kernel looks up, which is how the autotuner finds them.
     record_key: Callable[[TuningKey], None] | None = dataclasses.field(default=None, repr=False)
 

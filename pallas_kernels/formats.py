@@ -1,8 +1,8 @@
 """The model's number formats, and their quantisers.
 
 FP4 data is held as uint32, eight codes a word with the first in the lowest bits: these are the
-released bytes, and at release size only a wide type keeps a kernel's offsets in range. FP8 data
-and every scale are held as uint8, because XLA cannot update an FP8 array in place.
+bytes of DeepSeek's format, and at full size only a wide type keeps a kernel's offsets in range. FP8
+data and every scale are held as uint8, because XLA cannot update an FP8 array in place.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Turning a row's last channels, as adjacent pairs."""
+"""RoPE, which rotates a row's last channels as adjacent pairs."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,8 @@ from jaxtyping import Array, Float, Float32
 
 
 class RopeCosSin(NamedTuple):
+    """The cosines and sines of each token's RoPE angles. Call it to apply RoPE."""
+
     cos: Float32[Array, "tokens pairs"]
     sin: Float32[Array, "tokens pairs"]
 

@@ -1,4 +1,4 @@
-"""A product whose last steps are left to whoever reads it, which saves a GPU a launch."""
+"""A split-K matmul's partial sums, which the next kernel adds. That saves a GPU a launch."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-# Each of a product's programs reads all the parts, which pays only if they are small.
+# Each program of the next matmul reads all the parts, which pays only if they are small.
 _MOST_PARTS, _MOST_TOKENS = 5, 8
 
 
@@ -37,6 +37,7 @@ class SplitKPartials:
         return self.finish(lambda parts, part: parts[part])
 
     def if_small(self) -> "SplitKPartials":
+        """Keep the parts if they are cheap for a kernel to read, and otherwise add them now."""
         small = len(self.parts) <= _MOST_PARTS and self.shape[0] <= _MOST_TOKENS
         return self if small else SplitKPartials.of(self.value())
 
@@ -56,7 +57,7 @@ class SplitKPartials:
 def clamped_swiglu(
     gate: Float32[Array, "*shape"], up: Float32[Array, "*shape"], limit: float
 ) -> Float32[Array, "*shape"]:
-    # A GPU's minimum and maximum would turn a NaN into the limit.
+    # A GPU's minimum and maximum would replace a NaN with the limit.
     gate = jnp.where(gate > limit, limit, gate)
     up = jnp.where(up > limit, limit, jnp.where(up < -limit, -limit, up))
     return gate * jax.lax.logistic(gate) * up

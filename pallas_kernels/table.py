@@ -28,6 +28,6 @@ OPERATIONS = tuple(_TABLE)
 
 
 def module_name(operation: Operation, kernels: str) -> str:
-    """`kernels` may also be REFERENCE."""
+    """The module that implements an operation. `kernels` may also be REFERENCE."""
     folder, modules = _TABLE[operation]
     return f"pallas_kernels.{folder}.{REFERENCE if kernels == REFERENCE else modules[kernels]}"

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
-    """One program's share of the work. A kernel uses the sizes that it has a meaning for."""
+    """The work of one kernel program. A kernel uses the sizes that it has a meaning for."""
 
     tokens: int = 1
-    rows: int = 1  # Of a weight, or of the cache.
-    inner: int = 1  # Taken in one turn of the loop. For attention, heads.
+    rows: int = 1  # Of a weight, or of the KV cache.
+    inner: int = 1  # Columns in one iteration of the loop. For attention, heads.
     warps: int = 4
     stages: int = 1
 
 
 class TuningKey(NamedTuple):
-    """One use of a kernel."""
+    """A kernel at one shape and type, for which a tile is tuned."""
 
     kernel: str
     tokens: int

@@ -1,1 +1,1 @@
-"""Several devices: the mesh, what is split over it, and several hosts."""
+"""Tensor, data and expert parallelism: the mesh, its collectives, and multi-host serving."""

@@ -1,4 +1,4 @@
-"""What the devices exchange inside a step. On one device, each of these does nothing."""
+"""A step's collectives: all-reduce, all-gather and reduce-scatter. On one device, no-ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,37 +11,37 @@ from jaxtyping import Array, Float, Float32, Int32
 from sharding.parallel_config import DATA, TENSOR, ParallelConfig
 
 
-def all_reduce(layout: ParallelConfig, partial: Array) -> Array:
-    """Over the devices of a rank."""
-    return lax.psum(partial, TENSOR) if layout.tensor > 1 else partial
+def all_reduce(parallel: ParallelConfig, partial: Array) -> Array:
+    """The tensor-parallel all-reduce: the sum over the devices of one data-parallel rank."""
+    return lax.psum(partial, TENSOR) if parallel.tensor > 1 else partial
 
 
-def all_gather_logits(layout: ParallelConfig, logits: Array) -> Float32[Array, "rows vocab"]:
-    return lax.all_gather(logits, TENSOR, axis=1, tiled=True) if layout.tensor > 1 else logits
+def all_gather_logits(parallel: ParallelConfig, logits: Array) -> Float32[Array, "rows vocab"]:
+    return lax.all_gather(logits, TENSOR, axis=1, tiled=True) if parallel.tensor > 1 else logits
 
 
 def sharded_gather(
-    layout: ParallelConfig, table: Any, ids: Int32[Array, " tokens *more"], logical: str
+    parallel: ParallelConfig, table: Any, ids: Int32[Array, " tokens *more"], logical: str
 ) -> Any:
     """Rows of a table, or of a tree of them, whose first axis is `logical`.
 
-    The device that holds a row gives it and the others give zeros, so the sum is exact.
+    The device that holds a row gives it and the others give zeros, so the all-reduce is exact.
     """
-    if not (axes := layout.mesh_axes(logical)):
+    if not (axes := parallel.mesh_axes(logical)):
         return jax.tree.map(lambda rows: rows[ids], table)
     if DATA in axes:
-        ids = _gather_ranks(layout, ids)
+        ids = _all_gather(parallel, ids)
 
     def rows_of(shard: Array) -> Array:
-        own = _own(ids, axes, len(shard))
+        own = _local_ids(ids, axes, len(shard))
         rows = jnp.where(own[..., None] >= 0, shard[jnp.maximum(own, 0)], 0)
-        return all_reduce(layout, _scatter_ranks(layout, rows) if DATA in axes else rows)
+        return all_reduce(parallel, _reduce_scatter(parallel, rows) if DATA in axes else rows)
 
     return jax.tree.map(rows_of, table)
 
 
 def dispatch(
-    layout: ParallelConfig,
+    parallel: ParallelConfig,
     experts: Callable[[Array, Array, Array], Array],
     local_experts: int,
     x: Float[Array, "tokens hidden"],
@@ -52,21 +52,21 @@ def dispatch(
 
     Every device sees every rank's tokens, so however they are routed, none is dropped.
     """
-    x, topk_ids, topk_weights = (_gather_ranks(layout, a) for a in (x, topk_ids, topk_weights))
-    if axes := layout.mesh_axes("experts"):
-        topk_ids = _own(topk_ids, axes, local_experts)
-    return _scatter_ranks(layout, experts(x, topk_ids, topk_weights))
+    x, topk_ids, topk_weights = (_all_gather(parallel, a) for a in (x, topk_ids, topk_weights))
+    if axes := parallel.mesh_axes("experts"):
+        topk_ids = _local_ids(topk_ids, axes, local_experts)
+    return _reduce_scatter(parallel, experts(x, topk_ids, topk_weights))
 
 
-def _own(ids: Array, axes: tuple[str, ...], count: int) -> Array:
-    """Each id's place among this device's `count`, or -1."""
+def _local_ids(ids: Array, axes: tuple[str, ...], count: int) -> Array:
+    """Each id's index among the `count` that this device holds, or -1."""
     local = ids - lax.axis_index(axes) * count
     return jnp.where((local >= 0) & (local < count), local, -1)
 
 
-def _gather_ranks(layout: ParallelConfig, rows: Array) -> Array:
-    return lax.all_gather(rows, DATA, tiled=True) if layout.data > 1 else rows
+def _all_gather(parallel: ParallelConfig, rows: Array) -> Array:
+    return lax.all_gather(rows, DATA, tiled=True) if parallel.data > 1 else rows
 
 
-def _scatter_ranks(layout: ParallelConfig, rows: Array) -> Array:
-    return lax.psum_scatter(rows, DATA, tiled=True) if layout.data > 1 else rows
+def _reduce_scatter(parallel: ParallelConfig, rows: Array) -> Array:
+    return lax.psum_scatter(rows, DATA, tiled=True) if parallel.data > 1 else rows

@@ -1,6 +1,6 @@
-"""A layout on real devices, and functions compiled for it.
+"""The device mesh, and functions compiled for it.
 
-Every function of a step is written for one device, and runs under `shard_map`. A weight is split
+Every function of a step is written for one device, and runs under `shard_map`. A weight is sharded
 as its logical axes say. Any other array holds the ranks' values end to end along its first axis,
 and is the same on all the devices of a rank.
 """
@@ -30,16 +30,22 @@ class Replicated(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DeviceMesh:
+    """A `ParallelConfig` on real devices, which places arrays and runs functions on their shards.
+
+    The loader and the model runner use it. It is immutable, but with several hosts all of them must
+    make the same calls in the same order.
+    """
+
     parallel: ParallelConfig = dataclasses.field(default_factory=ParallelConfig)
     devices: jax.sharding.Mesh | None = None  # None for one device, which needs no sharding.
 
     @classmethod
-    def of(cls, layout: ParallelConfig, devices: Sequence[Any]) -> "DeviceMesh":
+    def of(cls, parallel: ParallelConfig, devices: Sequence[Any]) -> "DeviceMesh":
         """A rank's devices are neighbours, since they talk the most."""
-        if layout.size == 1:
+        if parallel.size == 1:
             return cls()
-        grid = np.array(devices[: layout.size]).reshape(layout.data, layout.tensor)
-        return cls(layout, jax.sharding.Mesh(grid, EVERY))
+        grid = np.array(devices[: parallel.size]).reshape(parallel.data, parallel.tensor)
+        return cls(parallel, jax.sharding.Mesh(grid, EVERY))
 
     @property
     def data(self) -> int:
@@ -61,7 +67,7 @@ class DeviceMesh:
         return self.sharding(PartitionSpec(DATA))
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run the function on each device's share of the arguments."""
+        """Run the function on each device's shard of the arguments."""
         if self.devices is None:
             return function(*arguments)
         specs: list[PartitionSpec] = []
@@ -74,7 +80,7 @@ class DeviceMesh:
                 specs.append(PartitionSpec(DATA))
         leaves, structure = jax.tree.flatten(arguments)
         return jax.shard_map(
-            lambda *shares: function(*jax.tree.unflatten(structure, shares)),
+            lambda *shards: function(*jax.tree.unflatten(structure, shards)),
             mesh=self.devices,
             in_specs=tuple(specs),
             out_specs=PartitionSpec(DATA),
@@ -82,7 +88,7 @@ class DeviceMesh:
         )(*leaves)
 
     def put(self, arrays: Any) -> Any:
-        """From the host, where every host has all the ranks' values."""
+        """Copy arrays to the devices. Every host passes all the ranks' values."""
         if self.devices is None:
             return jax.device_put(arrays)
         return jax.tree.map(
@@ -90,13 +96,13 @@ class DeviceMesh:
         )
 
     def fetch[T](self, arrays: T) -> T:
-        """To the host. Every host must ask."""
+        """Copy arrays to the host. Every host must call it."""
         if self.devices is not None and self.devices.is_multi_process:
             arrays = jax.tree.map(self._from_every_host, arrays)
         return jax.device_get(arrays)
 
     def start_fetching(self, array: jax.Array, rank: int) -> Any:
-        """One rank's rows, which `np.asarray` will wait for. Every host must ask."""
+        """Start copying a rank's rows to the host; `np.asarray` waits. Every host must call it."""
         rows = len(array) // self.data
         if self.devices is not None and self.devices.is_multi_process:
             return self.fetch(array)[rank * rows : (rank + 1) * rows]
@@ -106,7 +112,7 @@ class DeviceMesh:
         return own
 
     def _from_every_host(self, array: jax.Array) -> Any:
-        """In pieces if it is large: every rank's logits would not fit on one device."""
+        """All-gather, in pieces if it is large: all ranks' logits would not fit on one device."""
         copy, rows = _copier(self.sharding(PartitionSpec())), len(array) // self.data
         if array.nbytes <= _MOST_GATHERED:
             return copy(array)

@@ -1,4 +1,4 @@
-"""Several hosts: joining them, a line from the first to each of the others, and losing one."""
+"""Several hosts: joining them, a connection from the first to each follower, and losing one."""
 
 import atexit
 import functools
@@ -27,7 +27,7 @@ before_abrupt_exit: list[Callable[[], None]] = []
 
 @functools.cache
 def join(address: str, port: int, count: int, rank: int, seconds: float) -> None:
-    """Waits so long for all the hosts. It must come before anything else uses JAX."""
+    """Wait up to `seconds` for all hosts and start `jax.distributed`, before JAX is first used."""
     roll_call(address, port, count, rank, seconds)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
@@ -41,12 +41,12 @@ def join(address: str, port: int, count: int, rank: int, seconds: float) -> None
 
 @functools.cache
 def connect(address: str, count: int, rank: int) -> "Hosts":
-    """After `join`."""
+    """Open the connections between the hosts, after `join`."""
     return Hosts(address, count, rank)
 
 
 def min_over_hosts(value: int) -> int:
-    """Over the hosts, each of which must ask, so that all of them size things alike."""
+    """The least of the hosts' byte counts, so that they size things alike. All must call it."""
     if jax.process_count() == 1:
         return value
     # JAX's integers have 32 bits.
@@ -54,9 +54,11 @@ def min_over_hosts(value: int) -> int:
 
 
 class Hosts:
-    """The first host sends and the others receive. If any of them vanishes, the rest exit.
+    """Owns the connections over which the first host broadcasts each step to the followers.
 
-    They would otherwise wait for it inside a collective, where nothing can interrupt them.
+    The thread that runs the engine sends and receives, and a daemon thread reads each connection.
+    If a host vanishes the rest exit, or they would wait for it inside a collective, where nothing
+    can interrupt them.
     """
 
     def __init__(self, address: str, count: int, rank: int) -> None:
@@ -91,7 +93,7 @@ class Hosts:
                 _lost(other)
 
     def gather[T](self, own: T) -> list[T]:
-        """Every host's, by rank, however long they take to ask. A collective would time out."""
+        """Every host's value, by rank, however long they take. A collective would time out."""
         if not self.leads:
             self.send((self._rank, own))
             return self.receive()
@@ -100,7 +102,7 @@ class Hosts:
         return every
 
     def barrier(self) -> None:
-        """Wait for the others to load."""
+        """Wait until every host has loaded the model."""
         self.gather(None)
         self.met = True
 
@@ -136,7 +138,7 @@ def _lost(rank: int) -> NoReturn:
 
 
 def exit_abruptly(status: int) -> NoReturn:
-    """Without unwinding, and without waiting for the device or the other hosts."""
+    """Exit without unwinding, and without waiting for the device or the other hosts."""
     try:
         for clean_up in before_abrupt_exit:
             clean_up()

@@ -9,12 +9,12 @@ EVERY = (DATA, TENSOR)
 
 type Axes = tuple[str | None, ...]
 PADDED = "engram_rows"
-"""This axis is a sum of primes, so it is padded to divide."""
+"""This axis is a sum of primes, so it is padded to a multiple of its number of shards."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ParallelConfig:
-    """`data` ranks, each with its own requests and cache, of `tensor` devices each."""
+    """`data` ranks, each with its own requests and KV cache, of `tensor` devices each."""
 
     data: int = 1
     tensor: int = 1
@@ -25,7 +25,7 @@ class ParallelConfig:
         return self.data * self.tensor
 
     def mesh_axes(self, logical: str | None) -> tuple[str, ...]:
-        """What is not in this table is whole on every device.
+        """The mesh axes that shard a logical axis. Whatever is not in this table is replicated.
 
         That includes the indexer and the router, so every device makes the same top-k choices.
         """
@@ -56,7 +56,7 @@ class ParallelConfig:
 
 
 def layouts_of(devices: int) -> Iterator[ParallelConfig]:
-    """Every way to use this many, the most tensor-parallel first."""
+    """Every parallel configuration of this many devices, the most tensor-parallel first."""
     for tensor in range(devices, 0, -1):
         if devices % tensor == 0:
             for expert_parallel in (False, True) if devices > 1 else (False,):

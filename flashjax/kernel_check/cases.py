@@ -39,12 +39,12 @@ _PAGE_ROWS = 64
 
 
 class _Matmul(NamedTuple):
-    """One launch of a layer's."""
+    """One FP8 matmul launch of a layer."""
 
-    heights: tuple[int, ...]  # Of each weight.
+    heights: tuple[int, ...]  # The output size of each weight.
     inner: int
     groups: int = 1
-    after: str | None = None  # The product whose parts it reads. If that has two, as a SwiGLU.
+    after: str | None = None  # The matmul whose partials it reads; with two weights, their SwiGLU.
 
 
 def _layer_matmuls(make: Operands) -> dict[str, _Matmul]:

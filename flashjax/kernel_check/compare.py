@@ -1,4 +1,4 @@
-"""Comparing the kernels in use with their references, at one device's share of a model."""
+"""Comparing the kernels in use with their references, at one device's shard of a model."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ def jit_case(case: Case, backend: Backend) -> Callable[..., Any]:
 
 
 def tolerance(case: Case, execution: ExecutionConfig) -> float:
-    """The largest error that a right kernel has."""
+    """The largest error that a correct kernel has."""
     backend = execution.backend
     cpp_rounds = backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
     rounds = execution.dtype == "bfloat16" or cpp_rounds
@@ -65,7 +65,7 @@ def compare(
     room = _FEW_EXPERTS_BYTES if backend.on_cpu or is_reference else free_device_memory() // 4
     make = Operands(config, execution, _keys(config), 1, room, execution.mesh.parallel)
     for name in (name for name in OPERATIONS if name.startswith(_CASES[operation])):
-        if name.startswith("bf16") and not backend.on_cpu:  # That is XLA's own.
+        if name.startswith("bf16") and not backend.on_cpu:  # A GPU uses XLA's matmul for it.
             continue
         for tokens in _CPU_TOKENS if backend.on_cpu else _GPU_TOKENS:
             if (case := OPERATIONS[name](make, tokens)) is None:
@@ -84,7 +84,7 @@ def describe(error: Exception) -> str:
 
 
 def _keys(config: ModelConfig) -> int:
-    """Enough that both the top-k and the candidate blocks have to leave some out."""
+    """A context so long that both the top-k and the candidate blocks must leave keys out."""
     return 2 * max(config.index_topk, config.candidate_topk_blocks * config.candidate_block_size)
 
 

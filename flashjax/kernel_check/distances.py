@@ -1,4 +1,4 @@
-"""How far a kernel's result is from XLA's, as a share of the largest value.
+"""How far a kernel's result is from XLA's, as a fraction of the largest value.
 
 A result that is wrong in kind, such as another integer or a NaN, is infinitely far.
 """
@@ -24,7 +24,7 @@ _score = jax.jit(functools.partial(reference.score, backend=_XLA), static_argnum
 
 
 def relative_error(actual: Any, wanted: Any) -> float:
-    """Of the worst array."""
+    """The error of the worst array in two pytrees."""
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True)
     return max(_array_error(np.asarray(a), np.asarray(b)) for a, b in pairs)
 
@@ -35,12 +35,12 @@ def _array_error(actual: np.ndarray, wanted: np.ndarray) -> float:
     if not jnp.issubdtype(wanted.dtype, jnp.floating):
         return 0.0 if np.array_equal(actual, wanted) else math.inf
     actual, wanted = (np.asarray(each, np.float32) for each in (actual, wanted))
-    return _share(np.abs(actual - wanted).max(), wanted)
+    return _fraction(np.abs(actual - wanted).max(), wanted)
 
 
-def _share(excess: float, of: np.ndarray) -> float:
-    share = float(excess) / max(float(np.abs(of).max()), 1e-30)
-    return math.inf if math.isnan(share) else max(share, 0.0)
+def _fraction(excess: float, of: np.ndarray) -> float:
+    fraction = float(excess) / max(float(np.abs(of).max()), 1e-30)
+    return math.inf if math.isnan(fraction) else max(fraction, 0.0)
 
 
 def stored_rows_error(
@@ -65,7 +65,7 @@ def stored_rows_error(
     if not isinstance(own, QuantizedArray):
         return relative_error(own, wanted[0])
     excess, values = _beyond_rounding(own, rows, row_format)
-    return _share(np.asarray(excess).max(), np.asarray(values))
+    return _fraction(np.asarray(excess).max(), np.asarray(values))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -99,7 +99,7 @@ def selection_error(
         pairs.append([np.sort(_scores_of(each.candidates, best)) for each in (actual, wanted)])
     with np.errstate(invalid="ignore"):
         gaps = [np.where(a == b, 0, np.abs(a - b)).max() for a, b in pairs]
-    return _share(np.max(gaps), scores[np.isfinite(scores)])
+    return _fraction(np.max(gaps), scores[np.isfinite(scores)])
 
 
 def _scores_of(picks: Any, scores: Float32[np.ndarray, "rows n"]) -> Float32[np.ndarray, "rows k"]:

@@ -1,4 +1,4 @@
-"""Random operands for timing and checking kernels, at one device's share of a model's widths."""
+"""Random operands for timing and checking kernels, at one device's shard of a model's widths."""
 
 import functools
 import math
@@ -25,23 +25,25 @@ _MOST_CPU_SETS = 256
 _MOST_GPU_SETS = 64  # Fewer, as they are all compiled into one executable, which takes time.
 LEAST_CALLS = 16  # In one timed executable, end to end.
 _NOISE_BYTES = 2**22 + 1  # Repeated to fill larger arrays; odd, so that their rows differ.
-_WHOLE = ParallelConfig()
+_UNSHARDED = ParallelConfig()
 
 
 class Case(NamedTuple):
+    """One operation at one batch size, with operands to time it and check it on."""
+
     shape: str
-    function: Callable[..., Any]  # Takes a turn's operands, and `backend`.
-    operand_sets: list[tuple[Any, ...]]  # Operands to take in turn, each reading other weights.
-    work: Work  # Of a turn.
-    rotated_bytes: int  # That all the turns read.
-    error: Callable[[Any, Any], float] = relative_error  # Of the first turn's result and XLA's.
+    function: Callable[..., Any]  # Takes one operand set, and `backend`.
+    operand_sets: list[tuple[Any, ...]]  # To cycle through; each reads other weights.
+    work: Work  # Of one call.
+    rotated_bytes: int  # What all the operand sets read between them.
+    error: Callable[[Any, Any], float] = relative_error  # Of the first set's result against XLA's.
     in_float32: bool = False  # Nothing is rounded to the activations' type.
     in_place: bool = False  # The last result is the first operand, updated.
     plain: Callable[..., Any] | None = None  # A simpler form, against which to check the reference.
 
 
 class Operands:
-    """Makes them for one model and device."""
+    """Makes random operands for one model and device, for the kernel check and the benchmarks."""
 
     def __init__(
         self,
@@ -50,9 +52,9 @@ class Operands:
         context: int,
         rotation: int,
         room: int,
-        layout: ParallelConfig = _WHOLE,
+        layout: ParallelConfig = _UNSHARDED,
     ) -> None:
-        """Turns should read `rotation` bytes between them. A stack of experts may take `room`."""
+        """A case's operand sets read `rotation` bytes in all. The experts may take `room` bytes."""
         self.config, self.execution, self.context, self.layout = config, execution, context, layout
         self.rotation, self.room, self.rng = rotation, room, np.random.default_rng(0)
         self._noise = self.rng.integers(0, 256, _NOISE_BYTES, np.uint8)
@@ -96,7 +98,7 @@ class Operands:
         return self._packed(self._e2m1(*shape), (*shape[:-1], shape[-1] // BLOCK), 119)
 
     def cache(self, row_format: RowFormat, *shape: int) -> MaybeQuantized:
-        """Rows of values around 1."""
+        """KV cache rows with values around 1."""
         if not self.execution.packed_cache:
             return self.normal(*shape, dtype="float32")
         data = self._e4m3(*shape) if row_format is FP8_ROWS else self._e2m1(*shape)
@@ -105,7 +107,7 @@ class Operands:
 
     @functools.cached_property
     def experts(self) -> ExpertWeights:
-        """As many of the device's as there is room for. Every size of batch shares them."""
+        """As many of the device's experts as there is room for. Every batch size shares them."""
         config, hidden = self.config, self.config.hidden_size
         width = self.share("expert_width", config.moe_intermediate_size)
         each = 3 * hidden * width // 2 + 3 * hidden * width // BLOCK

@@ -31,7 +31,7 @@ type Faults = dict[Operation, str | None]
 def with_checked_kernels(
     config: ModelConfig, execution: ExecutionConfig, options: Options
 ) -> ExecutionConfig:
-    """With the reference in place of each kernel that fails on any host."""
+    """`execution`, with the reference in place of each kernel that fails its check on any host."""
     backend, hosts = execution.backend, hosts_of(options)
     if backend.on_cpu and backend.kernels != "pallas":  # The tests run these very kernels.
         return execution
@@ -95,7 +95,7 @@ def _require_a_working_device(operation: Operation, fault: str | None, path: Pat
 
 
 def _file_for(config: ModelConfig, execution: ExecutionConfig) -> Path | None:
-    """Named after everything that could change a result."""
+    """The file of check results, named after everything that could change one."""
     if (folder := compile_cache.local_folder()) is None:
         return None
     device, mesh = jax.local_devices()[0], execution.mesh

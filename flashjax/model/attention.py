@@ -1,4 +1,4 @@
-"""Attention over a window of recent tokens and a selection of compressed groups."""
+"""Attention over a sliding window of recent tokens and a selection of compressed groups."""
 
 import jax
 from flax import nnx
@@ -31,7 +31,7 @@ class Attention(nnx.Module):
         self.wo_b = Linear(all_groups, hidden, ("hidden", "groups"))
 
     def project(self, x: Hidden, context: Context) -> tuple[Array, NormRopeInput]:
-        """The queries' latent, and the token's row of the window."""
+        """The queries' low-rank latent, and each token's KV row for the sliding window."""
         latent, row = apply_each([self.wq_a, self.wkv], x, context.backend, x.dtype)
         latent_rows = NormRopeInput(latent, self.q_norm.operand)
         return finish_rows(latent_rows, context.backend), self._window_rows(row, context)
@@ -40,7 +40,9 @@ class Attention(nnx.Module):
         return self._window_rows(self.wkv.partials(x, context.backend), context)
 
     @jax.named_scope("attention")
-    def __call__(self, x: Hidden, groups: Int32[Array, "tokens k"], context: Context) -> HiddenF32:
+    def __call__(
+        self, x: Hidden, groups: Int32[Array, "tokens topk"], context: Context
+    ) -> HiddenF32:
         config, backend = self.config, context.backend
         latent, rows = self.project(x, context)
         heads = context.attend(

@@ -1,4 +1,4 @@
-"""One layer."""
+"""One transformer layer, and its stages."""
 
 from collections.abc import Iterator, Sequence
 
@@ -36,7 +36,7 @@ class Block(nnx.Module):
         self.hc_ffn = HyperConnection(config)
 
     def stages(self, following: RMSNorm, first: bool) -> Iterator[Stage]:
-        """`following` is the norm of whatever reads the stream next."""
+        """The layer's stages. `following` is the norm of whatever reads the residual next."""
         if self.has_engram:
             yield Stage(stages.engram, self.engram, self.layer)
         if first or self.has_engram:
@@ -56,7 +56,7 @@ class Block(nnx.Module):
 
 
 def stages_of(blocks: Sequence[Block], last: RMSNorm) -> list[Stage]:
-    """They leave the stream normalised by `last` as the carry's `input`."""
+    """The blocks' stages. They leave the residual, normalised by `last`, in `Carry.input`."""
     norms = [*(block.attn_norm for block in blocks), last][1:]
     pairs = enumerate(zip(blocks, norms, strict=True))
     run = [stage for index, (block, norm) in pairs for stage in block.stages(norm, index == 0)]

@@ -1,4 +1,4 @@
-"""The compressor, which turns each group of tokens into one latent row."""
+"""The compressor, which pools each group of tokens into one latent row."""
 
 import jax
 import jax.numpy as jnp

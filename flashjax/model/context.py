@@ -1,4 +1,4 @@
-"""What a layer is handed: by the layer before it, and by whoever keeps the keys and values."""
+"""A stage's inputs: the activations from the stage before it, and its view of the KV cache."""
 
 from typing import NamedTuple, Protocol
 
@@ -14,15 +14,15 @@ from sharding.parallel_config import ParallelConfig
 
 
 class Carry(NamedTuple):
-    """What one stage hands to the next."""
+    """The activations that one stage passes to the next."""
 
     residual: Residual
     pre: CopyWeights  # How the next sublayer mixes the copies.
-    input: Hidden  # The next sublayer's: that mix, normalised.
-    output: HiddenF32  # The latest sublayer's.
-    topk_indices: Int32[Array, "tokens topk"]  # The latest selection.
+    input: Hidden  # The next sublayer's input: that mix, normalised.
+    output: HiddenF32  # The latest sublayer's output.
+    topk_indices: Int32[Array, "tokens topk"]  # The groups that the latest indexer selected.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
-    aux_hidden: Float[Array, "tokens targets hidden"]  # What the drafter is shown of the stream.
+    aux_hidden: Float[Array, "tokens targets hidden"]  # The hidden states that DSpark reads.
     routing: TopK | None = None  # The router's choice, kept until the experts run.
 
 
@@ -35,7 +35,7 @@ class IndexQueries(NamedTuple):
 
 
 class Context(Protocol):
-    """The tokens being run and everything that they can look back on.
+    """The attention back end: the tokens being run, and the keys and values that they can see.
 
     `PagedContext` serves the engine. `DenseContext` is the plain, differentiable form.
     """
@@ -78,6 +78,6 @@ class Context(Protocol):
     ) -> Heads:
         """Add the tokens' own rows to the window, and attend over it and the selected groups.
 
-        It turns the queries. The rows were turned as keys and serve as values too, so it also turns
-        the result back.
+        It applies RoPE to the queries. The rows have RoPE as keys and serve as values too, so it
+        applies inverse RoPE to the result.
         """

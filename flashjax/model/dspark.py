@@ -1,4 +1,4 @@
-"""DSpark, the drafter: a few window-only blocks that guess a whole block of tokens at once."""
+"""DSpark, the drafter for speculative decoding: window-only layers that draft a block at once."""
 
 import dataclasses
 from collections.abc import Callable

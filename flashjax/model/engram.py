@@ -1,4 +1,4 @@
-"""Engram: rows looked up by hashed n-grams, and written into the stream through a gate."""
+"""Engram: rows looked up by hashed n-grams, and added to the residual through a gate."""
 
 from typing import Protocol
 
@@ -77,8 +77,8 @@ def traced_row_ids(
     tokens, lookback = len(token_ids), constants.multipliers.shape[1]
     classes = jnp.asarray(constants.classes.astype(np.int32))[token_ids]
     classes = jnp.pad(classes, (lookback - 1, 0), constant_values=constants.pad_class)
-    products = np.arange(constants.classes.max() + 1)[:, None, None] * constants.multipliers
-    halves = jnp.asarray(np.stack([products >> 32, products & 0xFFFFFFFF]).astype(np.uint32))
+    scaled = np.arange(constants.classes.max() + 1)[:, None, None] * constants.multipliers
+    halves = jnp.asarray(np.stack([scaled >> 32, scaled & 0xFFFFFFFF]).astype(np.uint32))
     terms = [halves[..., i][:, classes[lookback - 1 - i :][:tokens]] for i in range(lookback)]
     high, low = jnp.bitwise_xor.accumulate(jnp.stack(terms, -1), axis=-1)[..., 1:, None]
 

@@ -1,4 +1,4 @@
-"""Hyper-connections: how a sublayer reads from, and writes to, the copies of the stream."""
+"""Hyper-connections: how a sublayer reads from, and writes to, the copies of the residual."""
 
 import jax
 from flax import nnx
@@ -30,7 +30,7 @@ class HyperConnection(nnx.Module):
 
     @jax.named_scope("hyper_connection")
     def __call__(self, carry: Carry, norm: RMSNorm, context: Context) -> Carry:
-        """Write a sublayer's output into the stream that it read. `norm` is the next one's."""
+        """Mix a sublayer's output into the residual. `norm` is the next sublayer's input norm."""
         inputs = HyperConnectionInput(
             carry.residual, carry.output, self.weights, self.settings, norm.operand, context.valid
         )

@@ -122,7 +122,7 @@ class Linear(Matrix):
 def apply_each(
     linears: Sequence[Linear], x: Input, backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
-    """On a GPU, this is one launch."""
+    """Apply several linear layers to one input. On a GPU, this is one launch."""
     return matmuls(SplitKPartials.of(x), [each.stored for each in linears], backend, dtype)
 
 

@@ -46,7 +46,7 @@ class Experts(nnx.Module):
 
     @jax.named_scope("routed_experts")
     def __call__(self, x: Hidden, topk: TopK, context: Context) -> HiddenF32:
-        """This device's part of the sum."""
+        """This device's partial sum of the experts' outputs, before the all-reduce."""
         experts = functools.partial(
             routed_experts, weights=self.weights, limit=self.limit, backend=context.backend
         )
@@ -72,7 +72,7 @@ class RoutedExperts(Experts):
 
 
 class ExpertsInFiles(Experts):
-    """Takes the place of `RoutedExperts` when they are read in place."""
+    """Takes the place of `RoutedExperts` when they are read in place from the checkpoint."""
 
     def __init__(self, weights: MappedExperts, limit: float) -> None:
         self.count, self.weights, self.limit = len(weights.places), nnx.data(weights), limit
@@ -94,7 +94,7 @@ class SharedExpert(nnx.Module):
 
 
 class MoE(nnx.Module):
-    """Its three parts are stages of their own."""
+    """Holds the router, the routed experts and the shared expert, each a stage of its own."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.gate = Router(config)

@@ -1,4 +1,4 @@
-"""A flat run of tokens from many sequences, reading and writing the paged cache."""
+"""A flat run of tokens from many sequences, reading and writing the paged KV cache."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class TokenMetadata(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """The parts of one rank's cache that a stage uses; the others are None."""
+    """The parts of one rank's KV cache that a stage uses; the others are None."""
 
     page_table: Any = None
     pages: Any = None
@@ -48,7 +48,10 @@ class LayerCache(NamedTuple):
 
 @dataclasses.dataclass
 class PagedContext:
-    """Lives while one stage is traced, and leaves the updated arrays in `cache`."""
+    """The engine's `Context`: paged attention over one rank's KV cache.
+
+    The model runner makes one while it traces a stage, and takes the updated arrays from `cache`.
+    """
 
     backend: Backend
     tokens: TokenMetadata
@@ -171,5 +174,5 @@ class PagedContext:
 
 
 def _rows_in(arrays: Any) -> int:
-    """In each page of a pool, or each slot's ring."""
+    """The number of rows in each page of a pool, or in each slot's ring."""
     return int(jax.tree.leaves(arrays)[0].shape[1])

@@ -1,4 +1,4 @@
-"""Rotary positions, with YaRN for the layers that have compressed attention."""
+"""RoPE's frequencies, with YaRN for the layers that have compressed attention."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from pallas_kernels.rope import RopeCosSin
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Turns the last `width` channels as adjacent pairs."""
+    """RoPE for the last `width` channels, which it rotates as adjacent pairs."""
 
     width: int
     theta: float

@@ -33,6 +33,8 @@ type StageFunction = Callable[[Any, Carry, Any, Any], Carry]
 
 
 class StageKind(NamedTuple):
+    """What a stage computes, whichever layer it is in."""
+
     name: str
     run: StageFunction
     # Adjacent stages of a layer that name the same one are compiled together. Profiles show it.
@@ -42,6 +44,8 @@ class StageKind(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """A kind of stage, with the modules of one layer that it runs."""
+
     kind: StageKind
     modules: Any
     layer: int
@@ -56,7 +60,7 @@ def stage_kind(
 
 
 def by_executable(stages: Iterable[Stage]) -> list[Stage]:
-    """With the stages that share an executable merged, whose modules are then a tuple."""
+    """Merge adjacent stages that share an executable. A merged stage's modules are a tuple."""
     merged = []
     for _, group in itertools.groupby(stages, lambda s: (s.kind.executable, s.layer, s.placement)):
         kinds, modules, (layer, *_), (placement, *_) = zip(*group, strict=True)
@@ -113,7 +117,7 @@ def capture_aux_hidden(_: None, carry: Carry, context: Context, __: None) -> Car
 
 @stage_kind("input_norm")
 def input_norm(norm: RMSNorm, carry: Carry, context: Context, _: None) -> Carry:
-    """Where no `hyper_connection` has made a layer's input: at the start, and after Engram."""
+    """Make a layer's input where no `hyper_connection` has: at the start, and after Engram."""
     x = sublayer_input(carry.residual, carry.pre, norm.operand, context.valid)
     return carry._replace(input=x)
 
@@ -150,7 +154,7 @@ def routed_experts(experts: Experts, carry: Carry, context: Context, _: None) ->
 
 @stage_kind("moe")
 def shared_expert(expert: SharedExpert, carry: Carry, context: Context, _: None) -> Carry:
-    """It needs nothing of the routed experts until the sum, so the two can overlap."""
+    """Add the shared expert and all-reduce. Until that sum, it can overlap the routed experts."""
     total = carry.output + expert(carry.input, context.backend)
     return carry._replace(output=all_reduce(context.parallel, total))
 

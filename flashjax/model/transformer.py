@@ -28,7 +28,7 @@ from sharding.mesh import ONE_DEVICE, DeviceMesh
 
 @dataclasses.dataclass(frozen=True)
 class ExecutionConfig:
-    """How the model computes."""
+    """How the model computes: its activation type, KV cache format, kernels and devices."""
 
     dtype: str = "float32"
     packed_cache: bool = False
@@ -54,7 +54,11 @@ class CheckpointAssets:
 
 
 class Transformer(nnx.Module):
-    """DeepSeek-V4.1-Flash. Call it on the token ids of a text to get logits."""
+    """DeepSeek-V4.1-Flash. Call it on the token ids of a text to get logits.
+
+    It owns the weights, and no KV cache or other state, so any thread may call it. The engine does
+    not call it, but compiles its `stages()` with a `PagedContext`.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The vision tower and the aligner, which turn one image into the vectors of its span."""
+"""The vision tower and the aligner, which compute the embeddings of one image's tokens."""
 
 import functools
 from typing import Any, NamedTuple
@@ -86,7 +86,7 @@ class VisionTower(nnx.Module):
         self.norm = RMSNorm(config.hidden_size, _EPS)
 
     def __call__(self, patches: Patches, backend: Backend) -> Features:
-        """The blocks share one compile."""
+        """Encode one image. All the blocks share one executable."""
         x = _project(self.patch_embed["proj"], patches.pixels, backend)
         for block in self.blocks:
             x = block(x, patches.place, backend)

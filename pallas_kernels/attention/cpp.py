@@ -1,4 +1,4 @@
-"""Attention in C++, which reads the cache's rows where they lie."""
+"""Attention in C++, which reads the KV cache's rows in place."""
 
 import jax.numpy as jnp
 
@@ -15,7 +15,7 @@ def attend(inputs: AttentionInput, backend: Backend) -> Heads:
     pool, selected = groups or Groups(no_rows, jnp.zeros((tokens, 0), jnp.int32))
     tables = window.rings, no_rows if window.own is None else window.own, pool
     rows = (array for table in tables for array in data_and_scale(table))
-    # In the shape in which it was made, or XLA would copy it.
+    # Keep the shape that the query matmul gave, or XLA would copy it.
     flat = queries.value().astype(jnp.float32).reshape(tokens, -1)
     operands = flat, *rope, sink, window.ids, selected, *rows
     out = call("attention", backend, flat.shape, *operands, in_place=True)

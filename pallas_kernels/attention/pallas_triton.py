@@ -1,8 +1,8 @@
-"""Attention as a Pallas kernel, straight from the packed window and pages.
+"""Sparse attention as a Pallas kernel that reads the quantised KV cache directly.
 
 A program takes some heads of one token. It gathers a tile of rows, dequantises it in registers and
-folds it into an online softmax. At decode the rows are split between programs too, and a second
-kernel merges their parts.
+folds it into an online softmax. At decode the rows are split between programs too, as in
+flash-decoding, and a second kernel merges their partial results.
 """
 
 import functools
@@ -24,11 +24,11 @@ from pallas_kernels.pallas_triton.tile_ops import apply_rope, dot_rows, read_par
 from pallas_kernels.shapes import Heads
 from pallas_kernels.tuning import Tile
 
-_LOWEST = -1e30  # A peak from which differences are still finite.
+_LOWEST = -1e30  # The initial running maximum; unlike -inf, differences from it are finite.
 
 
 class _Softmax(NamedTuple):
-    """For some heads. The weights are relative to the peak."""
+    """The online softmax state of some heads. The sums are relative to the running maximum."""
 
     peak: Float32[Array, " heads"]
     weight: Float32[Array, " heads"]
@@ -36,6 +36,8 @@ class _Softmax(NamedTuple):
 
 
 class _Source(NamedTuple):
+    """A table of KV rows and each token's ids into it, which count from `first_id`."""
+
     table: Any
     format: RowFormat
     ids: Any
@@ -101,7 +103,7 @@ def _kernel(tile: Tile, per_part: int, inputs: AttentionInput, out: Any) -> None
     softmax = _Softmax(zeros + _LOWEST, zeros, jnp.zeros((tile.inner, size), jnp.float32))
     first = part * per_part
     for source in _sources(window, groups):
-        # Only this part's steps, and of those only from the first that has a row to the last.
+        # Loop over this part's steps only, and skip the empty ones at either end.
         places = full_range(count := source.ids.shape[1])
         seen, step = jnp.asarray(source.rows(token, places).inside), quotient(places.ids, tile.rows)
         seen &= (step >= first) & (step < first + per_part)
@@ -129,7 +131,7 @@ def _merge(parts: Any, rope: Any, sink: Any, out: Any) -> None:
 
 
 def _finish(softmax: _Softmax, rope: Any, sink: Any, token: Array, heads: Any, out: Any) -> None:
-    """The sink takes its share of the weight, and the values are turned back."""
+    """Add the attention sink to the denominator, normalise, and apply inverse RoPE."""
     logit, width = read(sink, heads), out.shape[2]
     peak = jnp.maximum(softmax.peak, logit)
     kept = jnp.exp(softmax.peak - peak)

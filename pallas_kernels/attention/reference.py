@@ -10,7 +10,7 @@ from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 from pallas_kernels.formats import FP4_16, FP8_ROWS
 from pallas_kernels.shapes import Heads
 
-_CPU_TILE, _GPU_TILE = 8, 256  # For the release, each token's rows take 1.3 MB.
+_CPU_TILE, _GPU_TILE = 8, 256  # Tokens. In the full checkpoint, each one's rows take 1.3 MB.
 
 
 def softmax_with_sink(
@@ -18,7 +18,7 @@ def softmax_with_sink(
     seen: Bool[Array, "*tokens rows"],
     sink: Float32[Array, " heads"],
 ) -> Float32[Array, "*tokens heads rows"]:
-    """The sink takes a share of each head's weight and adds no value."""
+    """The attention sink joins each head's denominator, and adds no value."""
     scores = jnp.where(seen[..., None, :], scores, -jnp.inf)
     peak = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sink[:, None]))
     weights = jnp.exp(scores - peak)

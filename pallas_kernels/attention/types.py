@@ -10,7 +10,7 @@ from pallas_kernels.split_k import SplitKPartials
 
 
 class Window(NamedTuple):
-    """Rows as FP8 or float32. An id counts through every slot's ring, and then through `own`."""
+    """Sliding-window KV rows, as FP8 or float32. Ids index the flattened rings, and then `own`."""
 
     rings: MaybeQuantized  # [slots, ring, width]
     own: MaybeQuantized | None  # [tokens, width]: this step's, if they are not in the rings yet.
@@ -18,7 +18,7 @@ class Window(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Compressed rows as FP4/16 or float32. An id counts through every page."""
+    """Compressed KV rows, as FP4/16 or float32. Ids index the flattened pages."""
 
     pool: MaybeQuantized  # [pages, groups in a page, width]
     ids: Int32[Array, "tokens topk"]  # -1 for none.

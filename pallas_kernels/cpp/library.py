@@ -15,18 +15,18 @@ from pallas_kernels.cpp.build import library_path
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray
 
 ROUNDING = "avx512_bf16"
-"""The instruction set that rounds the inputs of large products to bfloat16."""
+"""The instruction set that rounds the inputs of large matmuls to bfloat16."""
 
 _HANDLERS = ("dense", "experts", "mapped_experts", "attention", "index_scores", "mix_residual")
 
 
 class Unavailable(Exception):
-    """Says why the kernels cannot be used."""
+    """The C++ kernels cannot be used; the message says why."""
 
 
 @functools.cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this CPU has, slowest first. The first call loads the kernels."""
+    """The instruction sets of this CPU, slowest first. The first call loads the kernels."""
     if not (path := library_path()).exists():
         raise Unavailable("they have not been built")
     try:
@@ -55,7 +55,7 @@ def call(
     in_place: bool = False,
     **attributes: Any,
 ) -> Any:
-    """Results are float32. With `in_place`, the first takes the place of the first operand."""
+    """Call a C++ kernel. Results are float32; with `in_place`, the first aliases operand 0."""
     instruction_sets()
     result = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     function = jax.ffi.ffi_call(
@@ -74,7 +74,7 @@ def data_and_scale(stored: MaybeQuantized) -> tuple[Any, Any]:
 
 
 def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
-    """A custom call has none of its own."""
+    """`fast`, with the derivative of `plain`, since a custom call has none of its own."""
     function = jax.custom_jvp(fast)
     function.defjvp(functools.partial(jax.jvp, plain))
     return function

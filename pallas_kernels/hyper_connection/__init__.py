@@ -1,4 +1,4 @@
-"""Hyper-connections: writing a sublayer's output into the stream, and reading the next's input."""
+"""Hyper-connections: mix a sublayer's output into the residual, and make the next one's input."""
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperConnectionOutput

@@ -1,7 +1,7 @@
-"""The seam between two sublayers as a Pallas kernel, in one pass over the stream.
+"""The hyper-connection between two sublayers as a Pallas kernel, in one pass over the residual.
 
-Its mixes need the stream's products with `fn`, of which one program would take too long to read
-2 MB. They come from a kernel of their own, which does not have to wait for the sublayer.
+Its mixes need the matmul of the residual with `fn`, whose 2 MB one program would take too long to
+read. That matmul is a kernel of its own, which does not have to wait for the sublayer.
 """
 
 import functools
@@ -35,7 +35,7 @@ def hyper_connection(inputs: HyperConnectionInput, backend: Backend) -> HyperCon
 
     tile = tile_for(backend, "seam", tokens, (copies, hidden), dtype)
     kernel = functools.partial(_mix_kernel, min(tile.inner, pl.next_power_of_2(hidden)))
-    # The second kernel gets the projections in place of `fn`.
+    # The mixing kernel, which `tiles.json` calls "seam", gets the projections in place of `fn`.
     inputs = inputs._replace(weights=weights._replace(fn=projections), valid=valid.astype("int32"))
     results = [(residual.shape, dtype), ((tokens, copies), jnp.float32), (output.shape, dtype)]
     out = HyperConnectionOutput._make(jax.ShapeDtypeStruct(*result) for result in results)

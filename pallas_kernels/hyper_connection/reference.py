@@ -57,5 +57,5 @@ def collapse(residual: Residual, pre: CopyWeights) -> Hidden:
 def sublayer_input(
     residual: Residual, pre: CopyWeights, norm: Norm, valid: Bool[Array, " tokens"]
 ) -> Hidden:
-    """Padding is zeros, which the CPU's kernels skip."""
+    """Collapse the residual's copies and normalise. Padding gets zeros, which CPU kernels skip."""
     return jnp.where(valid[:, None], norm(collapse(residual, pre)), 0)

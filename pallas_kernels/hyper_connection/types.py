@@ -42,4 +42,4 @@ class HyperConnectionInput(NamedTuple):
 class HyperConnectionOutput(NamedTuple):
     residual: Residual
     pre: CopyWeights
-    input: Hidden  # The next sublayer's.
+    input: Hidden  # The next sublayer's input.

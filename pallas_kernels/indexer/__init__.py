@@ -1,4 +1,4 @@
-"""Choosing each token's best groups, in time that follows its context and in bounded scratch.
+"""The indexer's top-k groups for each token, in time linear in its context and bounded scratch.
 
 A tile of rows walks over the keys a span at a time, and merges each span's scores into the best
 so far. Earlier columns come first in every merge, so ties go to the lowest index.
@@ -25,12 +25,14 @@ from pallas_kernels.indexer.types import (
 )
 
 TILE_ROWS = 256
-FIRST_SPAN, FIRST_GPU_SPAN = 1024, 16_384  # A GPU takes that many as quickly.
+FIRST_SPAN, FIRST_GPU_SPAN = 1024, 16_384  # Keys. A GPU scores that many just as quickly.
 SPAN_GROWTH = 16  # Longer contexts take longer spans, so that the walk stays short.
-MAX_SCORES = 2**23  # Held at once.
+MAX_SCORES = 2**23  # The most scores that are held at once.
 
 
 class _Best(NamedTuple):
+    """The running top-k of each row."""
+
     scores: Float32[Array, "rows k"]
     ids: Int32[Array, "rows k"]
 

@@ -1,6 +1,7 @@
-"""The indexer's scores in C++, which reads the paged keys where they lie."""
+"""The indexer's scores in C++, which reads the paged keys in place."""
 
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
@@ -15,8 +16,8 @@ def score(
 ) -> Scores:
     """Scores of the columns from `start` on; -inf where the row cannot see the group."""
     heads, weights, slot, visible, candidates = queries
-    if candidates is None:
-        candidates = jnp.zeros((len(slot), 0), jnp.int32)  # With no columns, it is a full scan.
-    by_row = heads.astype(jnp.float32), weights, slot, visible, candidates
+    every_block = np.zeros((len(slot), 0), np.int32)
+    blocks = every_block if candidates is None else candidates
+    by_row = heads.astype(jnp.float32), weights, slot, visible, blocks
     operands = *by_row, start, keys.page_table, *data_and_scale(keys.pool)
     return call("index_scores", backend, (len(slot), span), *operands, block_size=block_size)

@@ -1,6 +1,6 @@
-"""The indexer's scores as Pallas kernels that read the paged keys where they lie.
+"""The indexer's scores as Pallas kernels that read the paged keys in place.
 
-A program takes a block of columns. In a full scan it also takes a tile of rows, and expands the
+A program takes a block of columns. In a full scan it also takes a tile of rows, and dequantises the
 keys once for all the rows of one sequence. With candidates, each row has keys of its own.
 """
 
@@ -26,7 +26,7 @@ from pallas_kernels.tuning import Tile
 
 __all__ = ["TOP_K_SORTS", "score", "top_k"]
 
-TOP_K_SORTS = False  # Its winners come in the order of their columns.
+TOP_K_SORTS = False  # This `top_k` returns its winners in column order, not by score.
 
 
 def score(

@@ -9,8 +9,8 @@ from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 from pallas_kernels.formats import MXFP4
 from pallas_kernels.indexer.types import Column, PagedKeys, Queries, Scores, Winners, groups_at
 
-_KEYS_AT_A_TIME = 2**14  # When each row gathers and expands its own.
-_ROWS_TO_SHARE = 64  # From here on, a scan of one sequence expands its keys once for all rows.
+_KEYS_AT_A_TIME = 2**14  # When each row gathers and dequantises its own keys.
+_ROWS_TO_SHARE = 64  # From this many, a scan of one sequence dequantises its keys only once.
 TOP_K_SORTS = True
 
 

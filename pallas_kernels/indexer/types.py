@@ -48,7 +48,7 @@ def groups_at(
 
 
 class Selector(NamedTuple):
-    """How much a layer selects."""
+    """How many groups and candidate blocks a layer selects."""
 
     groups: int
     block_size: int  # Groups in a candidate block.

@@ -1,4 +1,4 @@
-"""Products with dense weights: FP8 tiles, bfloat16 or float32."""
+"""Matmuls with dense weights: FP8 tiles, bfloat16 or float32."""
 
 from collections.abc import Sequence
 
@@ -19,5 +19,8 @@ def matmul(x: Grouped, weight: MaybeQuantized, backend: Backend) -> Projected:
 def matmuls(
     x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
-    """The same for several weights of one width. A token's groups may be laid end to end."""
+    """`matmul` for several weights that share an input. x may have its groups flattened.
+
+    A split-K matmul returns partial sums, which the next kernel adds.
+    """
     return backend.implementation("matmul").matmuls(x, weights, backend, dtype)

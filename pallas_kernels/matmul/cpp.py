@@ -1,4 +1,4 @@
-"""The dense product in C++."""
+"""The dense matmul in C++."""
 
 from collections.abc import Sequence
 
@@ -18,14 +18,14 @@ def matmuls(
     x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
     def one_matmul(x: Array, weight: MaybeQuantized) -> Array:
-        fits = takes(x, data_and_scale(weight)[0])
+        fits = is_supported(x, data_and_scale(weight)[0])
         return (matmul if fits else xla.matmul)(x, weight, backend)
 
     return reference.one_by_one(one_matmul, x, weights, dtype)
 
 
-def takes(x: Grouped, data: Array) -> bool:
-    """It works in whole blocks. Of the release, only the patch embedding has others."""
+def is_supported(x: Grouped, data: Array) -> bool:
+    """It needs whole blocks. In the full checkpoint, only the patch embedding lacks them."""
     _, groups, inner = x.shape
     whole = inner % BLOCK == 0 and (groups == 1 or len(data) % (groups * BLOCK) == 0)
     return whole and data.dtype not in (jnp.float16, jnp.float64)

@@ -1,7 +1,7 @@
-"""The FP8 product as a Pallas kernel. One launch takes several weights that share their input.
+"""The FP8 matmul as a Pallas kernel. One launch takes several weights that share their input.
 
-A few tokens would leave most of the GPU idle, so the inner dimension is then split too. The parts
-are left for the reader to add: atomics would add them in an order that varies.
+A few tokens would leave most of the GPU idle, so it then uses split-K. The partial sums are left
+for the next kernel to add: atomics would add them in an order that varies.
 """
 
 import functools
@@ -29,7 +29,7 @@ def matmuls(
     x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
     packed = [weight for weight in weights if isinstance(weight, QuantizedArray)]
-    if len(packed) < len(weights):  # XLA's own is as good for a weight that needs no unpacking.
+    if len(packed) < len(weights):  # XLA's matmul is as good for a weight that is not quantised.
         return xla.matmuls(x, weights, backend, dtype)
     x = x.reshape(x.shape[0], -1).if_small()
     (tokens, width), inner = x.shape, packed[0].data.shape[1]

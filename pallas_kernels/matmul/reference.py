@@ -1,4 +1,4 @@
-"""The dense product in plain XLA."""
+"""The dense matmul in plain XLA."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,7 +24,7 @@ def one_by_one(
     weights: Sequence[MaybeQuantized],
     dtype: DTypeLike,
 ) -> list[SplitKPartials]:
-    """Several products, from a function that makes one."""
+    """Implement `matmuls` with a function that computes one matmul."""
     grouped = x.value().reshape(x.shape[0], -1, jax.tree.leaves(weights)[0].shape[1])
     return [SplitKPartials(one_matmul(grouped, weight)[None], dtype) for weight in weights]
 

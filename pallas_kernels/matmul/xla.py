@@ -1,4 +1,4 @@
-"""The dense product in XLA, in the form that suits the device and the weight."""
+"""The dense matmul in XLA, in the form that suits the device and the weight."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from pallas_kernels.matmul import reference, xla_cpu, xla_gpu
 from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
 
-_SMALL_WEIGHT = 2**19  # Elements. Expanded whole, such a weight still fits a CPU's cache.
+_SMALL_WEIGHT = 2**19  # Elements. Dequantised whole, such a weight still fits a CPU's cache.
 
 
 def matmuls(

@@ -1,8 +1,8 @@
-"""The dense product, arranged for XLA's CPU back end.
+"""The dense matmul, arranged for XLA's CPU back end.
 
-Left alone, XLA expands the whole weight to float32 before it multiplies. These forms keep the
-expansion in registers (one token) or in the cache (several). The barriers stop XLA from fusing
-the steps into one loop that it cannot vectorise.
+Left alone, XLA converts the whole weight to float32 before it multiplies. These forms keep the
+float32 values in registers (one token) or in the CPU's cache (several). The barriers stop XLA from
+fusing the steps into one loop that it cannot vectorise.
 """
 
 import jax
@@ -17,8 +17,8 @@ from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray, e4m3_u
 from pallas_kernels.matmul import reference
 from pallas_kernels.shapes import Grouped, Projected
 
-BLOCK_ELEMENTS = 2**21  # Of a weight, expanded at a time.
-_FOLDS = 20  # At most this many stretches of a row are added up before the sum along it.
+BLOCK_ELEMENTS = 2**21  # How much of a weight is dequantised at a time.
+_FOLDS = 20  # At most this many segments of a row are added up before the sum along it.
 
 
 def matmul(x: Grouped, weight: MaybeQuantized) -> Projected:

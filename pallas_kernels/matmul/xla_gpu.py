@@ -1,4 +1,4 @@
-"""The FP8 product as `lax.scaled_dot`, which XLA fuses: no expanded weight is written to memory."""
+"""The FP8 matmul as `lax.scaled_dot`, which XLA fuses: no dequantised weight reaches memory."""
 
 import jax.numpy as jnp
 from jax import lax

@@ -1,4 +1,4 @@
-"""The routed experts: a grouped product with MXFP4 weights and a clamped SwiGLU."""
+"""The routed experts: a grouped MXFP4 matmul (fused MoE) with a clamped SwiGLU."""
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import QuantizedArray

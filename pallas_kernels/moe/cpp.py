@@ -1,4 +1,4 @@
-"""The expert product in C++, from stacks or straight from the checkpoint's files."""
+"""The experts' MXFP4 matmul in C++, from stacks or straight from the checkpoint's files."""
 
 import functools
 from typing import Any

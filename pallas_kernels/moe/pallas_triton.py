@@ -1,4 +1,4 @@
-"""The expert product as two Pallas kernels: gate and up with the SwiGLU, then down.
+"""The experts' MXFP4 matmul as two Pallas kernels: gate and up with the SwiGLU, then down.
 
 A program takes a tile of (token, expert) pairs, all of one expert, and a run of that expert's
 rows. Many pairs are sorted into tiles first. With few, each program finds its own, which saves the
@@ -30,7 +30,7 @@ _FEW_PARTS = 4
 
 
 class _Work(NamedTuple):
-    """One program's."""
+    """The expert and the token rows that one kernel program computes."""
 
     exists: Bool[Array, ""]
     expert: Int32[Array, ""]
@@ -84,7 +84,7 @@ def _sorted_work(tiles: Any, index: Array, size: int) -> _Work:
 
 
 def _found_work(topk_ids: Any, index: Array, size: int, top_k: int) -> _Work:
-    """Of an expert's pairs, every `size`th leads a tile: itself and those that follow."""
+    """Find a tile without sorting: every `size`th pair of an expert starts one."""
     expert, pairs = read(topk_ids, index), full_range(topk_ids.shape[0])
     same = read(topk_ids, pairs, other=-1) == expert
     before = (same & (pairs.ids < index)).sum()
@@ -98,7 +98,7 @@ def _found_work(topk_ids: Any, index: Array, size: int, top_k: int) -> _Work:
 def _kernel(
     tile: Tile, per_part: int, limit: float, top_k: int, plan: Any, x: Any, stacks: Any, outs: Any
 ) -> None:
-    """Two stacks take tokens and give their SwiGLU, or its parts. One takes that."""
+    """With gate and up, write their SwiGLU or their split-K partials. With down, project that."""
     strip, index, part = map(pl.program_id, range(3))
     if isinstance(plan, Tiles):
         work = _sorted_work(plan, index, tile.tokens)

@@ -1,4 +1,4 @@
-"""The expert product in XLA. The packed forms are arranged for a CPU, as in `dense/cpu.py`."""
+"""The experts' MXFP4 matmul in XLA, arranged for a CPU as in `matmul/xla_cpu.py`."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,7 +15,7 @@ from pallas_kernels.shapes import Hidden, HiddenF32, Projected, TopK
 from pallas_kernels.split_k import clamped_swiglu
 
 _WORDS_PER_SCALE = BLOCK // CODES_PER_WORD
-_FEW_TOKENS = 8  # Expanding an expert takes about as long as this many one-token products.
+_FEW_TOKENS = 8  # Dequantising an expert takes about as long as this many one-token matmuls.
 
 
 def float_experts(x: Hidden, topk: TopK, weights: ExpertWeights, limit: float) -> HiddenF32:
@@ -51,7 +51,7 @@ def mxfp4_experts(
 
 
 def _by_code(x: Float[Array, "tokens inner"]) -> Float32[Array, "tokens 8 words"]:
-    """x with the partners of each word's first code together, then those of its second, ..."""
+    """Reorder x's columns by the place that their FP4 code has in its word."""
     x = x.astype(jnp.float32).reshape(len(x), -1, CODES_PER_WORD).swapaxes(1, 2)
     return barrier(x * formats.E2M1_RESCALE)
 

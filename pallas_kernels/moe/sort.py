@@ -1,4 +1,4 @@
-"""What every form of the expert product shares: sorting tokens into tiles, and back."""
+"""Sorting tokens by expert into tiles for the grouped matmul, and combining its results."""
 
 from typing import NamedTuple
 

@@ -18,11 +18,11 @@ class ExpertWeights(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class MappedExperts:
-    """Experts that lie where the files have them, each matrix apart."""
+    """Experts that are read in place from the memory-mapped checkpoint, each matrix apart."""
 
     files: UInt8[Array, "rows columns"]
     # For gate, up and down, the row and column at which its data starts, and its scales.
     places: Int32[Array, "experts 3 2 2"]
     width: int = dataclasses.field(metadata={"static": True})
-    # Ask the disk for each chosen expert before its turn. It only costs time if they are cached.
+    # Prefetch each chosen expert from disk. That only wastes time if they are in the page cache.
     read_ahead: bool = dataclasses.field(metadata={"static": True})

@@ -1,4 +1,4 @@
-"""What follows a product, row by row: norm, RoPE, quantising, and the write to the cache."""
+"""What follows a matmul, row by row: RMSNorm, RoPE, quantising and the KV cache write."""
 
 from jaxtyping import Array, Float
 
@@ -8,6 +8,7 @@ from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, Stored
 
 
 def finish_rows(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
+    """Add the split-K partials, normalise and apply RoPE, without storing the rows."""
     return backend.implementation("norm_rope_store").finish(rows, backend)
 
 

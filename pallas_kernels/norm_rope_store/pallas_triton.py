@@ -1,4 +1,4 @@
-"""Norm, RoPE, quantising and the write to the cache as one Pallas kernel."""
+"""RMSNorm, RoPE, quantising and the KV cache write as one Pallas kernel."""
 
 import functools
 from typing import Any

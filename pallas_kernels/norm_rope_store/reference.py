@@ -1,4 +1,4 @@
-"""Finishing rows in XLA."""
+"""RMSNorm, RoPE, quantising and the KV cache write in XLA."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ def store(
 
 
 def scatter[T](table: T, ids: Int32[Array, " tokens"], rows: T) -> T:
-    """An id counts through a table's first two axes. A row whose id is -1 is dropped."""
+    """Ids index a table's first two axes, flattened. A row whose id is -1 is dropped."""
 
     def scatter_one(array: Array, new: Array) -> Array:
         where = jnp.divmod(ids, array.shape[1])

@@ -32,7 +32,7 @@ def inverse_rms(x: Float32[Array, "*rows width"], eps: float) -> Float32[Array, 
 
 
 class NormRopeInput(NamedTuple):
-    """A row for each token, which has yet to be normalised and turned."""
+    """A row for each token, with the RMSNorm and the RoPE that are still to be applied to it."""
 
     raw: SplitKPartials
     norm: Norm | None = None

@@ -135,7 +135,7 @@ def compile_call(call: Call, target: str) -> Report:
 
 
 def _weight_load_bytes(source: str, assembly: str) -> int:
-    """A product's weights are its largest loads of integers.
+    """A matmul's weights are its largest loads of integers.
 
     The assembly marks a load with its line in the source, or with one shortly after that.
     """

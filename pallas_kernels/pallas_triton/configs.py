@@ -14,13 +14,14 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.tuning import Tile, TuningKey
 
 CORES = {"h100": 132, "b200": 148, "mi300x": 304, "mi355x": 256, "interpreter": 4}
-"""Streaming multiprocessors, or compute units."""
+"""The streaming multiprocessors, or compute units, of each GPU."""
 
 _WARPS_A_CORE, _LONG_LOOP = 8, 2048
 _ANY = math.inf
 _FLOAT32 = Tile(16, 32, 32, 4, 1)  # With no matrix instructions, far more is held in registers.
 # For each kernel, the first tile that is meant for at least as many tokens; then the one for
-# float32. An expert's tokens are those that even routing would give it.
+# float32. An expert's tokens are those that even routing would give it. The names are the keys of
+# `tiles.json`: "seam" and "hyper_products" are the hyper-connection's, "rows" is norm_rope_store.
 # fmt: off
 _NVIDIA: dict[str, tuple[dict[float, Tile], Tile]] = {
     "fp8": ({8: Tile(8, 16, 256, 1, 3), 32: Tile(32, 32, 128, 2, 3), 128: Tile(64, 64, 128, 4, 3),
@@ -37,7 +38,7 @@ _NVIDIA: dict[str, tuple[dict[float, Tile], Tile]] = {
     "indexer": ({_ANY: Tile(16, 128)}, Tile(16, 16)),
     "top_k": ({_ANY: Tile(inner=8192, warps=16)}, Tile(inner=8192, warps=16)),
 }
-# With four warps, a B200's product of 40 tokens spills.
+# With four warps, a B200's matmul of 40 tokens spills.
 _B200 = _NVIDIA | {"fp8": (_NVIDIA["fp8"][0] | {128: Tile(64, 64, 128, 8, 3)}, _FLOAT32)}
 # A wavefront is two warps wide, and an MI300X has little shared memory.
 _AMD = _NVIDIA | {
@@ -82,7 +83,7 @@ def nearest_gpu(device_kind: str, is_amd: bool) -> str:
 
 
 def choose_split_k(backend: Backend, tile: Tile, programs: int, steps: int) -> tuple[int, int]:
-    """Cut a loop into parts: their number, and the steps in each.
+    """Split a reduction loop between programs: the number of parts, and the steps in each.
 
     Every core gets a program, and if the loop is long, enough warps to hide its reads.
     """

@@ -31,7 +31,7 @@ class MaskedIndex(NamedTuple):
 
 
 def block_range(index: int | Array, size: int, end: int) -> MaskedIndex:
-    """Number `index` of the runs of `size` that cover `end`. If they fit, it has no mask."""
+    """Block `index` of the blocks of `size` that cover `end`. If they divide it, it has no mask."""
     ids = index * size + jnp.arange(size, dtype=jnp.int32)
     return MaskedIndex(ids, ids < end if end % size else None)
 
@@ -44,7 +44,7 @@ type Axis = MaskedIndex | Array | int
 
 
 def read(ref: Any, *axes: Axis, other: float = 0) -> Array:
-    """The result has an axis for each `MaskedIndex`."""
+    """A masked load. The result has an axis for each `MaskedIndex`."""
     index, mask = locate(ref, axes)
     fill = None if mask is None else jnp.array(other, ref.dtype)
     return triton.load(ref.at[index], mask=mask, other=fill)

@@ -30,7 +30,7 @@ MIN_DOT_SIZE = 16
 
 
 def width_of(stored: Any) -> int:
-    """Of the rows of a table, in elements."""
+    """The width of a table's rows, in elements."""
     data = stored.data if isinstance(stored, QuantizedArray) else stored
     return data.shape[-1] * (CODES_PER_WORD if data.dtype == jnp.uint32 else 1)
 
@@ -43,7 +43,7 @@ def read_stored(
     step: int | Array = 0,
     scale_rows: MaskedIndex | None = None,
 ) -> MaybeQuantized:
-    """Stretch number `step` of some rows of a two-dimensional table. Masked lanes are zeros."""
+    """Column block `step` of some rows of a two-dimensional table. Masked lanes are zeros."""
     if not isinstance(table, QuantizedArray):
         return read(table, rows, block_range(step, size, table.shape[1]))
     per_word = width_of(table) // table.data.shape[1]
@@ -84,7 +84,7 @@ def matmul_loop(
     tile: Tile,
     tokens_left: bool = False,
 ) -> list[Float32[Array, "tokens rows"]]:
-    """The inner loop of the FP8 and the MXFP4 matmul: these rows of each weight times the inputs.
+    """The inner loop of the FP8 matmul and the MXFP4 matmul: each weight's `rows` times a tile.
 
     By default the weights are the left operand, which is the taller side of an instruction.
     """
@@ -119,7 +119,7 @@ def dot_rows(a: Float[Array, "m inner"], b: Float[Array, "n inner"]) -> Float32[
 def apply_rope(
     x: Float32[Array, "rows lanes"], rope: Any, token: Array, width: int, inverse: bool = False
 ) -> Float32[Array, "rows lanes"]:
-    """Rows of one token and of this true width, with their last channels turned."""
+    """Apply RoPE to the last channels of one token's rows, whose unpadded width is `width`."""
     pairs = rope.cos.shape[1]
     pair = jnp.arange(x.shape[1] // 2) - (width // 2 - pairs)
     lanes = MaskedIndex(pair, (pair >= 0) & (pair < pairs))
@@ -130,7 +130,7 @@ def apply_rope(
 
 
 def read_partials(x: SplitKPartials, *axes: Axis) -> Float[Array, "..."]:
-    """Some of its value."""
+    """Read a tile of a split-K matmul's result, adding its partial sums."""
     return x.finish(lambda parts, part: read(parts, part, *axes))
 
 

@@ -1,4 +1,4 @@
-"""The router's choice as a Pallas kernel, a program for each token."""
+"""The router's top-k as a Pallas kernel, a program for each token."""
 
 import functools
 from typing import Any

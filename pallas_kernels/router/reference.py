@@ -1,4 +1,4 @@
-"""The router's choice in XLA."""
+"""The router's top-k in XLA."""
 
 import jax
 import jax.numpy as jnp
