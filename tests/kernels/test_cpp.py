@@ -1,6 +1,6 @@
 """What is the C++ back end's own: its instruction sets, its checks, and weights read in place.
 
-The tests in `test_kernels.py` cover it too, with the fastest instructions that round nothing.
+The tests of each operation cover it too, with the fastest instructions that round nothing.
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from conformance import CASES, FEW_SIZES, SMALL_ENGINE, TINY, assert_close, expected
-from test_kernels import random_mxfp4, relative_error
+from kernel_helpers import random_mxfp4, relative_error
 
 from flashjax import LLM, FlashjaxError
 from flashjax.checkpoint.mapped_files import MappedFiles
@@ -76,7 +76,7 @@ def test_every_code_is_read_exactly(cpp, tokens):
 
 @pytest.mark.parametrize(("out", "inner", "groups"), [(1, 96, 1), (453, 1184, 1), (480, 1120, 3)])
 @pytest.mark.parametrize("kind", ["fp8", "bfloat16", "float32"])
-def test_products_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, groups):
+def test_matmuls_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, groups):
     rng = np.random.default_rng(out)
     weight = values = rng.standard_normal((out, inner)).astype(kind.replace("fp8", "float8_e4m3fn"))
     if kind == "fp8":
@@ -144,7 +144,7 @@ def test_exact_logits_with_each_instruction_set(cpp, monkeypatch):
 
 @functools.cache
 def attention_case():
-    """More heads than a tile, and more rows than are expanded at a time."""
+    """More heads than a tile, and more rows than are dequantised at a time."""
     rng, tokens, heads, width = np.random.default_rng(0), 5, 70, 96
 
     def normal(*shape):
@@ -195,18 +195,18 @@ def test_hyper_connection_and_its_derivative(cpp, tokens, copies, rounds):
     weights = HyperWeights(normal((mixes, copies * 96)) / 16, normal(mixes), normal(3))
     residual, output = normal((tokens, copies, 96)), normal((tokens, 96))
     norm, valid = Norm(normal(96), 1e-6), np.ones(tokens, bool)
+    inputs = HyperConnectionInput(residual, output, weights, settings, norm, valid)
 
     @functools.partial(jax.jit, static_argnums=1)
-    def run(residual, backend):
-        inputs = HyperConnectionInput(residual, output, weights, settings, norm, valid)
+    def run(inputs, backend):
         if backend == XLA:
             return plain_hyper.mix_residual(inputs)
         return hyper.mix_residual(inputs, backend)
 
     close = functools.partial(assert_close, tolerance=1e-5)
-    jax.tree.map(close, run(residual, cpp), run(residual, XLA))
+    jax.tree.map(close, run(inputs, cpp), run(inputs, XLA))
     if cpp == PORTABLE and tokens == 1:
-        slope = jax.grad(lambda residual, backend: run(residual, backend)[0].sum())
+        slope = jax.grad(lambda x, backend: run(inputs._replace(residual=x), backend)[0].sum())
         assert_close(slope(residual, cpp), slope(residual, XLA))
 
 

@@ -89,7 +89,7 @@ def test_under_pallas_it_is_an_error_before_any_weight_is_read(monkeypatch):
 
 
 @pytest.mark.usefixtures("only_the_router")
-def test_a_kernel_that_cannot_compile_is_replaced_and_the_verdict_is_kept(monkeypatch, folder):
+def test_a_kernel_that_cannot_compile_is_replaced_and_the_result_is_kept(monkeypatch, folder):
     with monkeypatch.context() as patch:
         patch.setattr(router, "launch", lambda *_, **__: 1 / 0)
         assert checked().replaced == ("router",)
@@ -140,7 +140,7 @@ def test_a_kernel_that_fails_on_another_host_is_replaced_here(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_each_kernel_passes_at_the_releases_widths(operation):
+def test_each_kernel_passes_at_the_full_checkpoints_widths(operation):
     execution = ExecutionConfig("bfloat16", True, device.start_jax(Options()))
     assert [
         each for each in compare.compare(operation, RELEASE, execution) if not each.passed

@@ -1,4 +1,4 @@
-"""The kernels compile for real GPUs at the release's shapes. This shows nothing of their speed.
+"""The kernels compile for real GPUs at the full checkpoint's shapes. Their speed is not tested.
 
 `flashjax bench kernels --offline` covers every mix of these; here each GPU gets a share.
 """

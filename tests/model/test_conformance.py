@@ -65,7 +65,7 @@ def test_greedy_text(engine, kernels, case):
 @pytest.mark.slow_if(backend=["pallas", "xla"])
 @pytest.mark.slow_if(case="odd")
 @pytest.mark.exhaustive_if(backend=["pallas", "xla"], case=["odd", "long"])
-def test_packed_cache(engine, kernels, case):
+def test_packed_kv_cache(engine, kernels, case):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
 
@@ -78,7 +78,7 @@ def test_plain_module_exact(platform):
 
 
 @pytest.mark.slow
-def test_plain_module_rounds_like_the_packed_cache():
+def test_plain_module_rounds_like_the_packed_kv_cache():
     module = flashjax.load(TINY, dtype="float32", kv_cache_dtype="packed")
     for case, logits in zip(TEXT_CASES, together(module), strict=True):
         assert_kvq(logits, case)
@@ -120,7 +120,7 @@ def test_float_weights_give_the_same_logits_and_a_true_gradient():
 @pytest.mark.slow
 @pytest.mark.exhaustive_if(backend=["pallas", "xla"])
 def test_bfloat16_sublayer_by_sublayer(backend):
-    """Each is fed the reference's own input, through the cache format and kernels of the engine."""
+    """Each is fed the reference's own input, through the engine's KV cache format and kernels."""
     trace = expected("native/odd")
     module = flashjax.load(TINY, dtype="bfloat16")
     config, length = module.config, len(trace["input_ids"])
