@@ -74,9 +74,8 @@ class LLM:
         tool_choice: str | Mapping[str, Any] | None = None,
     ) -> Completion:
         """The next turn of a conversation, given as OpenAI's message dicts."""
-        *_, last = self._chat_pieces(
-            messages, params, thinking, reasoning_effort, tools, tool_choice
-        )
+        pieces = self._stream_chat(messages, params, thinking, reasoning_effort, tools, tool_choice)
+        *_, last = pieces
         return cast(Completion, last.completion)
 
     def stream(
@@ -91,7 +90,7 @@ class LLM:
         """
         prompt: Any = prompt_or_messages
         if _is_chat(prompt, chat_options):
-            return _texts(self._chat_pieces(prompt, params, **chat_options))
+            return _texts(self._stream_chat(prompt, params, **chat_options))
         (request,) = self.engine.input_processor.process(prompt, _for_one_reply(params))
         return _texts(stream_text(self.engine, request))
 
@@ -150,7 +149,7 @@ class LLM:
         self.engine.check_open()
         return state
 
-    def _chat_pieces(
+    def _stream_chat(
         self, messages: Messages, params: SamplingParams | None, *options: Any, **named: Any
     ) -> Generator[Piece]:
         """Bad input is refused now, and not when the first piece is asked for."""

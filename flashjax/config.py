@@ -186,9 +186,8 @@ class ModelConfig:
             yield "num_experts_per_tok must be at most n_routed_experts"
         if len(self.engram_num_embeddings) != len(self.engram_layer_ids):
             yield "engram_num_embeddings must have one entry for each of engram_layer_ids"
-        if not all(
-            0 <= i < self.vocab_size for i in (*self.eos_token_id, self.engram_pad_token_id)
-        ):
+        special_ids = *self.eos_token_id, self.engram_pad_token_id
+        if not all(0 <= token < self.vocab_size for token in special_ids):
             yield "eos_token_id and engram_pad_token_id must be inside the vocabulary"
 
     def _role_faults(self) -> Iterator[str]:

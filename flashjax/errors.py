@@ -1,9 +1,10 @@
 """The error for bad input, and the checks that options and parameters share."""
 
+import contextlib
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 
@@ -43,6 +44,17 @@ def require_known(kind: str, names: Iterable[str], known: Collection[str]) -> No
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
             fix = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
             raise FlashjaxError(f"there is no {kind} {name!r}; {fix}")
+
+
+@contextlib.contextmanager
+def explaining(failure: str, fix: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Re-raise these kinds of error as a `FlashjaxError` that reads "failure (cause); fix"."""
+    try:
+        yield
+    except FlashjaxError:
+        raise
+    except kinds as error:
+        raise FlashjaxError(f"{failure} ({first_line(error)[:500]}); {fix}") from error
 
 
 def first_line(error: BaseException) -> str:

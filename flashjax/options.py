@@ -11,6 +11,7 @@ from sharding.parallel_config import ParallelConfig
 RELEASE_ID = "deepseek-ai/DeepSeek-V4.1-Flash"
 DEMO = "demo"
 """The name of the bundled model. A folder of that name is reached as ./demo."""
+_MAY_BE_ZERO = ("num_speculative_tokens", "long_prefill_token_threshold", "node_rank")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,44 +124,33 @@ class Options:
     """Compile the encoder and the decoder as one executable each. By default, only on a GPU."""
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
-            if typing.get_origin(field.type) is Literal:
-                choices = typing.get_args(field.type)
+        for name, kind in typing.get_type_hints(type(self)).items():
+            value = getattr(self, name)
+            if typing.get_origin(kind) is Literal:
+                choices = typing.get_args(kind)
                 holds = (isinstance(value, str) or is_integer(value)) and value in choices
                 require(holds, name, value, f"one of {', '.join(map(str, choices))}")
-            elif field.type is bool or (field.type == bool | None and value is not None):
-                require(isinstance(value, bool), name, value, "True or False")
-            elif field.type == int | None:
-                least = 0 if name == "num_speculative_tokens" else 1
-                require_integer(name, value, least, optional=True)
+            elif kind in (bool, bool | None):
+                require(isinstance(value, kind), name, value, "True or False")
+            elif kind in (int, int | None):
+                require_integer(name, value, 0 if name in _MAY_BE_ZERO else 1, kind is not int)
             if is_integer(value):  # NumPy's would overflow, and lack some of int's methods.
                 object.__setattr__(self, name, int(value))
-        for name in "long_prefill_token_threshold", "node_rank":
-            require_integer(name, getattr(self, name), 0)
-        for name in "tensor_parallel_size", "data_parallel_size", "nnodes", "master_port":
-            require_integer(name, getattr(self, name), 1)
-        require_integer("distributed_timeout_seconds", self.distributed_timeout_seconds, 1)
         holds = self.revision is None or (isinstance(self.revision, str) and self.revision != "")
         require(holds, "revision", self.revision, "a branch, a tag or a commit")
         require(self.node_rank < self.nnodes, "node_rank", self.node_rank, "below nnodes")
         require(self.master_port < 2**16, "master_port", self.master_port, "below 65536")
         require(isinstance(self.master_addr, str), "master_addr", self.master_addr, "an address")
-        devices = self.layout.size
-        require(
-            devices % self.nnodes == 0, "nnodes", self.nnodes, f"a divisor of tp * dp, {devices}"
-        )
+        size = self.layout.size
+        require(size % self.nnodes == 0, "nnodes", self.nnodes, f"a divisor of tp * dp, {size}")
         share = self.gpu_memory_utilization
         holds = share is None or (is_number(share) and 0 < share <= 1)
         require(holds, "gpu_memory_utilization", share, "above 0 and at most 1")
         self._check_offloading()
 
     def _check_offloading(self) -> None:
-        size, folder, cap = (
-            self.kv_offloading_size,
-            self.kv_offloading_dir,
-            self.kv_offloading_dir_size,
-        )
+        size, cap = self.kv_offloading_size, self.kv_offloading_dir_size
+        folder = self.kv_offloading_dir
         require(is_number(size) and size >= 0, "kv_offloading_size", size, "0 or more GiB")
         require(is_number(cap) and cap > 0, "kv_offloading_dir_size", cap, "above 0 GiB")
         is_path = isinstance(folder, str | Path) and folder != "" and "\0" not in str(folder)

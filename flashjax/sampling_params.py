@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from flashjax.errors import (
     FlashjaxError,
-    first_line,
+    explaining,
     is_integer,
     is_number,
     require,
@@ -110,57 +110,45 @@ class SamplingParams:
             value = getattr(self, name)
             self._check(name, is_number(value) and holds(value), f"a number {wanted}")
 
-        self._check_guidance()
+        self._check_structured_output()
         stop, stop_ids = _as_tuple(self.stop), _as_tuple(self.stop_token_ids)
         self._check("stop", all(isinstance(s, str) and s for s in stop), "non-empty strings")
         self._check("stop_token_ids", all(map(is_integer, stop_ids)), "token ids")
         object.__setattr__(self, "stop", stop)
         object.__setattr__(self, "stop_token_ids", tuple(map(int, stop_ids)))
         if (bias := self.logit_bias) is not None:
-            # Keys that came from JSON are strings.
-            valid = isinstance(bias, Mapping) and all(
-                (
-                    is_integer(token)
-                    or (isinstance(token, str) and token.isdecimal() and len(token) < 20)
-                )
-                and is_number(amount)
-                for token, amount in bias.items()
-            )
+            valid = isinstance(bias, Mapping) and all(map(_is_bias, bias.keys(), bias.values()))
             self._check("logit_bias", valid, "a mapping from token ids to finite numbers")
-            object.__setattr__(
-                self,
-                "logit_bias",
-                {int(t): float(max(min(b, 1e300), -1e300)) for t, b in bias.items()},
-            )
+            clipped = {int(token): float(max(min(b, 1e300), -1e300)) for token, b in bias.items()}
+            object.__setattr__(self, "logit_bias", clipped)
 
-    def _check_guidance(self) -> None:
+    def _check_structured_output(self) -> None:
         require_integer("thinking_budget", self.thinking_budget, 0, optional=True)
         for name in "regex", "cache_salt":
             self._check(name, isinstance(getattr(self, name), str | None), "text")
-        given = [
-            name for name in ("json_schema", "regex", "choices") if getattr(self, name) is not None
-        ]
-        if len(given) > 1:
-            raise FlashjaxError(
-                f"{' and '.join(given)} are both set; an answer can follow only one"
-            )
+        formats = "json_schema", "regex", "choices"
+        if len(given := [name for name in formats if getattr(self, name) is not None]) > 1:
+            names = " and ".join(given)
+            raise FlashjaxError(f"{names} are both set; an answer can follow only one")
         if self.choices is not None:
             choices = () if isinstance(self.choices, str) else _as_tuple(self.choices)
             texts = choices and all(isinstance(choice, str) and choice for choice in choices)
             self._check("choices", texts, "a list of non-empty strings")
             object.__setattr__(self, "choices", choices)
         if (schema := self.json_schema) is not None:
-            try:
+            failures = TypeError, ValueError, RecursionError
+            with explaining("json_schema is not JSON", "fix it", *failures):
                 schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
-            except (TypeError, ValueError, RecursionError) as error:
-                raise FlashjaxError(
-                    f"json_schema is not JSON ({first_line(error)}); mend it"
-                ) from None
             self._check("json_schema", isinstance(schema, dict), "a JSON Schema object")
             object.__setattr__(self, "json_schema", schema)
 
     def _check(self, name: str, holds: Any, wanted: str) -> None:
         require(holds, name, getattr(self, name), wanted)
+
+
+def _is_bias(token: Any, amount: Any) -> bool:
+    is_json_key = isinstance(token, str) and token.isdecimal() and len(token) < 20
+    return (is_integer(token) or is_json_key) and is_number(amount)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

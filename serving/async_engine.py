@@ -11,9 +11,17 @@ from flashjax.engine.core import Engine
 from flashjax.engine.output_processor import RequestState
 from flashjax.engine.request import Request
 from flashjax.errors import first_line
+from flashjax.runtime.profiling import profile
 from flashjax.utils.log import logger
 from serving.errors import ApiError, where_raised
+from serving.kv_transfer.connector import KVConnector
 from serving.metrics import Metrics, RequestStats
+from serving.protocols.served_model import ServedModel
+from serving.settings import ServerConfig
+
+_WATCH_SECONDS = 0.5
+_LINGER_SECONDS = 3  # So that probes and routers see a dead engine's 503.
+_STILL_LOADING = "the model is still loading; try again once /health answers 200"
 
 
 class RequestGroup:
@@ -26,39 +34,75 @@ class RequestGroup:
 
 
 class AsyncEngine:
-    """Owns the thread that steps the engine, counts metrics and wakes the replies.
+    """Owns the served model, the metrics, the KV connector and the thread that steps the engine.
 
-    The event loop makes it and calls its public methods.
+    It exists before the model has loaded. The routes call it on the event loop, and after each
+    step its thread wakes the responses that have new output.
     """
 
-    def __init__(self, engine: Engine, metrics: Metrics, step_timeout: float) -> None:
-        self._engine, self._metrics, self._step_timeout = engine, metrics, step_timeout
-        self._loop = asyncio.get_running_loop()
-        # By request id. The event loop adds to it, and the thread removes.
+    def __init__(self, settings: ServerConfig) -> None:
+        self.settings, self.metrics = settings, Metrics(settings.names[0])
+        self.connector: KVConnector | None = None
+        self._served: ServedModel | None = None
+        # By request id. The event loop adds to it, and the engine thread removes.
         self._unfinished: dict[int, tuple[RequestGroup, RequestStats]] = {}
-        self._open: set[RequestGroup] = set()  # The event loop's own.
+        self._open: set[RequestGroup] = set()  # Only the event loop touches this.
         self._wake, self._stopping = threading.Event(), False
         self._step_began: float | None = None
         self._death: str | None = None
-        self.died_at, self._num_running = math.inf, 0
-        metrics.observe_engine(engine.stats())
+        self._died_at = math.inf
+        self._num_running = 0
+        self._profile: contextlib.ExitStack | None = None
+        self._profile_lock = asyncio.Lock()
+
+    def connect_kv_transfer(self, engine: Engine) -> None:
+        """Start the KV connector, if there is one. It is slow, so the loading thread calls this."""
+        if self.settings.kv_transfer:
+            self.connector = KVConnector(engine, self.settings.kv_transfer, self.metrics)
+
+    async def run(self, engine: Engine) -> None:
+        """Serve with this engine until cancelled, or until it has died."""
+        self.metrics.observe_engine(engine.stats())
         if engine.offload:
-            metrics.watch_offload(engine.offload)
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+            self.metrics.watch_offload(engine.offload)
+        self._served, self._loop = ServedModel(engine, self.settings), asyncio.get_running_loop()
+        thread = threading.Thread(target=self._step_loop, name="engine", daemon=True)
+        thread.start()
+        try:
+            while time.monotonic() < self._died_at + _LINGER_SECONDS:
+                await asyncio.sleep(_WATCH_SECONDS)
+                self._wake_all_if_failed()
+                if self.connector:
+                    self.connector.transport.sweep()
+                self.metrics.log_every(self.settings.log_seconds)
+        finally:
+            self._stopping = True
+            self._wake.set()
+            thread.join(5)
+            self.metrics.close()
+            if self._profile:
+                self._profile.close()
 
     @property
-    def waiting(self) -> int:
-        """Sequences that had no slot after the last step, or have come since."""
+    def served(self) -> ServedModel:
+        if self._served is None:
+            raise ApiError(503, _STILL_LOADING)
+        return self._served
+
+    @property
+    def num_waiting(self) -> int:
+        """Sequences that had no slot after the last step, or have arrived since."""
         return len(self._unfinished) - self._num_running
 
-    def check(self) -> None:
-        """Raises if the engine cannot serve. One that was only slow recovers."""
+    def check_health(self) -> None:
+        """Raise a 503 if the engine cannot serve. An engine that was only slow recovers."""
+        if self._served is None:
+            raise ApiError(503, _STILL_LOADING)
         if self._death:
             raise ApiError(503, f"the engine has died ({self._death}); the server is exiting")
-        began = self._step_began
-        if began is not None and time.monotonic() - began > self._step_timeout:
-            raise ApiError(503, f"a step has been running for over {self._step_timeout:g} seconds")
+        began, timeout = self._step_began, self.settings.step_timeout
+        if began is not None and time.monotonic() - began > timeout:
+            raise ApiError(503, f"a step has been running for over {timeout:g} seconds")
 
     @contextlib.contextmanager
     def running(self, group: RequestGroup) -> Iterator[list[RequestState]]:
@@ -67,60 +111,67 @@ class AsyncEngine:
             self._unfinished[request.id] = group, RequestStats(request.prompt_length, group.arrived)
         self._open.add(group)
         try:
-            states = self._engine.add_requests(group.requests)
+            states = self.served.engine.add_requests(group.requests)
             self._wake.set()
             yield states
         finally:
             self._open.discard(group)
             if group.num_unfinished:
-                self._engine.abort(request.id for request in group.requests)
+                self.served.engine.abort(request.id for request in group.requests)
 
-    def alarm(self) -> None:
-        """If the engine has failed, wake everyone who waits for it."""
+    async def set_profiling(self, on: bool) -> None:
+        assert self.settings.profile_dir is not None
+        async with self._profile_lock:
+            if on == (self._profile is not None):
+                raise ApiError(409, f"a profile is {'already' if on else 'not'} running")
+            stack, self._profile = self._profile or contextlib.ExitStack(), None
+            if on:
+                await asyncio.to_thread(stack.enter_context, profile(self.settings.profile_dir))
+                self._profile = stack
+            else:
+                await asyncio.to_thread(stack.close)
+
+    def _wake_all_if_failed(self) -> None:
         try:
-            self.check()
+            self.check_health()
         except ApiError:
-            _notify(list(self._open))
+            _notify(self._open)
 
-    def stop(self, seconds: float) -> None:
-        self._stopping = True
-        self._wake.set()
-        self._thread.join(seconds)
-
-    def _run(self) -> None:
+    def _step_loop(self) -> None:
         try:
             while not self._stopping:
                 self._wake.clear()
                 if self._unfinished:
-                    self._step()
+                    self._step(self.served.engine)
                 elif not self._stopping:
                     self._wake.wait()
         except BaseException as error:
-            self._death, self.died_at = first_line(error)[:200], time.monotonic()
+            self._death, self._died_at = first_line(error)[:200], time.monotonic()
             logger.error("the engine has died: %s: %s", self._death, where_raised(error))
-            self._loop.call_soon_threadsafe(self.alarm)
+            self._loop.call_soon_threadsafe(self._wake_all_if_failed)
 
-    def _step(self) -> None:
+    def _step(self, engine: Engine) -> None:
         self._step_began = began = time.monotonic()
-        outputs = self._engine.step()
+        outputs = engine.step()
         self._step_began, now = None, time.monotonic()
-        stats, changed = self._engine.stats(), set()
-        self._metrics.observe_engine(stats)
-        self._num_running = stats.total.num_running
+        stats, changed = engine.stats(), set()
         for output in outputs:
-            if output.id not in self._unfinished:  # It was there before this server.
+            if output.id not in self._unfinished:  # It was added before this server started.
                 continue
             group, request_stats = self._unfinished[output.id]
-            self._metrics.observe(request_stats, output, began, now)
+            self.metrics.observe(request_stats, output, began, now)
             if output.finish_reason:
                 del self._unfinished[output.id]
                 group.num_unfinished -= 1
             if output.finish_reason or (group.streams and output.token_ids):
                 changed.add(group)
+        # Only now, or finished sequences would count as waiting, and idle gauges precede counters.
+        self._num_running = stats.total.num_running
+        self.metrics.observe_engine(stats)
         if changed and not self._stopping:
-            self._loop.call_soon_threadsafe(_notify, list(changed))
+            self._loop.call_soon_threadsafe(_notify, changed)
 
 
-def _notify(groups: list[RequestGroup]) -> None:
+def _notify(groups: set[RequestGroup]) -> None:
     for group in groups:
         group.changed.set()

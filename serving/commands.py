@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from flashjax.engine.core import Engine
 
 _SERVER, _OPTIONS, _VLLM, _UNUSED = ServerFlags(), ServeOptions(), VllmFlags(), UnusedFlags()
-_SPLIT = KVTransferFlags()
+_KV_TRANSFER = KVTransferFlags()
+_KV_GROUP = flag_group("Prefill/decode disaggregation")
 
 
 def serve(
@@ -26,9 +27,7 @@ def serve(
     *,
     server: Annotated[ServerFlags, Parameter(name="*", group=flag_group("Server"))] = _SERVER,
     options: Annotated[ServeOptions, Parameter(name="*", group=flag_group("Engine"))] = _OPTIONS,
-    split: Annotated[
-        KVTransferFlags, Parameter(name="*", group=flag_group("Prefill and decode"))
-    ] = _SPLIT,
+    transfer: Annotated[KVTransferFlags, Parameter(name="*", group=_KV_GROUP)] = _KV_TRANSFER,
     vllm: Annotated[VllmFlags, Parameter(name="*", group=flag_group("From vLLM"))] = _VLLM,
     unused: Annotated[UnusedFlags, Parameter(name="*", show=False)] = _UNUSED,
 ) -> None:
@@ -37,7 +36,7 @@ def serve(
     Args:
         model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
     """
-    settings, keywords = server.settings(model), split.options(vllm.options(options))
+    settings, keywords = server.settings(model), transfer.options(vllm.options(options))
     unused.give_notice()
     if options.node_rank:
         _engine(model, keywords)  # Follows the first host, and exits with it.
@@ -46,7 +45,7 @@ def serve(
 
     with http.listen(server.host, server.port) as listener:
         address = listener.getsockname()[0]
-        settings = dataclasses.replace(settings, kv_transfer=split.kv_transfer(address))
+        settings = dataclasses.replace(settings, kv_transfer=transfer.kv_transfer(address))
         if not settings.api_keys and not is_loopback(address):
             logger.warning("anyone who can reach %s can use the server; set --api-key", server.host)
         http.serve(listener, settings, lambda: _engine(model, keywords), server.shutdown_timeout)

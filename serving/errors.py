@@ -48,9 +48,8 @@ class ApiError(Exception):
             return {"type": "error", "error": {"type": kind, "message": self.message}}
         otherwise = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _OPENAI_TYPES.get(self.status, otherwise)
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
 
 def where_raised(error: BaseException) -> str:

@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from flashjax.cli.flags import OptionFlags
-from flashjax.errors import FlashjaxError, first_line, require, require_integer, require_known
+from flashjax.errors import FlashjaxError, explaining, require, require_integer, require_known
 from flashjax.options import Options
 from flashjax.utils.log import logger
 from serving.settings import ServerConfig
 
 Several = Annotated[tuple[str, ...], Parameter(consume_multiple=True)]
 _KEY_VARIABLES = ("FLASHJAX_API_KEY", "VLLM_API_KEY")
+_TEMPLATE_SETTINGS = ("thinking", "enable_thinking", "reasoning_effort")
 _SPECULATION = {
     "method": "speculative_method",
     "num_speculative_tokens": "num_speculative_tokens",
@@ -78,9 +79,8 @@ class ServerFlags:
             require(isinstance(defaults[name], bool), name, defaults[name], "true or false")
         check_effort(defaults.get("reasoning_effort"))
         images = _json(self, "limit_mm_per_prompt").get("image", ServerConfig.max_images)
-        images = (
-            images.get("count", ServerConfig.max_images) if isinstance(images, dict) else images
-        )
+        if isinstance(images, dict):
+            images = images.get("count", ServerConfig.max_images)
         require_integer("the image limit", images, 0)
         from_environment = tuple(filter(None, map(os.environ.get, _KEY_VARIABLES)))
         return ServerConfig(
@@ -94,9 +94,6 @@ class ServerFlags:
             max_queued_requests=self.max_queued_requests,
             step_timeout=self.step_timeout,
         )
-
-
-_TEMPLATE_SETTINGS = ("thinking", "enable_thinking", "reasoning_effort")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,9 +124,7 @@ class VllmFlags:
             options["decoder_replay"] = "bounded" if self.swa_bounded_replay else "exact"
         speculation, engram = _json(self, "speculative_config"), _json(self, "engram_config")
         if speculation.get("model"):
-            raise FlashjaxError(
-                "a separate draft model is not supported; remove it from the config"
-            )
+            raise FlashjaxError('a separate draft model is not supported; remove "model"')
         for key in speculation.keys() & _SPECULATION:
             options[_SPECULATION[key]] = speculation.pop(key)
         if (offload := engram.pop("cpu_offload", None)) is not None:
@@ -169,9 +164,7 @@ def _flag(name: str) -> str:
 
 
 def _json(flags: object, name: str) -> dict[str, Any]:
-    try:
+    with explaining(f"{_flag(name)} is not JSON", "fix it", ValueError):
         content = json.loads(text := getattr(flags, name))
-    except ValueError as error:
-        raise FlashjaxError(f"{_flag(name)} is not JSON ({first_line(error)}); mend it") from None
     require(isinstance(content, dict), _flag(name), text, "a JSON object")
     return content

@@ -44,8 +44,10 @@ class _RankMetrics:
         def gauge(name: str, about: str) -> Any:
             return family(Gauge, f"vllm:{name}", about)()
 
-        def counter(name: str, about: str) -> Any:
-            return family(Counter, f"vllm:{name}", about)()
+        def counter(name: str, about: str, *labels: str) -> Any:
+            """With labels, the result is a function from their values to the counter."""
+            by_labels = family(Counter, f"vllm:{name}", about, *labels)
+            return by_labels if labels else by_labels()
 
         def histogram(name: str, about: str) -> Any:
             buckets = _SECONDS if name.endswith("seconds") else _TOKENS
@@ -62,15 +64,10 @@ class _RankMetrics:
         self.drafts = counter("spec_decode_num_drafts", "Blocks of drafts verified.")
         self.drafted = counter("spec_decode_num_draft_tokens", "Drafts verified.")
         self.accepted = counter("spec_decode_num_accepted_tokens", "Drafts accepted.")
-        self.accepted_at = family(
-            Counter,
-            "vllm:spec_decode_num_accepted_tokens_per_pos",
-            "Drafts accepted, by their place in the block.",
-            "position",
+        self.accepted_at = counter(
+            "spec_decode_num_accepted_tokens_per_pos", "Accepted draft tokens.", "position"
         )
-        self.finished = family(
-            Counter, "vllm:request_success", "Sequences that have ended.", "finished_reason"
-        )
+        self.finished = counter("request_success", "Finished sequences.", "finished_reason")
         self.ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self.itl = histogram("inter_token_latency_seconds", "Between a sequence's steps.")
         self.tpot = histogram("request_time_per_output_token_seconds", "For each later token.")
@@ -116,14 +113,12 @@ class Metrics:
         restored = self._family(Counter, "flashjax_kv_offload_restored_bytes", "State put back.")
         offload.on_restore = restored().inc
 
-    def observe(
-        self, stats: RequestStats, output: RequestOutput, step_began: float, now: float
-    ) -> None:
+    def observe(self, stats: RequestStats, output: RequestOutput, began: float, now: float) -> None:
         """Count what a step did for a sequence."""
         own = self._ranks[output.rank]
         if stats.admitted is None and output.num_cached_tokens is not None:
-            stats.admitted = step_began
-            own.queue.observe(max(step_began - stats.arrived, 0))
+            stats.admitted = began
+            own.queue.observe(max(began - stats.arrived, 0))
             own.queries.inc(stats.prompt_length)
             own.hits.inc(output.num_cached_tokens)
         if gained := len(output.token_ids):
@@ -164,11 +159,13 @@ class Metrics:
             own.preemptions.inc(each.num_preemptions - own.preempted)
             own.preempted = each.num_preemptions
 
-    def log(self) -> None:
-        """One line, unless the engine has been idle since the last."""
+    def log_every(self, interval: float) -> None:
+        """Log the throughput if `interval` seconds have passed, unless the engine was idle."""
+        if time.monotonic() - self._logged[0] < interval:
+            return
 
         def total(name: str) -> float:
-            return sum(_value(getattr(rank, name)) for rank in self._ranks)
+            return sum(getattr(rank, name).collect()[0].samples[0].value for rank in self._ranks)
 
         now = time.monotonic(), total("prompt"), total("generated")
         seconds, prompt, generated = (a - b for a, b in zip(now, self._logged, strict=True))
@@ -189,14 +186,9 @@ class Metrics:
         if name not in self._families:
             names = ["model_name", "engine", *labels]
             self._families[name] = kind(name, about, names, registry=self.registry, **options)
-        return functools.cache(
-            functools.partial(self._families[name].labels, self._model_name, str(rank))
-        )
+        with_labels = functools.partial(self._families[name].labels, self._model_name, str(rank))
+        return functools.cache(with_labels)
 
     def _on_jax_event(self, event: str, duration_secs: float, **_: Any) -> None:
         if event == _COMPILE_EVENT:
             self._compiles.inc()
-
-
-def _value(metric: Any) -> float:
-    return next(iter(metric.collect())).samples[0].value

@@ -50,19 +50,15 @@ class CacheLayout:
     def abstract(self) -> Cache:
         config, slots = self.config, (self.ranks, self.num_slots)
 
-        def rows(row_format: RowFormat | None, *shape: int) -> Any:
+        def rows(row_format: RowFormat, *shape: int) -> Any:
             floats = jax.ShapeDtypeStruct(shape, jnp.float32)
-            return (
-                jax.eval_shape(row_format.quantize, floats)
-                if self.packed and row_format
-                else floats
-            )
+            return jax.eval_shape(row_format.quantize, floats) if self.packed else floats
 
         # Rejected drafts are undone by a shorter length, so they must overwrite nothing that is
         # still needed. That includes the window at the last page border, which may yet be saved.
         verified = config.max_drafts + 1
         ring = config.sliding_window + self.block_size + 2 * verified
-        pages, open_groups = {}, {}
+        pages, open_groups = {}, dict[int, Any]()
         for layer in config.kv_source_layer_ids:
             ratio = config.compress_ratios[layer]
             pool = (self.ranks, self.num_pages, self.block_size // ratio)
@@ -71,13 +67,12 @@ class CacheLayout:
                 rows(INDEX_FORMAT, *pool, config.index_head_dim),
             )
             if ratio > 1:
-                open_groups[layer] = rows(None, *slots, ratio + verified, 2 * config.head_dim)
+                shape = (*slots, ratio + verified, 2 * config.head_dim)
+                open_groups[layer] = jax.ShapeDtypeStruct(shape, jnp.float32)
         window = rows(WINDOW_FORMAT, *slots, ring, config.head_dim)
         table: Any = jax.ShapeDtypeStruct((*slots, self.pages_per_sequence), jnp.int32)
-        windows = dict.fromkeys(
-            range(config.draft_layers.stop if self.drafts else config.num_hidden_layers), window
-        )
-        return Cache(table, pages, windows, open_groups)
+        num_layers = config.draft_layers.stop if self.drafts else config.num_hidden_layers
+        return Cache(table, pages, dict.fromkeys(range(num_layers), window), open_groups)
 
     def abstract_snapshots(self) -> dict[int, MaybeQuantized]:
         """Like the windows, but [ranks, snapshots, window, width]."""
@@ -94,10 +89,8 @@ class CacheLayout:
         def last(rows: int, ring: Any) -> Any:
             return jax.ShapeDtypeStruct((rows, ring.shape[-1]), ring.dtype)
 
-        groups = {
-            layer: last(config.compress_ratios[layer] - 1, ring)
-            for layer, ring in cache.open_groups.items()
-        }
+        ratios = config.compress_ratios
+        groups = {layer: last(ratios[layer] - 1, ring) for layer, ring in cache.open_groups.items()}
         return groups, jax.tree.map(lambda ring: last(config.sliding_window, ring), cache.windows)
 
     @property

@@ -39,17 +39,16 @@ class Replay(NamedTuple):
         start, encoder_start, decoder_start = hit.windows_end, 0, hit.decoder_start
         if (rebuild_from := hit.pages_end - self._reach(config.num_hidden_layers)) > start:
             start = encoder_start = decoder_start = rebuild_from
+        decoder_layers = config.num_hidden_layers - config.first_decoder_layer
         decoder_from = {
-            "exact": exact_from
-            - self._reach(config.num_hidden_layers - config.first_decoder_layer),
+            "exact": exact_from - self._reach(decoder_layers),
             "bounded": length - config.sliding_window,
             "off": 0,
         }[self.mode]
         if decoder_from > start:
             decoder_start = decoder_from
-        return ReplayPlan(
-            start, max(decoder_from, start), encoder_start, decoder_start, hit.pages_end
-        )
+        decoder_from = max(decoder_from, start)
+        return ReplayPlan(start, decoder_from, encoder_start, decoder_start, hit.pages_end)
 
     def _reach(self, layers: int) -> int:
         return layers * (self.config.sliding_window - 1) + 1

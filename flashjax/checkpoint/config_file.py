@@ -9,10 +9,10 @@ from typing import Any
 
 from flashjax.checkpoint.rope_config import text_rope, vision_rope
 from flashjax.config import ModelConfig, VisionConfig, Yarn
-from flashjax.errors import FlashjaxError, first_line, is_number, require
+from flashjax.errors import FlashjaxError, explaining, is_number, require
 from flashjax.utils.log import logger
 
-_MODEL_TYPE = "deepseek_v41"
+_MODEL_TYPE, _ARCHITECTURE = "deepseek_v41", "DeepseekV41ForCausalLM"
 _TOP_LEVEL = ("bos_token_id", "eos_token_id", "image_token_id")
 _QUANTIZATION: dict[str, Any] = {
     "quant_method": "fp8",
@@ -47,15 +47,14 @@ _UNUSED = {
 _SECTIONS = ("text_config", "vision_config", "quantization_config")
 _TEXT_KEYS = [field.name for field in dataclasses.fields(ModelConfig) if field.name != "vision"]
 _TEXT_KEYS += [*_FIXED, *_NEUTRAL, "rope_parameters", "partial_rotary_factor"]
+_VISION_KEYS = [field.name for field in dataclasses.fields(VisionConfig)]
+_VISION_KEYS += [*_VISION_FIXED, *_NEUTRAL, "rope_parameters"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    failures = OSError, ValueError, RecursionError
+    with explaining(f"cannot read {path}", "fix it or download it again", *failures):
         content = json.loads(path.read_bytes())  # From bytes, a BOM and UTF-16 are understood.
-    except (OSError, ValueError, RecursionError) as error:
-        raise FlashjaxError(
-            f"cannot read {path} ({first_line(error)}); mend it or download it again"
-        ) from error
     if not isinstance(content, dict):
         raise FlashjaxError(f"{path} does not hold a JSON object; download it again")
     return content
@@ -82,7 +81,7 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
     if config.rope_scaling:
         text["rope_scaling"]["rope_type"] = "yarn"
     return {
-        "architectures": ["DeepseekV41ForCausalLM"],
+        "architectures": [_ARCHITECTURE],
         "model_type": _MODEL_TYPE,
         "dtype": "bfloat16",
         **top,
@@ -92,11 +91,8 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
 
 
 def _parse(content: dict[str, Any]) -> ModelConfig:
-    named = content.get("architectures") or ["DeepseekV41ForCausalLM"]
-    for found, wanted in (
-        (content.get("model_type"), _MODEL_TYPE),
-        (named, ["DeepseekV41ForCausalLM"]),
-    ):
+    named = content.get("architectures") or [_ARCHITECTURE]
+    for found, wanted in (content.get("model_type"), _MODEL_TYPE), (named, [_ARCHITECTURE]):
         if found != wanted:
             raise FlashjaxError(
                 f"the architecture is {found!r}, but flashjax runs only {wanted!r}; "
@@ -160,15 +156,11 @@ def _check_complete(values: dict[str, Any], config: ModelConfig) -> None:
 
 def _doubts(content: dict[str, Any], config: ModelConfig) -> Iterator[str]:
     """What could make the answers wrong, though a right file might have it too."""
-    vision = [field.name for field in dataclasses.fields(VisionConfig)]
     sections = {
         "": (content, [*_TEXT_KEYS, *_SECTIONS]),
         "text_config.": (content["text_config"], _TEXT_KEYS),
         "quantization_config.": (content["quantization_config"], [*_QUANTIZATION, *_NEUTRAL]),
-        "vision_config.": (
-            content.get("vision_config") or {},
-            [*vision, *_VISION_FIXED, *_NEUTRAL, "rope_parameters"],
-        ),
+        "vision_config.": (content.get("vision_config") or {}, _VISION_KEYS),
     }
     unknown = [
         ascii(prefix + name[:80])

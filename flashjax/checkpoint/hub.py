@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import huggingface_hub
 import psutil
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils._xet import abort_xet_session  # It has no public counterpart.
 from tqdm import tqdm
 
@@ -71,9 +70,8 @@ class Repository:
                 self._download(folder.name, names, advance)
 
     def _snapshot(self, revision: str | None, patterns: Sequence[str], **more: Any) -> Any:
-        return huggingface_hub.snapshot_download(
-            self.name, revision=revision, allow_patterns=list(patterns), **more
-        )
+        patterns = list(patterns)
+        return snapshot_download(self.name, revision=revision, allow_patterns=patterns, **more)
 
     def _download(self, commit: str, names: list[str], advance: Callable[[int], None]) -> None:
         """On threads of our own, which Ctrl-C and an exit need not wait for."""
@@ -84,9 +82,7 @@ class Repository:
         def work() -> None:
             try:
                 while not stop.is_set() and (name := next(waiting, None)):
-                    huggingface_hub.hf_hub_download(
-                        self.name, name, revision=commit, tqdm_class=bar
-                    )
+                    hf_hub_download(self.name, name, revision=commit, tqdm_class=bar)
                 ended.put(_Stopped() if stop.is_set() else None)
             except BaseException as error:
                 ended.put(error)
@@ -125,19 +121,14 @@ class Repository:
             ) from error
 
 
-def _abandon_all() -> None:
-    if _running:
-        _abandon(list(_running))
-
-
-multihost.before_abrupt_exit.append(_abandon_all)
-
-
 class _Stopped(Exception):
     """Unwinds a download."""
 
 
 def _abandon(stops: list[threading.Event]) -> None:
+    """Stop these downloads, and remove the partial files that this process has open."""
+    if not stops:
+        return
     for stop in stops:
         stop.set()
     abort_xet_session()  # Xet's downloads ignore what a bar raises.
@@ -145,6 +136,9 @@ def _abandon(stops: list[threading.Event]) -> None:
     for file in psutil.Process().open_files():  # A download that has stalled never unwinds.
         if file.path.endswith(_PARTIAL) and Path(file.path).parent.name == "blobs":
             Path(file.path).unlink(missing_ok=True)
+
+
+multihost.before_abrupt_exit.append(lambda: _abandon(list(_running)))
 
 
 def _remove_orphans(blobs: Path) -> None:

@@ -24,9 +24,8 @@ _MAP_FIXED = 0x10
 class MappedFiles:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         sizes = {path: path.stat().st_size for path in sorted({tensor.path for tensor in tensors})}
-        *starts, rows = itertools.accumulate(
-            (math.ceil(n / _ROW) for n in sizes.values()), initial=0
-        )
+        rows_per_file = (math.ceil(size / _ROW) for size in sizes.values())
+        *starts, rows = itertools.accumulate(rows_per_file, initial=0)
         self._first_row = dict(zip(sizes, starts, strict=True))
         # Read-only memory is not counted as committed, so this only reserves addresses.
         room = mmap.mmap(-1, (rows + 1) * _ROW, mmap.MAP_PRIVATE, mmap.PROT_READ)

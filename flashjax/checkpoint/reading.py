@@ -18,6 +18,7 @@ from flashjax.runtime import device
 from sharding.mesh import DeviceMesh
 
 type Advance = Callable[[int], None]
+type _Buffer = UInt8[np.ndarray, "tensors rows columns"]
 
 _ALIGNMENT = 64  # A CPU device adopts a buffer that is aligned so, instead of copying it.
 _READ_SIZE = 2**24
@@ -43,10 +44,10 @@ type _Batch = dict[_Shard, list[Any]]
 
 
 class _Reading(NamedTuple):
-    buffers: list[UInt8[np.ndarray, "tensors rows columns"]]  # One for each shard.
+    buffers: list[_Buffer]  # One for each shard.
     pieces: list[Future[None]]
 
-    def result(self) -> list[UInt8[np.ndarray, "tensors rows columns"]]:
+    def result(self) -> list[_Buffer]:
         for piece in self.pieces:
             piece.result()
         return self.buffers
@@ -82,9 +83,8 @@ def read_arrays(
                 shards[index] += (arrays := _upload(weights[index], batch, read.result(), mesh))
                 uploading.append((_size(batch), arrays))
                 del read
-    return jax.block_until_ready(
-        [_whole(*pair, mesh) for pair in zip(weights, shards, strict=True)]
-    )
+    arrays = [_assemble(weight, parts, mesh) for weight, parts in zip(weights, shards, strict=True)]
+    return jax.block_until_ready(arrays)
 
 
 def read_table(name: str, tensor: AnyTensor, advance: Advance) -> UInt8[np.ndarray, "rows width"]:
@@ -147,9 +147,8 @@ def _read(
                 if whole is None:
                     whole = np.empty((end - start, width), np.uint8)
                     stored[index].read_into(whole.reshape(-1), start * width)
-                target[:] = whole[
-                    low - start : high - start, shard.columns.start : shard.columns.stop
-                ]
+                columns = slice(shard.columns.start, shard.columns.stop)
+                target[:] = whole[low - start : high - start, columns]
             done += target.size
         advance(done)
 
@@ -157,14 +156,12 @@ def _read(
     return _Reading(buffers, [pool.submit(read_piece, *piece) for piece in pieces])
 
 
-def _aligned_zeros(shard: _Shard) -> UInt8[np.ndarray, "tensors rows columns"]:
+def _aligned_zeros(shard: _Shard) -> _Buffer:
     flat = np.zeros(shard.size + _ALIGNMENT, np.uint8)
     return flat[-flat.ctypes.data % _ALIGNMENT :][: shard.size].reshape(tuple(map(len, shard)))
 
 
-def _upload(
-    weight: Weight, batch: _Batch, buffers: list[np.ndarray], mesh: DeviceMesh
-) -> list[Any]:
+def _upload(weight: Weight, batch: _Batch, buffers: list[_Buffer], mesh: DeviceMesh) -> list[Any]:
     abstract = weight.variable.get_value()
     shape = mesh.parallel.shard_shape(abstract.shape, weight.variable.weight_spec.axes)
     return [
@@ -174,7 +171,7 @@ def _upload(
     ]
 
 
-def _whole(weight: Weight, shards: list[jax.Array], mesh: DeviceMesh) -> jax.Array:
+def _assemble(weight: Weight, shards: list[jax.Array], mesh: DeviceMesh) -> jax.Array:
     if mesh.devices is None:
         return shards[0]
     axes = weight.variable.weight_spec.axes

@@ -87,12 +87,11 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    weight_map: Any = read_json(folder / INDEX).get("weight_map")
+    path = folder / INDEX
+    weight_map: Any = read_json(path).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise corrupt_file_error(
-            folder / INDEX, "has no weight_map from tensors to files in its folder"
-        )
+        raise corrupt_file_error(path, "has no weight_map from tensors to files in its folder")
     return weight_map
 
 
@@ -120,22 +119,15 @@ def read_header(path: Path) -> dict[str, Tensor]:
         raise corrupt_file_error(path, "is missing") from None
     except OSError as error:
         raise corrupt_file_error(path, f"cannot be read ({first_line(error)})") from error
+    tensors = {}
     try:
-        tensors = {
-            name: Tensor(
-                TensorSpec(entry["dtype"], tuple(entry["shape"])),
-                path,
-                *(8 + length + offset for offset in entry["data_offsets"]),
-            )
-            for name, entry in json.loads(header).items()
-            if name != "__metadata__"
-        }
-        for tensor in tensors.values():
-            sized = (
-                tensor.spec.dtype not in ITEM_SIZES or tensor.spec.size == tensor.end - tensor.start
-            )
-            if not sized or tensor.start < 8 + length:
-                raise ValueError(tensor)
+        for name, entry in json.loads(header).items():
+            if name != "__metadata__":
+                spec = TensorSpec(entry["dtype"], tuple(entry["shape"]))
+                start, end = (8 + length + offset for offset in entry["data_offsets"])
+                if start < 8 + length or (spec.dtype in ITEM_SIZES and spec.size != end - start):
+                    raise ValueError(entry)
+                tensors[name] = Tensor(spec, path, start, end)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise corrupt_file_error(path, "has a damaged header") from error
     if (needed := max((tensor.end for tensor in tensors.values()), default=0)) > size:

@@ -29,11 +29,7 @@ def save_module(module: Transformer, folder: str | os.PathLike[str]) -> None:
             )
     packed = nnx.clone(module)
     packed.quantize()
-    places = {
-        name: (weight, index)
-        for weight in weights_of(packed)
-        for index, name in enumerate(weight.names)
-    }
+    places = {name: (w, i) for w in weights_of(packed) for i, name in enumerate(w.names)}
     tables: dict[str, np.ndarray] = {}
     for layer, table in module.engram_host.tables.items() if module.engram_host else ():
         assert isinstance(table, EngramTable)

@@ -41,9 +41,7 @@ class Source:
             logger.info(
                 "the demo is a toy that knows only products of numbers up to 20, colours of "
                 "pictures, code words, a weather tool and JSON; for the real model, use "
-                "--model %s or LLM(%r)",
-                RELEASE_ID,
-                RELEASE_ID,
+                f"--model {RELEASE_ID} or LLM({RELEASE_ID!r})"
             )
         if not (self.folder / CONFIG).is_file():
             raise FlashjaxError(f"{self.name} has no {CONFIG}; name the checkpoint's own folder")

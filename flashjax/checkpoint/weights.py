@@ -50,9 +50,8 @@ def read_weights(
         total += sum(tensors[name].spec.size for pair in off_device.values() for name in pair)
 
     with progress("Loading", total, in_bytes=True) as advance:
-        for weight, array in zip(
-            weights, read_arrays(weights, tensors, mesh, advance), strict=True
-        ):
+        arrays = read_arrays(weights, tensors, mesh, advance)
+        for weight, array in zip(weights, arrays, strict=True):
             weight.variable.set_value(array)
 
         def host_array(name: str) -> Any:
@@ -69,22 +68,15 @@ def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], cached: bo
     files = MappedFiles(list(stored.values()))
     for moe in [node for _, node in nnx.iter_graph(model) if isinstance(node, MoE)]:
         experts = cast(RoutedExperts, moe.experts)
-        parts = (
-            v
-            for matrix in (experts.w1, experts.w3, experts.w2)
-            for v in (matrix.weight, matrix.scale)
-        )
-        places = np.stack(
-            [files.places([stored[name] for name in stacks[id(v)]]) for v in parts], 1
-        )
+        matrices = experts.w1, experts.w3, experts.w2
+        parts = [stacks[id(v)] for matrix in matrices for v in (matrix.weight, matrix.scale)]
+        places = np.stack([files.places([stored[name] for name in part]) for part in parts], 1)
         table, width = jax.device_put(places.reshape(-1, 3, 2, 2)), experts.w1.weight.shape[1]
-        moe.experts = ExpertsInFiles(
-            MappedExperts(files.array, table, width, read_ahead=not cached), experts.limit
-        )
+        mapped = MappedExperts(files.array, table, width, read_ahead=not cached)
+        moe.experts = ExpertsInFiles(mapped, experts.limit)
     if cached:
-        with progress(
-            "Mapping", sum(t.spec.size for t in stored.values()), in_bytes=True
-        ) as advance:
+        total = sum(tensor.spec.size for tensor in stored.values())
+        with progress("Mapping", total, in_bytes=True) as advance:
             for tensor in sorted(stored.values(), key=lambda tensor: (tensor.path, tensor.start)):
                 files.touch(tensor)
                 advance(tensor.spec.size)
@@ -106,8 +98,6 @@ def spread_abstract_weights(model: Transformer) -> None:
     mesh = model.execution.mesh
     for variable, _, _ in weights_of(model):
         array, axes = variable.get_value(), variable.weight_spec.axes
-        shape, sharding = (
-            mesh.parallel.padded_shape(array.shape, axes),
-            mesh.sharding(mesh.spec(axes)),
-        )
+        shape = mesh.parallel.padded_shape(array.shape, axes)
+        sharding = mesh.sharding(mesh.spec(axes))
         variable.set_value(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding))

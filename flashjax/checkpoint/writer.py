@@ -10,7 +10,7 @@ import numpy as np
 
 from flashjax.checkpoint.safetensors_format import INDEX, ITEM_SIZES, TensorSpec
 from flashjax.checkpoint.source import CONFIG
-from flashjax.errors import FlashjaxError, first_line
+from flashjax.errors import FlashjaxError, explaining
 from flashjax.utils.log import progress, size_text
 
 _SHARD_SIZE = 2**31
@@ -43,15 +43,12 @@ def write_checkpoint(
         # The config is last, so that a folder with one is complete even after a kill.
         for name in sorted(files, key=lambda name: name == CONFIG):
             (folder / name).write_bytes(files[name])
-    except BaseException as error:
+    except BaseException:
         for pattern in ("model*.safetensors*", *files):
             for path in folder.glob(pattern):
                 path.unlink()
-        if isinstance(error, OSError):
-            raise FlashjaxError(
-                f"cannot write to {folder} ({first_line(error)}); choose another place"
-            ) from error
-        raise
+        with explaining(f"cannot write to {folder}", "choose another place", OSError):
+            raise
 
 
 def write_shards(folder: Path, specs: Mapping[str, TensorSpec], pieces: Pieces) -> None:

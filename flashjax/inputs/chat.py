@@ -11,10 +11,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import deepseek_recipe as recipe
+from deepseek_recipe import ToolDefinition
 from PIL import Image
 from tokenizers import Tokenizer
 
-from flashjax.errors import FlashjaxError, first_line, is_integer, require
+from flashjax.errors import FlashjaxError, explaining, is_integer, require
 from flashjax.inputs.grammars import Tool, ToolUse
 from flashjax.inputs.images import ImageSource
 from flashjax.inputs.sandbox import guarded
@@ -33,6 +34,7 @@ _IMAGE_PARTS = ("image_url", "image", "image_pil")
 _IMAGE_URL = "data:image/png;base64,"
 
 type Messages = Sequence[Mapping[str, Any]]
+type _ImageLoader = Callable[[Any], ImageSource]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,9 @@ class ChatOptions:
     schema: Mapping[str, Any] | None = None  # Shown in the prompt; {} asks for any JSON.
     continues: bool = False  # The last message is the start of the reply.
 
+    def allows(self, tool_name: str) -> bool:
+        return self.named_tool in (None, tool_name)
+
 
 @dataclasses.dataclass(frozen=True)
 class ChatPrompt:
@@ -62,8 +67,7 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: Tokenizer, image_token_id: int | None, limit: float = math.inf
     ) -> None:
-        self._limit = limit
-        self._tokenizer, self._image_token_id = tokenizer, image_token_id
+        self._tokenizer, self._image_token_id, self._limit = tokenizer, image_token_id, limit
         special = recipe.SpecialTokens(image=IMAGE_TOKEN)
         self.options = recipe.ConversionOptions().with_special_tokens(special)
         self._encoding = recipe.DeepseekV41Encoding().with_special_tokens(special)
@@ -84,10 +88,9 @@ class ChatTemplate:
         images: list[ImageSource] = []
         listed_messages = [_with_numbered_images(in_recipe_form(m), images) for m in messages]
         loose, strict = tools_in_recipe_form(None if tool_choice == "none" else tools or None)
-        request = self.convert(
-            recipe.ChatCompletionRequest, {"messages": listed_messages, "tools": loose}
-        )
-        chat_options = ChatOptions(
+        body = {"messages": listed_messages, "tools": loose}
+        conversation = self.convert(recipe.ChatCompletionRequest, body).conversation
+        options = ChatOptions(
             thinking=thinking,
             effort=reasoning_effort,
             call_required=required,
@@ -95,51 +98,38 @@ class ChatTemplate:
             strict_tools=strict,
             schema=schema,
         )
-        return self.compose(
-            request.conversation, chat_options, lambda source: images[int(source.data_url[-8:])]
-        )
+        return self.compose(conversation, options, lambda source: images[int(source.data_url[-8:])])
 
     def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.ConversationRequest:
         """The messages and tools of a request to one of the library's protocols."""
-        try:
+        form = "Anthropic" if protocol is recipe.MessagesRequest else "OpenAI"
+        failures = recipe.ConversionError, TypeError, ValueError, RecursionError
+        with explaining("cannot render the chat", f"give it in {form}'s form", *failures):
             check_unicode(text := json.dumps({**body, "model": MODEL_NAME}, ensure_ascii=False))
             if '"parameters"' not in text and '"input_schema"' not in text:
                 return protocol(text).convert(self.options)
             # The library compiles each tool's schema, to validate it.
             return guarded(protocol.__name__, text, lambda: protocol(text).convert(self.options))
-        except FlashjaxError:
-            raise
-        except (recipe.ConversionError, TypeError, ValueError, RecursionError) as error:
-            form = "Anthropic" if protocol is recipe.MessagesRequest else "OpenAI"
-            raise FlashjaxError(
-                f"cannot render the chat ({first_line(error)[:500]}); give it in {form}'s form"
-            ) from error
 
     def compose(
-        self,
-        given: recipe.Conversation,
-        chat_options: ChatOptions,
-        image_of: Callable[[Any], ImageSource],
+        self, given: recipe.Conversation, options: ChatOptions, image_of: _ImageLoader
     ) -> ChatPrompt:
-        check_effort(effort := chat_options.effort)
-        thinking, messages = (
-            chat_options.thinking and effort != "none",
-            _messages(given, chat_options),
-        )
+        """Apply the options to a converted conversation, then render and tokenize it."""
+        check_effort(effort := options.effort)
+        thinking, messages = options.thinking and effort != "none", _messages(given, options)
         # With thinking off, the prompt opens the block of calls. With it on, the grammar does.
-        opened = chat_options.call_required and not thinking and not messages[-1].prefix
-        use = _tool_use(given.tools, chat_options, opened)
-        conversation = _conversation(
-            messages,
-            thinking_mode=thinking,
-            tools=[
-                t for t in given.tools if not opened or chat_options.named_tool in (None, t.name)
-            ],
-            tool_choice="required" if opened else given.tool_choice,
-            reasoning_effort=_EFFORTS[effort] if isinstance(effort, str) else "high",
-            response_format="json_object" if chat_options.schema == {} else "text",
-            response_schema=chat_options.schema or None,
-        )
+        opened = options.call_required and not thinking and not messages[-1].prefix
+        use = _tool_use(given.tools, options, opened)
+        with explaining("cannot render the schema", "fix it", ValueError, OverflowError, TypeError):
+            conversation = recipe.Conversation(
+                messages,
+                thinking_mode=thinking,
+                tools=[t for t in given.tools if not opened or options.allows(t.name)],
+                tool_choice="required" if opened else given.tool_choice,
+                reasoning_effort=_EFFORTS[effort] if isinstance(effort, str) else "high",
+                response_format="json_object" if options.schema == {} else "text",
+                response_schema=options.schema or None,
+            )
         rendered = self._encoding.render_conversation(conversation)
         stages = recipe.ThinkingInitialStage
         stage = stages.ReasoningStart
@@ -201,36 +191,19 @@ def read_tool_choice(choice: Any) -> tuple[bool, str | None]:
     return True, f"{namespace}::{name}" if namespace else name
 
 
-def _tool_use(
-    tools: list[recipe.ToolDefinition], chat_options: ChatOptions, opened: bool
-) -> ToolUse | None:
-    allowed = [
-        Tool(tool.name, tool.parameters, tool.name in chat_options.strict_tools)
-        for tool in tools
-        if chat_options.named_tool in (None, tool.name)
-    ]
-    if chat_options.call_required and not allowed:
-        choice = chat_options.named_tool or "required"
-        wanted = "one of the tools" if tools else "auto or none, with no tools"
-        require(False, "tool_choice", choice, wanted)
-    return (
-        ToolUse(allowed, chat_options.call_required, opened, chat_options.single_call)
-        if allowed
-        else None
-    )
+def _tool_use(tools: list[ToolDefinition], options: ChatOptions, opened: bool) -> ToolUse | None:
+    named = (tool for tool in tools if options.allows(tool.name))
+    allowed = [Tool(t.name, t.parameters, t.name in options.strict_tools) for t in named]
+    wanted = "one of the tools" if tools else "auto or none, with no tools"
+    choice = options.named_tool or "required"
+    require(allowed or not options.call_required, "tool_choice", choice, wanted)
+    return ToolUse(allowed, options.call_required, opened, options.single_call) if allowed else None
 
 
-def _conversation(messages: list[recipe.Message], **settings: Any) -> recipe.Conversation:
-    try:
-        return recipe.Conversation(messages, **settings)
-    except (ValueError, OverflowError, TypeError) as error:
-        raise FlashjaxError(f"cannot render the schema ({first_line(error)}); mend it") from error
-
-
-def _messages(conversation: recipe.Conversation, chat_options: ChatOptions) -> list[recipe.Message]:
+def _messages(conversation: recipe.Conversation, options: ChatOptions) -> list[recipe.Message]:
     require(conversation.messages, "the conversation", [], "at least one message long")
     *earlier, last = conversation.messages
-    if not chat_options.continues:
+    if not options.continues:
         return [*earlier, last]
     if last.role != "assistant" or last.tool_calls:
         raise FlashjaxError("only an assistant's message with no tool calls can be continued")
@@ -281,13 +254,11 @@ def _part_in_recipe_form(part: Any, images: list[ImageSource]) -> Any:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if isinstance(part, Mapping):
-        if part.get("type") == "text":
+        if (kind := part.get("type")) == "text":
             return part
-        kind = part.get("type")
-        require(
-            kind in _IMAGE_PARTS, "the type of a content part", kind, "text, image or image_url"
-        )
-        part = part.get(part["type"])
+        wanted = "text, image or image_url"
+        require(kind in _IMAGE_PARTS, "the type of a content part", kind, wanted)
+        part = part.get(kind)
         part = part.get("url") if isinstance(part, Mapping) else part
     is_image = isinstance(part, str | os.PathLike | bytes | Image.Image)
     require(is_image, "an image in the chat", part, "a path, a data URL, bytes or a Pillow image")

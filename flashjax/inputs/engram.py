@@ -15,15 +15,9 @@ from flashjax.errors import FlashjaxError
 
 def token_classes(tokenizer: Tokenizer) -> Int64[np.ndarray, " vocab"]:
     """Each token's class. Tokens that differ only in case, accents or spacing share one."""
-    fold = normalizers.Sequence(
-        [
-            normalizers.NFKC(),
-            normalizers.NFD(),
-            normalizers.StripAccents(),
-            normalizers.Lowercase(),
-            normalizers.Replace(Regex(r"[ \t\r\n]+"), " "),
-        ]
-    )
+    unaccented = [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents()]
+    one_space = normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")
+    fold = normalizers.Sequence([*unaccented, normalizers.Lowercase(), one_space])
     strip = normalizers.Strip()
 
     def key(token: int) -> str | None:

@@ -71,15 +71,13 @@ def _grammar(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
     else:
         start = _text(" calls>\n") + " calls"
     invokes = (_invoke(tool, exact=use.required or tool.strict) for tool in use.tools)
-    lark = "\n".join(
-        [
-            f"start: {start}",
-            f"calls: invoke{'' if use.single else '+'} {_text(f'{_CLOSE}calls>')}",
-            f"invoke: {_joined(' | ', invokes)}",
-            f"text[lazy]: /(?s:.*)/ {_text(_END_PARAMETER)}",
-        ]
-    )
-    return Grammar(lark, on_markup=not (use.required or answer))
+    rules = [
+        f"start: {start}",
+        f"calls: invoke{'' if use.single else '+'} {_text(f'{_CLOSE}calls>')}",
+        f"invoke: {_joined(' | ', invokes)}",
+        f"text[lazy]: /(?s:.*)/ {_text(_END_PARAMETER)}",
+    ]
+    return Grammar("\n".join(rules), on_markup=not (use.required or answer))
 
 
 def _answer(params: SamplingParams) -> str | None:

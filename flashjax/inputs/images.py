@@ -108,13 +108,18 @@ def place_images(
             continue
         picture = _read(sources[len(spans)], f"image {len(spans) + 1}")
         grid = plan_grid(*picture.size, config)
-        pixels = _fit(
-            picture, *(n * config.patch_size for n in (grid.patch_columns, grid.patch_rows))
-        )
+        size = config.patch_size
+        pixels = _fit(picture, grid.patch_columns * size, grid.patch_rows * size)
         digest = hashlib.sha256(repr(grid).encode() + pixels.tobytes()).digest()
         spans.append(Span(len(ids), grid, pixels, digest))
         ids += [placeholder] * grid.tokens
     return ids, spans
+
+
+def decode_data_url(url: str) -> bytes:
+    header, _, body = url.partition(",")
+    data = urllib.parse.unquote_to_bytes(body)
+    return base64.b64decode(data) if header.lower().endswith(";base64") else data
 
 
 def _read(source: ImageSource, name: str) -> Image.Image:
@@ -142,9 +147,7 @@ def _file(source: str | os.PathLike[str] | bytes, name: str) -> io.BytesIO | str
         return io.BytesIO(source)
     location = os.fspath(source)
     if location.startswith("data:"):
-        header, _, body = location.partition(",")
-        data = urllib.parse.unquote_to_bytes(body)
-        return io.BytesIO(base64.b64decode(data) if header.endswith(";base64") else data)
+        return io.BytesIO(decode_data_url(location))
     if location.startswith(("http://", "https://")):
         raise FlashjaxError(
             f"{name} is a web address, which is not fetched; give a file or a data URL"

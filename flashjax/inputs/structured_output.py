@@ -1,6 +1,6 @@
 """Guided decoding: which tokens a reply may take next."""
 
-import copy
+import dataclasses
 import functools
 import json
 import math
@@ -41,17 +41,14 @@ class GrammarCompiler:
         marks = (token for token in reversed(prompt) if token in (self.think, self.end_think))
         thinking = self.end_think is not None and next(marks, -1) == self.think
         matcher = self._compile(grammar.lark) if grammar else None
-        return GrammarState(
-            self, matcher, bool(grammar and grammar.on_markup), thinking, thinking_budget
-        )
+        budget = math.inf if thinking_budget is None else thinking_budget
+        return GrammarState(self, matcher, bool(grammar and grammar.on_markup), thinking, budget)
 
     def _compile(self, lark: str) -> Any:
-        import llguidance
+        from llguidance import LLMatcher
 
         vocabulary = self._vocabulary
-        matcher = guarded(
-            GRAMMAR, lark, lambda: llguidance.LLMatcher(vocabulary, lark, log_level=0)
-        )
+        matcher = guarded(GRAMMAR, lark, lambda: LLMatcher(vocabulary, lark, log_level=0))
         trial = matcher.deep_copy()  # Some faults show only once the forced text has been written.
         trial.consume_tokens(trial.compute_ff_tokens())
         if not trial.is_stopped() or not trial.is_accepting():
@@ -85,25 +82,18 @@ class GrammarCompiler:
         return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
+@dataclasses.dataclass(eq=False)
 class GrammarState:
     """One reply's progress: through its reasoning, which is free, and then through its grammar."""
 
-    def __init__(
-        self,
-        maker: GrammarCompiler,
-        matcher: Any,
-        on_markup: bool,
-        thinking: bool,
-        budget: int | None,
-    ) -> None:
-        self._maker, self._matcher = maker, matcher
-        self._awaits_markup, self._thinking = on_markup, thinking
-        self._thoughts_left = math.inf if budget is None else budget
+    _compiler: GrammarCompiler
+    _matcher: Any  # llguidance's, or None if there is only a thinking budget.
+    _awaits_markup: bool
+    _thinking: bool
+    _thinking_tokens_left: float
 
     def fork(self) -> "GrammarState":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher and self._matcher.deep_copy()
-        return twin
+        return dataclasses.replace(self, _matcher=self._matcher and self._matcher.deep_copy())
 
     @property
     def failed(self) -> bool:
@@ -112,10 +102,10 @@ class GrammarState:
 
     def accept(self, token: int) -> None:
         if self._thinking:
-            self._thinking = token != self._maker.end_think
-            self._thoughts_left -= 1
+            self._thinking = token != self._compiler.end_think
+            self._thinking_tokens_left -= 1
         elif self._awaits_markup:
-            self._awaits_markup = token != self._maker.markup
+            self._awaits_markup = token != self._compiler.markup
         elif self._matcher:
             self._matcher.consume_token(token)
 
@@ -133,6 +123,6 @@ class GrammarState:
         enforcing = self._matcher and not self._awaits_markup
         if not self._thinking:
             return np.frombuffer(self._matcher.compute_bitmask(), np.uint32) if enforcing else None
-        if self._thoughts_left <= 0:
-            return self._maker.only_end_think
-        return self._maker.no_end if enforcing else None  # An answer has to follow.
+        if self._thinking_tokens_left <= 0:
+            return self._compiler.only_end_think
+        return self._compiler.no_end if enforcing else None  # An answer has to follow.

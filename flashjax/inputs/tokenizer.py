@@ -4,28 +4,23 @@ import itertools
 import math
 from pathlib import Path
 
-import tokenizers
+from tokenizers import Tokenizer, decoders
 
-from flashjax.errors import FlashjaxError, PromptTooLong, first_line
+from flashjax.errors import FlashjaxError, PromptTooLong, explaining
 
 IMAGE_TOKEN = "<｜deepseek_image｜>"
 _LONG_TEXT, _PIECE = 2000, 2**16
 # Byte-level BPE spells a printable byte as itself, and the others with letters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): b for i, b in enumerate(_OTHERS)
-}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_OTHERS)}
 
 
-def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # The library raises nothing more specific.
-        raise FlashjaxError(
-            f"cannot read the tokenizer {path} ({first_line(error)}); "
-            "put the model's tokenizer.json there"
-        ) from error
+def read_tokenizer(path: Path) -> Tokenizer:
+    failure, fix = f"cannot read the tokenizer {path}", "put the model's tokenizer.json there"
+    with explaining(failure, fix, Exception):  # The library raises nothing more specific.
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     # A file may ask for either, and a prompt must reach the model as it was written.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -33,7 +28,7 @@ def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
 
 
 def encode(
-    tokenizer: tokenizers.Tokenizer, text: str, add_special: bool = False, limit: float = math.inf
+    tokenizer: Tokenizer, text: str, add_special: bool = False, limit: float = math.inf
 ) -> list[int]:
     """The text's ids. `add_special` adds whatever the tokenizer's file says, such as a BOS.
 
@@ -48,7 +43,7 @@ def encode(
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
 
 
-def _counts_over(tokenizer: tokenizers.Tokenizer, text: str, limit: float) -> bool:
+def _counts_over(tokenizer: Tokenizer, text: str, limit: float) -> bool:
     """Counts a long text a piece at a time, and stops at the limit."""
     if len(text) <= _PIECE or limit == math.inf:
         return False
@@ -56,9 +51,9 @@ def _counts_over(tokenizer: tokenizers.Tokenizer, text: str, limit: float) -> bo
     return any(count > limit for count in itertools.accumulate(sizes))
 
 
-def token_bytes(tokenizer: tokenizers.Tokenizer, token: int, is_added: bool) -> bytes:
+def token_bytes(tokenizer: Tokenizer, token: int, is_added: bool) -> bytes:
     """What a token spells, which may be part of a character."""
-    if is_added or not isinstance(tokenizer.decoder, tokenizers.decoders.ByteLevel):
+    if is_added or not isinstance(tokenizer.decoder, decoders.ByteLevel):
         return tokenizer.decode([token], skip_special_tokens=False).encode()
     return bytes(_BYTE_OF.get(letter, 63) for letter in tokenizer.id_to_token(token) or "")
 

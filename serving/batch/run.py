@@ -2,19 +2,17 @@
 
 import functools
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grain
 
-from flashjax.engine.core import Engine
 from flashjax.utils.log import logger, progress
-from serving.batch.files import Lines, open_results
+from serving.batch.files import open_lines, open_results
 from serving.errors import ApiError
 from serving.protocols import ROUTES, RequestHandler
 from serving.protocols.schemas import Object, parse_json
-from serving.protocols.served_model import ServedModel
+from serving.protocols.served_model import LoadEngine, ServedModel
 from serving.settings import ServerConfig
 
 _MOST_HELD = 4096  # Lines that may wait behind a slow one for their turn to be written.
@@ -29,11 +27,9 @@ class Job(NamedTuple):
         return isinstance(self.work, ApiError) or all(s.finish_reason for s in self.work.states)
 
 
-def run_batch(
-    source: Path, target: Path, settings: ServerConfig, load: Callable[[], Engine]
-) -> None:
-    lines, errors = Lines(source), 0
-    with open_results(target, lines) as results:
+def run_batch(source: Path, target: Path, settings: ServerConfig, load: LoadEngine) -> None:
+    errors = 0
+    with open_lines(source) as lines, open_results(target, lines) as results:
         if skipped := results.count:
             logger.info("%s already has %d of the %d results", target, skipped, len(lines))
         if skipped == len(lines):

@@ -1,8 +1,10 @@
 """The routes."""
 
+import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
 
@@ -11,29 +13,100 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from serving.async_engine import AsyncEngine
 from serving.errors import ApiError
 from serving.http import tokenize
-from serving.http.auth import ApiKeyMiddleware
-from serving.http.responses import error_response, json_response
-from serving.http.service import Service
-from serving.protocols import ROUTES, schemas
+from serving.http.auth import ApiKeyMiddleware, read_body
+from serving.http.responses import GenerationResponse, error_response, json_response
+from serving.protocols import ROUTES, RequestHandler, schemas
+from serving.protocols.schemas import Object, parse_json
+from serving.protocols.served_model import ServedModel
 
-type Handler = Callable[[Request], Awaitable[Response]]
+type Endpoint = Callable[[Request], Awaitable[Response]]
+type Reader[T] = Callable[[ServedModel, Object], T]
 
-_TOKENIZER_ROUTES: dict[str, tuple[Any, Any]] = {
+_INPUT_THREADS = 8
+_TOKENIZER_ROUTES: dict[str, tuple[Any, Reader[Object]]] = {
     "/tokenize": (schemas.TokenizeBody, tokenize.tokenize),
     "/detokenize": (schemas.DetokenizeBody, tokenize.detokenize),
     "/v1/messages/count_tokens": (schemas.MessagesBody, tokenize.count_tokens),
 }
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(
-        title="flashjax", version=metadata.version("flashjax"), docs_url=None, redoc_url=None
-    )
-    settings, started, body_types = service.settings, int(time.time()), set()
+class Endpoints:
+    """Owns the input threads. The event loop calls one of its methods for each HTTP request."""
 
-    def route(method: str, path: str, handle: Handler, body: Any = None) -> None:
+    def __init__(self, engine: AsyncEngine) -> None:
+        self._engine, self._settings = engine, engine.settings
+        self._input_threads = ThreadPoolExecutor(_INPUT_THREADS, "input")
+        self._num_preparing = 0
+        self._started = int(time.time())
+
+    async def generate(self, protocol: type[RequestHandler], request: Request) -> Response:
+        engine, arrived = self._engine, time.monotonic()
+        engine.check_health()
+        if engine.num_waiting + self._num_preparing >= (most := self._settings.max_queued_requests):
+            raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
+        self._num_preparing += 1
+        try:
+            handler, params = await self._read(request, protocol, generates=True)
+            hook = None
+            if engine.connector and params:
+                hook = await engine.connector.begin(handler.requests, params, handler.body.stream)
+            return GenerationResponse(handler, engine, arrived, hook)
+        finally:
+            self._num_preparing -= 1
+
+    async def tokenizer(self, read: Reader[Object], request: Request) -> Response:
+        response, _ = await self._read(request, lambda *given: json_response(read(*given)))
+        return response
+
+    async def tokenizer_info(self, _: Request) -> Response:
+        return json_response(tokenize.tokenizer_info(self._engine.served))
+
+    async def health(self, _: Request) -> Response:
+        self._engine.check_health()
+        return Response()
+
+    async def metrics(self, _: Request) -> Response:
+        text = prometheus_client.generate_latest(self._engine.metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    async def models(self, _: Request) -> Response:
+        return json_response({"object": "list", "data": [*map(self._card, self._settings.names)]})
+
+    async def model(self, request: Request) -> Response:
+        return json_response(self._card(self._engine.served.name_for(request.path_params["name"])))
+
+    async def set_profiling(self, on: bool, _: Request) -> Response:
+        await self._engine.set_profiling(on)
+        return Response()
+
+    def _card(self, name: str) -> Object:
+        card = {"id": name, "object": "model", "owned_by": "flashjax", "created": self._started}
+        return card | {"max_model_len": self._engine.served.inputs.max_model_len}
+
+    async def _read[T](
+        self, request: Request, read: Reader[T], generates: bool = False
+    ) -> tuple[T, Object | None]:
+        """Run `read` on an input thread. Returns its result, and any `kv_transfer_params`."""
+        served, connector = self._engine.served, self._engine.connector
+        raw = await read_body(request, self._settings.max_body_bytes)
+
+        def job() -> tuple[T, Object | None]:
+            content = parse_json(raw)
+            params = connector.take_params(content, generates) if connector else None
+            return read(served, content), params
+
+        return await asyncio.wrap_future(self._input_threads.submit(job))
+
+
+def create_app(engine: AsyncEngine) -> FastAPI:
+    version = metadata.version("flashjax")
+    app = FastAPI(title="flashjax", version=version, docs_url=None, redoc_url=None)
+    settings, endpoints, body_types = engine.settings, Endpoints(engine), set()
+
+    def route(method: str, path: str, handle: Endpoint, body: Any = None) -> None:
         """Bodies are read by hand, off the event loop, so the schema is declared apart."""
 
         async def endpoint(request: Request) -> Response:
@@ -49,34 +122,6 @@ def create_app(service: Service) -> FastAPI:
             extra = {"requestBody": {"required": True, "content": {"application/json": schema}}}
         app.add_api_route(path, endpoint, methods=[method], name=path, openapi_extra=extra)
 
-    async def tokenizer_route(request: Request, read: Any) -> Response:
-        return await service.prepare(request, lambda *given: json_response(read(*given)))
-
-    async def health(_: Request) -> Response:
-        service.check()
-        return Response()
-
-    async def metrics(_: Request) -> Response:
-        text = prometheus_client.generate_latest(service.metrics.registry)
-        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
-
-    def card(name: str) -> dict[str, Any]:
-        facts = {"created": started, "max_model_len": service.served.inputs.max_model_len}
-        return {"id": name, "object": "model", "owned_by": "flashjax", **facts}
-
-    async def models(_: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(card, settings.names))})
-
-    async def model(request: Request) -> Response:
-        return json_response(card(service.served.name_for(request.path_params["name"])))
-
-    async def tokenizer_info(_: Request) -> Response:
-        return json_response(tokenize.tokenizer_info(service.served))
-
-    async def set_profiling(_: Request, on: bool) -> Response:
-        await service.set_profiling(on)
-        return Response()
-
     async def no_route(request: Request, error: Any) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path[:200]}"
         response = error_response(ApiError(error.status_code, message), request.url.path)
@@ -84,24 +129,23 @@ def create_app(service: Service) -> FastAPI:
         return response
 
     for path, protocol in ROUTES.items():
-        route("POST", path, functools.partial(service.generate, protocol=protocol), protocol.Body)
+        route("POST", path, functools.partial(endpoints.generate, protocol), protocol.Body)
     for path, (body, read) in _TOKENIZER_ROUTES.items():
-        route("POST", path, functools.partial(tokenizer_route, read=read), body)
-    route("GET", "/health", health)
-    route("GET", "/metrics", metrics)
-    route("GET", "/v1/models", models)
-    route("GET", "/v1/models/{name:path}", model)
-    route("GET", "/tokenizer_info", tokenizer_info)
+        route("POST", path, functools.partial(endpoints.tokenizer, read), body)
+    route("GET", "/health", endpoints.health)
+    route("GET", "/metrics", endpoints.metrics)
+    route("GET", "/v1/models", endpoints.models)
+    route("GET", "/v1/models/{name:path}", endpoints.model)
+    route("GET", "/tokenizer_info", endpoints.tokenizer_info)
     if settings.profile_dir:
-        route("POST", "/start_profile", functools.partial(set_profiling, on=True))
-        route("POST", "/stop_profile", functools.partial(set_profiling, on=False))
+        route("POST", "/start_profile", functools.partial(endpoints.set_profiling, True))
+        route("POST", "/stop_profile", functools.partial(endpoints.set_profiling, False))
     app.add_exception_handler(HTTPException, no_route)
     if settings.api_keys:
         app.add_middleware(ApiKeyMiddleware, keys=settings.api_keys)
 
-    _, definitions = models_json_schema(
-        [(body, "validation") for body in body_types], ref_template="#/components/schemas/{model}"
-    )
+    models: list[Any] = [(body, "validation") for body in body_types]
+    _, definitions = models_json_schema(models, ref_template="#/components/schemas/{model}")
     document = app.openapi()
     document["components"] = {"schemas": definitions["$defs"]}
     parameter = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}

@@ -32,21 +32,17 @@ def error_response(error: Exception, path: str) -> Response:
 
 class GenerationResponse(Response):
     def __init__(
-        self,
-        handler: RequestHandler,
-        async_engine: AsyncEngine,
-        arrived: float,
-        finish_hook: FinishHook | None = None,
+        self, handler: RequestHandler, engine: AsyncEngine, arrived: float, hook: FinishHook | None
     ) -> None:
         super().__init__()
-        self._handler, self._async_engine, self._finish_hook = handler, async_engine, finish_hook
+        self._handler, self._engine, self._finish_hook = handler, engine, hook
         self._group = RequestGroup(handler.requests, handler.body.stream, arrived)
         self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         listener = asyncio.create_task(self._listen(receive))
         try:
-            with self._async_engine.running(self._group) as states:
+            with self._engine.running(self._group) as states:
                 self._handler.states = states
                 if self._group.streams:
                     return await self._stream(send)
@@ -68,7 +64,7 @@ class GenerationResponse(Response):
         await self._group.changed.wait()
         self._group.changed.clear()
         if self._group.num_unfinished:
-            self._async_engine.check()
+            self._engine.check_health()
 
     async def _full_response(self) -> Response:
         states = self._handler.states
@@ -84,9 +80,8 @@ class GenerationResponse(Response):
         def write() -> Response:
             return json_response(self._handler.full_response() | more)
 
-        size = sum(
-            len(s.token_ids) + 10 * (len(s.logprobs) + len(s.prompt_logprobs)) for s in states
-        )
+        num_logprobs = sum(len(state.logprobs) + len(state.prompt_logprobs) for state in states)
+        size = sum(len(state.token_ids) for state in states) + 10 * num_logprobs
         return write() if size < _LONG_REPLY else await asyncio.to_thread(write)
 
     async def _stream(self, send: Send) -> None:

@@ -8,16 +8,16 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 import uvicorn
 
 from flashjax.engine.core import Engine
-from flashjax.errors import FlashjaxError, first_line
+from flashjax.errors import explaining
 from flashjax.utils.log import logger
+from serving.async_engine import AsyncEngine
 from serving.http.app import create_app
-from serving.http.service import Service
-from serving.protocols.served_model import warm_up_inputs
+from serving.protocols.served_model import LoadEngine, warm_up_inputs
 from serving.settings import ServerConfig
 from sharding.multihost import exit_abruptly
 
@@ -28,16 +28,13 @@ _LAST_WORDS_SECONDS = 5
 
 
 def listen(host: str, port: int) -> socket.socket:
-    try:
+    failure, fix = f"cannot listen on {host}:{port}", "choose another --host or --port"
+    with explaining(failure, fix, OSError, OverflowError, UnicodeError):
         family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         both = host == "::" and socket.has_dualstack_ipv6()
         listener = socket.create_server(
             (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
         )
-    except (OSError, OverflowError, UnicodeError) as error:
-        raise FlashjaxError(
-            f"cannot listen on {host}:{port} ({first_line(error)}); choose another --host or --port"
-        ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
 
@@ -45,19 +42,17 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     """Answers 503 until `load` returns. Once `should_exit` is set, it finishes its requests."""
 
-    def __init__(
-        self, settings: ServerConfig, load: Callable[[], Engine], drain_seconds: int | None = None
-    ) -> None:
-        self.service, self._load, self.died = Service(settings), load, False
+    def __init__(self, settings: ServerConfig, load: LoadEngine, drain: int | None = None) -> None:
+        self.async_engine, self._load, self.died = AsyncEngine(settings), load, False
         self.loaded: concurrent.futures.Future[Engine] = concurrent.futures.Future()
         config = uvicorn.Config(
-            create_app(self.service),
+            create_app(self.async_engine),
             access_log=False,
             log_level="warning",
             lifespan="off",
             ws="none",
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=drain_seconds,
+            timeout_graceful_shutdown=drain,
         )
         super().__init__(config)
 
@@ -81,7 +76,7 @@ class Server(uvicorn.Server):
     async def _run_engine(self, sockets: list[socket.socket]) -> None:
         def load() -> None:
             try:
-                self.service.connect_kv_transfer(engine := self._load())
+                self.async_engine.connect_kv_transfer(engine := self._load())
                 self.loaded.set_result(engine)
             except BaseException as error:
                 self.loaded.set_exception(error)
@@ -92,7 +87,7 @@ class Server(uvicorn.Server):
             engine = await asyncio.wrap_future(self.loaded)
             for host, port, *_ in (listener.getsockname() for listener in sockets):
                 logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            await self.service.run(engine)
+            await self.async_engine.run(engine)
             # The engine has died, so a client that does not read its error is not waited for.
             self.died, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
         finally:
@@ -100,10 +95,7 @@ class Server(uvicorn.Server):
 
 
 def serve(
-    listener: socket.socket,
-    settings: ServerConfig,
-    load: Callable[[], Engine],
-    drain_seconds: int | None,
+    listener: socket.socket, settings: ServerConfig, load: LoadEngine, drain_seconds: int | None
 ) -> None:
     def load_and_settle() -> Engine:
         engine = load()

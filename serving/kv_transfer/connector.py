@@ -1,13 +1,14 @@
 """What each worker does with a request's `kv_transfer_params`."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -63,33 +64,27 @@ class KVConnector:
         return params or None
 
     async def begin(
-        self, requests: Sequence[Request], params: Object, streams: bool
-    ) -> tuple[list[Request], FinishHook | None]:
-        """Returns the requests to give the engine, which export or import their prompts' KV."""
+        self, requests: list[Request], params: Object, streams: bool
+    ) -> FinishHook | None:
+        """Replace the list's requests with ones that export or import their prompts' KV cache."""
         prefills, role = bool(params.get("do_remote_decode")), self._settings.role
         if prefills != (role == "prefill"):
             message = f"this is a {role} worker; check the router's --prefill and --decode"
             raise ApiError(400, message, FIELD)
         if prefills and streams:
-            raise ApiError(400, "a stream cannot carry a hand-over; set stream to false", "stream")
+            raise ApiError(400, "a KV transfer cannot be streamed; set stream to false", "stream")
         prompts = await asyncio.to_thread(_by_prompt, requests)  # Not behind a stuck pull.
-        made = list(requests)
         if prefills:
-            exports = {
-                prompt: (indices[0], Future[HostKV]()) for prompt, indices in prompts.items()
-            }
+            exports = {prompt: (first, Future[HostKV]()) for prompt, (first, *_) in prompts.items()}
             for index, future in exports.values():
-                made[index] = dataclasses.replace(made[index], kv_export=future)
-            return made, functools.partial(self._finish_prefill, exports)
-        try:
+                requests[index] = dataclasses.replace(requests[index], kv_export=future)
+            return functools.partial(self._finish_prefill, exports)
+        with self._falling_back():
             remotes = await self._claim(list(prompts), params.get("handle")) if prompts else []
-        except KVTransferError as failure:
-            self._note(failure)
-        else:
             for indices, remote in zip(prompts.values(), remotes, strict=True):
                 for index in indices:
-                    made[index] = dataclasses.replace(made[index], kv_import=remote)
-        return made, None
+                    requests[index] = dataclasses.replace(requests[index], kv_import=remote)
+        return None
 
     async def _finish_prefill(
         self, exports: dict[bytes, tuple[int, Future[HostKV]]], states: Sequence[RequestState]
@@ -98,30 +93,21 @@ class KVConnector:
         if exports:
             kvs = await asyncio.gather(*(asyncio.wrap_future(kv) for _, kv in exports.values()))
             cached = [states[index].num_cached_tokens for index, _ in exports.values()]
-            try:
+            with self._falling_back():
                 params["handle"] = await self._in_thread(self._offer, list(exports), kvs, cached)
-            except KVTransferError as failure:
-                self._note(failure)
         return {FIELD: params}
 
     def _offer(self, prompts: list[bytes], kvs: Sequence[HostKV], cached: list[int]) -> str:
         tags = (content_tag(self._fingerprint, prompt) for prompt in prompts)
-        buffers = self._budget.spend(
-            sum(kv.size for kv in kvs), lambda: list(map(encode, kvs, tags))
-        )
+        size = sum(kv.size for kv in kvs)
+        buffers = self._budget.spend(size, lambda: list(map(encode, kvs, tags)))
         sizes, seconds = list(map(len, buffers)), self._settings.expiry_seconds
         nonce = secrets.token_hex(16)
         # A pull that starts at the last moment must still find it.
         self.transport.offer(self._signer.ticket(nonce), buffers, seconds + min(seconds, 5))
-        handle = Handle(
-            self.transport.address,
-            nonce,
-            time.time() + seconds,
-            self._fingerprint.hex(),
-            _hash_of(prompts),
-            sizes,
-            cached,
-        )
+        address, expires = self.transport.address, time.time() + seconds
+        fingerprint = self._fingerprint.hex()
+        handle = Handle(address, nonce, expires, fingerprint, _hash_of(prompts), sizes, cached)
         return self._signer.sign(handle)
 
     async def _claim(self, prompts: list[bytes], signed: Any) -> list[RemoteKV]:
@@ -140,10 +126,8 @@ class KVConnector:
             async with asyncio.timeout(2 * seconds):  # It may wait for a thread too.
                 kvs = await self._in_thread(self._pull, handle, prompts, seconds)
         except (OSError, Unreadable) as error:
-            cause = str(error) or "it timed out"
-            raise KVTransferError(
-                "failed", f"pulling from {handle.address} failed: {cause}"
-            ) from error
+            reason = f"pulling from {handle.address} failed: {str(error) or 'it timed out'}"
+            raise KVTransferError("failed", reason) from error
         kvs, block = list(map(self._fitted, kvs)), self._layout.block_size
         for kv in kvs:
             self._metrics.tokens.inc(kv.window.end if kv.window else len(kv.pages) * block)
@@ -151,14 +135,10 @@ class KVConnector:
 
     def _pull(self, handle: Handle, prompts: list[bytes], seconds: float) -> list[HostKV]:
         ticket = self._signer.ticket(handle.nonce)
-        buffers = self._budget.spend(
-            sum(handle.sizes),
-            lambda: self.transport.pull(handle.address, ticket, handle.sizes, seconds),
-        )
-        return [
-            decode(buffer, content_tag(self._fingerprint, prompt))
-            for buffer, prompt in zip(buffers, prompts, strict=True)
-        ]
+        pull = functools.partial(self.transport.pull, handle.address, ticket, handle.sizes, seconds)
+        buffers = self._budget.spend(sum(handle.sizes), pull)
+        tags = (content_tag(self._fingerprint, prompt) for prompt in prompts)
+        return [decode(buffer, tag) for buffer, tag in zip(buffers, tags, strict=True)]
 
     def _fitted(self, kv: HostKV) -> HostKV:
         """The drafter's windows come last, and one worker may have a drafter and the other not."""
@@ -168,11 +148,16 @@ class KVConnector:
             return HostKV(pages[: window.end // self._layout.block_size])
         return HostKV(pages, window._replace(rows=window.rows[: self._window_bytes]))
 
-    def _note(self, failure: KVTransferError) -> None:
-        self._metrics.failures(failure.kind).inc()
-        if time.monotonic() - self._warned.get(failure.kind, -math.inf) > _QUIET_SECONDS:
-            self._warned[failure.kind] = time.monotonic()
-            logger.warning("the decode worker computes a prompt itself, because %s", failure)
+    @contextlib.contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        """A failed KV transfer is counted and logged, and the request goes on without it."""
+        try:
+            yield
+        except KVTransferError as failure:
+            self._metrics.failures(failure.kind).inc()
+            if time.monotonic() - self._warned.get(failure.kind, -math.inf) > _QUIET_SECONDS:
+                self._warned[failure.kind] = time.monotonic()
+                logger.warning("the decode worker computes a prompt itself, because %s", failure)
 
     async def _in_thread[T](self, job: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, job, *arguments)

@@ -6,7 +6,7 @@ import os
 import socket
 from typing import Any, Literal
 
-from flashjax.errors import FlashjaxError, first_line, is_number, require
+from flashjax.errors import FlashjaxError, explaining, is_number, require
 from flashjax.options import Options
 from flashjax.utils.log import logger
 from serving.kv_transfer.handles import key_of_this_user
@@ -68,13 +68,9 @@ def is_loopback(address: str) -> bool:
 
 def _own_address(host: str) -> str:
     """One that can be told to others, which 0.0.0.0 cannot."""
-    try:
+    fix = "set --kv-ip to an address of this machine"
+    with explaining(f"the KV connector cannot listen on {host}", fix, OSError, UnicodeError):
         name = socket.gethostname() if host in ("0.0.0.0", "::") else host
         family, *_, (ip, *_) = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)[0]
         socket.create_server((ip, 0), family=family).close()
-    except (OSError, UnicodeError) as error:
-        raise FlashjaxError(
-            f"the hand-over cannot listen on {host} ({first_line(error)}); "
-            "set --kv-ip to an address of this machine"
-        ) from None
     return str(ip)

@@ -9,7 +9,7 @@ import secrets
 import tempfile
 from typing import Any, NamedTuple
 
-from flashjax.errors import FlashjaxError, first_line
+from flashjax.errors import explaining
 from flashjax.utils.paths import cache_folder
 
 _VERSION = 1
@@ -50,9 +50,7 @@ class Signer:
             raise KVTransferError("forged", "its handle was not signed with this worker's key")
         version, *fields = json.loads(base64.urlsafe_b64decode(claims))
         if version != _VERSION:
-            raise KVTransferError(
-                "mismatched", "the prefill worker runs another version of flashjax"
-            )
+            raise KVTransferError("mismatched", "the prefill worker runs another flashjax version")
         return Handle(*fields)
 
     def ticket(self, nonce: str) -> int:
@@ -66,7 +64,7 @@ class Signer:
 def key_of_this_user() -> bytes:
     """Workers on loopback share a machine, so a private file can hold their key."""
     path = cache_folder() / "kv-transfer-key"
-    try:
+    with explaining(f"no key can be kept in {path}", "set --kv-transfer-key", OSError):
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as new:
@@ -75,7 +73,4 @@ def key_of_this_user() -> bytes:
                     os.link(new.name, path)
         if key := path.read_bytes().strip():
             return key
-        cause = "it is empty"
-    except OSError as error:
-        cause = first_line(error)
-    raise FlashjaxError(f"no key can be kept in {path} ({cause}); set --kv-transfer-key")
+        raise OSError("it is empty")

@@ -12,7 +12,7 @@ from jax.experimental import transfer
 from jax.sharding import SingleDeviceSharding
 
 from flashjax.cache.serialization import Bytes
-from flashjax.errors import FlashjaxError, first_line
+from flashjax.errors import explaining, first_line
 
 _POLL_SECONDS = 0.001
 _UNOFFERED = 2**63  # No ticket is this large.
@@ -36,14 +36,10 @@ class JaxTransport:
 
     def __init__(self, ip: str) -> None:
         where = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
-        try:
+        fix = "check --kv-ip, and that JAX_PLATFORMS, if set, includes cpu"
+        with explaining(f"the KV connector cannot listen on {ip}", fix, RuntimeError, ValueError):
             self._device = jax.local_devices(backend="cpu")[0]
             self._server = transfer.start_transfer_server(self._device.client, where, [where])
-        except (RuntimeError, ValueError) as error:
-            raise FlashjaxError(
-                f"the hand-over cannot listen on {ip} ({first_line(error)}); "
-                "check --kv-ip, and that JAX_PLATFORMS, if set, includes cpu"
-            ) from error
         self.address: str = self._server.address()
         self._connections: dict[str, Any] = {}
         self._nothing = jax.device_put(np.zeros(1, np.uint8), self._device)

@@ -1,9 +1,7 @@
 """OpenAI's Chat Completions."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import deepseek_recipe as recipe
 
@@ -18,7 +16,8 @@ from serving.protocols.served_model import ServedModel
 
 
 class ChatHandler(ConversationHandler):
-    Body, Response, id_prefix = ChatBody, recipe.ChatCompletionResponse, "chatcmpl-"
+    Body, id_prefix = ChatBody, "chatcmpl-"
+    RecipeRequest, RecipeResponse = recipe.ChatCompletionRequest, recipe.ChatCompletionResponse
     body: ChatBody
 
     def __init__(self, served: ServedModel, content: Object) -> None:
@@ -26,18 +25,15 @@ class ChatHandler(ConversationHandler):
         self._reported: dict[int, int] = defaultdict(int)  # Logprobs, by choice.
 
     @classmethod
-    def read(cls, served: ServedModel, body: ChatBody) -> tuple[recipe.Conversation, ChatOptions]:
+    def read(cls, served: ServedModel, body: ChatBody) -> tuple[Object, ChatOptions]:
         if not (body.add_generation_prompt or body.continue_final_message):
-            raise ApiError(
-                400, "add_generation_prompt can be false only with continue_final_message"
-            )
+            message = "add_generation_prompt can be false only with continue_final_message"
+            raise ApiError(400, message)
         refuse_files(body.messages)
         required, named = read_tool_choice(body.tool_choice)
-        tools, strict = tools_in_recipe_form(
-            None if body.tool_choice == "none" else body.tools or None
-        )
-        given = {"messages": list(map(in_recipe_form, body.messages)), "tools": tools}
-        return served.convert(recipe.ChatCompletionRequest, given).conversation, ChatOptions(
+        tools, strict = tools_in_recipe_form([] if body.tool_choice == "none" else body.tools)
+        fields = {"messages": list(map(in_recipe_form, body.messages)), "tools": tools or None}
+        return fields, ChatOptions(
             **thinking_options(served, body, body.thinking, body.reasoning_effort),
             call_required=required,
             named_tool=named,
@@ -59,37 +55,29 @@ class ChatHandler(ConversationHandler):
             thinking_budget=body.thinking and body.thinking.budget_tokens,
         )
 
-    def generator(self) -> Any:
-        return recipe.ChatCompletionRequest.chunk_generator(
-            self.prompt.request, self.id, self.model
-        )
-
     def events(self) -> Iterator[str]:
         options = self.body.stream_options
-        for index, delta in self.deltas():
-            for output in self.outputs(index, delta):
-                (choice,) = json.loads(output.to_json())["choices"]
-                chunk = self._envelope(".chunk", [self._patched(choice, index, "delta")])
-                if options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                yield event(chunk)
+        for index, data in self.chunks():
+            chunk = self._envelope(".chunk", [self._choice(index, data, "delta")])
+            if options.include_usage:
+                chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+            yield event(chunk)
         if self.ended:
             if options.include_usage:
                 yield event(self._envelope(".chunk", []) | {"usage": self._usage()})
             yield DONE
 
     def full_response(self) -> Object:
-        choices = [
-            self._patched(self.accumulated(index, delta)["choices"][0], index, "message")
-            for index, delta in self.deltas()
-        ]
+        choices = [self._choice(i, data, "message") for i, data in enumerate(self.responses())]
         return self._envelope("", choices) | {"usage": self._usage()}
 
     def _envelope(self, suffix: str, choices: list[Object]) -> Object:
         names = {"id": self.id, "object": f"chat.completion{suffix}", "model": self.model}
         return {**names, "created": self.created, "choices": choices}
 
-    def _patched(self, choice: Object, index: int, key: str) -> Object:
+    def _choice(self, index: int, data: Object, key: str) -> Object:
+        """The library's one choice, with its index, logprobs and vLLM's `reasoning` added."""
+        (choice,) = data["choices"]
         said = choice[key] = {name: part for name, part in choice[key].items() if part is not None}
         if "reasoning_content" in said:
             said["reasoning"] = said["reasoning_content"]

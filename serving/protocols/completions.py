@@ -72,22 +72,17 @@ class CompletionHandler(RequestHandler):
 
     def _choice(self, index: int, delta: OutputDelta) -> Object:
         echoes = self.body.echo and not delta.tokens.start
-        return {
-            "index": index,
-            "text": self._echoes[index // self.body.n] + delta.text if echoes else delta.text,
-            "logprobs": None
-            if self.body.logprobs is None
-            else self._logprobs(index, delta, echoes),
-            "finish_reason": delta.finish_reason,
-        }
+        text = self._echoes[index // self.body.n] + delta.text if echoes else delta.text
+        logprobs = None if self.body.logprobs is None else self._logprobs(index, delta, echoes)
+        reason = delta.finish_reason
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, index: int, delta: OutputDelta, echoes: bool) -> Object:
         state, own = self.states[index], slice(delta.tokens.start, delta.tokens.stop)
-        rows: list[Any] = [
-            *([None, *state.prompt_logprobs] if echoes else ()),
-            *state.logprobs[own],
-        ]
-        ids = [*(state.prompt_token_ids if echoes else ()), *state.token_ids[own]]
+        ids = state.token_ids[own]
+        rows: list[Any] = state.logprobs[own]
+        if echoes:
+            ids, rows = [*state.prompt_token_ids, *ids], [None, *state.prompt_logprobs, *rows]
 
         def by_text(row: dict[int, float]) -> dict[str, float]:
             return {self.served.token_text(token): finite(value) for token, value in row.items()}

@@ -67,30 +67,34 @@ class ToolCallBuffer:
         parser.push(state.detokenizer.text, last=True)
         if state.finish_reason == "stop" and parser.tool_calls():
             return self._held
-        logger.warning(
-            "a reply's tool calls were cut off, undeclared or malformed, and are left out"
-        )
+        logger.warning("a reply's tool calls are left out: cut off, undeclared or malformed")
         return ""
 
 
 class ConversationHandler(RequestHandler):
-    Response: ClassVar[Any]  # The library's accumulator.
+    """The base of the chat protocols: it renders the prompt, and parses each reply."""
+
+    # `deepseek-recipe`'s classes for the protocol.
+    RecipeRequest: ClassVar[Any]
+    RecipeResponse: ClassVar[Any]
 
     @classmethod
     @abc.abstractmethod
-    def read(cls, served: ServedModel, body: Any) -> tuple[recipe.Conversation, ChatOptions]: ...
+    def read(cls, served: ServedModel, body: Any) -> tuple[Object, ChatOptions]:
+        """The fields for the library to convert, and the options that are applied afterwards."""
 
     @abc.abstractmethod
     def params(self, body: Any) -> SamplingParams: ...
 
-    @abc.abstractmethod
     def generator(self) -> Any:
-        """The library's maker of this protocol's events."""
+        """The library's chunk generator, which writes this protocol's events."""
+        return self.RecipeRequest.chunk_generator(self.prompt.request, self.id, self.model)
 
     @classmethod
     def render(cls, served: ServedModel, body: Any) -> ChatPrompt:
-        conversation, chat_options = cls.read(served, body)
-        return served.template.compose(conversation, chat_options, Media(served.settings))
+        fields, options = cls.read(served, body)
+        conversation = served.convert(cls.RecipeRequest, fields).conversation
+        return served.template.compose(conversation, options, Media(served.settings))
 
     def prepare(self, body: Any) -> list[Request]:
         prompt, params = self.render(self.served, body), self.params(body)
@@ -98,14 +102,29 @@ class ConversationHandler(RequestHandler):
         rules = params.json_schema, params.regex, params.choices, (use and use.required) or None
         if last.prefix and last.content and any(rule is not None for rule in rules):
             raise ApiError(400, "a reply that is continued cannot be held to a format; drop one")
-        requests = self.served.inputs.process(
-            prompt.token_ids, params, prompt.images, prompt.tool_use
-        )
+        requests = self.served.inputs.process(prompt.token_ids, params, prompt.images, use)
         self.prompt = prompt
         self._buffers = [ToolCallBuffer(prompt, self.generator()) for _ in requests]
         return requests
 
-    def outputs(self, index: int, delta: OutputDelta) -> Iterator[Any]:
+    def chunks(self) -> Iterator[tuple[int, Object]]:
+        """The library's stream events for all new output, each with the index of its choice."""
+        for index, delta in self.deltas():
+            for output in self._outputs(index, delta):
+                yield index, json.loads(output.to_json())
+
+    def responses(self) -> Iterator[Object]:
+        """The library's complete response for each finished choice."""
+        for index, delta in self.deltas():
+            state = self.states[index]
+            response = self.RecipeResponse(
+                self.id, self.model, self.created, state.prompt_length, state.num_cached_tokens
+            )
+            for output in self._outputs(index, delta):
+                response.accumulate(output)
+            yield json.loads(response.to_json())
+
+    def _outputs(self, index: int, delta: OutputDelta) -> Iterator[Any]:
         state = self.states[index]
         # Nobody expects an answer in one token, which is what a router asks of a prefill worker.
         is_cut = delta.finish_reason == "length" and len(state.token_ids) > 1
@@ -115,15 +134,6 @@ class ConversationHandler(RequestHandler):
                 'max_tokens, or turn thinking off with chat_template_kwargs {"thinking": false}'
             )
         return self._buffers[index].push(state, delta)
-
-    def accumulated(self, index: int, delta: OutputDelta) -> Object:
-        state = self.states[index]
-        response = self.Response(
-            self.id, self.model, self.created, state.prompt_length, state.num_cached_tokens
-        )
-        for output in self.outputs(index, delta):
-            response.accumulate(output)
-        return json.loads(response.to_json())
 
     def reasoning_tokens(self, state: RequestState) -> int:
         stage = self.prompt.parsing.thinking_initial_stage
@@ -140,16 +150,10 @@ def thinking_options(
     switch = thinking.type != "disabled" if thinking else None
     own = TemplateKeywords(thinking=switch, reasoning_effort=effort)
     layers = body.chat_template_kwargs, own, served.template_defaults
-    switches = [
-        on
-        for layer in layers
-        # Naming an effort is a switch too.
-        for on in (
-            layer.thinking,
-            layer.enable_thinking,
-            layer.reasoning_effort and layer.reasoning_effort != "none",
-        )
-    ]
+    switches: list[Any] = []
+    for layer in layers:
+        by_effort = layer.reasoning_effort and layer.reasoning_effort != "none"
+        switches += layer.thinking, layer.enable_thinking, by_effort  # An effort is a switch too.
     efforts = (layer.reasoning_effort for layer in layers)
     return {
         "thinking": next((on for on in switches if isinstance(on, bool)), True),

@@ -1,14 +1,15 @@
 """The bytes of a request's images. Local files are never read."""
 
-import base64
+import contextlib
 import http.client
 import string
 import time
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from flashjax.errors import FlashjaxError, first_line
+from flashjax.errors import FlashjaxError, explaining
+from flashjax.inputs.images import decode_data_url
 from serving.settings import ServerConfig
 
 MAX_FETCHED_BYTES = 32 * 2**20  # For each image.
@@ -30,18 +31,14 @@ class Media:
 
     def __call__(self, source: Any) -> bytes:
         self._count += 1
-        name = f"image {self._count}"
         if self._count > (most := self._settings.max_images):
-            raise FlashjaxError(
-                f"the request has more than {most} images; send fewer, or raise "
-                "--limit-mm-per-prompt"
-            )
-        try:
-            return _decode(source.data_url) if source.data_url else self._fetch(source.url or "")
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise FlashjaxError(
-                f"cannot get {name} ({first_line(error)[:200]}); send it as a base64 data URL"
-            ) from None
+            fix = "send fewer, or raise --limit-mm-per-prompt"
+            raise FlashjaxError(f"the request has more than {most} images; {fix}")
+        failure, fix = f"cannot get image {self._count}", "send it as a base64 data URL"
+        with explaining(failure, fix, OSError, ValueError, http.client.HTTPException):
+            if source.data_url:
+                return decode_data_url(source.data_url)
+            return self._fetch(source.url or "")
 
     def _fetch(self, url: str) -> bytes:
         """Redirects are followed here, so that each one's host is checked before any connection."""
@@ -50,11 +47,11 @@ class Media:
             host = parts.hostname or ""
             if parts.scheme not in _CONNECTIONS:
                 raise ValueError("only http and https addresses are fetched")
-            if not _allowed(host, self._settings.media_domains):
+            if host not in map(str.lower, self._settings.media_domains):
                 raise ValueError(f"{host} is not in --allowed-media-domains")
             kind = _CONNECTIONS[parts.scheme]
             connection = kind(host, parts.port or kind.default_port, timeout=self._seconds_left())
-            try:
+            with contextlib.closing(connection):
                 target = urllib.parse.urlunsplit(("", "", parts.path or "/", parts.query, ""))
                 target = urllib.parse.quote(target, safe=string.punctuation)
                 connection.request("GET", target, headers={"User-Agent": "flashjax"})
@@ -65,8 +62,6 @@ class Media:
                     if reply.status != 200:
                         raise ValueError(f"its server answered {reply.status}")
                     return b"".join(self._pieces(reply))
-            finally:
-                connection.close()
         raise ValueError(f"it is redirected more than {_REDIRECTS} times")
 
     def _pieces(self, reply: http.client.HTTPResponse) -> Iterator[bytes]:
@@ -81,14 +76,3 @@ class Media:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError(f"the images took over {FETCH_SECONDS} seconds")
         return left
-
-
-def _allowed(host: str, domains: Sequence[str]) -> bool:
-    return host in (domain.lower() for domain in domains)
-
-
-def _decode(url: str) -> bytes:
-    header, _, body = url.partition(",")
-    if header.lower().endswith(";base64"):
-        return base64.b64decode(urllib.parse.unquote(body))
-    return urllib.parse.unquote_to_bytes(body)

@@ -1,8 +1,6 @@
 """Anthropic's Messages."""
 
-import json
 from collections.abc import Iterator
-from typing import Any
 
 import deepseek_recipe as recipe
 
@@ -17,13 +15,12 @@ from serving.protocols.served_model import ServedModel
 
 
 class MessagesHandler(ConversationHandler):
-    Body, Response, id_prefix = MessagesBody, recipe.MessagesResponse, "msg_"
+    Body, id_prefix = MessagesBody, "msg_"
+    RecipeRequest, RecipeResponse = recipe.MessagesRequest, recipe.MessagesResponse
     keep_alive = event({"type": "ping"}, "ping")
 
     @classmethod
-    def read(
-        cls, served: ServedModel, body: MessagesBody
-    ) -> tuple[recipe.Conversation, ChatOptions]:
+    def read(cls, served: ServedModel, body: MessagesBody) -> tuple[Object, ChatOptions]:
         refuse_files(body.messages)
         choice = body.tool_choice
         if choice.type == "tool" and choice.name is None:
@@ -31,17 +28,11 @@ class MessagesHandler(ConversationHandler):
         edits = body.context_management.get("edits") or []
         if not isinstance(edits, list) or not all("clear_thinking" in str(edit) for edit in edits):
             raise ApiError(400, "context_management is not supported; shorten the history yourself")
-        # "custom" is what any of a client's own tools may be called.
-        own = [
-            {k: v for k, v in tool.items() if (k, v) != ("type", "custom")} for tool in body.tools
-        ]
+        # "custom" is an optional type for any of the client's own tools.
+        own = [{k: v for k, v in t.items() if (k, v) != ("type", "custom")} for t in body.tools]
         tools, strict = tools_in_recipe_form([] if choice.type == "none" else own)
-        given = {
-            "messages": list(map(_in_recipe_form, body.messages)),
-            "system": body.system,
-            "tools": tools,
-        }
-        return served.convert(recipe.MessagesRequest, given).conversation, ChatOptions(
+        messages = list(map(_in_recipe_form, body.messages))
+        return {"messages": messages, "system": body.system, "tools": tools}, ChatOptions(
             **thinking_options(served, body, body.thinking, body.output_config.effort),
             call_required=choice.type in ("any", "tool"),
             named_tool=choice.name if choice.type == "tool" else None,
@@ -60,20 +51,14 @@ class MessagesHandler(ConversationHandler):
             thinking_budget=body.thinking and body.thinking.budget_tokens,
         )
 
-    def generator(self) -> Any:
-        return recipe.MessagesRequest.chunk_generator(self.prompt.request, self.id, self.model)
-
     def events(self) -> Iterator[str]:
-        for index, delta in self.deltas():
-            for output in self.outputs(index, delta):
-                data = json.loads(output.to_json())
-                if data["type"] == "message_delta":
-                    data["delta"] = self._with_stop_sequence(data["delta"])
-                yield event(data, data["type"])
+        for _, data in self.chunks():
+            if data["type"] == "message_delta":
+                data["delta"] = self._with_stop_sequence(data["delta"])
+            yield event(data, data["type"])
 
     def full_response(self) -> Object:
-        (delta,) = self.deltas()
-        return self._with_stop_sequence(self.accumulated(*delta))
+        return self._with_stop_sequence(*self.responses())
 
     def error_event(self, error: ApiError) -> str:
         return event(error.body("/v1/messages"), "error")
@@ -88,14 +73,12 @@ class MessagesHandler(ConversationHandler):
 
 def _in_recipe_form(message: Object) -> Object:
     """A reply may be empty, as when its only call was cut off, and it comes back as it was."""
-    if message.get("role") != "assistant" or not isinstance(
-        content := message.get("content"), list | str
-    ):
+    content = message.get("content")
+    if message.get("role") != "assistant" or not isinstance(content, list | str):
         return message
     if isinstance(content, list):
-        content = [
-            b for b in content if not isinstance(b, dict) or b.get("type") != "redacted_thinking"
-        ]
+        redacted = "redacted_thinking"
+        content = [b for b in content if not isinstance(b, dict) or b.get("type") != redacted]
     return message | {"content": content or [{"type": "thinking", "thinking": "", "signature": ""}]}
 
 

@@ -1,6 +1,5 @@
 """OpenAI's Responses. Nothing is stored, so a client sends the whole conversation each time."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,30 +27,27 @@ _ECHOED = {
 
 
 class ResponsesHandler(ConversationHandler):
-    Body, Response, id_prefix = ResponsesBody, recipe.ResponsesResponse, "resp_"
+    Body, id_prefix = ResponsesBody, "resp_"
+    RecipeRequest, RecipeResponse = recipe.ResponsesRequest, recipe.ResponsesResponse
     body: ResponsesBody
     _sent = 0  # Events.
 
     @classmethod
-    def read(
-        cls, served: ServedModel, body: ResponsesBody
-    ) -> tuple[recipe.Conversation, ChatOptions]:
+    def read(cls, served: ServedModel, body: ResponsesBody) -> tuple[Object, ChatOptions]:
         items = [] if isinstance(body.input, str) else body.input
         refuse_files(items)
         for name, entries, known in ("input", items, _ITEMS), ("tools", body.tools, _TOOLS):
             # The library would leave any other out, and say nothing.
             for kind in (str(entry.get("type") or known[0]) for entry in entries):
                 if kind not in known:
-                    message = (
-                        f"{name} has the type {kind[:80]!a}; only {', '.join(known)} are supported"
-                    )
-                    raise ApiError(400, message, name)
+                    supported = f"only {', '.join(known)} are supported"
+                    raise ApiError(400, f"{name} has the type {kind[:80]!a}; {supported}", name)
         if "message.output_text.logprobs" in body.include:
             raise ApiError(400, "logprobs are given by /v1/chat/completions only", "include")
         required, named = read_tool_choice(body.tool_choice)
         tools, strict = tools_in_recipe_form([] if body.tool_choice == "none" else body.tools)
-        given = {"input": body.input, "instructions": body.instructions, "tools": tools}
-        return served.convert(recipe.ResponsesRequest, given).conversation, ChatOptions(
+        fields = {"input": body.input, "instructions": body.instructions, "tools": tools}
+        return fields, ChatOptions(
             **thinking_options(served, body, None, body.reasoning.effort),
             call_required=required,
             named_tool=named,
@@ -80,17 +76,14 @@ class ResponsesHandler(ConversationHandler):
         return generator.with_namespace_tool_map(namespaces)
 
     def events(self) -> Iterator[str]:
-        for index, delta in self.deltas():
-            for output in self.outputs(index, delta):
-                data = json.loads(output.to_json())
-                if "response" in data:
-                    data["response"] = self._patched(data["response"])
-                self._sent += 1
-                yield event(data, data["type"])
+        for _, data in self.chunks():
+            if "response" in data:
+                data["response"] = self._patched(data["response"])
+            self._sent += 1
+            yield event(data, data["type"])
 
     def full_response(self) -> Object:
-        (delta,) = self.deltas()
-        return self._patched(self.accumulated(*delta))
+        return self._patched(*self.responses())
 
     def error_event(self, error: ApiError) -> str:
         fault = error.body("")["error"]

@@ -29,16 +29,13 @@ def sampling_params(
     body: Generation, schema: Object | None, stop: list[str] | None = None, **others: Any
 ) -> SamplingParams:
     """`others` are the parameters that each protocol spells in its own way."""
-    guide = body.structured_outputs
+    structured = body.structured_outputs
+    any_object = _OBJECT if structured.json_object else None
+    schema = _OBJECT if schema == {} else schema
     given = {
-        "json_schema": (
-            _OBJECT if schema == {} else schema,
-            guide.json_,
-            body.guided_json,
-            _OBJECT if guide.json_object else None,
-        ),
-        "regex": (guide.regex, body.guided_regex),
-        "choices": (guide.choice, body.guided_choice),
+        "json_schema": (schema, structured.json_, body.guided_json, any_object),
+        "regex": (structured.regex, body.guided_regex),
+        "choices": (structured.choice, body.guided_choice),
     }
     rules = [(name, rule) for name, each in given.items() for rule in each if rule is not None]
     if len(rules) > 1:

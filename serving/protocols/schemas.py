@@ -100,9 +100,8 @@ class _Closed(BaseModel):
             # The place also names the branches of unions, which mean nothing to a client.
             path = [str(p) for p in fault["loc"] if "[" not in str(p) and p not in ("str", "int")]
             cause = "it is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
-            raise ApiError(
-                400, f"{'.'.join(path)[:200]}: {cause}", next(iter(path), None)
-            ) from None
+            message = f"{'.'.join(path)[:200]}: {cause}"
+            raise ApiError(400, message, next(iter(path), None)) from None
 
 
 class _Open(_Closed):

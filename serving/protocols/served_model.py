@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import deepseek_recipe as recipe
@@ -17,6 +18,8 @@ from serving.errors import ApiError
 from serving.protocols.schemas import TemplateKeywords
 from serving.settings import ServerConfig
 
+type LoadEngine = Callable[[], Engine]
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -26,8 +29,8 @@ class ServedModel:
         self.template, self.tokenizer = engine.chat_template, self.inputs.tokenizer
         self.template_defaults = TemplateKeywords.read(dict(settings.template_defaults))
         self.end_of_thinking = self.tokenizer.token_to_id("</think>")
-        self._added = self.tokenizer.get_added_tokens_decoder()
-        self.token_bytes = functools.cache(self._token_bytes)
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.token_bytes = functools.cache(lambda id: token_bytes(self.tokenizer, id, id in added))
 
     def name_for(self, asked: str | None) -> str:
         names = self.settings.names
@@ -51,9 +54,6 @@ class ServedModel:
             return (raw := self.token_bytes(token)).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-    def _token_bytes(self, token: int) -> bytes:
-        return token_bytes(self.tokenizer, token, token in self._added)
 
 
 def warm_up_inputs(engine: Engine) -> None:

@@ -19,7 +19,7 @@ from PIL import Image
 from flashjax import FlashjaxError
 from flashjax.checkpoint.config_file import read_config
 from flashjax.config import RELEASE
-from flashjax.inputs.images import place_images, plan_grid
+from flashjax.inputs.images import decode_data_url, place_images, plan_grid
 
 CASE, VISION = CASES["images"], read_config(TINY / "config.json").vision
 IDS = CASE["prompt_ids_unexpanded"] + CASE["greedy_ids"]
@@ -131,6 +131,13 @@ def test_every_kind_and_shape_keeps_its_colour(mode, kind, size):
     shown = pixels[(pixels != 127).any(1)]
     assert len(shown)
     assert np.abs(shown - wanted).max() <= 4
+
+
+@pytest.mark.parametrize(
+    "rest", [";base64,+/8=", ";BASE64,%2B%2F8%3D", ";base64,+/\n8=", ",%FB%ff"]
+)
+def test_each_spelling_of_a_data_url(rest):
+    assert decode_data_url(f"data:image/png{rest}") == b"\xfb\xff"
 
 
 def test_sixteen_bits_are_scaled_and_not_clipped():

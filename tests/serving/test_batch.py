@@ -1,15 +1,18 @@
 import codecs
 import fcntl
 import json
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import servers
 from conformance import DATA
 
 from flashjax import FlashjaxError
+from serving.batch.files import open_lines
 from serving.batch.run import run_batch
 from serving.settings import ServerConfig
 
@@ -62,6 +65,21 @@ CLEAN = "".join(f"{line(number)}\n" for number in range(12))
 )
 def test_however_the_file_was_saved(run, data):
     assert answers(run(data)) == wanted(12)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_pipe_in_any_encoding_gives_the_same_record_ids(tmp_path, encoding):
+    (tmp_path / "in").write_bytes(CLEAN.encode())
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write(CLEAN.replace("\n", "\r\n").encode(encoding))
+    with (
+        open(reader, "rb"),
+        open_lines(Path(f"/dev/fd/{reader}")) as piped,
+        open_lines(tmp_path / "in") as plain,
+    ):
+        assert len(piped) == 12
+        assert all(piped.record_id(i) == plain.record_id(i) for i in reversed(range(12)))
 
 
 def test_every_route(run):

@@ -102,9 +102,8 @@ class Offload:
         with self._copied:
             self._copying.update(names[place] for place in new)
         result.add_done_callback(functools.partial(self._receive, names, new))
-        return OffloadRequest(
-            [place for place in new if place < len(keys)], new[-1] == len(keys), result
-        )
+        pages = [place for place in new if place < len(keys)]
+        return OffloadRequest(pages, window=new[-1] == len(keys), result=result)
 
     def wait(self, seconds: float) -> None:
         """For an engine that has nothing to do until a read ends."""

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from flashjax.cache.serialization import HostKV, Unreadable, content_tag, decode, encode
-from flashjax.errors import FlashjaxError, first_line
+from flashjax.errors import explaining, first_line
 from flashjax.utils.log import logger, size_text
 
 # Nothing else in the folder is counted or removed.
@@ -86,15 +86,13 @@ class DiskStore:
 
     def read(self, name: str) -> HostKV | None:
         """After a None, the name is no longer in the folder."""
-        place = self._place(name)
+        path = self._path / (place := self._place(name))
         try:
-            return decode(np.fromfile(self._path / place, np.uint8), self._tag(name))
+            return decode(np.fromfile(path, np.uint8), self._tag(name))
         except FileNotFoundError:
             pass
         except (OSError, Unreadable) as error:
-            logger.warning(
-                "%s is dropped from the cache: %s", self._path / place, first_line(error)
-            )
+            logger.warning("%s is dropped from the cache folder: %s", path, first_line(error))
         self.files.remove(place)
         self._delete([place])
         return None
@@ -151,15 +149,11 @@ class DiskStore:
 def writable_folder(name: str | os.PathLike[str]) -> Path:
     """Made if need be."""
     path = Path(name).expanduser().absolute()
-    try:
+    with explaining(f"kv_offloading_dir cannot be {path}", "name a folder of your own", OSError):
         path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        cause = first_line(error)
-    else:
-        if os.access(path, os.R_OK | os.W_OK | os.X_OK):
-            return path
-        cause = "permission denied"
-    raise FlashjaxError(f"kv_offloading_dir cannot be {path} ({cause}); name a folder of your own")
+        if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+            raise PermissionError("permission denied")
+    return path
 
 
 def _write_atomically(path: Path, data: memoryview) -> None:
