@@ -33,10 +33,11 @@ type Tools = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """A model with its engine.
+    """A model and its engine, for offline inference.
 
-    `model` is "demo", a checkpoint's folder, a Hub id, or a module from `load`. The options are
-    the fields of `flashjax.options.Options`. Its `engine` is not a stable interface.
+    `model` is "demo", a checkpoint's folder, a Hub id, or a module from `load`. The options are the
+    fields of `flashjax.options.Options`. Any thread may call it, and the calling threads step the
+    engine. Its `engine` is not a stable interface.
     """
 
     def __init__(self, model: Model | Transformer = DEMO, **options: Any) -> None:
@@ -125,7 +126,7 @@ class LLM:
         return profile(folder)
 
     def close(self) -> None:
-        """Free the weights and the cache. Requests that are still running end with `abort`."""
+        """Free the weights and the KV cache. Requests that are still running end with `abort`."""
         self.engine.close()
 
     def __enter__(self) -> Self:
@@ -152,7 +153,7 @@ class LLM:
     def _stream_chat(
         self, messages: Messages, params: SamplingParams | None, *options: Any, **named: Any
     ) -> Generator[Piece]:
-        """Bad input is refused now, and not when the first piece is asked for."""
+        """Not a generator itself, so bad input is refused before the first piece is read."""
         inputs, params = self.engine.input_processor, _for_one_reply(params)
         return stream_chat(self.engine, *inputs.process_chat(messages, params, *options, **named))
 
@@ -203,8 +204,8 @@ def load(model: Model = DEMO, dequantize: bool = False, **options: Any) -> Trans
     """The model as a plain Flax module: `module(token_ids)` gives logits, with no engine.
 
     `dequantize` makes every weight a float32 parameter, for gradients. The options are `device`,
-    `revision`, `dtype`, `kernels`, `engram` and `kv_cache_dtype`. The module keeps no cache, so it
-    rounds keys and values only if that is "packed".
+    `revision`, `dtype`, `kernels`, `engram` and `kv_cache_dtype`. The module has no KV cache, and
+    quantizes keys and values only if `kv_cache_dtype` is "packed".
     """
     known = "device", "revision", "dtype", "kv_cache_dtype", "kernels", "engram"
     require_known("option of load", options, known)
@@ -213,9 +214,9 @@ def load(model: Model = DEMO, dequantize: bool = False, **options: Any) -> Trans
 
 
 def save(module: Transformer, folder: str | os.PathLike[str]) -> None:
-    """Write a module from `load` to a new or empty folder, in the release's format.
+    """Write a module from `load` to a new or empty folder, in DeepSeek's format.
 
-    Float weights are packed again, so a change too small for MXFP4 or FP8 is lost.
+    Float weights are quantized again, so a change too small for MXFP4 or FP8 is lost.
     """
     assets_of(module)
     require(isinstance(folder, str | os.PathLike) and folder, "folder", folder, "a path")

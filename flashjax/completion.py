@@ -33,16 +33,16 @@ class Completion:
     """The same for each token of the prompt. Nothing predicts the first, so it has None."""
 
     cached_tokens: int = 0
-    """Tokens of the prompt that were not run again."""
+    """Prompt tokens that hit the prefix cache, and were not run again."""
 
     drafted_tokens: int = 0
-    """Drafts that were verified."""
+    """Draft tokens that speculative decoding verified."""
 
     accepted_tokens: int = 0
-    """Drafts that became part of the reply."""
+    """Draft tokens that became part of the reply."""
 
     def __repr__(self) -> str:
-        """Without the token ids and logprobs, which can run to millions of numbers."""
+        """Leaves out the token ids and logprobs, which can run to millions of numbers."""
         return f"Completion({', '.join(f'{k}={value!r}' for k, value in self._shown().items())})"
 
     def _repr_html_(self) -> str:

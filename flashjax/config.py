@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from flashjax.errors import FlashjaxError
 
-_LOOKUP_DRAFTS = 5  # The most that a model with no drafter verifies at once.
+_NGRAM_DRAFTS = 5  # The most draft tokens that a model with no drafter verifies at once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +35,15 @@ class LayerRole:
     """What a layer's attention does. Layers with equal roles share compiled code."""
 
     ratio: int  # Tokens in a compressed group; 0 for window-only attention.
-    writes: bool  # Compressed KV and index keys.
-    selects: bool
+    writes: bool  # Whether it writes compressed KV and index keys.
+    selects: bool  # Whether it runs the indexer.
     chooses_candidates: bool
     uses_candidates: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """The fields have the names that they have in `config.json`."""
+    """The model's hyperparameters, under their names in `config.json`."""
 
     vocab_size: int
     hidden_size: int
@@ -128,13 +128,13 @@ class ModelConfig:
 
     @property
     def draft_layers(self) -> range:
-        """The drafter's stages are numbered on from the layers."""
+        """The layer numbers of the drafter's stages, which follow those of the model's layers."""
         stages = self.num_nextn_predict_layers if self.dspark_block_size else 0
         return range(self.num_hidden_layers, self.num_hidden_layers + stages)
 
     @property
     def max_drafts(self) -> int:
-        return self.dspark_block_size or _LOOKUP_DRAFTS
+        return self.dspark_block_size or _NGRAM_DRAFTS
 
     @property
     def whole_groups(self) -> int:
@@ -295,4 +295,4 @@ RELEASE = ModelConfig(
         min_pixels=295_936,
     ),
 )
-"""DeepSeek-V4.1-Flash."""
+"""The config of the full DeepSeek-V4.1-Flash checkpoint."""

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class FlashjaxError(ValueError):
-    """Bad input. The message is one line that names the cause and the cure."""
+    """Bad input. The message is one line that names the cause and the fix."""
 
 
 class PromptTooLong(FlashjaxError):
@@ -58,5 +58,5 @@ def explaining(failure: str, fix: str, *kinds: type[Exception]) -> Iterator[None
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's complaint, cut to fit in one of ours."""
+    """The first line of another library's error, to quote in a one-line message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

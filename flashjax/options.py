@@ -24,10 +24,10 @@ class Options:
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of activations. auto is bfloat16 on a GPU. On a CPU it is float32, but the inputs
-    of large products may be rounded to bfloat16; float32 rounds nothing."""
+    of large matmuls may be rounded to bfloat16; float32 rounds nothing."""
 
     kv_cache_dtype: Literal["packed", "float32"] = "packed"
-    """packed is the FP8 and FP4 cache that the model was trained with; float32 rounds nothing."""
+    """packed is the FP8 and FP4 KV cache that the model was trained with; float32 is exact."""
 
     kernels: Literal["auto", "pallas", "xla", "cpp"] = "auto"
     """auto is pallas on a GPU, with the reference for any kernel that fails its check. On a CPU it
@@ -38,7 +38,7 @@ class Options:
     experts are read in place."""
 
     max_model_len: int | None = None
-    """The most tokens in a prompt and its reply. By default, the model's limit or the cache's."""
+    """The most tokens in a prompt and its reply. By default, the model's or KV cache's limit."""
 
     max_num_seqs: int | None = None
     """The most requests that run at once. By default, 256 on a GPU and 32 on a CPU."""
@@ -47,13 +47,13 @@ class Options:
     """The most tokens in one step. By default, 4096 on a GPU and 512 on a CPU."""
 
     long_prefill_token_threshold: int = 0
-    """The most tokens of one prompt in one step; 0 for no limit."""
+    """For chunked prefill: the most tokens of one prompt in one step; 0 for no limit."""
 
     block_size: int | None = None
-    """Tokens in a page of the cache. By default 64, rounded up to whole compressor groups."""
+    """Tokens in a page of the KV cache. By default 64, rounded up to whole compressor groups."""
 
     num_pages: int | None = None
-    """Pages in the cache. By default they fill a GPU's share; a CPU gets 256 MB or one context."""
+    """KV cache pages. By default they fill a GPU's share; a CPU gets 256 MB or one context."""
 
     gpu_memory_utilization: float | None = None
     """The share of a GPU's memory to use. By default 0.9, and at most 0.93, unless JAX's own
@@ -64,31 +64,31 @@ class Options:
     window, as vLLM does, and changes the answer."""
 
     enable_prefix_caching: bool = True
-    """Resume from the tokens that a request shares with earlier ones."""
+    """Reuse the KV cache of the prefix that a request shares with earlier ones."""
 
     kv_offloading_size: float = 0
-    """GiB of host memory in which the cache outlives the device's."""
+    """GiB of host memory for KV cache offloading, which keeps prefixes that the device evicts."""
 
     kv_offloading_dir: str | Path | None = None
-    """A folder in which it outlives that too, and a restart."""
+    """A folder for KV cache offloading. It comes after host memory, and survives a restart."""
 
     kv_offloading_dir_size: float = 64
     """The most GiB in that folder."""
 
     num_speculative_tokens: int | None = None
-    """Drafts to verify in a step; 0 for none. By default, all that the method makes."""
+    """Draft tokens per step of speculative decoding; 0 for none. By default, the method's most."""
 
     speculative_method: Literal["dspark", "ngram"] = "dspark"
-    """dspark is the checkpoint's own drafter, if it has one. ngram looks the prompt up."""
+    """dspark is the checkpoint's own drafter, if it has one. ngram is prompt lookup."""
 
     adaptive_verification: bool = True
-    """Verify only the drafts that are likely to pay for their time."""
+    """Verify only the draft tokens that are likely to pay for their time."""
 
     tensor_parallel_size: int = 1
     """Devices that share each request: heads, expert width and the vocabulary are split."""
 
     data_parallel_size: int = 1
-    """Ranks, each with its own requests and cache. They share the experts."""
+    """Ranks, each with its own requests and KV cache. They share the experts."""
 
     enable_expert_parallel: bool = False
     """Give each device whole experts, and not a slice of every expert."""
@@ -156,7 +156,7 @@ class Options:
         is_path = isinstance(folder, str | Path) and folder != "" and "\0" not in str(folder)
         require(folder is None or is_path, "kv_offloading_dir", folder, "a folder's path")
         holds = self.enable_prefix_caching or not (size or folder)
-        require(holds, "enable_prefix_caching", False, "True for the cache to be offloaded")
+        require(holds, "enable_prefix_caching", False, "True for KV cache offloading")
 
     @property
     def layout(self) -> ParallelConfig:

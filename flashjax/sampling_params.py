@@ -70,13 +70,13 @@ class SamplingParams:
     """Divides positive logits, and multiplies negative ones, of tokens in the prompt or reply."""
 
     json_schema: Mapping[str, Any] | str | None = None
-    """The answer must be JSON that fits this schema; {} allows any JSON."""
+    """Structured output: the answer must be JSON that fits this schema; {} allows any JSON."""
 
     regex: str | None = None
-    """The whole answer must match this."""
+    """Structured output: the whole answer must match this regex."""
 
     choices: Sequence[str] | None = None
-    """The answer must be one of these."""
+    """Structured output: the answer must be one of these."""
 
     thinking_budget: int | None = None
     """Close the reasoning after this many tokens."""

@@ -10,7 +10,7 @@ from jaxtyping import Float32, Int32
 class MixTrace(NamedTuple):
     """A hyper-connection's weights."""
 
-    pre: Float32[np.ndarray, "tokens copies"]  # How the next sublayer reads the copies.
+    pre: Float32[np.ndarray, "tokens copies"]  # How the next sublayer reads the residual.
     post: Float32[np.ndarray, "tokens copies"]  # How this sublayer's output is written to them.
     comb: Float32[np.ndarray, "tokens source target"]  # How they mix with one another.
 
@@ -31,7 +31,7 @@ class LayerTrace:
     engram_gates: Float32[np.ndarray, "tokens copies"] | None = None
 
     stream: Float32[np.ndarray, "tokens copies hidden"] | None = None
-    """As the layer leaves it."""
+    """The residual stream after this layer."""
 
     def __repr__(self) -> str:
         present = (name for name, value in vars(self).items() if value is not None)

@@ -1,4 +1,4 @@
-"""The engine's own thread, and how the event loop hears from it."""
+"""The engine's thread, and its bridge to the server's event loop."""
 
 import asyncio
 import contextlib
@@ -106,7 +106,7 @@ class AsyncEngine:
 
     @contextlib.contextmanager
     def running(self, group: RequestGroup) -> Iterator[list[RequestState]]:
-        """However the block ends, the group's sequences leave the engine."""
+        """Add the group's requests. Those unfinished when the block ends are aborted."""
         for request in group.requests:
             self._unfinished[request.id] = group, RequestStats(request.prompt_length, group.arrived)
         self._open.add(group)

@@ -64,7 +64,7 @@ def batch(
 
     Args:
         source: A request on each line.
-        results: Gets a record for each line, in order. A run that was cut short goes on from it.
+        results: Gets a record for each line, in order. A run that was cut short resumes from it.
         model: A checkpoint's folder, a Hub id, or demo, the bundled toy.
         allowed_media_domains: The hosts that image URLs are fetched from.
     """
@@ -73,7 +73,7 @@ def batch(
     keywords = dataclasses.asdict(options)
     load = functools.cache(lambda: _engine(model, keywords))
     if options.nnodes > 1:
-        load()  # The hosts must meet whatever the files hold, and only the first returns.
+        load()  # All hosts must connect, even with nothing to do. Only the first returns.
 
     settings = ServerConfig(names=(model,), media_domains=allowed_media_domains)
     run_batch(source, results, settings, load)

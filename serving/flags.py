@@ -17,7 +17,7 @@ from serving.settings import ServerConfig
 Several = Annotated[tuple[str, ...], Parameter(consume_multiple=True)]
 _KEY_VARIABLES = ("FLASHJAX_API_KEY", "VLLM_API_KEY")
 _TEMPLATE_SETTINGS = ("thinking", "enable_thinking", "reasoning_effort")
-_SPECULATION = {
+_SPECULATIVE_OPTIONS = {
     "method": "speculative_method",
     "num_speculative_tokens": "num_speculative_tokens",
     "enable_adaptive_verification": "adaptive_verification",
@@ -99,10 +99,10 @@ class ServerFlags:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServeOptions(OptionFlags):
     kv_cache_dtype: Literal["packed", "float32", "fp8", "auto"] = "packed"  # type: ignore[assignment]
-    """packed (also fp8 and auto) is the cache that the model was trained with."""
+    """packed (also fp8 and auto) is the KV cache that the model was trained with."""
 
     warmup: bool = True
-    """Compile every size of step before /health turns 200."""
+    """Compile every batch bucket before /health turns 200."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,15 +122,15 @@ class VllmFlags:
             options["kv_cache_dtype"] = "packed"
         if self.swa_bounded_replay is not None:
             options["decoder_replay"] = "bounded" if self.swa_bounded_replay else "exact"
-        speculation, engram = _json(self, "speculative_config"), _json(self, "engram_config")
-        if speculation.get("model"):
+        speculative, engram = _json(self, "speculative_config"), _json(self, "engram_config")
+        if speculative.get("model"):
             raise FlashjaxError('a separate draft model is not supported; remove "model"')
-        for key in speculation.keys() & _SPECULATION:
-            options[_SPECULATION[key]] = speculation.pop(key)
+        for key in speculative.keys() & _SPECULATIVE_OPTIONS:
+            options[_SPECULATIVE_OPTIONS[key]] = speculative.pop(key)
         if (offload := engram.pop("cpu_offload", None)) is not None:
             require(isinstance(offload, bool), "cpu_offload", offload, "true or false")
             options["engram"] = "host" if offload else "device"
-        for flag, rest in ("--speculative-config", speculation), ("--engram-config", engram):
+        for flag, rest in ("--speculative-config", speculative), ("--engram-config", engram):
             if rest:
                 logger.info("in %s, these have no meaning here: %s", flag, ", ".join(rest))
         Options.from_keywords(options)

@@ -22,7 +22,7 @@ _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 @dataclasses.dataclass(eq=False)
 class RequestStats:
-    """What has been counted of one sequence."""
+    """One sequence's timestamps and token count so far."""
 
     prompt_length: int
     arrived: float
@@ -38,7 +38,7 @@ class KVTransferMetrics(NamedTuple):
 
 
 class _RankMetrics:
-    """Those of one data-parallel rank, which vLLM calls an engine."""
+    """The metrics of one data-parallel rank, which vLLM calls an engine."""
 
     def __init__(self, family: Callable[..., Any]) -> None:
         def gauge(name: str, about: str) -> Any:
@@ -54,36 +54,38 @@ class _RankMetrics:
             return family(Histogram, f"vllm:{name}", about, buckets=buckets)()
 
         self.running = gauge("num_requests_running", "Sequences that hold a slot.")
-        self.waiting = gauge("num_requests_waiting", "Sequences that wait for one.")
-        self.usage = gauge("kv_cache_usage_perc", "The share of pages in use, from 0 to 1.")
-        self.preemptions = counter("num_preemptions", "Sequences sent back to the queue.")
-        self.prompt = counter("prompt_tokens", "Prompt tokens taken in.")
+        self.waiting = gauge("num_requests_waiting", "Sequences that wait for a slot.")
+        self.usage = gauge("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.")
+        self.preemptions = counter("num_preemptions", "Preemptions of running sequences.")
+        self.prompt = counter("prompt_tokens", "Prompt tokens processed.")
         self.generated = counter("generation_tokens", "Tokens generated.")
-        self.queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
-        self.hits = counter("prefix_cache_hits", "Prompt tokens that were not run again.")
-        self.drafts = counter("spec_decode_num_drafts", "Blocks of drafts verified.")
-        self.drafted = counter("spec_decode_num_draft_tokens", "Drafts verified.")
-        self.accepted = counter("spec_decode_num_accepted_tokens", "Drafts accepted.")
+        self.queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
+        self.hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
+        self.drafts = counter("spec_decode_num_drafts", "Speculative drafts verified.")
+        self.drafted = counter("spec_decode_num_draft_tokens", "Draft tokens verified.")
+        self.accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
         self.accepted_at = counter(
-            "spec_decode_num_accepted_tokens_per_pos", "Accepted draft tokens.", "position"
+            "spec_decode_num_accepted_tokens_per_pos", "Accepted, by draft position.", "position"
         )
         self.finished = counter("request_success", "Finished sequences.", "finished_reason")
         self.ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self.itl = histogram("inter_token_latency_seconds", "Between a sequence's steps.")
-        self.tpot = histogram("request_time_per_output_token_seconds", "For each later token.")
+        self.tpot = histogram("request_time_per_output_token_seconds", "After the first token.")
         self.e2e = histogram("e2e_request_latency_seconds", "From arrival to the end.")
         self.queue = histogram("request_queue_time_seconds", "From arrival to admission.")
         self.prefill = histogram("request_prefill_time_seconds", "From admission to a token.")
         self.decode = histogram("request_decode_time_seconds", "From the first token to the end.")
         self.prompt_length = histogram("request_prompt_tokens", "Each prompt's length.")
         self.reply_length = histogram("request_generation_tokens", "Each reply's length.")
-        self.pages = family(Gauge, "flashjax_kv_cache_pages", "Pages in the cache.")()
+        self.pages = family(Gauge, "flashjax_kv_cache_pages", "Pages in the KV cache.")()
         self.preempted = 0
         for reason in _FINISH_REASONS:  # An alert on a rate misses a series that starts at 1.
             self.finished(reason)
 
 
 class Metrics:
+    """Owns the Prometheus registry. The engine thread records, and the event loop reads."""
+
     def __init__(self, model_name: str) -> None:
         self.registry, self._model_name = CollectorRegistry(), model_name
         ProcessCollector(registry=self.registry)
@@ -100,21 +102,21 @@ class Metrics:
         def family(kind: Any, name: str, about: str, *labels: str) -> Any:
             return self._family(kind, f"flashjax_kv_transfer_{name}", about, *labels)
 
-        family(Gauge, "held_bytes", "State that is on its way.")().set_function(held_bytes)
-        failures = family(Counter, "failures", "Hand-overs that came to nothing.", "reason")
+        family(Gauge, "held_bytes", "KV cache in transit.")().set_function(held_bytes)
+        failures = family(Counter, "failures", "KV transfers that failed.", "reason")
         for reason in "failed", "expired", "forged", "mismatched":
             failures(reason)
         return KVTransferMetrics(family(Counter, "tokens", "Prompt tokens received.")(), failures)
 
     def watch_offload(self, offload: Offload) -> None:
-        held = self._family(Gauge, "flashjax_kv_offload_bytes", "Offloaded state.", "tier")
+        held = self._family(Gauge, "flashjax_kv_offload_bytes", "Offloaded KV cache.", "tier")
         held("host").set_function(lambda: offload.host.size)
         held("folder").set_function(lambda: offload.folder.files.size if offload.folder else 0)
-        restored = self._family(Counter, "flashjax_kv_offload_restored_bytes", "State put back.")
+        restored = self._family(Counter, "flashjax_kv_offload_restored_bytes", "KV restored.")
         offload.on_restore = restored().inc
 
     def observe(self, stats: RequestStats, output: RequestOutput, began: float, now: float) -> None:
-        """Count what a step did for a sequence."""
+        """Record one sequence's output from the step that ran between `began` and `now`."""
         own = self._ranks[output.rank]
         if stats.admitted is None and output.num_cached_tokens is not None:
             stats.admitted = began
@@ -174,7 +176,7 @@ class Metrics:
             logger.info(
                 f"prompt {prompt / seconds:.0f} tokens/s, generation {generated / seconds:.0f} "
                 f"tokens/s, {total('running'):.0f} running, {total('waiting'):.0f} "
-                f"waiting, cache {total('usage') / len(self._ranks):.1%} in use, prefix hits "
+                f"waiting, KV cache {total('usage') / len(self._ranks):.1%} used, prefix hits "
                 f"{total('hits') / max(total('queries'), 1):.0%}, drafts accepted "
                 f"{total('accepted') / max(total('drafted'), 1):.0%}"
             )

@@ -1,4 +1,4 @@
-"""What the server is told at start-up, and the limits that it holds requests to."""
+"""The server's configuration, and its limits on requests."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class KVTransferConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerConfig:
-    names: tuple[str, ...]  # Of the model. Replies carry the first unless asked by another.
+    names: tuple[str, ...]  # The served model names. The first is the default.
     api_keys: tuple[str, ...] = ()
     template_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     media_domains: tuple[str, ...] = ()

@@ -1,1 +1,1 @@
-"""The paged cache: its layout on the device, and the allocator of its pages."""
+"""The paged KV cache: its layout on the device, its page pools, and offloading."""

@@ -1,8 +1,8 @@
-"""Handing out pages and slots by number."""
+"""A free list for page and slot numbers."""
 
 
 class Allocator:
-    """The numbers from 0 to `capacity - 1`. Making one costs nothing, however large the pool."""
+    """Allocates numbers from 0 to `capacity - 1`. Making one is O(1), however large the pool."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

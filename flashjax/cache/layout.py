@@ -1,8 +1,9 @@
-"""The cache's arrays on the device.
+"""The layout of the paged KV cache on the device.
 
-Pages hold what grows with a sequence: compressed KV and index keys. A slot holds what does not:
-each layer's window and the compressors' half-filled groups, as rings addressed by position.
-Nothing is ever cleared, since a sequence reads only the positions that it has written.
+Pages (vLLM's blocks) hold what grows with a sequence: compressed KV and index keys. The page table
+(vLLM's block table) lists each sequence's pages. A slot holds what does not grow: each layer's
+sliding window and the compressors' half-filled groups, as ring buffers indexed by position. Nothing
+is ever cleared, since a sequence reads only the positions that it has written.
 """
 
 import dataclasses
@@ -20,16 +21,16 @@ WINDOW_FORMAT, COMPRESSED_FORMAT, INDEX_FORMAT = FP8_ROWS, FP4_16, MXFP4
 
 
 class Pages(NamedTuple):
-    """One KV source's share of every page, each array [ranks, pages, groups in a page, width]."""
+    """One KV source layer's pages. Each array is [ranks, pages, groups in a page, width]."""
 
     kv: MaybeQuantized
     index_keys: MaybeQuantized
 
 
 class Cache(NamedTuple):
-    """The dicts are keyed by layer. Every array leads with the data-parallel rank."""
+    """The KV cache's arrays. Dicts are keyed by layer, and axis 0 is the data-parallel rank."""
 
-    page_table: Int32[Array, "ranks slots pages"]
+    page_table: Int32[Array, "ranks slots pages"]  # The block table: a row for each slot.
     pages: dict[int, Pages]
     windows: dict[int, MaybeQuantized]  # [ranks, slots, ring, width]
     open_groups: dict[int, Float32[Array, "ranks slots ring 2*width"]]  # Values, then gates.
@@ -37,6 +38,8 @@ class Cache(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CacheLayout:
+    """The KV cache's sizes, and the shapes that follow from them. It holds no arrays."""
+
     config: ModelConfig
     packed: bool
     block_size: int
@@ -55,7 +58,7 @@ class CacheLayout:
             return jax.eval_shape(row_format.quantize, floats) if self.packed else floats
 
         # Rejected drafts are undone by a shorter length, so they must overwrite nothing that is
-        # still needed. That includes the window at the last page border, which may yet be saved.
+        # still needed. That includes the window at the last page boundary, which may yet be saved.
         verified = config.max_drafts + 1
         ring = config.sliding_window + self.block_size + 2 * verified
         pages, open_groups = {}, dict[int, Any]()
@@ -75,7 +78,7 @@ class CacheLayout:
         return Cache(table, pages, dict.fromkeys(range(num_layers), window), open_groups)
 
     def abstract_snapshots(self) -> dict[int, MaybeQuantized]:
-        """Like the windows, but [ranks, snapshots, window, width]."""
+        """The shapes of the prefix cache's window snapshots: [ranks, snapshots, window, width]."""
         shape = (self.ranks, self.num_snapshots, self.config.sliding_window)
         return jax.tree.map(
             lambda ring: jax.ShapeDtypeStruct((*shape, ring.shape[-1]), ring.dtype),
@@ -83,7 +86,7 @@ class CacheLayout:
         )
 
     def abstract_window(self) -> tuple[dict[int, Any], dict[int, MaybeQuantized]]:
-        """The rows of a slot's open groups and windows that a sequence needs to go on."""
+        """The shapes of the open groups and windows that a sequence needs in order to resume."""
         cache, config = self.abstract(), self.config
 
         def last(rows: int, ring: Any) -> Any:
@@ -107,10 +110,10 @@ class CacheLayout:
 
 
 def size_in_bytes(arrays: Any) -> int:
-    """Of a tree of arrays, real or abstract."""
+    """The total size of a pytree of arrays, real or abstract."""
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 def rows_before(ring: Array, end: Array, count: int) -> Int32[Array, " count"]:
-    """Where [ranks, slots, rows, width] rings keep the last positions before `end`."""
+    """The rows of a [ranks, slots, rows, width] ring that hold `count` positions before `end`."""
     return (end + jnp.arange(-count, 0)) % ring.shape[2]

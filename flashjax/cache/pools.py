@@ -1,4 +1,4 @@
-"""Pages and window snapshots that outlive their request, found again by the hash of a prefix."""
+"""The prefix cache: pages and window snapshots that outlive their request, by prefix hash."""
 
 import itertools
 from collections import Counter, OrderedDict
@@ -9,24 +9,26 @@ from flashjax.cache.allocator import Allocator
 
 
 class PagePool:
-    """Pages shared by reference count. A published page that nobody holds is kept until its room
-    is needed, least recently used first."""
+    """One rank's pages, with reference counts: vLLM's block pool. The KV cache manager calls it.
+
+    A cached page that no request holds is kept until it is evicted, least recently used first.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._empty = Allocator(capacity)
-        self._holders: Counter[int] = Counter()
+        self._ref_counts: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
         return self._empty.available + len(self._idle)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest published run of these keys."""
-        return [self._page_of[key] for key in itertools.takewhile(self._page_of.__contains__, keys)]
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest cached prefix of these hashes."""
+        return [self._page_of[h] for h in itertools.takewhile(self._page_of.__contains__, hashes)]
 
     def has_room(self, count: int, shared: list[int]) -> bool:
         return count + sum(page in self._idle for page in shared) <= self.available
@@ -40,49 +42,51 @@ class PagePool:
             self._idle.pop(page, None)
         while self._empty.available < count:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            del self._page_of[self._hash_of.pop(page)]
             self._empty.release([page])
         pages = shared + self._empty.take(count)
-        self._holders.update(pages)
+        self._ref_counts.update(pages)
         return pages
 
-    def cache_page(self, page: int, key: bytes) -> None:
-        if key not in self._page_of:  # Otherwise another request computed the same page first.
-            self._page_of[key], self._key_of[page] = page, key
+    def cache_page(self, page: int, page_hash: bytes) -> None:
+        if page_hash not in self._page_of:  # Otherwise another request computed it first.
+            self._page_of[page_hash], self._hash_of[page] = page, page_hash
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # A page is useless without those before it, so it goes first.
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self._key_of:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
+                del self._ref_counts[page]
+                if page in self._hash_of:
                     self._idle[page] = None
                 else:
                     self._empty.release([page])
 
 
 class Snapshot(NamedTuple):
-    """Every window of a sequence, as it stood at a page border."""
+    """Every window of a sequence, as it stood at a page boundary."""
 
-    entry: int  # In the arrays on the device.
+    entry: int  # Its index in the snapshot arrays on the device.
     decoder_start: int  # The decoder's windows hold nothing from before this position.
 
 
 class SnapshotPool:
+    """One rank's window snapshots, by page hash. The KV cache manager calls it."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._by_key: OrderedDict[bytes, Snapshot] = OrderedDict()
+        self._by_hash: OrderedDict[bytes, Snapshot] = OrderedDict()
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._by_key
+    def __contains__(self, page_hash: object) -> bool:
+        return page_hash in self._by_hash
 
-    def use(self, key: bytes) -> Snapshot:
-        self._by_key.move_to_end(key)
-        return self._by_key[key]
+    def use(self, page_hash: bytes) -> Snapshot:
+        self._by_hash.move_to_end(page_hash)
+        return self._by_hash[page_hash]
 
-    def add(self, key: bytes, decoder_start: int) -> Snapshot:
-        """Make room for a new one, in place of the least recently used."""
-        full = len(self._by_key) == self._capacity
-        entry = self._by_key.popitem(last=False)[1].entry if full else len(self._by_key)
-        self._by_key[key] = Snapshot(entry, decoder_start)
-        return self._by_key[key]
+    def add(self, page_hash: bytes, decoder_start: int) -> Snapshot:
+        """Allocate an entry. If the pool is full, the least recently used one is evicted."""
+        full = len(self._by_hash) == self._capacity
+        entry = self._by_hash.popitem(last=False)[1].entry if full else len(self._by_hash)
+        self._by_hash[page_hash] = Snapshot(entry, decoder_start)
+        return self._by_hash[page_hash]

@@ -12,21 +12,21 @@ from flashjax.config import ModelConfig
 
 
 class ReplayPlan(NamedTuple):
-    """A request's way through the two halves, fixed when it is admitted."""
+    """Where a request starts in the encoder and in the decoder. It is fixed at admission."""
 
     start: int = 0  # The first position that the encoder runs.
-    decoder_from: int = 0  # The first that the decoder runs.
+    decoder_from: int = 0  # The first position that the decoder runs.
     encoder_start: int = 0  # The encoder's windows hold nothing from before this.
-    decoder_start: int = 0  # Nor the decoder's from before this.
+    decoder_start: int = 0  # The decoder's windows hold nothing from before this.
     shared: int = 0  # Pages before this position are read and not written.
 
 
 class PrefixHit(NamedTuple):
-    """How much of a sequence is cached."""
+    """A prefix cache hit: the positions up to which pages and windows are cached."""
 
     pages_end: int = 0
     windows_end: int = 0
-    decoder_start: int = 0  # Of those windows.
+    decoder_start: int = 0  # The cached decoder windows hold nothing from before this.
 
 
 class Replay(NamedTuple):
@@ -34,7 +34,7 @@ class Replay(NamedTuple):
     mode: Literal["exact", "bounded", "off"]
 
     def plan(self, length: int, exact_from: int, hit: PrefixHit) -> ReplayPlan:
-        """For `length` known tokens, so that every window is right from `exact_from` on."""
+        """Plan a prefill of `length` tokens, so that all windows are exact from `exact_from` on."""
         config = self.config
         start, encoder_start, decoder_start = hit.windows_end, 0, hit.decoder_start
         if (rebuild_from := hit.pages_end - self._reach(config.num_hidden_layers)) > start:

@@ -1,7 +1,7 @@
-"""A sequence's state away from the device, and the one form in which it is stored and sent.
+"""A sequence's KV cache on the host, and its format for offloading and KV transfer.
 
-Format 1 is a header, the pages, the window, and the SHA-256 of all that. The header holds a
-subject, the hash of which model and which tokens the state is of.
+Format 1 is a header, the pages, the window, and the SHA-256 of all that. The header holds a content
+tag, which is a hash of the model's fingerprint and of the tokens.
 """
 
 import hashlib
@@ -14,14 +14,14 @@ from jaxtyping import UInt8
 
 FORMAT_VERSION = 1
 _MAGIC, _CHECKSUM_BYTES, _ALIGNMENT = b"FJKV", 32, 64
-# Magic, version, subject; pages, bytes in one; the window's end, decoder_start and bytes.
+# Magic, version, tag; page count, bytes per page; the window's end, decoder_start and bytes.
 _HEADER = struct.Struct("<4sI32s5Q")
 
 type Bytes = UInt8[np.ndarray, " bytes"]
 
 
 class Window(NamedTuple):
-    """What a slot holds of the positions before `end`."""
+    """A slot's sliding windows and open groups, for the positions before `end`."""
 
     end: int
     decoder_start: int  # The decoder's windows hold nothing from before this position.
@@ -38,25 +38,25 @@ class HostKV(NamedTuple):
 
 
 class Unreadable(ValueError):
-    """These bytes are not the state that was asked for."""
+    """These bytes are not the KV cache that was asked for."""
 
 
 def content_tag(fingerprint: bytes, name: bytes) -> bytes:
     return hashlib.sha256(fingerprint + name).digest()
 
 
-def encode(state: HostKV, tag: bytes) -> Bytes:
-    pages, window = state.pages, state.window or Window(0, 0, np.empty(0, np.uint8))
+def encode(kv: HostKV, tag: bytes) -> Bytes:
+    pages, window = kv.pages, kv.window or Window(0, 0, np.empty(0, np.uint8))
     sizes = len(pages), len(pages[0]) if len(pages) else 0, *window[:2], len(window.rows)
     header = np.frombuffer(_HEADER.pack(_MAGIC, FORMAT_VERSION, tag, *sizes), np.uint8)
-    data = _aligned(_HEADER.size + state.size + _CHECKSUM_BYTES)
+    data = _aligned(_HEADER.size + kv.size + _CHECKSUM_BYTES)
     np.concatenate([header, *pages, window.rows], out=data[:-_CHECKSUM_BYTES])
     data[-_CHECKSUM_BYTES:] = list(_checksum(data))
     return data
 
 
 def decode(data: Bytes, tag: bytes) -> HostKV:
-    """The state's arrays are views of `data`."""
+    """The result's arrays are views of `data`."""
     if len(data) < _HEADER.size + _CHECKSUM_BYTES:
         raise Unreadable("it is cut off")
     magic, version, its_tag, count, page_bytes, end, decoder_start, window_bytes = (
@@ -77,7 +77,7 @@ def decode(data: Bytes, tag: bytes) -> HostKV:
 
 
 def _aligned(size: int) -> Bytes:
-    """JAX adopts such a buffer, where it would copy any other."""
+    """An aligned buffer, which JAX can use without a copy."""
     room = np.empty(size + _ALIGNMENT, np.uint8)
     return np.frombuffer(room.data, np.uint8, size, -room.ctypes.data % _ALIGNMENT)
 

@@ -1,1 +1,1 @@
-"""Reading checkpoints in the format of the release."""
+"""Reading and writing checkpoints, in DeepSeek's safetensors format and in Orbax's."""

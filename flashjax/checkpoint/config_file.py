@@ -66,8 +66,8 @@ def read_config(path: Path) -> ModelConfig:
         config = _parse(content)
     except FlashjaxError as error:
         raise FlashjaxError(f"{path}: {error}") from None
-    for doubt in _doubts(content, config):
-        logger.warning("%s %s", path, doubt)
+    for warning in _warnings(content, config):
+        logger.warning("%s %s", path, warning)
     return config
 
 
@@ -154,8 +154,8 @@ def _check_complete(values: dict[str, Any], config: ModelConfig) -> None:
         raise FlashjaxError(f"{missing[0]} is missing; add it")
 
 
-def _doubts(content: dict[str, Any], config: ModelConfig) -> Iterator[str]:
-    """What could make the answers wrong, though a right file might have it too."""
+def _warnings(content: dict[str, Any], config: ModelConfig) -> Iterator[str]:
+    """Settings that could make the answers wrong, though a correct file might have them too."""
     sections = {
         "": (content, [*_TEXT_KEYS, *_SECTIONS]),
         "text_config.": (content["text_config"], _TEXT_KEYS),

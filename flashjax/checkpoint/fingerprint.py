@@ -1,4 +1,4 @@
-"""A hash of everything in a checkpoint that its answers depend on, the same in either format."""
+"""A checkpoint's fingerprint: a hash of all that its answers depend on, in either format."""
 
 import contextlib
 import hashlib
@@ -22,12 +22,12 @@ def checkpoint_fingerprint(folder: Path) -> bytes:
     config, tokenizer = (json.loads((folder / name).read_bytes()) for name in (CONFIG, TOKENIZER))
     text = json.dumps([config, tokenizer], sort_keys=True)
     if not config["text_config"].get("rope_scaling") and "yarn" in json.dumps(config):
-        text += "yarn"  # An older flashjax ran such a file without it, and saved wrong state.
+        text += "yarn"  # An older flashjax ran such a file without it, and saved wrong KV.
     return hashlib.sha256(text.encode() + _weights(folder)).digest()
 
 
 def _weights(folder: Path) -> bytes:
-    """Every byte counts, as a fine-tune may change a few rows. So the result is remembered."""
+    """Hashes every byte, as a fine-tune may change only a few rows. The result is kept on disk."""
     if is_converted(folder):
         paths = sorted((folder / WEIGHTS).glob("*/*"))
     else:
@@ -36,15 +36,15 @@ def _weights(folder: Path) -> bytes:
     if (size := sum(stat.st_size for _, stat in stats)) < _WORTH_REMEMBERING:
         return _hash_tensors(folder)
     facts = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    note = cache_folder() / "identities" / hashlib.sha256(ascii(facts).encode()).hexdigest()
+    saved = cache_folder() / "identities" / hashlib.sha256(ascii(facts).encode()).hexdigest()
     with contextlib.suppress(OSError):
-        if len(digest := note.read_bytes()) == hashlib.sha256().digest_size:
+        if len(digest := saved.read_bytes()) == hashlib.sha256().digest_size:
             return digest
-    logger.info("hashing %s of weights, to tell their cache from any other's", size_text(size))
+    logger.info("hashing %s of weights, to fingerprint their KV cache", size_text(size))
     digest = _hash_tensors(folder)
     with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(digest)
+        saved.parent.mkdir(parents=True, exist_ok=True)
+        saved.write_bytes(digest)
     return digest
 
 

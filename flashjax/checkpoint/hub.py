@@ -33,16 +33,18 @@ _running: set[threading.Event] = set()  # Each download's signal to stop.
 
 
 class Repository:
+    """A Hub repository at one revision. `Source` calls it, on the thread that loads the model."""
+
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self._revision = name, revision
 
     def fetch_small_files(self, names: Sequence[str]) -> Path:
-        """The snapshot's folder, which is named after its commit."""
+        """Returns the snapshot's folder, which is named after its commit."""
         with self._explaining():
             return Path(self._snapshot(self._revision, names))
 
     def fetch_weights(self, folder: Path, patterns: Sequence[str]) -> None:
-        """Of the same commit as the small files, however the branch has moved since."""
+        """Fetch from the same commit as the small files, even if the branch has moved since."""
         if all((folder / pattern).is_file() for pattern in patterns):
             return
         blobs = folder.parents[1] / "blobs"
@@ -74,7 +76,7 @@ class Repository:
         return snapshot_download(self.name, revision=revision, allow_patterns=patterns, **more)
 
     def _download(self, commit: str, names: list[str], advance: Callable[[int], None]) -> None:
-        """On threads of our own, which Ctrl-C and an exit need not wait for."""
+        """Download on daemon threads, which Ctrl-C and an exit need not wait for."""
         stop, waiting = threading.Event(), iter(names)
         ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         bar = _bar_class(advance, stop)
@@ -131,7 +133,7 @@ def _abandon(stops: list[threading.Event]) -> None:
         return
     for stop in stops:
         stop.set()
-    abort_xet_session()  # Xet's downloads ignore what a bar raises.
+    abort_xet_session()  # Xet's downloads ignore what a progress bar raises.
     time.sleep(_OPENING_SECONDS)  # For a file that is just being opened.
     for file in psutil.Process().open_files():  # A download that has stalled never unwinds.
         if file.path.endswith(_PARTIAL) and Path(file.path).parent.name == "blobs":
@@ -142,7 +144,7 @@ multihost.before_abrupt_exit.append(lambda: _abandon(list(_running)))
 
 
 def _remove_orphans(blobs: Path) -> None:
-    """A download holds its file's lock. Some file systems ignore locks, so it must be still too."""
+    """Remove partial files that are unlocked and not growing: some file systems ignore locks."""
 
     def sizes() -> dict[Path, int]:
         with contextlib.suppress(FileNotFoundError):
@@ -171,7 +173,7 @@ def _bar_class(advance: Callable[[int], None], stop: threading.Event) -> Any:
             advance(int(n or 0))
 
         def update_transfer(self, n: int) -> None:
-            """Having this, it is not also given the bytes on the wire as progress."""
+            """Without this method, the bytes on the wire would also be reported to `update`."""
 
         def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
             pass
@@ -181,7 +183,7 @@ def _bar_class(advance: Callable[[int], None], stop: threading.Event) -> Any:
 
 @contextlib.contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """By default it would end the process at once."""
+    """Make SIGTERM unwind the stack. By default it would end the process at once."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield

@@ -16,7 +16,7 @@ _OPTIONAL_PARTS = [
     re.compile(r"(vision|aligner)\..+|image_(start|newline|end)"),
     re.compile(r".+\.gate\.bias_vl"),
 ]
-_CURE = "use the config.json and the shards of one and the same checkpoint"
+_FIX = "use the config.json and the shards of one and the same checkpoint"
 
 
 class Weight(NamedTuple):
@@ -24,7 +24,7 @@ class Weight(NamedTuple):
 
     variable: nnx.Variable[Any]
     names: list[str]  # One, or one for each expert of a stack.
-    spec: TensorSpec  # Of each of them.
+    spec: TensorSpec  # Of each of those tensors.
 
     @property
     def size(self) -> int:
@@ -63,13 +63,13 @@ def tensor_specs(model: Transformer) -> dict[str, TensorSpec]:
 
 
 def check_names(expected: Collection[str], tensors: Collection[str]) -> None:
-    """The tensors of a part that is not being loaded are neither needed nor in the way."""
+    """The tensors of a part that is not being loaded are neither required nor refused."""
     unloaded = [part for part in _OPTIONAL_PARTS if not any(map(part.fullmatch, expected))]
     if missing := [name for name in expected if name not in tensors]:
-        raise FlashjaxError(f"the checkpoint is missing the tensor {_some(missing)}; {_CURE}")
+        raise FlashjaxError(f"the checkpoint is missing the tensor {_some(missing)}; {_FIX}")
     others = (name for name in tensors if name not in expected)
     if extra := [name for name in others if not any(part.fullmatch(name) for part in unloaded)]:
-        raise FlashjaxError(f"the checkpoint has the unexpected tensor {_some(extra)}; {_CURE}")
+        raise FlashjaxError(f"the checkpoint has the unexpected tensor {_some(extra)}; {_FIX}")
 
 
 def check_tensors(expected: Mapping[str, TensorSpec], tensors: Mapping[str, AnyTensor]) -> None:
@@ -79,7 +79,7 @@ def check_tensors(expected: Mapping[str, TensorSpec], tensors: Mapping[str, AnyT
             what = "shape" if found.dtype == spec.dtype else "type"
             raise FlashjaxError(
                 f"the tensor {name} has the wrong {what}: it is {found}, "
-                f"but config.json calls for {spec}; {_CURE}"
+                f"but config.json calls for {spec}; {_FIX}"
             )
 
 

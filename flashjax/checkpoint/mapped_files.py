@@ -41,11 +41,11 @@ class MappedFiles:
         self.array = jax.device_put(whole, may_alias=True)
 
     def places(self, tensors: Sequence[Tensor]) -> Int32[np.ndarray, "tensors 2"]:
-        """The row and column of `array` at which each starts."""
+        """The row and column of `array` at which each tensor starts."""
         return np.array([divmod(self._start(tensor), _ROW) for tensor in tensors], np.int32)
 
     def touch(self, tensor: Tensor) -> None:
-        """Bring it into memory now, and not during a request."""
+        """Fault the tensor's pages in now, and not during a request."""
         self._bytes[self._start(tensor) :][: tensor.spec.size : mmap.PAGESIZE].max()
 
     def _start(self, tensor: Tensor) -> int:

@@ -1,4 +1,4 @@
-"""Converted checkpoints: an Orbax checkpoint in `weights/`, beside the release's small files.
+"""Converted checkpoints: an Orbax checkpoint in `weights/`, beside the config and the tokenizer.
 
 Each array is one of the model's variables, with a layer's experts stacked. It is an uncompressed
 Zarr array whose chunks split the first axis only. So Orbax restores it onto any mesh, and here its
@@ -25,7 +25,7 @@ HEADERS = "headers"
 
 @dataclasses.dataclass(frozen=True)
 class ArrayEntry:
-    """An array, as the manifest describes it in the release's terms."""
+    """An array, as the manifest describes it, with safetensors' dtype names."""
 
     dtype: str
     shape: tuple[int, ...]  # Of one tensor.
@@ -50,7 +50,7 @@ class ArrayEntry:
 
 @dataclasses.dataclass(frozen=True)
 class ChunkedTensor:
-    """Stands in for a `Tensor`."""
+    """A tensor inside a chunked array, with the interface of a safetensors `Tensor`."""
 
     folder: Path
     entry: ArrayEntry
@@ -73,7 +73,7 @@ class ChunkedTensor:
         return Tensor(self.spec, path, 0, self.entry.chunk_bytes)
 
     def mapped_rows(self) -> "MappedRows":
-        # Each mapping keeps a file open, and the release's tables have 760 chunks.
+        # Each mapping keeps a file open, and the full checkpoint's tables have 760 chunks.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (wanted := 8192 if hard < 0 else min(8192, hard)):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
@@ -115,7 +115,7 @@ def read_arrays(folder: Path) -> dict[str, ArrayEntry]:
 
 
 def read_tensors(folder: Path) -> dict[str, ChunkedTensor]:
-    """By their names in the release's format."""
+    """The tensors, by their names in DeepSeek's format."""
     tensors = {}
     for name, entry in read_arrays(folder).items():
         array = folder / WEIGHTS / name

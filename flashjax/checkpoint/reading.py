@@ -1,4 +1,4 @@
-"""From the files to the devices: each byte is read once for the host, while earlier ones upload."""
+"""Loading weights onto devices. A host reads each byte once, while earlier ones upload."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ from sharding.mesh import DeviceMesh
 type Advance = Callable[[int], None]
 type _Buffer = UInt8[np.ndarray, "tensors rows columns"]
 
-_ALIGNMENT = 64  # A CPU device adopts a buffer that is aligned so, instead of copying it.
+_ALIGNMENT = 64  # A CPU device uses a buffer with this alignment without copying it.
 _READ_SIZE = 2**24
 _READERS = 16
 _MOST_IN_FLIGHT = 2**35  # Bytes of host memory. Two of a table's shards fit.
@@ -60,7 +60,7 @@ def bytes_to_read(weights: Sequence[Weight], mesh: DeviceMesh) -> int:
 def read_arrays(
     weights: Sequence[Weight], tensors: Mapping[str, AnyTensor], mesh: DeviceMesh, advance: Advance
 ) -> list[jax.Array]:
-    """This host's shards of each weight."""
+    """Read this host's shards of each weight, and return the sharded arrays."""
     waiting = deque((i, batch) for i, w in enumerate(weights) for batch in _batches(w, mesh))
     reading: deque[tuple[int, _Batch, _Reading]] = deque()
     uploading: deque[tuple[int, list[jax.Array]]] = deque()
@@ -88,7 +88,7 @@ def read_arrays(
 
 
 def read_table(name: str, tensor: AnyTensor, advance: Advance) -> UInt8[np.ndarray, "rows width"]:
-    """Into host memory."""
+    """Read an Engram table into host memory."""
     shard = _Shard((name,), *map(range, tensor.spec.shape))
     with _readers() as pool:
         return _read([shard], {name: tensor}, pool, advance).result()[0][0]

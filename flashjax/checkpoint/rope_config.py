@@ -1,4 +1,4 @@
-"""RoPE's settings in `config.json`, from each spelling that transformers has had to DeepSeek's.
+"""RoPE's settings in `config.json`, converted from each of transformers' spellings to DeepSeek's.
 
 Transformers 5 saves `rope_scaling` as `rope_parameters`, and moves `rope_theta` into it. For
 DeepSeek's models it may save two of those: `main` for the window-only layers, and `compress`.
@@ -44,7 +44,7 @@ def vision_rope(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(values: dict[str, Any], name: str, rope: Any, theta: str) -> dict[str, Any] | None:
-    """YaRN's numbers, if it is on. The theta and the width go into `values`."""
+    """Returns YaRN's parameters, if it is on. The theta and the width go into `values`."""
     known = isinstance(rope, dict) and _kind(rope) in ("default", "yarn")
     require(known, name, rope, "null, or an object whose rope_type is 'yarn' or 'default'")
     keys = _YARN_KEYS if _kind(rope) == "yarn" else []

@@ -38,7 +38,7 @@ class Tensor(NamedTuple):
     end: int
 
     def read_into(self, buffer: UInt8[np.ndarray, " bytes"], offset: int = 0) -> None:
-        """Plain reads: mapped pages would count a second time in the process's memory."""
+        """Uses plain reads, as mapped pages would count a second time in the process's memory."""
         with self.path.open("rb", buffering=0) as file:
             file.seek(self.start + offset)
             while len(buffer):
@@ -47,11 +47,11 @@ class Tensor(NamedTuple):
                 buffer = buffer[count:]
 
     def mapped_rows(self) -> Any:
-        """Something that gives rows of bytes for an array of row numbers."""
+        """The tensor's rows of bytes, left on disk, to be indexed by an array of row numbers."""
         return RowsOnDisk(self)
 
     def mapped(self) -> UInt8[np.ndarray, " bytes"]:
-        """The bytes in place, for reading at random."""
+        """The tensor's bytes, memory-mapped for random access."""
         return np.frombuffer(_map_at_random(self.path), np.uint8, self.end - self.start, self.start)
 
 
@@ -65,7 +65,7 @@ class RowsOnDisk:
         return len(self._rows)
 
     def __getitem__(self, ids: Integer[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape width"]:
-        """The disk is asked for all the rows at once, where faults would ask for one at a time."""
+        """Prefetches all the rows at once, as page faults would read them one at a time."""
         width = self._rows.shape[1]
         starts = self._start + np.unique(ids).astype(np.int64) * width
         for page in np.unique(np.append(starts, starts + width - 1) // mmap.PAGESIZE).tolist():

@@ -1,4 +1,4 @@
-"""Writing a module out again in the release's format."""
+"""Writing a module out again in DeepSeek's format."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _TABLE_ROWS = 2**18  # Written at a time.
 def save_module(module: Transformer, folder: str | os.PathLike[str]) -> None:
     assert module.assets is not None
     for path, weight in nnx.to_flat_state(nnx.state(module, nnx.Param)):
-        # Packing would turn it into an ordinary number.
+        # Quantizing would turn it into an ordinary number.
         if not jnp.isfinite(weight[...]).all():
             raise FlashjaxError(
                 f"the weight {'.'.join(map(str, path))} holds NaN or infinity; "

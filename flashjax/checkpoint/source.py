@@ -21,7 +21,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source:
-    """The small files come first, so a model that cannot run is refused before its download."""
+    """A checkpoint's folder, and its Hub repository if it has one. The loader owns it.
+
+    The small files are fetched first, so a model that cannot run is refused before its weights are.
+    """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         folder, self.name, self._hub = local_folder(model), os.fspath(model), None
@@ -61,7 +64,7 @@ class Source:
 
 
 def local_folder(model: str | os.PathLike[str]) -> Path | None:
-    """None for a Hub id."""
+    """The model's folder, or None for a Hub id."""
     require(isinstance(model, str | os.PathLike) and model, "model", model, "a folder or a Hub id")
     name = os.fspath(model)
     folder = _DEMO_FOLDER if model == DEMO else Path(os.path.expanduser(name))

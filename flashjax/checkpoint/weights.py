@@ -25,7 +25,7 @@ type EngramPlace = Literal["device", "host", "disk"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EngramTable:
-    """A table in host memory, or mapped from its file."""
+    """An Engram table in host memory, or mapped from its file."""
 
     data: UInt8[np.ndarray, "rows width"]
     scale: UInt8[np.ndarray, "rows blocks"]
@@ -62,7 +62,7 @@ def read_weights(
 
 
 def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], cached: bool) -> None:
-    """Leave the routed experts in the release's files. `cached` is whether memory can hold them."""
+    """Memory-map the routed experts from their shards. `cached` is whether RAM can hold them."""
     stacks = {id(weight.variable): weight.names for weight in weights_of(model) if weight.is_stack}
     stored = {name: cast(Tensor, tensors[name]) for names in stacks.values() for name in names}
     files = MappedFiles(list(stored.values()))

@@ -32,7 +32,7 @@ def write_checkpoint(
     files: Mapping[str, bytes],
     sparse: bool = False,
 ) -> None:
-    """Into a new or empty folder, which a failure leaves empty."""
+    """Write a checkpoint into a new or empty folder, which a failure leaves empty."""
     require_empty(folder)
     size = 0 if sparse else sum(spec.size for spec in specs.values())
     try:
@@ -84,7 +84,7 @@ def write_shards(folder: Path, specs: Mapping[str, TensorSpec], pieces: Pieces) 
 
 
 def encode_header(specs: Mapping[str, TensorSpec]) -> bytes:
-    """What comes before the bytes of these tensors, laid end to end."""
+    """The safetensors header for these tensors, laid end to end."""
     entries, offset = {}, 0
     for name, spec in specs.items():
         entries[name] = {**spec._asdict(), "data_offsets": [offset, offset + spec.size]}

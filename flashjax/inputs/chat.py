@@ -64,6 +64,8 @@ class ChatPrompt:
 
 
 class ChatTemplate:
+    """Owns the library's renderer, and turns messages into token ids. Any thread may call it."""
+
     def __init__(
         self, tokenizer: Tokenizer, image_token_id: int | None, limit: float = math.inf
     ) -> None:
@@ -101,7 +103,7 @@ class ChatTemplate:
         return self.compose(conversation, options, lambda source: images[int(source.data_url[-8:])])
 
     def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.ConversationRequest:
-        """The messages and tools of a request to one of the library's protocols."""
+        """Convert a request's messages and tools, with one of the library's protocol classes."""
         form = "Anthropic" if protocol is recipe.MessagesRequest else "OpenAI"
         failures = recipe.ConversionError, TypeError, ValueError, RecursionError
         with explaining("cannot render the chat", f"give it in {form}'s form", *failures):

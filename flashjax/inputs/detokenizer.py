@@ -10,7 +10,8 @@ from tokenizers.decoders import DecodeStream
 class IncrementalDetokenizer:
     """A reply's text as its tokens arrive, cut at the first stop string.
 
-    With no stop string, no step has to wait for the text, so whoever reads it decodes it.
+    The thread that steps the engine pushes tokens. With no stop string, no step has to wait for the
+    text, so the thread that reads it decodes it.
     """
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, stop: Sequence[str]) -> None:

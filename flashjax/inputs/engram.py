@@ -33,7 +33,7 @@ def token_classes(tokenizer: Tokenizer) -> Int64[np.ndarray, " vocab"]:
 
 
 def bucket_primes(config: ModelConfig) -> Int64[np.ndarray, "layers orders heads"]:
-    """The size of each head's stretch of a table: the first primes from `engram_vocab_size` on."""
+    """The size of each head's part of a table: the first primes from `engram_vocab_size` on."""
     shape = (len(config.engram_layer_ids), config.engram_max_ngram_size - 1, config.engram_n_heads)
     numbers = itertools.count(max(config.engram_vocab_size, 2))
     primes = (n for n in numbers if all(n % d for d in range(2, math.isqrt(n) + 1)))

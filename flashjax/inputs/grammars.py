@@ -1,4 +1,4 @@
-"""What a reply must look like, written in llguidance's Lark."""
+"""Grammars for structured output and tool calls, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -152,7 +152,7 @@ def _value(schema: Any, root: Any) -> str:
 
 
 def _joined(separator: str, parts: Iterable[str]) -> str:
-    """Stops at the limit, as each part may hold its own copy of a large schema's definitions."""
+    """Join the parts, failing early at the length limit: each may copy a large schema's $defs."""
     kept, length = [], 0
     for part in parts:
         kept.append(part)

@@ -1,4 +1,4 @@
-"""Reading pictures, fitting them to the vision tower's grid, and placing them in a prompt."""
+"""Reading images, fitting them to the vision tower's grid, and placing them in a prompt."""
 
 import base64
 import dataclasses
@@ -36,7 +36,7 @@ class Grid(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """With a start, an end, and a newline after each row."""
+        """The image's token count, with a start, an end, and a newline after each row."""
         return self.rows * (self.columns + 1) + 2
 
 
@@ -123,7 +123,7 @@ def decode_data_url(url: str) -> bytes:
 
 
 def _read(source: ImageSource, name: str) -> Image.Image:
-    """Upright and in RGB. Alpha is dropped, and an animation gives its first frame."""
+    """Decode to upright RGB. Alpha is dropped, and an animation gives its first frame."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             if isinstance(source, Image.Image):
@@ -178,7 +178,7 @@ def _too_large(name: str) -> FlashjaxError:
 
 
 def _fit(picture: Image.Image, width: int, height: int) -> UInt8[np.ndarray, "height width 3"]:
-    """Centred on grey, with its shape kept. `ImageOps.pad` rounds a thin picture to nothing."""
+    """Resize, keeping the aspect, and pad with grey. `ImageOps.pad` rounds thin images to 0."""
     if picture.width / picture.height > width / height:
         size = width, max(round(picture.height / picture.width * width), 1)
     else:

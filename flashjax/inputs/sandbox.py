@@ -26,7 +26,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def guarded[T](job: str, text: str, call: Callable[[], T]) -> T:
-    """`call()`, which must do with `text` what the worker's `job` does."""
+    """Try `job` on `text` in a worker, then return `call()`, which must do the same work."""
     worker, data = _take_worker(), text.encode()
     assert worker.stdin is not None
     assert worker.stdout is not None
@@ -86,7 +86,7 @@ def _stop_idle_workers() -> None:
 
 
 def _on_a_large_stack[T](call: Callable[[], T]) -> T:
-    """The caller's may be smaller than the worker's: under `ulimit -s unlimited` it has 2 MiB."""
+    """The caller's stack may be smaller than the worker's: 2 MiB under `ulimit -s unlimited`."""
     result: Future[T] = Future()
 
     def run() -> None:

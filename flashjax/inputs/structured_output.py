@@ -1,4 +1,4 @@
-"""Guided decoding: which tokens a reply may take next."""
+"""Structured output: the grammar bitmasks that say which tokens a reply may take next."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ type Mask = UInt32[np.ndarray, " words"]
 
 
 class GrammarCompiler:
-    """What the guides of one vocabulary share."""
+    """Compiles grammars for one vocabulary. The input processor owns it; any thread may call it."""
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer) -> None:
         self._config, self._tokenizer = config, tokenizer
@@ -84,7 +84,10 @@ class GrammarCompiler:
 
 @dataclasses.dataclass(eq=False)
 class GrammarState:
-    """One reply's progress: through its reasoning, which is free, and then through its grammar."""
+    """One reply's progress through its unconstrained reasoning, and then through its grammar.
+
+    Its request owns it, and the scheduler calls it under the engine's lock.
+    """
 
     _compiler: GrammarCompiler
     _matcher: Any  # llguidance's, or None if there is only a thinking budget.
@@ -110,7 +113,7 @@ class GrammarState:
             self._matcher.consume_token(token)
 
     def masks(self, drafts: Sequence[int]) -> Iterator[Mask | None]:
-        """For the next token, and for the one after each draft, up to a draft that is barred."""
+        """Bitmasks for the next token and the one after each draft, up to a masked draft token."""
         yield (mask := self._mask())
         ahead = self.fork() if drafts else self
         for token in drafts:

@@ -60,7 +60,7 @@ def _stripped(line: str) -> str:
 
 
 class Results:
-    """A record for each line, in order."""
+    """The output file, with a record for each input line, in order. It resumes a cut-off run."""
 
     def __init__(self, file: BinaryIO, path: Path, lines: Lines) -> None:
         self._file, self._lines = file, lines

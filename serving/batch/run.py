@@ -15,7 +15,7 @@ from serving.protocols.schemas import Object, parse_json
 from serving.protocols.served_model import LoadEngine, ServedModel
 from serving.settings import ServerConfig
 
-_MOST_HELD = 4096  # Lines that may wait behind a slow one for their turn to be written.
+_MOST_HELD = 4096  # Results are written in order, so this many may wait behind a slow one.
 
 
 class Job(NamedTuple):

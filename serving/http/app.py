@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app and its endpoints."""
 
 import asyncio
 import functools
@@ -107,7 +107,7 @@ def create_app(engine: AsyncEngine) -> FastAPI:
     settings, endpoints, body_types = engine.settings, Endpoints(engine), set()
 
     def route(method: str, path: str, handle: Endpoint, body: Any = None) -> None:
-        """Bodies are read by hand, off the event loop, so the schema is declared apart."""
+        """Bodies are parsed off the event loop, so their OpenAPI schema is declared here."""
 
         async def endpoint(request: Request) -> Response:
             try:

@@ -53,7 +53,7 @@ async def read_body(request: Request, limit: int) -> bytes:
                     raise too_large
                 pieces.append(piece)
     except TimeoutError:
-        raise ApiError(408, f"nothing of the body came for {_STALL_SECONDS} seconds") from None
+        raise ApiError(408, f"the body stalled for {_STALL_SECONDS} seconds") from None
     except ClientDisconnect:
         raise ApiError(400, "the body was cut off") from None
     return b"".join(pieces)

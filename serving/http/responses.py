@@ -1,4 +1,4 @@
-"""Sending a reply, whole or as events, for as long as its client is there."""
+"""Sending a response, complete or as server-sent events, until its client disconnects."""
 
 import asyncio
 import json
@@ -31,6 +31,8 @@ def error_response(error: Exception, path: str) -> Response:
 
 
 class GenerationResponse(Response):
+    """Runs one HTTP request's sequences and sends their output. It lives on the event loop."""
+
     def __init__(
         self, handler: RequestHandler, engine: AsyncEngine, arrived: float, hook: FinishHook | None
     ) -> None:
@@ -60,7 +62,7 @@ class GenerationResponse(Response):
         self._client_left = True
         self._group.changed.set()
 
-    async def _change(self) -> None:
+    async def _wait_for_output(self) -> None:
         await self._group.changed.wait()
         self._group.changed.clear()
         if self._group.num_unfinished:
@@ -71,7 +73,7 @@ class GenerationResponse(Response):
         while self._group.num_unfinished:
             if self._client_left:
                 return Response(status_code=499)
-            await self._change()
+            await self._wait_for_output()
             if error := next((state.error for state in states if state.error), None):
                 raise error
 
@@ -86,14 +88,14 @@ class GenerationResponse(Response):
 
     async def _stream(self, send: Send) -> None:
         handler, loop = self._handler, asyncio.get_running_loop()
-        patience, sent = handler.served.settings.keep_alive_seconds, time.monotonic()
+        interval, sent = handler.served.settings.keep_alive_seconds, time.monotonic()
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         more = True
         while more and not self._client_left:
-            timer = loop.call_later(sent + patience - time.monotonic(), self._group.changed.set)
+            timer = loop.call_later(sent + interval - time.monotonic(), self._group.changed.set)
             events: list[str] = []
             try:
-                await self._change()
+                await self._wait_for_output()
                 events.extend(handler.events())
                 more = not handler.ended
             except Exception as error:
@@ -101,7 +103,7 @@ class GenerationResponse(Response):
                 more = False
             finally:
                 timer.cancel()
-            if events or time.monotonic() - sent >= patience:
+            if events or time.monotonic() - sent >= interval:
                 body = ("".join(events) or handler.keep_alive).encode()
                 await send({"type": "http.response.body", "body": body, "more_body": more})
                 sent = time.monotonic()

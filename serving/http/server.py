@@ -24,7 +24,7 @@ from sharding.multihost import exit_abruptly
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, so that none is closed as a request is being sent.
 _IDLE_SECONDS = 120
-_LAST_WORDS_SECONDS = 5
+_DRAIN_AFTER_DEATH_SECONDS = 5
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -40,7 +40,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """Answers 503 until `load` returns. Once `should_exit` is set, it finishes its requests."""
+    """Owns the event loop, the `AsyncEngine` and the thread that loads the model.
+
+    It answers 503 until `load` returns. Once `should_exit` is set, it finishes its requests, for at
+    most `drain` seconds.
+    """
 
     def __init__(self, settings: ServerConfig, load: LoadEngine, drain: int | None = None) -> None:
         self.async_engine, self._load, self.died = AsyncEngine(settings), load, False
@@ -89,7 +93,7 @@ class Server(uvicorn.Server):
                 logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
             await self.async_engine.run(engine)
             # The engine has died, so a client that does not read its error is not waited for.
-            self.died, self.config.timeout_graceful_shutdown = True, _LAST_WORDS_SECONDS
+            self.died, self.config.timeout_graceful_shutdown = True, _DRAIN_AFTER_DEATH_SECONDS
         finally:
             self.should_exit = True
 
@@ -105,7 +109,7 @@ def serve(
         gc.freeze()
         return engine
 
-    # The event loop waits this long for each busy thread, whenever it wants the interpreter back.
+    # The event loop waits this long for each busy thread, whenever it wants the GIL back.
     sys.setswitchinterval(0.001)
     server = Server(settings, load_and_settle, drain_seconds)
     server.run([listener])

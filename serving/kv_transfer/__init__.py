@@ -1,1 +1,1 @@
-"""Handing a prompt's state from a prefill worker to a decode worker, by way of a router."""
+"""Prefill/decode disaggregation: the KV connector, and KV transfer between workers."""

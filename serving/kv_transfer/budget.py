@@ -1,4 +1,4 @@
-"""A cap on the host memory that state takes on its way between workers."""
+"""A cap on the host memory that KV transfers in flight may take."""
 
 import threading
 import weakref
@@ -14,13 +14,13 @@ class Budget:
         self._lock = threading.RLock()  # A collection may free a buffer while this is held.
 
     def spend(self, size: int, make: Callable[[], Sequence[Bytes]]) -> Sequence[Bytes]:
-        """Buffers of about this size in all, which count for as long as they live.
+        """Call `make` for buffers of about `size` bytes, which count until they are collected.
 
-        Nobody says when state has been claimed, so there is no other way to know.
+        The transport does not report when a buffer has been pulled, so there is no other signal.
         """
         with self._lock:
             if self.held + size > self.capacity:
-                raise KVTransferError("failed", "there is no memory for more state on its way")
+                raise KVTransferError("failed", "there is no memory for another KV transfer")
             self._count(size)
         try:
             buffers = make()

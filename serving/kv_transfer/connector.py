@@ -1,4 +1,8 @@
-"""What each worker does with a request's `kv_transfer_params`."""
+"""The KV connector, for prefill/decode disaggregation.
+
+A prefill worker exports a prompt's KV cache, and returns a signed handle in `kv_transfer_params`.
+The router passes that to a decode worker, which pulls the KV cache, or else runs the prompt itself.
+"""
 
 import asyncio
 import contextlib
@@ -29,19 +33,23 @@ from serving.settings import KVTransferConfig
 
 FIELD = "kv_transfer_params"
 _THREADS = 16
-_MEMORY_SHARE = 0.25  # Of what the host has free, for state on its way.
+_MEMORY_SHARE = 0.25  # Of free host memory, for KV transfers in flight.
 _PULL_SECONDS, _SLOWEST_BYTES_A_SECOND = 10, 50e6
 _QUIET_SECONDS = 10  # Between warnings of one kind.
 
 type FinishHook = Callable[[Sequence[RequestState]], Awaitable[Object]]
-"""Gives the fields to add to a whole reply, once its sequences have ended."""
+"""Returns the fields to add to a non-streaming response, once its sequences have finished."""
 
 
 class KVConnector:
-    """The KV connector of a prefill or a decode worker. The event loop calls it."""
+    """The KV connector of a prefill or a decode worker.
+
+    It owns the transport and the threads that transfer. The endpoints call `take_params` on an
+    input thread, and `begin` on the event loop.
+    """
 
     def __init__(self, engine: Engine, settings: KVTransferConfig, metrics: Metrics) -> None:
-        """Slow: it hashes the weights, and compiles."""
+        """This is slow: it hashes the weights, and compiles the KV cache copies."""
         self._layout, self._fingerprint = engine.cache_layout, engine.kv_fingerprint
         self._window_bytes = self._layout.bytes_per_window
         self._settings, self._signer = settings, Signer(settings.key)
@@ -53,7 +61,7 @@ class KVConnector:
         engine.warm_up_kv_copies()
 
     def take_params(self, content: Object, generates: bool) -> Object | None:
-        """Removes them from a body, which is then an ordinary one."""
+        """Remove `kv_transfer_params` from a request body, and return them."""
         params = content.pop(FIELD, None)
         if not isinstance(params, dict | None):
             raise ApiError(400, f"{FIELD} must be an object", FIELD)
@@ -141,7 +149,7 @@ class KVConnector:
         return [decode(buffer, tag) for buffer, tag in zip(buffers, tags, strict=True)]
 
     def _fitted(self, kv: HostKV) -> HostKV:
-        """The drafter's windows come last, and one worker may have a drafter and the other not."""
+        """Adapt the KV cache if only one worker has a drafter, whose windows come last."""
         pages, window = kv
         assert window is not None
         if len(window.rows) < self._window_bytes:
@@ -164,7 +172,7 @@ class KVConnector:
 
 
 def _by_prompt(requests: Sequence[Request]) -> dict[bytes, list[int]]:
-    """The indices of those that can start from a KV transfer, by the hash of their prompt."""
+    """The indices of the requests that can use a KV transfer, by the hash of their prompt."""
     prompts: dict[bytes, list[int]] = {}
     for index, request in enumerate(requests):
         if request.prompt_length > 1 and not request.skip_prefix_cache:

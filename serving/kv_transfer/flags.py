@@ -1,4 +1,4 @@
-"""The flags that split prefill from decode. Nothing here imports JAX."""
+"""The flags of prefill/decode disaggregation. Nothing here imports JAX."""
 
 import dataclasses
 import ipaddress
@@ -19,26 +19,26 @@ _DAY = 86_400
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KVTransferFlags:
     kv_role: Literal["prefill", "decode"] | None = None
-    """This worker's part behind vllm-router --vllm-pd-disaggregation."""
+    """This worker's role behind vllm-router --vllm-pd-disaggregation."""
 
     kv_transfer_key: str | None = None
-    """Signs hand-overs; the same on every worker, and required off loopback.
+    """Signs KV transfers; the same on every worker, and required off loopback.
     FLASHJAX_KV_TRANSFER_KEY sets it too."""
 
     kv_ip: str | None = None
     """The address at which other workers reach this one. By default, that of --host."""
 
     kv_transfer_expiry: float = KVTransferConfig.expiry_seconds
-    """Seconds for which a prefill worker holds state that nobody has claimed."""
+    """Seconds for which a prefill worker holds a KV cache that nobody has pulled."""
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         if self.kv_role != "prefill" or Options(**given).wants_drafter:
             return given
-        logger.info("a prefill worker loads the drafter anyway, to hand over its context")
+        logger.info("a prefill worker loads the drafter anyway, to transfer its KV cache too")
         return given | {"speculative_method": "dspark", "num_speculative_tokens": None}
 
     def kv_transfer(self, listening: str) -> KVTransferConfig | None:
-        """For a server that listens on this address."""
+        """The KV connector's config, for a server that listens on this address."""
         if self.kv_role is None:
             if self != KVTransferFlags():
                 raise FlashjaxError("--kv-ip and the --kv-transfer flags need --kv-role; add it")
@@ -53,7 +53,7 @@ class KVTransferFlags:
         ip = _own_address(self.kv_ip or listening)
         if not key and not (is_loopback(listening) and is_loopback(ip)):
             raise FlashjaxError(
-                "off loopback, hand-overs must be signed; give every worker the same "
+                "off loopback, KV transfers must be signed; give every worker the same "
                 f"--kv-transfer-key or {_KEY_VARIABLE}"
             )
         if is_loopback(ip) and not is_loopback(listening):
@@ -67,7 +67,7 @@ def is_loopback(address: str) -> bool:
 
 
 def _own_address(host: str) -> str:
-    """One that can be told to others, which 0.0.0.0 cannot."""
+    """An address of this machine that other workers can connect to, unlike 0.0.0.0."""
     fix = "set --kv-ip to an address of this machine"
     with explaining(f"the KV connector cannot listen on {host}", fix, OSError, UnicodeError):
         name = socket.gethostname() if host in ("0.0.0.0", "::") else host

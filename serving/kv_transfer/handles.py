@@ -16,7 +16,7 @@ _VERSION = 1
 
 
 class KVTransferError(Exception):
-    """Why a prompt has to be computed here after all. `kind` is the metric's label."""
+    """A KV transfer failed, so the decode worker runs the prompt. `kind` is the metric's label."""
 
     def __init__(self, kind: str, reason: str) -> None:
         super().__init__(reason)
@@ -27,10 +27,10 @@ class Handle(NamedTuple):
     address: str
     nonce: str
     expires: float  # Unix time.
-    fingerprint: str  # Of the model and its cache.
-    prompts: str  # The hash of them all.
-    sizes: list[int]  # Of each prompt's encoded state.
-    cached: list[int]  # Of each prompt's tokens.
+    fingerprint: str  # Of the model and its KV cache settings.
+    prompts: str  # One hash of all the prompts.
+    sizes: list[int]  # Bytes in each prompt's encoded KV cache.
+    cached: list[int]  # Each prompt's prefix cache hit, in tokens.
 
 
 class Signer:
@@ -43,7 +43,7 @@ class Signer:
         return f"{claims}.{self._mac('handle', claims).hex()}"
 
     def verify(self, signed: Any) -> Handle:
-        """Nothing in it is read until its signature holds."""
+        """Nothing in the handle is parsed until its signature has been verified."""
         is_text = isinstance(signed, str) and signed.isascii()
         claims, _, signature = signed.partition(".") if is_text else ("", "", "")
         if not hmac.compare_digest(signature, self._mac("handle", claims).hex()):
@@ -54,7 +54,7 @@ class Signer:
         return Handle(*fields)
 
     def ticket(self, nonce: str) -> int:
-        """What the transport knows the state by. A handle alone does not give it away."""
+        """The transport's id for a KV transfer. It cannot be derived without the key."""
         return int.from_bytes(self._mac("ticket", nonce)[:8]) >> 1
 
     def _mac(self, purpose: str, text: str) -> bytes:

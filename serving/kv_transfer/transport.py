@@ -1,4 +1,4 @@
-"""How bytes get from one worker to another."""
+"""The KV connector's transport, which moves bytes from one worker to another."""
 
 import datetime
 import gc
@@ -22,17 +22,17 @@ class Transport(Protocol):
     address: str
 
     def offer(self, ticket: int, buffers: Sequence[Bytes], seconds: float) -> None:
-        """Hold the buffers until they are pulled, or for this long. Then let go of them."""
+        """Hold the buffers until they are pulled, or for at most this long."""
 
     def pull(self, address: str, ticket: int, sizes: Sequence[int], seconds: float) -> list[Bytes]:
         """Raises OSError if they have not all come in this time."""
 
     def sweep(self) -> None:
-        """Called every second or so, to let go of whatever is past its time."""
+        """Called every second or so, to free the buffers that have expired."""
 
 
 class JaxTransport:
-    """From host memory to host memory, so that waiting state takes no room on a GPU."""
+    """JAX's transfer server, host to host, so that a waiting KV cache takes no GPU memory."""
 
     def __init__(self, ip: str) -> None:
         where = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
@@ -67,12 +67,12 @@ class JaxTransport:
             raise OSError(first_line(error)) from error
 
     def sweep(self) -> None:
-        """JAX looks at its deadlines only when it is given another."""
+        """Offer a dummy buffer, as JAX checks its deadlines only when it is given a new one."""
         if time.monotonic() < self._busy_until:
             self._sweeps += 1
             now = datetime.datetime.now()
             self._server.await_pull(_UNOFFERED + self._sweeps, [self._nothing], timeout=now)
-            gc.collect(0)  # It lets go of the buffers that it adopted only at a collection.
+            gc.collect(0)  # JAX frees the buffers that it aliased only at a collection.
 
     def _deadline(self, seconds: float) -> datetime.datetime:
         self._busy_until = max(self._busy_until, time.monotonic() + seconds + 10)

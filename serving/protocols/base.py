@@ -1,4 +1,4 @@
-"""What the protocols share."""
+"""The base class and the helpers that the protocols share."""
 
 import abc
 import json
@@ -17,7 +17,11 @@ DONE = "data: [DONE]\n\n"
 
 
 class RequestHandler(abc.ABC):
-    """One request to a generation route, and its reply. Making one tokenises and decodes images."""
+    """One request to a generation route: it owns the engine requests, and writes the response.
+
+    It is made on an input thread, as that tokenizes and decodes images. After that, one thread at a
+    time calls it: usually the event loop.
+    """
 
     Body: ClassVar[type[Generation]]
     id_prefix: ClassVar[str]
@@ -39,7 +43,7 @@ class RequestHandler(abc.ABC):
 
     @abc.abstractmethod
     def full_response(self) -> Object:
-        """The reply, once every sequence has finished."""
+        """The non-streaming response, once every sequence has finished."""
 
     def error_event(self, error: ApiError) -> str:
         return event(error.body("")) + DONE
@@ -57,7 +61,7 @@ class RequestHandler(abc.ABC):
                 yield index, delta
 
     def usage(self, n: int) -> Object:
-        """In OpenAI's form. A prompt counts once, however many completions it has."""
+        """Token usage in OpenAI's form. A prompt counts once, however many completions it has."""
         prompts = self.states[::n]
         prompt = sum(state.prompt_length for state in prompts)
         completion = sum(state.num_read_tokens for state in self.states)
@@ -76,5 +80,5 @@ def event(data: Object, name: str | None = None) -> str:
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinity and no NaN."""
+    """Clamp a logprob, as JSON has no infinity and no NaN."""
     return logprob if logprob > -9999 else -9999.0

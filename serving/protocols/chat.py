@@ -22,7 +22,7 @@ class ChatHandler(ConversationHandler):
 
     def __init__(self, served: ServedModel, content: Object) -> None:
         super().__init__(served, content)
-        self._reported: dict[int, int] = defaultdict(int)  # Logprobs, by choice.
+        self._reported: dict[int, int] = defaultdict(int)  # Logprobs sent, by choice.
 
     @classmethod
     def read(cls, served: ServedModel, body: ChatBody) -> tuple[Object, ChatOptions]:
@@ -78,21 +78,21 @@ class ChatHandler(ConversationHandler):
     def _choice(self, index: int, data: Object, key: str) -> Object:
         """The library's one choice, with its index, logprobs and vLLM's `reasoning` added."""
         (choice,) = data["choices"]
-        said = choice[key] = {name: part for name, part in choice[key].items() if part is not None}
-        if "reasoning_content" in said:
-            said["reasoning"] = said["reasoning_content"]
-        for call in said.get("tool_calls", ()) if key == "message" else ():
+        message = choice[key] = {k: v for k, v in choice[key].items() if v is not None}
+        if "reasoning_content" in message:
+            message["reasoning"] = message["reasoning_content"]
+        for call in message.get("tool_calls", ()) if key == "message" else ():
             del call["index"]
         choice["index"] = index
         # A client that assembles a stream counts the logprobs of the opening chunk twice.
-        if self.body.logprobs and (key == "message" or "role" not in said):
-            places = range(self._reported[index], self.states[index].num_read_tokens)
-            self._reported[index] = places.stop
-            choice["logprobs"] = {"content": [self._logprobs(index, place) for place in places]}
+        if self.body.logprobs and (key == "message" or "role" not in message):
+            new = range(self._reported[index], self.states[index].num_read_tokens)
+            self._reported[index] = new.stop
+            choice["logprobs"] = {"content": [self._logprobs(index, position) for position in new]}
         return choice
 
-    def _logprobs(self, index: int, place: int) -> Object:
-        row, token = self.states[index].logprobs[place], self.states[index].token_ids[place]
+    def _logprobs(self, index: int, position: int) -> Object:
+        row, token = self.states[index].logprobs[position], self.states[index].token_ids[position]
 
         def entry(token: int) -> Object:
             raw = self.served.token_bytes(token)

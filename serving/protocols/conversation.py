@@ -162,7 +162,7 @@ def thinking_options(
 
 
 def refuse_files(messages: list[Object]) -> None:
-    """The library would put a few words in their place."""
+    """Refuse file parts, which the library would silently replace with a few words."""
     for message in messages:
         for part in content if isinstance(content := message.get("content"), list) else ():
             if isinstance(part, dict) and part.get("type") in _FILE_PARTS:

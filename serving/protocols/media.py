@@ -22,7 +22,7 @@ _CONNECTIONS: dict[str, Any] = {
 
 
 class Media:
-    """For one request."""
+    """Decodes or fetches one request's images, within its limits on count, size and time."""
 
     def __init__(self, settings: ServerConfig) -> None:
         self._settings, self._count = settings, 0

@@ -72,7 +72,7 @@ class MessagesHandler(ConversationHandler):
 
 
 def _in_recipe_form(message: Object) -> Object:
-    """A reply may be empty, as when its only call was cut off, and it comes back as it was."""
+    """Accept an empty assistant message: clients send one back if its only call was cut off."""
     content = message.get("content")
     if message.get("role") != "assistant" or not isinstance(content, list | str):
         return message

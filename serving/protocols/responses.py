@@ -30,7 +30,7 @@ class ResponsesHandler(ConversationHandler):
     Body, id_prefix = ResponsesBody, "resp_"
     RecipeRequest, RecipeResponse = recipe.ResponsesRequest, recipe.ResponsesResponse
     body: ResponsesBody
-    _sent = 0  # Events.
+    _sent = 0  # Events sent so far.
 
     @classmethod
     def read(cls, served: ServedModel, body: ResponsesBody) -> tuple[Object, ChatOptions]:
@@ -61,7 +61,7 @@ class ResponsesHandler(ConversationHandler):
         return sampling_params(body, schema_of(body.text.format), max_tokens=body.max_output_tokens)
 
     def generator(self) -> Any:
-        """It learns from a converted request which tools are custom ones."""
+        """The chunk generator needs a converted request, to tell which tools are custom ones."""
         given = {"input": "-", "tools": tools_in_recipe_form(self.body.tools)[0]}
         request = self.served.convert(recipe.ResponsesRequest, given)
         # That has checked the tools, so this cannot fail on them.

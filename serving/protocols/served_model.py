@@ -24,6 +24,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ServedModel:
+    """The engine, tokenizer, chat template and settings. Handlers call it from any thread."""
+
     def __init__(self, engine: Engine, settings: ServerConfig) -> None:
         self.engine, self.settings, self.inputs = engine, settings, engine.input_processor
         self.template, self.tokenizer = engine.chat_template, self.inputs.tokenizer
@@ -43,7 +45,7 @@ class ServedModel:
         return encode(self.tokenizer, text, add_special, self.inputs.most_tokenized)
 
     def convert(self, protocol: Any, given: dict[str, Any]) -> recipe.ConversationRequest:
-        """Agents cut text inside an emoji, and the half that is left stays in their history."""
+        """Convert a request, replacing lone surrogates: agents cut text inside an emoji."""
         text = json.dumps(given, ensure_ascii=False)
         patched, count = _SURROGATE.subn("\ufffd", text)
         return self.template.convert(protocol, json.loads(patched) if count else given)
@@ -57,7 +59,7 @@ class ServedModel:
 
 
 def warm_up_inputs(engine: Engine) -> None:
-    """The first grammar, chat and image each build something slow, with the interpreter locked."""
+    """The first grammar, chat and image each build something slow, with the GIL held."""
     Image.init()
     with contextlib.suppress(FlashjaxError):  # A tokenizer may lack the chat tokens.
         engine.input_processor.process([0], SamplingParams(json_schema={}))

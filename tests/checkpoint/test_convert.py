@@ -189,7 +189,7 @@ def sparse(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_releases_ledger(sparse):
+def test_the_full_checkpoints_size_table(sparse):
     assert sum(path.stat().st_blocks for path in sparse.folder.iterdir()) * 512 < 10**8
     *rows, total, active = [line.split() for line in size_table(sparse.model).split("\n")[1:]]
     assert [row[-1] for row in rows] == ["259.5", "183.1", "6.9", "3.8", "21.9"]
@@ -200,7 +200,7 @@ def test_the_releases_ledger(sparse):
 
 
 @pytest.mark.slow
-def test_the_far_ends_of_the_sparse_release(sparse):
+def test_the_far_ends_of_the_sparse_full_checkpoint(sparse):
     def last_bytes(name, count):
         tensor = sparse.tensors[name]
         found = np.fromfile(tensor.path, np.uint8, count, offset=tensor.end - count)
@@ -223,8 +223,8 @@ def test_the_far_ends_of_the_sparse_release(sparse):
 
 
 @pytest.mark.slow
-def test_the_last_expert_of_the_sparse_release_is_read_in_place(sparse):
-    """Only each matrix's last row has values, so one product of each reaches the result."""
+def test_the_last_expert_of_the_sparse_full_checkpoint_is_read_in_place(sparse):
+    """Only each matrix's last row has values, so one term of each matmul reaches the result."""
     model = Transformer(sparse.model.config)
     map_experts(model, sparse.tensors, cached=False)
     x = np.random.default_rng(0).standard_normal((1, 5120), np.float32)

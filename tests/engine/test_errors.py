@@ -1,4 +1,4 @@
-"""Bad input gets one line that names the cause and the cure, before any long work."""
+"""Bad input gets one line that names the cause and the fix, before any long work."""
 
 import contextlib
 import json

@@ -40,7 +40,7 @@ def centre(source):
     return pixels[len(pixels) // 2, pixels.shape[1] // 2].astype(int)
 
 
-def test_the_releases_resize_plans():
+def test_the_full_checkpoints_resize_plans():
     for case in release("image-grids")["cases"]:
         grid = plan_grid(case["width"], case["height"], RELEASE.vision)
         size = (grid.patch_rows * 14, grid.patch_columns * 14, grid.rows, grid.columns, grid.tokens)

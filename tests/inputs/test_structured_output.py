@@ -46,11 +46,11 @@ def test_a_schema_a_regex_and_choices_in_one_batch(featured, seed):
     choices, regex = ["yes", 'say "no"', "也许\n"], r'\d{3}/[a-c"]{2}'
     grammars = [{"json_schema": SCHEMA}, {"regex": regex}, {"choices": choices}]
     params = [SamplingParams(max_tokens=99, seed=seed, **grammar) for grammar in grammars]
-    *guided, free = featured().generate([CASES["short"]["prompt"]] * 4, [*params, greedy(24)])
-    assert {completion.finish_reason for completion in guided} == {"stop"}
-    assert_fits_schema(guided[0].text)
-    assert re.fullmatch(regex, guided[1].text)
-    assert guided[2].text in choices
+    *structured, free = featured().generate([CASES["short"]["prompt"]] * 4, [*params, greedy(24)])
+    assert {completion.finish_reason for completion in structured} == {"stop"}
+    assert_fits_schema(structured[0].text)
+    assert re.fullmatch(regex, structured[1].text)
+    assert structured[2].text in choices
     assert free.text == CASES["short"]["greedy_text"]
 
 
@@ -85,9 +85,8 @@ def test_a_budget_means_nothing_with_thinking_off(llm):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_named_tool_is_called_with_arguments_that_fit(featured, thinking, monkeypatch):
     server = featured()
-    encode = (
-        server.engine.chat_template._encode
-    )  # The tiny vocabulary spells the tools in too many tokens.
+    # The tiny vocabulary spells the tools in too many tokens.
+    encode = server.engine.chat_template._encode
     monkeypatch.setattr(
         server.engine.chat_template, "_encode", lambda *arguments: encode(*arguments)[-20:]
     )
@@ -134,9 +133,9 @@ def test_the_tool_call_markup(llm, choice, reply, allowed):
 def allows(llm, tools, choice, reply):
     prompt = llm.engine.chat_template.render(HELLO, tools=tools, tool_choice=choice)
     grammar = grammar_for(SamplingParams(), prompt.tool_use)
-    guide = llm.engine.input_processor.grammars.make(prompt.token_ids, grammar, None)
+    state = llm.engine.input_processor.grammars.make(prompt.token_ids, grammar, None)
     tokens = [*TOKENIZER.encode(f"Hm.</think>{reply}").ids, 1]
-    return len(list(guide.masks(tokens))) > len(tokens)
+    return len(list(state.masks(tokens))) > len(tokens)
 
 
 def tool(**schema):

@@ -82,7 +82,7 @@ def decode():
 
 
 @pytest.fixture(scope="module")
-def split(prefill, decode):
+def front(prefill, decode):
     with split_router(prefill.client, decode.client, KEY) as client:
         yield client
 
@@ -151,26 +151,26 @@ def assert_same_answer(client, single, body, path=COMPLETIONS, params=None):
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 9, 10, 17, 100, 203])
-def test_only_the_last_token_runs_again(split, single, decode, starts, length):
+def test_only_the_last_token_runs_again(front, single, decode, starts, length):
     poison(decode.llm)
     before = decode.client.metric(TOKENS)
-    assert_same_answer(split, single, completion(random_tokens(length, length)))
+    assert_same_answer(front, single, completion(random_tokens(length, length)))
     assert starts(decode) == [1]
     assert decode.client.metric(TOKENS) - before == length - 1
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_conformance_cases(split, decode, starts, case):
+def test_the_conformance_cases(front, decode, starts, case):
     body = {"messages": messages_of(case), "max_tokens": len(CASES[case]["greedy_ids"])} | DIRECT
-    (choice,) = split.post(CHAT, body).json()["choices"]
-    pieces = (event["choices"][0]["delta"] for event in split.events(CHAT, **body))
+    (choice,) = front.post(CHAT, body).json()["choices"]
+    pieces = (event["choices"][0]["delta"] for event in front.events(CHAT, **body))
     streamed = "".join(piece.get("content") or "" for piece in pieces)
     assert choice["message"]["content"] == streamed == CASES[case]["greedy_text"]
     assert starts(decode) == [1, 1]
 
 
 @pytest.mark.parametrize("path", ASK)
-def test_each_route_whole_and_streamed(split, single, decode, starts, path):
+def test_each_route_whole_and_streamed(front, single, decode, starts, path):
     def text_of(events):
         deltas = [event.get("delta") or event.get("choices", [{}])[0] for event in events]
         deltas = [d if isinstance(d, dict) else {"text": d} for d in deltas]
@@ -179,45 +179,45 @@ def test_each_route_whole_and_streamed(split, single, decode, starts, path):
 
     limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
     fields = {"model": "demo", limit: 12, "seed": 3, "min_tokens": 5}
-    assert_same_answer(split, single, ASK[path] | fields, path)
-    assert text_of(split.events(path, **fields)) == text_of(single.events(path, **fields)) != ""
+    assert_same_answer(front, single, ASK[path] | fields, path)
+    assert text_of(front.events(path, **fields)) == text_of(single.events(path, **fields)) != ""
     assert starts(decode) == [1, 1]
 
 
-def test_lists_of_prompts_with_several_choices(split, single, decode, starts):
+def test_lists_of_prompts_with_several_choices(front, single, decode, starts):
     prompts = [random_tokens(seed, n) for seed, n in ((1, 31), (2, 1), (3, 64), (1, 31))]
-    assert_same_answer(split, single, completion(prompts, n=2))
+    assert_same_answer(front, single, completion(prompts, n=2))
     assert starts(decode) == [1] * 8
-    assert_same_answer(split, single, ASK[CHAT] | {"n": 3, "seed": 1, "max_tokens": 5}, CHAT)
+    assert_same_answer(front, single, ASK[CHAT] | {"n": 3, "seed": 1, "max_tokens": 5}, CHAT)
     assert starts(decode) == [1] * 3
 
 
-def test_usage_says_what_the_prefill_worker_had_cached(split):
-    replies = [split.post(COMPLETIONS, completion(random_tokens(77, 30))).json() for _ in range(2)]
+def test_usage_says_what_the_prefill_worker_had_cached(front):
+    replies = [front.post(COMPLETIONS, completion(random_tokens(77, 30))).json() for _ in range(2)]
     assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies] == [0, 24]
 
 
-def test_a_prompts_logprobs_are_computed_by_the_decode_worker(split, single, decode):
+def test_a_prompts_logprobs_are_computed_by_the_decode_worker(front, single, decode):
     before = decode.client.metric(FAILURES), decode.client.metric(TOKENS)
-    assert_same_answer(split, single, completion(random_tokens(0, 20), echo=True))
+    assert_same_answer(front, single, completion(random_tokens(0, 20), echo=True))
     assert (decode.client.metric(FAILURES), decode.client.metric(TOKENS)) == before
 
 
 @pytest.mark.parametrize("length", [199, 200])
-def test_drafts_after_a_hand_over_equal_a_cold_runs(split, decode, featured, drafts_seen, length):
+def test_drafts_after_a_transfer_equal_a_cold_runs(front, decode, featured, drafts_seen, length):
     prompt = prompt_of("long")[:length]
     featured(decoder_replay="off", enable_prefix_caching=False).generate([prompt], greedy(16))
     cold = [draft.logits for *_, draft in drafts_seen]
     drafts_seen.clear()
     poison(decode.llm)
-    split.post(COMPLETIONS, {"prompt": prompt, "max_tokens": 16, "temperature": 0})
+    front.post(COMPLETIONS, {"prompt": prompt, "max_tokens": 16, "temperature": 0})
     assert_close(np.array([draft.logits for *_, draft in drafts_seen[1:]]), np.array(cold))
 
 
-def test_a_preempted_request_goes_on_without_its_hand_over(split, single, decode):
+def test_a_preempted_request_goes_on_without_its_kv_transfer(front, single, decode):
     before = decode.llm.engine.stats().total.num_preemptions
     prompts = [random_tokens(seed, 150) for seed in (1, 2)]
-    assert_same_answer(split, single, completion(prompts, max_tokens=30))
+    assert_same_answer(front, single, completion(prompts, max_tokens=30))
     assert decode.llm.engine.stats().total.num_preemptions > before
 
 
@@ -228,7 +228,7 @@ def test_past_reasoning_survives_the_router(demo, monkeypatch):
     with (
         worker("prefill", LLM(**DEMO_ENGINE)) as prefill,
         worker("decode", LLM(**DEMO_ENGINE)) as decode,
-        split_router(prefill.client, decode.client, KEY) as split,
+        split_router(prefill.client, decode.client, KEY) as front,
     ):
         prompts, add = [], decode.llm.engine.add_requests
         monkeypatch.setattr(
@@ -242,14 +242,14 @@ def test_past_reasoning_survives_the_router(demo, monkeypatch):
                 {"role": "assistant", "content": None, name: "A river.", "tool_calls": [call]},
                 {"role": "tool", "tool_call_id": "1", "content": "3"},
             ]
-            assert split.post(CHAT, {"messages": messages, "tools": tools, "max_tokens": 1}).ok
+            assert front.post(CHAT, {"messages": messages, "tools": tools, "max_tokens": 1}).ok
         wanted = demo.engine.chat_template.render(messages, tools=tools).token_ids
         assert "A river." in demo.engine.input_processor.tokenizer.decode(wanted)
         assert prompts == [wanted, wanted]
         assert decode.client.metric(TOKENS) == 2 * (len(wanted) - 1)
 
 
-def test_counting_tokens_holds_no_state(split, single, prefill):
+def test_counting_tokens_holds_no_kv_cache(front, single, prefill):
     wait_until(lambda: not prefill.client.metric(HELD))
     for path, body in (
         ("/tokenize", {"prompt": "The river"}),
@@ -257,12 +257,12 @@ def test_counting_tokens_holds_no_state(split, single, prefill):
         ("/detokenize", {"tokens": [5, 6]}),
         ("/v1/messages/count_tokens", ASK[MESSAGES]),
     ):
-        assert split.post(path, body).json() == single.post(path, body).json()
+        assert front.post(path, body).json() == single.post(path, body).json()
         assert not prefill.client.metric(HELD)
 
 
-def test_bad_requests_are_refused_in_the_workers_words(split, single, prefill, decode):
-    reply = split.post(COMPLETIONS, completion(random_tokens(0, 300)))
+def test_bad_requests_are_refused_in_the_workers_words(front, single, prefill, decode):
+    reply = front.post(COMPLETIONS, completion(random_tokens(0, 300)))
     assert reply.status_code >= 400
     assert "too long" in reply.text
     body = completion([5, 6, 7])
@@ -316,7 +316,7 @@ def test_a_handle_that_is_used_twice_times_out(prefill, decode, falls_back, star
     falls_back(body, params, "failed")
 
 
-def test_unclaimed_state_expires(falls_back):
+def test_an_unclaimed_kv_cache_expires(falls_back):
     with worker("prefill", expiry=1) as hasty:
         params = handle_for(hasty, body := completion(random_tokens(7, 30)))
         assert hasty.client.metric(HELD) > 50_000
@@ -334,7 +334,7 @@ def test_a_worker_with_other_weights_or_another_key(falls_back, checkpoint):
             falls_back(body, handle_for(other, body), reason)
 
 
-def test_state_on_its_way_keeps_to_a_budget():
+def test_kv_transfers_in_flight_keep_to_a_budget():
     budget = Budget(100)
 
     def nested():
@@ -350,7 +350,7 @@ def test_state_on_its_way_keeps_to_a_budget():
     assert budget.held == 0
 
 
-def test_speculation_on_one_side_only(prefill, decode, single, starts):
+def test_speculative_decoding_on_one_side_only(prefill, decode, single, starts):
     plain, body = (
         {"num_speculative_tokens": 0, "enable_prefix_caching": False},
         completion(prompt_of("long")),

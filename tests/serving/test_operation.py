@@ -123,14 +123,14 @@ def test_logits_that_are_not_finite_fail_that_request_alone(demo, monkeypatch):
     sampler = type(demo.engine.runner.sampler)
     sample, together = sampler.sample, []
 
-    def poison(self, logits, blocks, masks):
+    def poison(self, logits, requests, masks):
         row = 0
-        for request, drafts in blocks:
+        for request, drafts in requests:
             if request.params.cache_salt == "doomed":
                 logits = logits.at[row, 5].set(jnp.nan)
-                together.append(len(blocks))
+                together.append(len(requests))
             row += 1 + len(drafts)
-        return sample(self, logits, blocks, masks)
+        return sample(self, logits, requests, masks)
 
     monkeypatch.setattr(sampler, "sample", poison)
     with serving(demo) as server:

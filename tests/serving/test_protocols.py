@@ -370,8 +370,8 @@ def test_fields_that_the_library_would_drop_are_honoured(server, demo, monkeypat
     fields |= {"frequency_penalty": 0.5, "repetition_penalty": 1.5}
     for route in ASK:
         limit = {"max_output_tokens" if route == RESPONSES else "max_tokens": 2}
-        guide = {"structured_outputs": {"choice": ["a"]}, "logit_bias": {"7": 1}}
-        assert server.ask(route, **fields, **limit, **guide).status_code == 200
+        structured = {"structured_outputs": {"choice": ["a"]}, "logit_bias": {"7": 1}}
+        assert server.ask(route, **fields, **limit, **structured).status_code == 200
         params = seen.pop().params
         assert {name: getattr(params, name) for name in fields} == fields
         assert (params.choices, params.logit_bias, params.max_tokens) == (("a",), {7: 1}, 2)

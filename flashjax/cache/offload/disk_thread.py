@@ -13,14 +13,14 @@ from flashjax.utils.log import logger
 
 
 class DiskThread:
-    """Runs jobs in turn, until it is stopped or its owner is gone.
+    """Runs jobs in order, until it is stopped or its owner is gone.
 
     The process waits for them at exit, but unlike an executor's, not for one that is stuck.
     """
 
-    def __init__(self, name: str, owner: object, patience: float) -> None:
+    def __init__(self, name: str, owner: object, timeout: float) -> None:
         self._jobs: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
-        self._patience, self._last_sign, self._is_stopped = patience, time.monotonic(), False
+        self._timeout, self._last_progress, self._is_stopped = timeout, time.monotonic(), False
         threading.Thread(target=self._run, name=name, daemon=True).start()
         weakref.finalize(owner, self.stop).atexit = False
         atexit.register(self.wait)
@@ -31,17 +31,17 @@ class DiskThread:
 
     def show_progress(self) -> None:
         """A long job calls this, so that it is not taken for one that is stuck."""
-        self._last_sign = time.monotonic()
+        self._last_progress = time.monotonic()
 
     def wait(self) -> None:
-        """For the jobs so far."""
+        """Wait for the jobs submitted so far, unless the disk stops making progress."""
         if self._is_stopped:
             return
         start, last = time.monotonic(), self.submit(lambda: None)
-        while (left := max(start, self._last_sign) + self._patience - time.monotonic()) > 0:
+        while (left := max(start, self._last_progress) + self._timeout - time.monotonic()) > 0:
             if concurrent.futures.wait([last], left).done:
                 return
-        logger.warning("the disk of kv_offloading_dir hangs, so the latest cache may be left out")
+        logger.warning("the disk of kv_offloading_dir hangs, so the latest KV cache may be lost")
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -56,4 +56,4 @@ class DiskThread:
                 result.set_exception(error)
             else:
                 result.set_result(None)
-            del job, result  # They hold the owner.
+            del job, result  # They would keep the owner alive.

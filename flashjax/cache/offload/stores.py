@@ -1,4 +1,4 @@
-"""Where offloaded state is kept: host memory and a folder. Each drops the least recently used.
+"""The tiers of KV cache offloading: host memory and disk. Each evicts the least recently used.
 
 Any thread may ask whether a name is there.
 """
@@ -27,7 +27,7 @@ _QUIET_SECONDS = 600  # Between warnings.
 
 
 class LRUCache[T]:
-    """Entries with sizes, under a cap on their sum."""
+    """A thread-safe LRU cache, with a cap on the sum of its entries' sizes."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.size = capacity, 0
@@ -47,7 +47,7 @@ class LRUCache[T]:
             return found
 
     def make_room(self, size: int) -> list[str]:
-        """Gives the names that had to go."""
+        """Evict until `size` more fits, and return the evicted names."""
         dropped = []
         with self._lock:
             while self._entries and self.size + size > self.capacity:
@@ -56,7 +56,7 @@ class LRUCache[T]:
         return dropped
 
     def add(self, name: str, size: int, value: T) -> list[str]:
-        """Gives the names that had to go, which is this one if it can never fit."""
+        """Returns the evicted names, or this entry's own name if it can never fit."""
         if size > self.capacity:
             return [name]
         with self._lock:
@@ -71,7 +71,10 @@ class LRUCache[T]:
 
 
 class DiskStore:
-    """A file for each page and each window. The cap covers other checkpoints' files too."""
+    """Owns the offload folder, with a file for each page and each window.
+
+    `Offload` reads and writes it on its disk threads. The cap covers other checkpoints' files too.
+    """
 
     def __init__(self, path: Path, fingerprint: bytes, capacity: int) -> None:
         self._path, self._fingerprint, self._prefix = path, fingerprint, fingerprint[:8].hex()
@@ -79,13 +82,13 @@ class DiskStore:
         self._warned = -math.inf
         for _, place, size in sorted(self._scan()):
             self._delete(self.files.add(place, size, None))
-        logger.info("%s holds %s of cache", path, size_text(self.files.size))
+        logger.info("%s holds %s of KV cache", path, size_text(self.files.size))
 
     def __contains__(self, name: str) -> bool:
         return self._place(name) in self.files
 
     def read(self, name: str) -> HostKV | None:
-        """After a None, the name is no longer in the folder."""
+        """Returns None for a missing or corrupt file, which is then removed from the store."""
         path = self._path / (place := self._place(name))
         try:
             return decode(np.fromfile(path, np.uint8), self._tag(name))
@@ -98,7 +101,7 @@ class DiskStore:
         return None
 
     def spare(self, name: str) -> None:
-        """Keep the next writes from pushing this file out. It asks nothing of the disk."""
+        """Keep the next writes from evicting this file. It does no disk I/O."""
         self.files.touch(self._place(name))
 
     def touch(self, name: str) -> bool:
@@ -107,8 +110,8 @@ class DiskStore:
                 os.utime(self._path / place)
         return found
 
-    def write(self, name: str, state: HostKV) -> None:
-        data, place = encode(state, self._tag(name)), self._place(name)
+    def write(self, name: str, kv: HostKV) -> None:
+        data, place = encode(kv, self._tag(name)), self._place(name)
         if len(data) > self.files.capacity:
             return
         self._delete(self.files.make_room(len(data)))
@@ -117,13 +120,13 @@ class DiskStore:
         except OSError as error:
             if time.monotonic() - self._warned > _QUIET_SECONDS:
                 cause = first_line(error)
-                logger.warning("the cache cannot be written to %s (%s)", self._path, cause)
+                logger.warning("the KV cache cannot be written to %s (%s)", self._path, cause)
                 self._warned = time.monotonic()
         else:
             self.files.add(place, len(data), None)
 
     def _scan(self) -> Iterator[tuple[int, str, int]]:
-        """Each file's time, place and size. Partial ones are removed."""
+        """Each file's modification time, relative path and size. Partial files are removed."""
         for folder in self._path.glob(f"{_FINGERPRINTS}/*/"):
             prefix = f"{folder.parent.name}/{folder.name}/"
             with contextlib.suppress(OSError), os.scandir(folder) as entries:
@@ -147,7 +150,7 @@ class DiskStore:
 
 
 def writable_folder(name: str | os.PathLike[str]) -> Path:
-    """Made if need be."""
+    """The folder's absolute path. It is created if it does not exist."""
     path = Path(name).expanduser().absolute()
     with explaining(f"kv_offloading_dir cannot be {path}", "name a folder of your own", OSError):
         path.mkdir(parents=True, exist_ok=True)
@@ -157,7 +160,7 @@ def writable_folder(name: str | os.PathLike[str]) -> Path:
 
 
 def _write_atomically(path: Path, data: memoryview) -> None:
-    """Only its owner can read it. There is no fsync: what a power cut damages is a miss."""
+    """Only its owner can read the file. There is no fsync: a corrupt file is just a cache miss."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
     try:
