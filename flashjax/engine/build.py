@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from jax.profiler import TraceAnnotation
 
@@ -22,7 +22,7 @@ from flashjax.engine.runner.warmup import warm_up
 from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
-from flashjax.engine.step import GrammarMasks, PendingOutput, SchedulerOutput
+from flashjax.engine.step import SchedulerOutput
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
@@ -34,12 +34,7 @@ type ModelSource = str | os.PathLike[str] | Transformer | Loader
 """A folder, a Hub id or "demo"; a module from `load`; or a loader that engines share."""
 
 
-class Runner(Protocol):
-    """A `ModelRunner`, or a `BroadcastingRunner` around one."""
-
-    def execute(self, plan: SchedulerOutput) -> None: ...
-    def sample(self, masks: GrammarMasks) -> PendingOutput: ...
-    def reset(self) -> None: ...
+type Runner = ModelRunner | BroadcastingRunner
 
 
 class Description(NamedTuple):
@@ -69,14 +64,7 @@ def build_parts(
         source = Loader.from_module(source, options)
     loader = source if isinstance(source, Loader) else Loader.from_checkpoint(source, options)
     limits = choose_limits(loader.model, options, loader.free_after_loading)
-    inputs = InputProcessor(
-        loader.model.config,
-        loader.tokenizer,
-        limits.max_model_len,
-        takes_images=not options.language_model_only,
-        block_size=limits.block_size if options.enable_prefix_caching else None,
-    )
-    check(inputs)
+    check(inputs := InputProcessor(loader.model.config, loader.tokenizer, limits, options))
     model = loader.read(engine_bytes(loader.model, limits))
     if model.drafter and not options.wants_drafter:  # Another engine of this loader uses it.
         model = model.share_weights(model.execution, drafter=False)
@@ -97,13 +85,10 @@ def build_parts(
     kv_caches = [
         KVCacheManager(limits, replay, rank, offload, copy_futures) for rank in range(limits.ranks)
     ]
-    planner = DraftPlanner(
-        limits,
-        propose_ngram if drafts and options.speculative_method == "ngram" else None,
-        StepTimes(model_runner.buckets, limits.ranks)
-        if drafts and options.adaptive_verification
-        else None,
-    )
+    proposer = propose_ngram if drafts and options.speculative_method == "ngram" else None
+    adapts = drafts and options.adaptive_verification
+    times = StepTimes(model_runner.buckets, limits.ranks) if adapts else None
+    planner = DraftPlanner(limits, proposer, times)
     scheduler = DataParallelScheduler(limits, kv_caches, planner, TraceAnnotation)
     return EngineParts(inputs, scheduler, runner, offload, layout, fingerprint, description)
 

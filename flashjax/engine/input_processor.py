@@ -16,6 +16,8 @@ from flashjax.inputs.grammars import ToolUse, grammar_for
 from flashjax.inputs.images import ImageSource, Span, place_images
 from flashjax.inputs.structured_output import GrammarCompiler
 from flashjax.inputs.tokenizer import encode
+from flashjax.options import Options
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -28,18 +30,11 @@ class InputProcessor:
     """Checks and tokenizes prompts, and compiles their grammars. Any thread may call it."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        tokenizer: Tokenizer,
-        max_model_len: int,
-        takes_images: bool,
-        block_size: int | None = None,
+        self, config: ModelConfig, tokenizer: Tokenizer, limits: SchedulerConfig, options: Options
     ) -> None:
-        """With a `block_size`, prompts are hashed here, and not on the engine's thread."""
-        self._block_size = block_size
-        self.config, self.tokenizer, self.max_model_len = config, tokenizer, max_model_len
-        self.most_tokenized = max(2 * max_model_len, 100_000)  # Longer texts are not even counted.
-        self._takes_images = takes_images
+        self.config, self.tokenizer, self.max_model_len = config, tokenizer, limits.max_model_len
+        self.most_tokenized = max(2 * self.max_model_len, 100_000)  # Longer texts are not counted.
+        self._block_size, self._options = limits.block_size, options
         self.grammars = GrammarCompiler(config, tokenizer)
 
     @functools.cached_property
@@ -83,8 +78,8 @@ class InputProcessor:
             )
             for index in range(params.n)
         ]
-        if block := self._block_size:
-            extend_page_hashes(hashes, requests[0], len(ids) // block, block)
+        if self._options.enable_prefix_caching:  # Here, so that the engine's thread need not.
+            extend_page_hashes(hashes, requests[0], len(ids) // self._block_size, self._block_size)
         return requests
 
     def process_for_capture(
@@ -126,7 +121,7 @@ class InputProcessor:
             vision, placeholder = self.config.vision, self.config.image_token_id
             if vision is None or placeholder is None:
                 raise FlashjaxError("this checkpoint has no vision tower; remove the images")
-            if not self._takes_images:
+            if self._options.language_model_only:
                 raise FlashjaxError("language_model_only is set; unset it or remove the images")
             ids, spans = place_images(ids, images, placeholder, vision, self.max_model_len)
         return ids, spans

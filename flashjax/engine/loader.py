@@ -43,14 +43,6 @@ def execution_config(options: Options, backend: Backend) -> ExecutionConfig:
     return ExecutionConfig(dtype, options.kv_cache_dtype == "packed", backend)
 
 
-def _model_settings(options: Options, backend: Backend) -> tuple[ExecutionConfig, bool, bool]:
-    return (
-        execution_config(options, backend),
-        options.wants_drafter,
-        not options.language_model_only,
-    )
-
-
 def _give_mesh(model: Transformer, options: Options, for_engine: bool = True) -> None:
     check_layout(model, options.layout)
     if not options.node_rank:
@@ -113,7 +105,10 @@ class Loader:
         require(options.engram == "auto", "engram", options.engram, "given to load, for a module")
         if options.kv_offloading_dir is not None:
             raise FlashjaxError(_NO_FINGERPRINT)
-        model = module.share_weights(*_model_settings(options, device.start_jax(options)))
+        execution = execution_config(options, device.start_jax(options))
+        model = module.share_weights(
+            execution, options.wants_drafter, not options.language_model_only
+        )
         _give_mesh(model, options)
         spread_weights(model)
         free = device.free_device_memory(model.execution.mesh)
@@ -137,7 +132,10 @@ class Loader:
         backend, source = device.start_jax(options), Source(name, options.revision)
         config = read_config(source.folder / CONFIG)
         _compare_with_other_hosts(source.commit, config, options)
-        model = Transformer(config, *_model_settings(options, backend))
+        execution = execution_config(options, backend)
+        model = Transformer(
+            config, execution, options.wants_drafter, not options.language_model_only
+        )
         _give_mesh(model, options, for_engine)
         mesh = model.execution.mesh
         can_map = backend.kernels == "cpp" and mesh.size == 1 and not is_converted(source.folder)

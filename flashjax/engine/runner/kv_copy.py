@@ -18,6 +18,7 @@ from jaxtyping import Array, Int32, UInt8
 from flashjax.cache.layout import Cache, CacheLayout, rows_before
 from flashjax.cache.serialization import HostKV, Window
 from flashjax.engine.runner.padding import bucket_for, for_one_rank
+from flashjax.engine.runner.window_snapshots import Snapshots
 from flashjax.engine.step import CacheOp, CopyFromHost, CopyToHost
 from sharding.mesh import DeviceMesh, Replicated, per_rank
 
@@ -37,7 +38,15 @@ class KVCopier:
         take_future: Callable[[int], Future[HostKV] | None],
     ) -> None:
         self._layout, self._mesh, self._page_bytes = layout, mesh, layout.bytes_per_page
-        self._take_future = take_future
+        self._take_future, self._snapshots = take_future, Snapshots(layout, mesh)
+
+    def apply(self, cache: Cache, op: CacheOp) -> Cache:
+        if isinstance(op, CopyToHost):
+            self.read(cache, op)
+            return cache
+        if isinstance(op, CopyFromHost):
+            return self.write(cache, op)
+        return self._snapshots.apply(cache, op)
 
     def read(self, cache: Cache, read: CopyToHost) -> None:
         """Starts the copies. Another thread waits for them, and sets the result."""

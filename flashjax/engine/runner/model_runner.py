@@ -17,23 +17,13 @@ from flashjax.engine.runner.executables import ForwardExecutables, take_rows
 from flashjax.engine.runner.input_batch import Batch, BatchBuilder
 from flashjax.engine.runner.kv_copy import KVCopier
 from flashjax.engine.runner.logits import Head, compute_logprobs
-from flashjax.engine.runner.padding import bucket_for, buckets, max_rows_per_rank, row_offsets
-from flashjax.engine.runner.request_table import (
-    CachedRequestState,
-    RequestTable,
-    Segment,
-    first_rows,
-    rank_rows,
-)
+from flashjax.engine.runner.padding import buckets, row_offsets
+from flashjax.engine.runner.request_table import RequestTable, Segment, bucket_of, first_rows
 from flashjax.engine.runner.sampler import Sampler, SampleRequest, rows_of
 from flashjax.engine.runner.trace_capture import finished_traces, watcher
 from flashjax.engine.runner.vision import ImageEncoder
 from flashjax.engine.runner.weights import ModelWeights
-from flashjax.engine.runner.window_snapshots import Snapshots
 from flashjax.engine.step import (
-    CacheOp,
-    CopyFromHost,
-    CopyToHost,
     DraftTokens,
     GrammarMasks,
     PendingOutput,
@@ -82,16 +72,17 @@ class ModelRunner:
         self.head = Head(model, limits)
         self.images = ImageEncoder(model) if model.vision else None
         self.drafter = DSparkRunner(model, limits, fused) if model.drafter else None
-        self._kv_copier = KVCopier(self.layout, self.mesh, take_future)
+        self._take_future = take_future
         self.reset()
 
     def reset(self) -> None:
         """Start from an empty KV cache and no requests."""
-        for name in "cache", "_snapshots", "sampler":  # The old may leave no room for the new.
+        for name in "cache", "_kv_copier", "sampler":  # The old may leave no room for the new.
             vars(self).pop(name, None)
         self._executed: _Executed | None = None
         self.requests, layout, mesh = RequestTable(), self.layout, self.mesh
-        self.cache, self._snapshots = mesh.zeros(layout.abstract()), Snapshots(layout, mesh)
+        self.cache = mesh.zeros(layout.abstract())
+        self._kv_copier = KVCopier(layout, mesh, self._take_future)
         config = layout.config
         self.sampler = Sampler(layout.num_slots, config.vocab_size, config.max_drafts, mesh)
 
@@ -99,7 +90,8 @@ class ModelRunner:
     def execute(self, plan: SchedulerOutput) -> None:
         """Dispatch the cache operations and the forward pass, as far as the logits."""
         segments = self.requests.update(plan)
-        self.run_cache_ops(plan.cache_ops)
+        for op in plan.cache_ops:
+            self.cache = self._kv_copier.apply(self.cache, op)
         if not segments:
             return
         carry, row_of_zero = self._forward(segments)
@@ -133,15 +125,6 @@ class ModelRunner:
             arrays = sampled, logprobs, drafts
         return PendingOutput(functools.partial(self._read_back, step, arrays))
 
-    def run_cache_ops(self, ops: Sequence[CacheOp]) -> None:
-        for op in ops:
-            if isinstance(op, CopyToHost):
-                self._kv_copier.read(self.cache, op)
-            elif isinstance(op, CopyFromHost):
-                self.cache = self._kv_copier.write(self.cache, op)
-            else:
-                self.cache = self._snapshots.apply(self.cache, op)
-
     def embed(self, batch: Batch) -> Carry:
         table, carry = self.forward.embed(
             self.weights.embedding, self.cache.page_table, batch.tokens
@@ -169,13 +152,13 @@ class ModelRunner:
 
     def _forward(self, segments: list[Segment]) -> tuple[Carry, dict[int, int]]:
         """The decoder runs only the positions that each request's replay plan gives it."""
-        carry = self.run_encoder(segments, size := self._bucket_for(segments))
+        carry = self.run_encoder(segments, size := bucket_of(segments, self.buckets))
         kept, sources = [], []  # Each source is a row among its rank's.
         for (request, start, end), first in zip(segments, first_rows(segments, size), strict=True):
             if (skipped := max(request.replay_plan.decoder_from - start, 0)) < end - start:
                 kept.append(Segment(request, start + skipped, end))
                 sources.append(first % size + skipped)
-        firsts = first_rows(kept, size := self._bucket_for(kept))
+        firsts = first_rows(kept, size := bucket_of(kept, self.buckets))
         if kept and kept != segments:
             rows = np.zeros(self.mesh.data * size, np.int32)
             for (_, start, end), first, source in zip(kept, firsts, sources, strict=True):
@@ -185,9 +168,6 @@ class ModelRunner:
             carry = self.run_decoder(carry, kept, size)
         return carry, {s.request.id: row - s.start for s, row in zip(kept, firsts, strict=True)}
 
-    def _bucket_for(self, segments: Sequence[Segment]) -> int:
-        return bucket_for(max_rows_per_rank(rank_rows(segments)), self.buckets)
-
     @interruptible()
     def _read_back(self, step: _Executed, arrays: Any) -> RunnerOutput:
         with TraceAnnotation("read_back"):  # The only wait of an ordinary step.
@@ -196,7 +176,7 @@ class ModelRunner:
             arrays = arrays and self.mesh.fetch(arrays)
         output = self._sampled_output(step.sampling, *arrays) if arrays else RunnerOutput()
         scores = {
-            each.id: list(self._score(step, segment.request, each.positions_to_score))
+            each.id: list(self._score(step, segment, each.positions_to_score))
             for each, segment in zip(step.plan.scheduled, step.segments, strict=True)
             if each.positions_to_score
         }
@@ -221,10 +201,10 @@ class ModelRunner:
         return RunnerOutput(tokens, reports, drafts=guesses)
 
     def _score(
-        self, step: _Executed, request: CachedRequestState, positions: range
+        self, step: _Executed, segment: Segment, positions: range
     ) -> Iterator[Logprobs | np.ndarray]:
         """Prompt logprobs, or whole rows of logits for a request that captures them."""
-        mesh, zero = self.mesh, step.row_of_zero[request.id]
+        mesh, request, zero = self.mesh, segment.request, step.row_of_zero[segment.request.id]
         for part in itertools.batched(positions, self.head.buckets[-1]):
             logits = self.head.logits(
                 self.weights.head, step.carry, [zero + position for position in part]

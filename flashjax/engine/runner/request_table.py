@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from flashjax.engine.runner.padding import RankRows, row_offsets
+from flashjax.engine.runner.padding import RankRows, bucket_for, max_rows_per_rank, row_offsets
 from flashjax.engine.step import NewRequest, SchedulerOutput
 
 
@@ -63,10 +63,14 @@ class RequestTable:
         return segments
 
 
-def rank_rows(segments: Sequence[Segment]) -> list[RankRows]:
+def _rank_rows(segments: Sequence[Segment]) -> list[RankRows]:
     return [(request.rank, end - start) for request, start, end in segments]
+
+
+def bucket_of(segments: Sequence[Segment], buckets: Sequence[int]) -> int:
+    return bucket_for(max_rows_per_rank(_rank_rows(segments)), buckets)
 
 
 def first_rows(segments: Sequence[Segment], size: int) -> list[int]:
     """Where each segment starts, in a batch of `size` rows for each rank."""
-    return row_offsets(rank_rows(segments), size)
+    return row_offsets(_rank_rows(segments), size)

@@ -8,7 +8,7 @@ import numpy as np
 from flashjax.engine.runner.executables import take_rows
 from flashjax.engine.runner.logits import compute_logprobs
 from flashjax.engine.runner.model_runner import ModelRunner
-from flashjax.engine.step import CopySnapshot, SetPageTable
+from flashjax.engine.step import CopySnapshot, SchedulerOutput, SetPageTable
 from flashjax.runtime.xla_options import compile_at_once
 from flashjax.utils.log import progress
 
@@ -43,19 +43,16 @@ def warm_up(runner: ModelRunner) -> None:
     sampler.warm_up()
     if runner.layout.num_snapshots:
         copies = [CopySnapshot(0, 0, 0, 0, saves) for saves in (True, False)]
-        runner.run_cache_ops([*copies, SetPageTable(0, 0, [])])
+        runner.execute(SchedulerOutput(cache_ops=[*copies, SetPageTable(0, 0, [])]))
 
 
 def _compile_layers(runner: ModelRunner) -> None:
     """The embedding has an all-reduce, and a collective that runs while XLA autotunes can hang."""
-    forward, inputs = runner.forward, []
+    forward, inputs, lowerings = runner.forward, [], []
     for size, half in itertools.product(runner.buckets, (forward.encoder, forward.decoder)):
         batch = runner.mesh.put(runner.builder.build([], size, half is forward.decoder))
         inputs.append((half, jax.block_until_ready(runner.embed(batch)), batch))
-    lowerings = [
-        each
-        for half, *rest in inputs
-        for each in half.executables(runner.weights, runner.cache, *rest)
-    ]
+    for half, carry, batch in inputs:
+        lowerings += half.executables(runner.weights, runner.cache, carry, batch)
     with progress("Compiling the layers", len(lowerings)) as advance:
         compile_at_once((lower() for lower in lowerings), advance)
