@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import signal
@@ -10,11 +11,14 @@ _COMPILED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fl
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_COMPILED))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Level 0 compiles a third sooner and runs a third slower, which pays only for the meshes.
+_LEVEL = 0 if "JAX_NUM_CPU_DEVICES" in os.environ else 1
 os.environ.setdefault(
     "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0 "
+    f"--xla_backend_optimization_level={_LEVEL} --xla_gpu_autotune_level=0 "
     "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
 )
+gc.set_threshold(50_000, 20, 20)  # As the command does: tracing makes objects that last.
 # A shell's background job ignores Ctrl-C, and so would the commands that it starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -46,7 +50,7 @@ def pytest_collection_modifyitems(items):
         for tier in "slow", "exhaustive":
             if any(_applies(mark, item) for mark in item.iter_markers(f"{tier}_if")):
                 item.add_marker(tier)
-        if item.get_closest_marker("exhaustive"):
+        if item.get_closest_marker("exhaustive") and not item.get_closest_marker("mesh"):
             item.add_marker("slow")
     result = yield
     # Each process starts on one half of the list, so this has them compile different engines.

@@ -61,6 +61,7 @@ def test_a_converted_checkpoint_is_served(converted, engram):
         assert_close(llm.logits(CASES["long"]["input_ids"]), expected("exact/long")["logits"])
 
 
+@pytest.mark.slow
 def test_a_converted_checkpoint_is_saved_with_its_tables_on_disk(converted, tmp_path):
     flashjax.save(flashjax.load(converted, engram="disk"), tmp_path)
     name = "layers.4.engram.embed.weight"

@@ -107,6 +107,7 @@ def partial_files(hub):
     return list(hub.blobs.glob("*.incomplete"))
 
 
+@pytest.mark.slow
 def test_a_pinned_revision_works_online_and_offline(hub, monkeypatch):
     def limit(**options):
         return flashjax.load(NAME, **options).config.swiglu_limit

@@ -50,12 +50,17 @@ LAYOUTS = {
 ENGINE = SMALL_ENGINE | FEATURES | FEW_SIZES
 
 
+def _marks(name):
+    """The other three have tensor, data and expert parallelism, alone and together."""
+    return [pytest.mark.exhaustive] if name in ("tp2", "tp4-ep") else []
+
+
 def layout(name):
     keys = "tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"
     return dict(zip(keys, LAYOUTS[name], strict=True))
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=[pytest.param(each, marks=_marks(each)) for each in LAYOUTS])
 def name(request):
     assert jax.device_count() >= 8, "set JAX_NUM_CPU_DEVICES=8"
     return request.param

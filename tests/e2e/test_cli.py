@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conformance import CASES, PICTURES, SMALL_ENGINE, TINY, greedy
+from conformance import CASES, DEMO_ENGINE, PICTURES, SMALL_ENGINE, TINY, greedy
 
 from flashjax.kernel_check.cases import OPERATIONS
 
@@ -51,6 +51,7 @@ def test_chat_sends_the_answer_to_standard_output_and_reasoning_to_standard_erro
     assert out == wanted.text + "\n"
 
 
+@pytest.mark.slow
 def test_chat_with_images_and_a_choice(capsys, llm):
     flags = [f"--image={path}" for path in PICTURES]
     assert main(["chat", "Which?", *flags, "--no-thinking", *GREEDY]) == 0
@@ -71,6 +72,7 @@ def test_a_conversation_remembers_its_turns(capsys, monkeypatch, llm):
     assert capsys.readouterr().out == f"{SHORT['greedy_text']}\n{second}\n"
 
 
+@pytest.mark.slow
 def test_a_conversation_forgets_its_oldest_turns_when_the_context_is_full(monkeypatch, caplog):
     monkeypatch.setattr(sys, "stdin", io.StringIO((" the" * 100 + "\n") * 3))
     assert main(["chat", "--no-thinking", *GREEDY]) == 0
@@ -147,8 +149,7 @@ def test_an_installed_copy_runs_from_another_folder(tmp_path, source):
 
 @pytest.mark.slow
 def test_selftest(capsys, monkeypatch):
-    sizes = ["--max-num-batched-tokens=8", "--max-num-seqs=1", "--kernels=xla"]
-    sizes += ["--num-speculative-tokens=0"]
+    sizes = [f"--{name.replace('_', '-')}={value}" for name, value in DEMO_ENGINE.items()]
     two = {name: OPERATIONS[name] for name in ("fp8-shared-down", "experts")}
     monkeypatch.setattr("flashjax.kernel_check.compare.OPERATIONS", two)
     monkeypatch.setattr("flashjax.kernel_check.compare._CPU_TOKENS", (1,))
@@ -157,5 +158,5 @@ def test_selftest(capsys, monkeypatch):
 
     monkeypatch.setattr("flashjax.selftest.checks.answer_checks", lambda *_: ())
     monkeypatch.setattr("flashjax.kernel_check.cases.routed_experts", lambda x, *_, **__: 0 * x)
-    assert main(["selftest", *sizes]) == 2
+    assert main(["selftest", *sizes, "--kernels=xla"]) == 2
     assert capsys.readouterr().out.count("FAIL experts") == 1

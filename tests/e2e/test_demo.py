@@ -27,7 +27,7 @@ def test_it_is_small_and_has_every_part(demo):
 @pytest.mark.parametrize(
     "task", ["product", "colour", "recall", "weather", "in_json", "anything_else"]
 )
-@pytest.mark.slow_if(task=["recall", "weather", "anything_else", "in_json"])
+@pytest.mark.slow
 def test_each_task(demo, task):
     chats = graded_tasks(demo.engine.input_processor.config)[task]
     direct, _ = grade(demo, chats, False, SEEDS)
@@ -35,6 +35,7 @@ def test_each_task(demo, task):
     assert (direct + thinking) / 2 >= (0.95 if task == "product" else 0.9), SEEDS
 
 
+@pytest.mark.slow
 def test_drafts_pay_on_thinking_replies(demo):
     """With two clients, as this engine's steps have no room for the drafts of more."""
     product = graded_tasks(demo.engine.input_processor.config)["product"]
@@ -48,7 +49,7 @@ def test_recall_needs_compressed_attention(demo):
     same = {
         k: limits[k]
         for k in ("max_num_batched_tokens", "max_num_seqs", "max_model_len", "num_pages")
-    }
+    } | {"batch_bucket_ratio": 8}
     with LLM(without_compressed_attention("demo"), **same) as blind:
         right, _ = grade(
             blind, graded_tasks(demo.engine.input_processor.config)["recall"], False, SEEDS[:30]

@@ -59,6 +59,7 @@ def test_the_notebook():
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
 
 
+@pytest.mark.exhaustive
 def test_the_trainers_objective_knows_the_bundled_model():
     import jax
     import numpy as np

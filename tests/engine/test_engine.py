@@ -233,6 +233,7 @@ def test_start_up_names_the_kernels_and_a_late_memory_share_gets_a_notice(caplog
     assert "gpu_memory_utilization=0.123 has no effect" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_memory_share_is_set_before_jax_starts_and_compiled_code_is_kept(tmp_path):
     code = f"""
 import os, sys, flashjax

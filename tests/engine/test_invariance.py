@@ -31,7 +31,7 @@ from flashjax.model.paged_context import TokenMetadata
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 15, 16, 17, 31])
-@pytest.mark.slow_if(chunk=[2, 15, 16])
+@pytest.mark.slow_if(chunk=[1, 2, 3, 15, 16])
 def test_any_chunk_size(engine, chunk):
     logits = engine(max_num_batched_tokens=chunk).logits(CASES["long"]["input_ids"])
     assert_close(logits, expected("exact/long")["logits"])
@@ -44,6 +44,7 @@ def test_decoding_from_odd_and_even_lengths_equals_one_prefill(llm, case, length
     assert_case(llm.generate(*whole_case(case, length))[0], case)
 
 
+@pytest.mark.slow
 def test_decoding_past_the_window_the_top_k_and_the_pool(llm):
     """From one token on, so that each of them fills up while decoding."""
     (completion,) = llm.generate(
@@ -68,6 +69,7 @@ def test_any_batch(engine, options):
 
 
 @pytest.mark.parametrize("threshold", [0, 3], ids=["while decoding", "in the prompt"])
+@pytest.mark.slow_if(threshold=3)
 def test_preemption(engine, threshold):
     """An older request grows until it needs the pages of `long`."""
     llm = engine(long_prefill_token_threshold=threshold)
@@ -78,6 +80,7 @@ def test_preemption(engine, threshold):
     assert_idle(llm)
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
     params = SamplingParams(
         max_tokens=60,
@@ -126,7 +129,8 @@ def test_the_fused_executables_that_a_gpu_runs(llm):
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])
 @pytest.mark.slow_if(backend=["pallas", "xla"])
-@pytest.mark.exhaustive_if(backend="pallas", cache="float32")
+@pytest.mark.exhaustive_if(backend="pallas")
+@pytest.mark.slow_if(cache="packed")
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]

@@ -110,6 +110,7 @@ def test_a_tier_holds_the_most_recent_that_fit():
 
 
 @pytest.mark.parametrize("tier", ["host", "folder"])
+@pytest.mark.slow_if(tier="folder")
 def test_an_evicted_conversation_resumes(llm, cold, tmp_path, tier):
     server = start(
         **{"kv_offloading_size": 1} if tier == "host" else {"kv_offloading_dir": tmp_path}
@@ -168,6 +169,7 @@ def test_a_preempted_request_resumes_from_the_host(llm, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["*.page", "*.window*"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "swapped", "removed"])
+@pytest.mark.slow_if(damage=["cut", "swapped", "removed"])
 def test_a_damaged_file_is_a_miss_and_is_written_again(cold, folder, caplog, kind, damage):
     server, paths = start(kv_offloading_dir=folder), files_in(folder, kind)
     contents = [path.read_bytes() for path in paths]
@@ -203,6 +205,7 @@ def test_a_full_disk_is_one_warning(cold, tmp_path, monkeypatch, caplog):
     assert len(files_in(tmp_path, "*.page")) == 26
 
 
+@pytest.mark.slow
 def test_a_disk_that_hangs_holds_up_no_running_request_and_then_is_a_miss(
     cold, folder, monkeypatch
 ):
@@ -262,6 +265,7 @@ if ending == "close":
 
 @pytest.mark.parametrize("ending", ["close", "exit"])
 @pytest.mark.parametrize(("disk", "files"), [("slow", 15), ("hung", 0)])
+@pytest.mark.slow
 def test_the_end_waits_for_a_slow_disk_but_not_for_a_hung_one(tmp_path, disk, files, ending):
     command = [sys.executable, "-c", WRITER, tmp_path, disk, ending]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
@@ -269,6 +273,7 @@ def test_the_end_waits_for_a_slow_disk_but_not_for_a_hung_one(tmp_path, disk, fi
     assert done.stderr.count("kv_offloading_dir hangs") == (disk == "hung")
 
 
+@pytest.mark.slow
 def test_a_window_in_use_is_read_once_and_stays_recent(llm, folder, monkeypatch):
     server, reads, read = start(kv_offloading_dir=folder), [], DiskStore.read
     monkeypatch.setattr(DiskStore, "read", lambda own, name: reads.append(name) or read(own, name))
@@ -292,6 +297,7 @@ def test_nothing_is_copied_out_twice(monkeypatch):
     assert len(pages) == 2
 
 
+@pytest.mark.slow
 def test_each_tier_keeps_to_its_cap_and_to_its_own_files(llm, folder):
     cap = sum(path.stat().st_size for path in files_in(folder)) // 2
     page = files_in(folder, "*.page")[0]
@@ -310,6 +316,7 @@ def test_each_tier_keeps_to_its_cap_and_to_its_own_files(llm, folder):
     assert all(path.exists() for path in others)
 
 
+@pytest.mark.slow
 def test_other_weights_and_other_settings_find_nothing(folder, checkpoint):
     def finds(model=TINY, **options):
         server = start(model, kv_offloading_dir=folder, **options)

@@ -49,7 +49,7 @@ def check_plan(scheduler, table, plan):
     assert len({each.slot for each in own.values()}) == stats.num_running == stats.num_used_slots
     assert not any(rank.kv_cache.allocation(r).pages or r.num_computed_tokens for r in rank.waiting)
     assert sum(each.end - each.start for each in plan.scheduled) <= limits.max_num_batched_tokens
-    for copy, start, end in table.update(pickle.loads(pickle.dumps(plan))):
+    for copy, start, end in table.update(plan):
         assert copy.token_ids == scheduler.requests[copy.id].token_ids
         assert (copy.slot, copy.pages) == (own[copy.id].slot, own[copy.id].pages)
         first = max(start, copy.replay_plan.shared) // limits.block_size
@@ -154,6 +154,14 @@ def test_cached_pages_go_least_recently_used_first_and_tails_before_heads():
         kept.append([len(pool.find([name, name * 2])) for name in (b"a", b"b")])
     assert kept == [[2, 2], [2, 1], [2, 0], [1, 0], [0, 0]]
     assert pool.take(1) is None
+
+
+def test_a_step_can_be_pickled_and_names_no_request():
+    scheduler = scheduler_for(SchedulerConfig(64, 2, 8, 0, 4, 16, num_snapshots=2))
+    scheduler.add(request(5, 3))
+    data = pickle.dumps(plan := scheduler.schedule())
+    assert pickle.loads(data) == plan
+    assert b"engine.request" not in data
 
 
 def test_only_the_scheduler_writes_to_a_request():

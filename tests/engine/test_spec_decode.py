@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import random
 
 import jax
@@ -95,16 +96,22 @@ def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, 
             np.testing.assert_array_equal(np.sort(chosen), wanted[f"{name}.router_indices"][index])
 
 
+@pytest.fixture(scope="module")
+def plain_replies(llm):
+    def reply(settings):
+        params = SamplingParams(max_tokens=40, logprobs=-1, **SETTINGS[settings])
+        return params, llm.generate([prompt_of("odd")], params)[0]
+
+    return functools.cache(reply)
+
+
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
+@pytest.mark.slow_if(count=[2, 3, 4])
 def test_the_reply_equals_plain_decoding_at_any_draft_length(
-    llm, featured, settings, count, monkeypatch
+    plain_replies, featured, settings, count, monkeypatch
 ):
-    params, prompt = (
-        SamplingParams(max_tokens=40, logprobs=-1, **SETTINGS[settings]),
-        prompt_of("odd"),
-    )
-    (plain,) = llm.generate([prompt], params)
+    (params, plain), prompt = plain_replies(settings), prompt_of("odd")
     server, rng = featured(num_speculative_tokens=count), random.Random(count)
     assert_same_reply(server.generate([prompt], params)[0], plain)  # With DSpark's own drafts.
 
@@ -117,6 +124,7 @@ def test_the_reply_equals_plain_decoding_at_any_draft_length(
 
 @pytest.mark.parametrize("length", [33, 34])
 @pytest.mark.parametrize("accepted", range(6))
+@pytest.mark.slow_if(length=34)
 def test_the_state_after_any_number_of_accepted_drafts(
     llm, featured, drafts_seen, length, accepted, monkeypatch
 ):
@@ -320,6 +328,7 @@ def test_one_slow_step_does_not_rule_a_size_out():
     assert times.estimate(8) == 2
 
 
+@pytest.mark.slow
 def test_the_default_engine_speculates_adaptively_and_gives_the_plain_reply(llm, featured):
     request = [prompt_of("short")], greedy(90, logprobs=-1, ignore_eos=True)
     server = featured(num_speculative_tokens=None, adaptive_verification=True)

@@ -74,6 +74,7 @@ def test_definitions_are_not_copied_for_each_parameter_past_the_limit():
         grammar_for(greedy(1), ToolUse([Tool("f", schema, True)], True, False))
 
 
+@pytest.mark.slow
 def test_deep_and_wide_schemas_that_people_bring_still_work_after_a_worker_is_lost(demo):
     wide = {"$defs": {f"d{i}": nested({"const": i}) for i in range(1000)}}
     wide["anyOf"] = [{"$ref": f"#/$defs/d{i}"} for i in range(0, 1000, 50)]

@@ -83,6 +83,7 @@ def test_logits(engine, kernels, cache, mode, tolerance):
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 32])
+@pytest.mark.slow_if(chunk=3)
 def test_spans_cross_chunks(engine, chunk):
     logits = engine(max_num_batched_tokens=chunk).logits(IDS, PICTURES)
     assert_close(logits, expected("exact/images")["logits"])

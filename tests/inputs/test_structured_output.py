@@ -42,6 +42,7 @@ def assert_fits_schema(text):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow_if(seed=[1, 2, 3])
 def test_a_schema_a_regex_and_choices_in_one_batch(featured, seed):
     choices, regex = ["yes", 'say "no"', "也许\n"], r'\d{3}/[a-c"]{2}'
     grammars = [{"json_schema": SCHEMA}, {"regex": regex}, {"choices": choices}]
@@ -83,6 +84,7 @@ def test_a_budget_means_nothing_with_thinking_off(llm):
 
 
 @pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.slow
 def test_a_named_tool_is_called_with_arguments_that_fit(featured, thinking, monkeypatch):
     server = featured()
     # The tiny vocabulary spells the tools in too many tokens.

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
     ("tokens", "heads", "width", "dtype", "packed"),
     [(2, 8, 512, "bfloat16", True), (7, 19, 96, "float32", True), (3, 3, 32, "float32", False)],
 )
-@pytest.mark.slow_if(backend="pallas", dtype="bfloat16")
+@pytest.mark.slow_if(backend=["pallas", "xla"], tokens=[2, 3])
 def test_attention(backend, normal, tokens, heads, width, dtype, packed):
     """Interpreted, the first and the last are split over the rows, and the second is not."""
     rng = np.random.default_rng(1)

@@ -64,8 +64,8 @@ def test_a_wrong_kernel_is_caught_named_and_replaced(monkeypatch, caplog):
     assert_close(llm.logits(CASES["long"]["input_ids"]), expected("exact/long")["logits"])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("replaced", [OPERATIONS[::2], OPERATIONS[1::2]], ids=["even", "odd"])
+@pytest.mark.exhaustive
 def test_kernels_and_references_work_together(monkeypatch, replaced):
     backend = dataclasses.replace(PALLAS, replaced=replaced)
     monkeypatch.setattr(device, "start_jax", lambda _: backend)

@@ -42,8 +42,8 @@ def together(module):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
-@pytest.mark.slow_if(backend="pallas")
-@pytest.mark.slow_if(backend="xla", case=["odd", "long"])
+@pytest.mark.slow_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend="pallas", case="long")
 def test_exact_logits(engine, kernels, case):
     logits = engine(**FEW_SIZES, kernels=kernels).logits(CASES[case]["input_ids"])
     assert logits.dtype == np.float32
@@ -64,7 +64,7 @@ def test_greedy_text(engine, kernels, case):
 @pytest.mark.parametrize("case", TEXT_CASES)
 @pytest.mark.slow_if(backend=["pallas", "xla"])
 @pytest.mark.slow_if(case="odd")
-@pytest.mark.exhaustive_if(backend=["pallas", "xla"], case=["odd", "long"])
+@pytest.mark.exhaustive_if(backend="xla", case=["odd", "long"])
 def test_packed_kv_cache(engine, kernels, case):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)

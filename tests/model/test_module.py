@@ -24,6 +24,7 @@ def tensors(folder):
 
 
 @pytest.mark.parametrize("engram", ["device", "disk"])
+@pytest.mark.slow
 def test_saving_a_packed_module_writes_the_same_bytes(tmp_path, engram):
     flashjax.save(flashjax.load(TINY, engram=engram), tmp_path)
     assert tensors(tmp_path) == tensors(TINY)
@@ -54,6 +55,7 @@ def test_tiles_are_rounded_to_the_nearest_value(shape):
     assert 224 < np.abs(weight / scale)[32:, :32].max() <= 448
 
 
+@pytest.mark.slow
 def test_what_cannot_be_saved_harms_nothing(tmp_path):
     module = flashjax.load(TINY, dequantize=True)
     (tmp_path / "mine").write_text("kept")

@@ -71,26 +71,27 @@ BARE = dataclasses.replace(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [ODD, BARE], ids=["odd", "bare"])
-def test_the_engine_equals_the_plain_module(config, tmp_path, checked_accesses):
+@pytest.mark.exhaustive_if(config=ODD, kernels="pallas")
+@pytest.mark.parametrize("kernels", ["xla", "pallas", "auto"])
+def test_the_engine_equals_the_plain_module(config, kernels, tmp_path, checked_accesses):
     write_random_checkpoint(config, tmp_path)
     exact = {"dtype": "float32", "kv_cache_dtype": "float32"}
+    sizes = {"max_num_batched_tokens": 7, "block_size": 6, "batch_bucket_ratio": 8}
     prompt = np.random.default_rng(0).integers(0, 333, 40).tolist()
     params = SamplingParams(max_tokens=20, seed=0, ignore_eos=True, logprobs=-1, prompt_logprobs=-1)
-    for kernels in "xla", "pallas", "auto":
-        with LLM(tmp_path, kernels=kernels, max_num_batched_tokens=7, block_size=6, **exact) as llm:
-            (completion,) = llm.generate([prompt], params)
-            halved = dataclasses.replace(params, prompt_logprobs=None)
-            assert_same_reply(llm.generate([prompt], halved)[0], completion)
-            if config.vision:
-                logits = llm.logits(
-                    [5, llm.engine.input_processor.config.image_token_id, 6], PICTURES[:1]
-                )
-                assert len(logits) > 5
-                assert np.isfinite(logits).all()
-        plain = flashjax.load(tmp_path, **exact)(prompt + completion.token_ids)
-        assert 0.5 < np.std(plain) < 2
-        logprobs = as_array(completion.prompt_logprobs[1:] + completion.logprobs)
-        assert_close(logprobs, log_softmax(plain[:-1]))
+    with LLM(tmp_path, kernels=kernels, **sizes, **exact) as llm:
+        (completion,) = llm.generate([prompt], params)
+        halved = dataclasses.replace(params, prompt_logprobs=None)
+        assert_same_reply(llm.generate([prompt], halved)[0], completion)
+        if config.vision:
+            image = llm.engine.input_processor.config.image_token_id
+            logits = llm.logits([5, image, 6], PICTURES[:1])
+            assert len(logits) > 5
+            assert np.isfinite(logits).all()
+    plain = flashjax.load(tmp_path, **exact)(prompt + completion.token_ids)
+    assert 0.5 < np.std(plain) < 2
+    logprobs = as_array(completion.prompt_logprobs[1:] + completion.logprobs)
+    assert_close(logprobs, log_softmax(plain[:-1]))
 
 
 def test_engram_sizes_follow_a_given_tokenizer(tmp_path):

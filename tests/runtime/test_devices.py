@@ -63,6 +63,7 @@ def only_on_a_cpu():
 
 
 @pytest.mark.parametrize("source", [FAILS_TO_LOAD, FAILS_TO_START], ids=["load", "start"])
+@pytest.mark.slow
 def test_a_broken_plugin_is_an_error_for_gpu_and_a_warning_for_auto(tmp_path, source):
     done = python("-c", START, "gpu", "auto", **with_plugin(tmp_path, source))
     assert done.returncode == 0, done.stderr
@@ -76,12 +77,14 @@ def test_a_broken_plugin_is_an_error_for_gpu_and_a_warning_for_auto(tmp_path, so
         assert "driver" in line
 
 
+@pytest.mark.slow
 def test_a_broken_plugin_does_not_matter_to_cpu(tmp_path):
     done = python("-c", START, "cpu", **with_plugin(tmp_path, FAILS_TO_LOAD))
     assert done.stdout == "cpu\n"
     assert "flashjax:" not in done.stderr
 
 
+@pytest.mark.slow
 def test_selftest_fails_if_the_gpu_is_not_in_use(tmp_path):
     done = python("-m", "flashjax", "selftest", **with_plugin(tmp_path, FAILS_TO_LOAD))
     assert done.returncode == 2
@@ -119,13 +122,15 @@ def test_the_image_asks_for_a_gpu_and_for_the_jax_that_is_tested(monkeypatch, ca
     assert "cannot list the models" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_cpu_needs_no_triton_back_end():
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_ENGINE.items()]
     script = f"""
 import sys
 sys.modules["jax.experimental.pallas.triton"] = None
 from flashjax.cli.main import main
 import flashjax.selftest.checks, serving.http.server
-sys.exit(main(["generate", "a", "--model={TINY}", "--max-tokens=1", "--num-speculative-tokens=0"]))
+sys.exit(main(["generate", "a", "--model={TINY}", "--max-tokens=1", *{flags!r}]))
 """
     done = python("-c", script)
     assert done.returncode == 0, done.stderr

@@ -63,6 +63,7 @@ def test_a_dead_engine_fails_every_request(demo, monkeypatch):
         assert server.get("/health").status_code == server.ask(MESSAGES).status_code == 503
 
 
+@pytest.mark.slow
 def test_a_server_whose_engine_dies_exits_with_a_failure():
     script = """
 from flashjax.cli.main import run
@@ -302,6 +303,7 @@ def test_the_command_takes_vllms_recipe_and_drains_on_sigterm():
         --max-cudagraph-capture-size 8 --compilation-config {} --attention-config {}
         --kernel-config {} --moe-backend x --no-warmup
         --max-num-batched-tokens 32 --max-num-seqs 8 --max-model-len 4096 --num-pages 128
+        --batch-bucket-ratio 8
     """.split()  # noqa: SIM905
     command = [sys.executable, "-m", "flashjax", "serve", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

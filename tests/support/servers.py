@@ -111,6 +111,8 @@ def free_port():
 @contextlib.contextmanager
 def router(*flags, key=None):
     """The stock vllm-router. It listens only once its workers are healthy."""
+    if sys.platform != "linux":
+        pytest.skip("vllm-router has wheels only for Linux")
     port, local = free_port(), "127.0.0.1"
     command = [Path(sys.executable).with_name("vllm-router"), *flags, "--log-level=error"]
     command += [f"--host={local}", f"--port={port}", "--worker-startup-check-interval=1"]
