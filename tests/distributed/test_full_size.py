@@ -1,4 +1,4 @@
-"""The release's 40 layers, compiled for GPUs that are not there."""
+"""The full checkpoint's 40 layers, compiled for GPUs that are not there."""
 
 import json
 import math

@@ -36,7 +36,7 @@ from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.planning.memory import addressable_pages
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import FP4_16, QuantizedArray
-from pallas_kernels.indexer.types import Selector
+from pallas_kernels.indexer import Selector
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store.types import NormRopeInput

@@ -65,6 +65,7 @@ def test_greedy_text(engine, kernels, case):
 @pytest.mark.slow_if(backend=["pallas", "xla"])
 @pytest.mark.slow_if(case="odd")
 @pytest.mark.exhaustive_if(backend="xla", case=["odd", "long"])
+@pytest.mark.exhaustive_if(backend="pallas")
 def test_packed_kv_cache(engine, kernels, case):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
