@@ -15,15 +15,8 @@ if TYPE_CHECKING:
 
 __all__ = ["LLM", "Completion", "FlashjaxError", "SamplingParams", "generate", "load", "save"]
 
-_MODULES = {
-    "LLM": "api",
-    "generate": "api",
-    "load": "api",
-    "save": "api",
-    "Completion": "completion",
-    "FlashjaxError": "errors",
-    "SamplingParams": "sampling_params",
-}
+_MODULES = dict.fromkeys(__all__, "api")
+_MODULES.update(Completion="completion", FlashjaxError="errors", SamplingParams="sampling_params")
 
 
 def __getattr__(name: str) -> Any:

@@ -152,9 +152,14 @@ class Engine:
 
     def _step(self) -> None:
         """Ctrl-C can land only inside the runner."""
+        closing = self._closing  # Read first, so that nothing in the inbox is left unaborted.
         self._process_inbox()
-        if self._closing:
-            return self._shut_down()
+        if closing:
+            self.scheduler.restart()  # No more will be copied, so nothing may wait for that.
+            was_open, self._runner = self._runner, None
+            if was_open and self.offload:
+                self.offload.close()
+            return
         if self._step_was_cut_short:  # It donated the KV cache and got none back.
             self.scheduler.restart()
             self.runner.reset()
@@ -184,14 +189,6 @@ class Engine:
         processed, stopped = self._output_processor.process(outputs)
         self.scheduler.stop(stopped)
         self._outputs += processed
-
-    def _shut_down(self) -> None:
-        self._process_inbox()  # Another thread may have begun to close since the last time.
-        if self._runner:
-            self.scheduler.restart()  # No more will be copied, so nothing may wait for that.
-            self._runner = None
-            if self.offload:
-                self.offload.close()
 
     @contextlib.contextmanager
     def _try_lock(self, blocking: bool = False) -> Iterator[bool]:

@@ -109,11 +109,6 @@ class OutputProcessor:
 
     def process(self, outputs: list[RequestOutput]) -> tuple[list[RequestOutput], dict[int, int]]:
         """The outputs as merged, and by id the length of each reply that met a stop string."""
-        merged, stopped = [self._states[output.id].merge(output) for output in outputs], {}
-        for output in merged:
-            if (
-                output.finish_reason
-                and (state := self._states.pop(output.id)).detokenizer.stopped_by
-            ):
-                stopped[output.id] = len(state.token_ids)
-        return merged, stopped
+        merged = [self._states[output.id].merge(output) for output in outputs]
+        ended = [self._states.pop(output.id) for output in merged if output.finish_reason]
+        return merged, {s.id: len(s.token_ids) for s in ended if s.detokenizer.stopped_by}

@@ -20,8 +20,8 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MXFP4, MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.hyper_connection import hyper_connection
 from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperSettings, HyperWeights
-from pallas_kernels.indexer import select
-from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries, Selector
+from pallas_kernels.indexer import Selector, select
+from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries
 from pallas_kernels.matmul import matmul, matmuls
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.reference import float_experts

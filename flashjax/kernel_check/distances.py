@@ -14,8 +14,8 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
-from pallas_kernels.indexer import reference
-from pallas_kernels.indexer.types import PagedKeys, Queries, Selection, Selector
+from pallas_kernels.indexer import Selection, Selector, reference
+from pallas_kernels.indexer.types import PagedKeys, Queries
 from pallas_kernels.norm_rope_store.types import NormRopeInput, Stored
 
 _NUDGE = 0.01  # More than a step of bfloat16, and less than one of any scale.

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.indexer.types import Selection, Selector
+from pallas_kernels.indexer import Selection, Selector
 from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.shapes import CopyWeights, Heads, Hidden, HiddenF32, Residual, TopK

@@ -15,7 +15,7 @@ from flashjax.model.context import IndexQueries
 from pallas_kernels.attention.reference import softmax_with_sink
 from pallas_kernels.backend import Backend, einsum_f32
 from pallas_kernels.formats import RowFormat
-from pallas_kernels.indexer.types import Selection, Selector
+from pallas_kernels.indexer import Selection, Selector
 from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.split_k import SplitKPartials

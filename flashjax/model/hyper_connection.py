@@ -7,12 +7,8 @@ from flashjax.config import ModelConfig
 from flashjax.model.context import Carry, Context
 from flashjax.model.layers import RMSNorm, declare
 from pallas_kernels.hyper_connection import hyper_connection, reference
-from pallas_kernels.hyper_connection.types import (
-    HyperConnectionInput,
-    HyperSettings,
-    HyperWeights,
-    Mixes,
-)
+from pallas_kernels.hyper_connection.reference import Mixes
+from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperSettings, HyperWeights
 from pallas_kernels.shapes import Hidden, Residual
 
 

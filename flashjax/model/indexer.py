@@ -8,7 +8,7 @@ from flashjax.config import LayerRole, ModelConfig
 from flashjax.model.context import Carry, Context, IndexQueries
 from flashjax.model.layers import Linear, RMSNorm
 from flashjax.model.rope import Rope
-from pallas_kernels.indexer.types import Selector
+from pallas_kernels.indexer import Selector
 from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.shapes import Hidden
 from pallas_kernels.split_k import SplitKPartials

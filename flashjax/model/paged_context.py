@@ -14,8 +14,8 @@ from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.types import AttentionInput, Groups, Window
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import QuantizedArray
-from pallas_kernels.indexer import select
-from pallas_kernels.indexer.types import PagedKeys, Queries, Selection, Selector
+from pallas_kernels.indexer import Selection, Selector, select
+from pallas_kernels.indexer.types import PagedKeys, Queries
 from pallas_kernels.norm_rope_store import store_rows
 from pallas_kernels.norm_rope_store.reference import scatter
 from pallas_kernels.norm_rope_store.types import NormRopeInput

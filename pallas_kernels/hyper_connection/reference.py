@@ -1,9 +1,11 @@
 """Hyper-connections in XLA."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.backend import Backend, einsum_f32
 from pallas_kernels.hyper_connection.types import (
@@ -11,10 +13,15 @@ from pallas_kernels.hyper_connection.types import (
     HyperConnectionOutput,
     HyperSettings,
     HyperWeights,
-    Mixes,
 )
 from pallas_kernels.norm_rope_store.types import Norm, inverse_rms
 from pallas_kernels.shapes import CopyWeights, Hidden, Residual
+
+
+class Mixes(NamedTuple):
+    pre: CopyWeights  # For the next sublayer, not this one.
+    post: CopyWeights
+    comb: Float32[Array, "tokens source target"]
 
 
 def hyper_connection(inputs: HyperConnectionInput, backend: Backend) -> HyperConnectionOutput:

@@ -24,12 +24,6 @@ class HyperSettings:
     sinkhorn_iters: int
 
 
-class Mixes(NamedTuple):
-    pre: CopyWeights  # For the next sublayer, not this one.
-    post: CopyWeights
-    comb: Float32[Array, "tokens source target"]
-
-
 class HyperConnectionInput(NamedTuple):
     residual: Residual
     output: HiddenF32  # Of the sublayer that has just run.

@@ -14,20 +14,25 @@ from jax import lax
 from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend, largest_divisor
-from pallas_kernels.indexer.types import (
-    NEVER_VISIBLE,
-    PagedKeys,
-    Queries,
-    Scores,
-    Selection,
-    Selector,
-    groups_at,
-)
+from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries, Scores, groups_at
 
 TILE_ROWS = 256
 FIRST_SPAN, FIRST_GPU_SPAN = 1024, 16_384  # Keys. A GPU scores that many just as quickly.
 SPAN_GROWTH = 16  # Longer contexts take longer spans, so that the walk stays short.
 MAX_SCORES = 2**23  # The most scores that are held at once.
+
+
+class Selector(NamedTuple):
+    """How many groups and candidate blocks a layer selects."""
+
+    groups: int
+    block_size: int  # Groups in a candidate block.
+    blocks: int = 0  # Candidate blocks to choose for later layers.
+
+
+class Selection(NamedTuple):
+    groups: Int32[Array, "rows groups"]  # Best first, then -1.
+    candidates: Int32[Array, "rows blocks"] | None  # As in `Queries`.
 
 
 class _Best(NamedTuple):

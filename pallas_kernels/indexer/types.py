@@ -45,16 +45,3 @@ def groups_at(
     blocks = jnp.take_along_axis(candidates, columns // block_size, -1, mode="clip")
     inside = columns < candidates.shape[-1] * block_size
     return jnp.where(inside, blocks * block_size + columns % block_size, NEVER_VISIBLE)
-
-
-class Selector(NamedTuple):
-    """How many groups and candidate blocks a layer selects."""
-
-    groups: int
-    block_size: int  # Groups in a candidate block.
-    blocks: int = 0  # Candidate blocks to choose for later layers.
-
-
-class Selection(NamedTuple):
-    groups: Int32[Array, "rows groups"]  # Best first, then -1.
-    candidates: Int32[Array, "rows blocks"] | None  # As in `Queries`.

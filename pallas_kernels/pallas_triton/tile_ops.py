@@ -8,20 +8,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, UInt8
 
+from pallas_kernels import formats
 from pallas_kernels.backend import quotient
-from pallas_kernels.formats import (
-    BLOCK,
-    CODES_PER_WORD,
-    E2M1_RESCALE,
-    FP4_16,
-    FP8_ROWS,
-    MXFP4,
-    MaybeQuantized,
-    QuantizedArray,
-    RowFormat,
-    decode_e8m0,
-    e2m1_unscaled,
-)
+from pallas_kernels.formats import CODES_PER_WORD, MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.pallas_triton.indexing import Axis, MaskedIndex, block_range, read
 from pallas_kernels.split_k import SplitKPartials
 from pallas_kernels.tuning import Tile
@@ -66,13 +55,14 @@ def dequantize_tile(
     if not isinstance(stored, QuantizedArray):
         return stored.astype(dtype)
     data, codes = stored
-    scale = _e4m3(codes, jnp.float32) if row_format is FP4_16 else decode_e8m0(codes)
-    if row_format is FP8_ROWS:
+    is_e4m3 = row_format is formats.FP4_16
+    scale = _e4m3(codes, jnp.float32) if is_e4m3 else formats.decode_e8m0(codes)
+    if row_format is formats.FP8_ROWS:
         values = _e4m3(data, dtype).reshape(*scale.shape, -1) * scale.astype(dtype)[:, :, None]
     else:
         code = lax.broadcasted_iota(jnp.uint32, (1, 1, CODES_PER_WORD), 2)
-        values = e2m1_unscaled(data[:, :, None], code).reshape(*scale.shape, -1)
-        values = (values * (scale * E2M1_RESCALE)[:, :, None]).astype(dtype)
+        values = formats.e2m1_unscaled(data[:, :, None], code).reshape(*scale.shape, -1)
+        values = (values * (scale * formats.E2M1_RESCALE)[:, :, None]).astype(dtype)
     return values.reshape(len(data), -1)
 
 
@@ -90,8 +80,8 @@ def matmul_loop(
     """
     tokens, size = tile.tokens, tile.inner
     is_fp8 = weights[0].data.dtype == jnp.uint8
-    scale_rows = MaskedIndex(quotient(rows.ids, BLOCK), rows.inside) if is_fp8 else rows
-    row_format = FP8_ROWS if is_fp8 else MXFP4
+    scale_rows = MaskedIndex(quotient(rows.ids, formats.BLOCK), rows.inside) if is_fp8 else rows
+    row_format = formats.FP8_ROWS if is_fp8 else formats.MXFP4
 
     def accumulate(step: Array, sums: list[Array]) -> list[Array]:
         x = inputs(block_range(step, size, width_of(weights[0])))

@@ -112,7 +112,7 @@ class KVConnector:
         sizes, seconds = list(map(len, buffers)), self._settings.expiry_seconds
         nonce = secrets.token_hex(16)
         # A pull that starts at the last moment must still find it.
-        self.transport.offer(self._signer.ticket(nonce), buffers, seconds + min(seconds, 5))
+        self.transport.offer(self._signer.transfer_id(nonce), buffers, seconds + min(seconds, 5))
         address, expires = self.transport.address, time.time() + seconds
         fingerprint = self._fingerprint.hex()
         handle = Handle(address, nonce, expires, fingerprint, _hash_of(prompts), sizes, cached)
@@ -142,8 +142,10 @@ class KVConnector:
         return [RemoteKV(*pair) for pair in zip(kvs, handle.cached, strict=True)]
 
     def _pull(self, handle: Handle, prompts: list[bytes], seconds: float) -> list[HostKV]:
-        ticket = self._signer.ticket(handle.nonce)
-        pull = functools.partial(self.transport.pull, handle.address, ticket, handle.sizes, seconds)
+        transfer_id = self._signer.transfer_id(handle.nonce)
+        pull = functools.partial(
+            self.transport.pull, handle.address, transfer_id, handle.sizes, seconds
+        )
         buffers = self._budget.spend(sum(handle.sizes), pull)
         tags = (content_tag(self._fingerprint, prompt) for prompt in prompts)
         return [decode(buffer, tag) for buffer, tag in zip(buffers, tags, strict=True)]

@@ -53,7 +53,7 @@ class Signer:
             raise KVTransferError("mismatched", "the prefill worker runs another flashjax version")
         return Handle(*fields)
 
-    def ticket(self, nonce: str) -> int:
+    def transfer_id(self, nonce: str) -> int:
         """The transport's id for a KV transfer. It cannot be derived without the key."""
         return int.from_bytes(self._mac("ticket", nonce)[:8]) >> 1
 

@@ -15,16 +15,18 @@ from flashjax.cache.serialization import Bytes
 from flashjax.errors import explaining, first_line
 
 _POLL_SECONDS = 0.001
-_UNOFFERED = 2**63  # No ticket is this large.
+_UNOFFERED = 2**63  # No transfer id is this large.
 
 
 class Transport(Protocol):
     address: str
 
-    def offer(self, ticket: int, buffers: Sequence[Bytes], seconds: float) -> None:
+    def offer(self, transfer_id: int, buffers: Sequence[Bytes], seconds: float) -> None:
         """Hold the buffers until they are pulled, or for at most this long."""
 
-    def pull(self, address: str, ticket: int, sizes: Sequence[int], seconds: float) -> list[Bytes]:
+    def pull(
+        self, address: str, transfer_id: int, sizes: Sequence[int], seconds: float
+    ) -> list[Bytes]:
         """Raises OSError if they have not all come in this time."""
 
     def sweep(self) -> None:
@@ -45,17 +47,19 @@ class JaxTransport:
         self._nothing = jax.device_put(np.zeros(1, np.uint8), self._device)
         self._sweeps, self._busy_until = 0, 0.0
 
-    def offer(self, ticket: int, buffers: Sequence[Bytes], seconds: float) -> None:
+    def offer(self, transfer_id: int, buffers: Sequence[Bytes], seconds: float) -> None:
         arrays = jax.device_put(list(buffers), self._device, may_alias=True)
-        self._server.await_pull(ticket, arrays, timeout=self._deadline(seconds))
+        self._server.await_pull(transfer_id, arrays, timeout=self._deadline(seconds))
 
-    def pull(self, address: str, ticket: int, sizes: Sequence[int], seconds: float) -> list[Bytes]:
+    def pull(
+        self, address: str, transfer_id: int, sizes: Sequence[int], seconds: float
+    ) -> list[Bytes]:
         deadline, sharding = time.monotonic() + seconds, SingleDeviceSharding(self._device)
         shapes = [jax.ShapeDtypeStruct((size,), np.uint8, sharding=sharding) for size in sizes]
         try:
             if (connection := self._connections.get(address)) is None:
                 connection = self._connections[address] = self._server.connect(address)
-            arrays = connection.pull(ticket, shapes, timeout=self._deadline(seconds))
+            arrays = connection.pull(transfer_id, shapes, timeout=self._deadline(seconds))
             for array in arrays:
                 while not array.is_ready():
                     if time.monotonic() > deadline:

@@ -54,8 +54,8 @@ def test_two_hosts_serve_and_leave_together(tmp_path):
         server.wait_until_idle()
         assert server.metric("vllm:request_success_total", finished_reason="abort") == 1
 
-        guided = texts(n=2, temperature=1, structured_outputs={"regex": "[0-9]{3}-[a-c]{2}"})
-        assert all(re.fullmatch("[0-9]{3}-[a-c]{2}", text) for text in guided)
+        structured = texts(n=2, temperature=1, structured_outputs={"regex": "[0-9]{3}-[a-c]{2}"})
+        assert all(re.fullmatch("[0-9]{3}-[a-c]{2}", text) for text in structured)
 
         # These go to both ranks, and each rank then evicts the first that it had.
         prompts = [random_tokens(seed, 200) for seed in range(4)]

@@ -1,4 +1,4 @@
-"""The cache in host memory and in a folder."""
+"""The KV cache in host memory and in a folder."""
 
 import errno
 import json

@@ -42,12 +42,14 @@ def step(scheduler, check=lambda plan: None):
 def check_plan(scheduler, table, plan):
     """`table` is a follower host's: it knows only what it has been sent."""
     limits, (rank,) = scheduler.limits, scheduler.ranks
-    own = {request.id: rank.kv_cache.allocation(request) for request in rank.running}
+    own = {request.id: rank.kv_cache.allocations[request.id] for request in rank.running}
     held, stats = [page for each in own.values() for page in each.pages], rank.stats()
     assert len(set(held)) == stats.num_used_pages
     assert all(0 <= page < limits.num_pages for page in held)
     assert len({each.slot for each in own.values()}) == stats.num_running == stats.num_used_slots
-    assert not any(rank.kv_cache.allocation(r).pages or r.num_computed_tokens for r in rank.waiting)
+    assert not any(
+        rank.kv_cache.allocations[r.id].pages or r.num_computed_tokens for r in rank.waiting
+    )
     assert sum(each.end - each.start for each in plan.scheduled) <= limits.max_num_batched_tokens
     for copy, start, end in table.update(plan):
         assert copy.token_ids == scheduler.requests[copy.id].token_ids

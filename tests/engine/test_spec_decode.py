@@ -244,7 +244,7 @@ def test_a_grammar_starts_inside_the_block_that_ends_the_thinking(llm, featured,
         greedy(24, logprobs=-1, thinking_budget=2, json_schema=schema),
     )
     plain, server = llm.chat(*chat), featured()
-    for right in 5, 2:  # With 2, the draft after the end of thinking is barred.
+    for right in 5, 2:  # With 2, the draft after the end of thinking is masked.
         drafter = oracle({plain.prompt_tokens: plain.token_ids}, lambda _, right=right: right)
         monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
         completion = server.chat(*chat)

@@ -42,7 +42,7 @@ FEATURES = {
     "num_speculative_tokens": 5,
     "adaptive_verification": False,
 }
-# The defaults, but for fewer sizes of step and, again, no choice of drafts.
+# The defaults, but for fewer batch buckets and, again, no choice of drafts.
 DEMO_ENGINE = {
     "max_num_batched_tokens": 32,
     "max_num_seqs": 8,

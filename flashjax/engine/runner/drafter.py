@@ -11,12 +11,13 @@ from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
-from flashjax.engine.runner import sampler
+from flashjax.engine.runner import padding, sampler
 from flashjax.engine.runner.executables import StageProgram
 from flashjax.engine.runner.input_batch import Batch
-from flashjax.engine.runner.padding import bucket_for, buckets, fields_by_rank, max_rows_per_rank
+from flashjax.engine.runner.padding import bucket_for, buckets, fields_by_rank, row_offsets
 from flashjax.engine.runner.sampler import SampleRequest, SamplerOutput, rows_of
 from flashjax.engine.runner.weights import ModelWeights
+from flashjax.engine.step import DraftTokens
 from flashjax.model import stages
 from flashjax.model.context import Carry
 from flashjax.model.dspark import DrafterOutput
@@ -53,7 +54,8 @@ class DSparkRunner:
         mesh, config, capacity = self._mesh, self._config, self.buckets[-1]
         plain = [SampleRequest(request) for request, _ in requests]
         each = len(sampled.tokens) // mesh.data
-        size = size or bucket_for(max_rows_per_rank(sampler.sampled_rows(plain)), self.buckets)
+        most = padding.max_rows_per_rank(sampler.sampled_rows(plain))
+        size = size or bucket_for(most, self.buckets)
         sequences = np.zeros((5, mesh.data * capacity), np.int32)
         places = zip(requests, rows_of(plain, capacity), rows_of(requests, each), strict=True)
         for (request, drafts), column, rows in places:
@@ -67,6 +69,15 @@ class DSparkRunner:
         cache, carry = self.blocks(weights, cache, carry, Batch(fields, {}))
         metadata = sampler.pack_metadata(plain, size, config.vocab_size, mesh.data)
         return cache, self.head(weights.draft_head, carry, fields, *metadata)
+
+    def draft_tokens(
+        self, requests: Sequence[SampleRequest], tokens: np.ndarray, confidence: np.ndarray
+    ) -> dict[int, DraftTokens]:
+        """On the host, from what a call gave for these requests."""
+        probs = np.nan_to_num((1 + np.tanh(confidence / 2)) / 2)  # The sigmoid, with no overflow.
+        rows = row_offsets([(r.rank, 1) for r, _ in requests], len(tokens) // self._mesh.data)
+        pairs = zip(requests, tokens[rows].tolist(), probs[rows].tolist(), strict=True)
+        return {request.id: DraftTokens(*own) for (request, _), *own in pairs}
 
 
 @per_rank()

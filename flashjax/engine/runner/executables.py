@@ -63,7 +63,7 @@ class StageProgram:
         batch: Batch,
         watch: Watcher | None = None,
     ) -> tuple[Cache, Carry]:
-        """The cache and the carry are donated."""
+        """The KV cache and the carry are donated."""
         own = getattr(weights, self.part)
         if watch is None:
             return self.run(self.calls, own, cache, carry, batch)

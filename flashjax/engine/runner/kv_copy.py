@@ -27,16 +27,12 @@ _NOWHERE = 2**31 - 1  # What is written to this page or slot is dropped.
 _MOST_LEFT_ON_DEVICE = 4  # Copies of one read. A whole context's would not fit beside a step.
 _COPIER = ThreadPoolExecutor(1, "kv-copy")
 
+type TakeFuture = Callable[[int], Future[HostKV] | None]  # By operation id, if this host has one.
 type Rings = tuple[Any, Any]  # The open groups, and the windows.
 
 
 class KVCopier:
-    def __init__(
-        self,
-        layout: CacheLayout,
-        mesh: DeviceMesh,
-        take_future: Callable[[int], Future[HostKV] | None],
-    ) -> None:
+    def __init__(self, layout: CacheLayout, mesh: DeviceMesh, take_future: TakeFuture) -> None:
         self._layout, self._mesh, self._page_bytes = layout, mesh, layout.bytes_per_page
         self._take_future, self._snapshots = take_future, Snapshots(layout, mesh)
 

@@ -2,34 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
 
-from flashjax.cache.serialization import HostKV
 from flashjax.completion import Logprobs
 from flashjax.engine.interrupts import interruptible
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.executables import ForwardExecutables, take_rows
 from flashjax.engine.runner.input_batch import Batch, BatchBuilder
-from flashjax.engine.runner.kv_copy import KVCopier
+from flashjax.engine.runner.kv_copy import KVCopier, TakeFuture
 from flashjax.engine.runner.logits import Head, compute_logprobs
-from flashjax.engine.runner.padding import buckets, row_offsets
+from flashjax.engine.runner.padding import buckets
 from flashjax.engine.runner.request_table import RequestTable, Segment, bucket_of, first_rows
 from flashjax.engine.runner.sampler import Sampler, SampleRequest, rows_of
 from flashjax.engine.runner.trace_capture import finished_traces, watcher
 from flashjax.engine.runner.vision import ImageEncoder
 from flashjax.engine.runner.weights import ModelWeights
-from flashjax.engine.step import (
-    DraftTokens,
-    GrammarMasks,
-    PendingOutput,
-    RunnerOutput,
-    SchedulerOutput,
-)
+from flashjax.engine.step import GrammarMasks, PendingOutput, RunnerOutput, SchedulerOutput
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.planning.limits import SchedulerConfig
@@ -51,24 +43,18 @@ class ModelRunner:
     """Owns the device's state: the weights, the KV cache, and a table of requests by slot.
 
     The engine, or a follower host's loop, calls `execute` and then `sample`, one step at a time.
-    `take_future` gives the future of a `CopyToHost`, if this host has one.
     """
 
     def __init__(
-        self,
-        model: Transformer,
-        limits: SchedulerConfig,
-        fused: bool,
-        take_future: Callable[[int], Future[HostKV] | None],
+        self, model: Transformer, limits: SchedulerConfig, fused: bool, take_future: TakeFuture
     ) -> None:
         self.weights, self.mesh = ModelWeights.of(model), model.execution.mesh
         self._watcher = functools.partial(watcher, config=model.config, execution=model.execution)
         self.layout = cache_layout(model, limits)
         self.buckets = buckets(limits.max_num_batched_tokens, limits.bucket_ratio)
         self.forward = ForwardExecutables(model, limits.block_size, fused)
-        self.builder = BatchBuilder(
-            model.config, limits.block_size, model.engram_host, limits.ranks
-        )
+        engram = model.engram_host
+        self.builder = BatchBuilder(model.config, limits.block_size, engram, limits.ranks)
         self.head = Head(model, limits)
         self.images = ImageEncoder(model) if model.vision else None
         self.drafter = DSparkRunner(model, limits, fused) if model.drafter else None
@@ -111,24 +97,21 @@ class ModelRunner:
         step, self._executed = self._executed, None
         if step is None:
             return PendingOutput(RunnerOutput)
-        arrays = None
-        if step.sampling:
-            sampled, drafts = self.sampler.sample(step.logits, step.sampling, masks), None
-            counts = [request.params.logprobs for request, _ in step.sampling]
+        arrays, requests = None, step.sampling
+        if requests:
+            sampled, drafts = self.sampler.sample(step.logits, requests, masks), None
+            counts = [request.params.logprobs for request, _ in requests]
             logprobs = compute_logprobs(self.mesh, step.logits, sampled.tokens, counts)
             if self.drafter:
                 with TraceAnnotation("draft"):
-                    self.cache, draft = self.drafter(
-                        self.weights, self.cache, step.sampling, sampled
-                    )
+                    self.cache, draft = self.drafter(self.weights, self.cache, requests, sampled)
                 drafts = draft.tokens, draft.confidence
             arrays = sampled, logprobs, drafts
         return PendingOutput(functools.partial(self._read_back, step, arrays))
 
     def embed(self, batch: Batch) -> Carry:
-        table, carry = self.forward.embed(
-            self.weights.embedding, self.cache.page_table, batch.tokens
-        )
+        embedding, table = self.weights.embedding, self.cache.page_table
+        table, carry = self.forward.embed(embedding, table, batch.tokens)
         self.cache = self.cache._replace(page_table=table)
         return carry
 
@@ -186,18 +169,14 @@ class ModelRunner:
     def _sampled_output(
         self, sampling: list[SampleRequest], sampled: Any, logprobs: Any, drafts: Any
     ) -> RunnerOutput:
-        tokens, reports, guesses, ranks = {}, {}, {}, self.mesh.data
-        own_rows = rows_of(sampling, len(sampled.tokens) // ranks)
+        tokens, reports = {}, {}
+        own_rows = rows_of(sampling, len(sampled.tokens) // self.mesh.data)
         for (request, _), own in zip(sampling, own_rows, strict=True):
             tokens[request.id] = sampled.tokens[own][sampled.accepted[own]].tolist()
             if (count := request.params.logprobs) is not None:
                 numbered = enumerate(tokens[request.id], own.start)
                 reports[request.id] = [logprobs.report(*pair, count) for pair in numbered]
-        if drafts:
-            ids, probs = drafts[0], np.nan_to_num((1 + np.tanh(drafts[1] / 2)) / 2)  # A sigmoid.
-            rows = row_offsets([(request.rank, 1) for request, _ in sampling], len(ids) // ranks)
-            for (request, _), row in zip(sampling, rows, strict=True):
-                guesses[request.id] = DraftTokens(ids[row].tolist(), probs[row].tolist())
+        guesses = self.drafter.draft_tokens(sampling, *drafts) if self.drafter else {}
         return RunnerOutput(tokens, reports, drafts=guesses)
 
     def _score(

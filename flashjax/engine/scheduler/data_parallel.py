@@ -83,8 +83,11 @@ class DataParallelScheduler:
         return _concatenate(rank.take_cache_ops() for rank in self.ranks)
 
     def restart(self) -> None:
+        """Forget everything that has been computed."""
         for rank in self.ranks:
-            rank.restart()
+            while rank.running:
+                rank.preempt()
+            rank.kv_cache.clear()
 
     def _choose_rank(self, request: Request) -> int:
         """The rank that holds the most of its prefix, else the least loaded.

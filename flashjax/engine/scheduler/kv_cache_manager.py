@@ -61,7 +61,7 @@ class KVCacheManager:
         self._rank, self._offload, self._copy_futures = rank, offload, copy_futures
         # No more run than the budget has a token for.
         self.slots = Allocator(min(limits.max_num_seqs, limits.max_num_batched_tokens))
-        self._allocations: dict[int, Allocation] = {}
+        self.allocations: dict[int, Allocation] = {}  # By request id, from `add` to its end.
         self.clear()
 
     def clear(self) -> None:
@@ -73,13 +73,7 @@ class KVCacheManager:
             self._copy_futures.popitem()[1].cancel()
 
     def add(self, request: Request) -> None:
-        self._allocations[request.id] = Allocation(list(request.prompt_page_hashes))
-
-    def forget(self, request: Request) -> None:
-        del self._allocations[request.id]
-
-    def allocation(self, request: Request) -> Allocation:
-        return self._allocations[request.id]
+        self.allocations[request.id] = Allocation(list(request.prompt_page_hashes))
 
     def take_cache_ops(self) -> list[CacheOp]:
         """What the device must do before the next step, in this order."""
@@ -98,7 +92,7 @@ class KVCacheManager:
         """
         if not self.slots.available:
             return None
-        own, block, length = self.allocation(request), self._block_size, len(request.token_ids)
+        own, block, length = self.allocations[request.id], self._block_size, len(request.token_ids)
         reuses = not request.skip_prefix_cache
         hashes = self._reusable_hashes(request, own.page_hashes)
         found = self.pages.find(hashes) if reuses else []
@@ -125,7 +119,7 @@ class KVCacheManager:
 
     def extend(self, request: Request, num_tokens: int) -> bool:
         """Give a running request the pages for this many tokens, if there are enough."""
-        pages = self.allocation(request).pages
+        pages = self.allocations[request.id].pages
         if (needed := math.ceil(num_tokens / self._block_size) - len(pages)) <= 0:
             return True
         pages += (new := self.pages.take(needed)) or ()
@@ -133,7 +127,7 @@ class KVCacheManager:
 
     def cache_computed(self, request: Request) -> None:
         """Cache the pages that a request has filled, and save the windows that it has reached."""
-        own, computed = self.allocation(request), request.num_computed_tokens
+        own, computed = self.allocations[request.id], request.num_computed_tokens
         end, block = request.prompt_length - 1, self._block_size
         if request.kv_export and not own.is_exported and computed >= end:
             pages, own.is_exported = own.pages[: math.ceil(end / block)], True
@@ -152,7 +146,7 @@ class KVCacheManager:
 
     def release(self, request: Request) -> None:
         """Take back a running request's slot and pages. Its cached pages stay until evicted."""
-        own = self.allocation(request)
+        own = self.allocations[request.id]
         boundary = request.num_computed_tokens // self._block_size * self._block_size
         if own.caches and boundary >= own.exact_from:
             self._save(own, boundary)
@@ -160,7 +154,7 @@ class KVCacheManager:
             self._offload_prefix(own, boundary, with_window=False)
         self.pages.release(own.pages)
         self.slots.release([own.slot])
-        self._allocations[request.id] = Allocation(own.page_hashes, own.is_exported)
+        self.allocations[request.id] = Allocation(own.page_hashes, own.is_exported)
 
     def _reusable_hashes(self, request: Request, known: list[bytes]) -> list[bytes]:
         """Never the final token's page, which has to run for its logits."""

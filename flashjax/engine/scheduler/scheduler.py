@@ -114,7 +114,7 @@ class Scheduler:
         for request in finished:
             if request in running:
                 self._evict(request)
-            self.kv_cache.forget(request)
+            del self.kv_cache.allocations[request.id]
         return finished
 
     def preempt(self) -> None:
@@ -123,12 +123,6 @@ class Scheduler:
         self._evict(request)
         self.waiting.appendleft(request)
         self._num_preemptions += 1
-
-    def restart(self) -> None:
-        """Forget everything that has been computed."""
-        while self.running:
-            self.preempt()
-        self.kv_cache.clear()
 
     def stats(self) -> SchedulerStats:
         pages, slots = self.kv_cache.pages, self.kv_cache.slots
@@ -198,7 +192,7 @@ class Scheduler:
                 budget, for_drafts = budget - drafts, for_drafts - drafts
 
         def grant(request: Request, most: int) -> int:
-            end = min(len(request.token_ids), self.kv_cache.allocation(request).pause_at)
+            end = min(len(request.token_ids), self.kv_cache.allocations[request.id].pause_at)
             runnable = min(end - request.num_computed_tokens, longest_chunk)
             granted[request] += (tokens := min(runnable - granted[request], most))
             return tokens
@@ -210,7 +204,7 @@ class Scheduler:
         return granted
 
     def _new_request(self, request: Request) -> NewRequest:
-        allocation = self.kv_cache.allocation(request)
+        allocation = self.kv_cache.allocations[request.id]
         self._sent[request.id] = len(request.token_ids), 0
         return NewRequest(
             *(request.id, request.rank, allocation.slot, tuple(request.token_ids)),
@@ -219,7 +213,7 @@ class Scheduler:
         )
 
     def _scheduled_request(self, request: Request, num_tokens: int) -> ScheduledRequest:
-        pages, known = self.kv_cache.allocation(request).pages, len(request.token_ids)
+        pages, known = self.kv_cache.allocations[request.id].pages, len(request.token_ids)
         sent_tokens, sent_pages = self._sent[request.id]
         self._sent[request.id] = known, len(pages)
         end = request.num_computed_tokens + num_tokens
