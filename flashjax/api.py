@@ -12,12 +12,12 @@ from jaxtyping import Float32
 
 from flashjax.checkpoint.save import save_module
 from flashjax.completion import Completion
-from flashjax.engine.blocking import Piece, run_requests, stream_chat, stream_text
 from flashjax.engine.core import Engine
 from flashjax.engine.input_processor import Prompt, as_list, is_list
 from flashjax.engine.loader import Loader, assets_of
 from flashjax.engine.output_processor import RequestState
 from flashjax.engine.step import Capture
+from flashjax.engine.sync_engine import Piece, run_requests, stream_chat, stream_text
 from flashjax.errors import is_integer, require, require_known
 from flashjax.inputs.images import ImageSource
 from flashjax.model.transformer import Transformer

@@ -16,7 +16,7 @@ from flashjax.sampling_params import SamplingParams
 from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
-    from flashjax.engine.blocking import Piece
+    from flashjax.engine.sync_engine import Piece
 
 
 def generate(
@@ -40,8 +40,8 @@ def generate(
         )
     if not as_json:
         _refuse_logprobs(params)
-    from flashjax.engine.blocking import run_requests, stream_text
     from flashjax.engine.core import Engine
+    from flashjax.engine.sync_engine import run_requests, stream_text
 
     requests: list[Any] = []
 
@@ -113,8 +113,8 @@ def chat(
         turns.extend([question(text), {"role": "assistant", "content": reply.text}])
         images.clear()
 
-    from flashjax.engine.blocking import stream_chat
     from flashjax.engine.core import Engine
+    from flashjax.engine.sync_engine import stream_chat
 
     engine = Engine.from_options(model, options, lambda inputs: ask(inputs, message or ""))
     with contextlib.closing(engine):

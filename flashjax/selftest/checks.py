@@ -10,8 +10,8 @@ import jax
 from PIL import Image
 
 from flashjax.config import ModelConfig
-from flashjax.engine.blocking import stream_chat
 from flashjax.engine.core import Engine
+from flashjax.engine.sync_engine import stream_chat
 from flashjax.kernel_check.compare import compare, describe
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.platforms import driver_version, package_versions, unused_gpu

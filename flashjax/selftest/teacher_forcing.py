@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flashjax.completion import Logprobs
-from flashjax.engine.blocking import run_requests
 from flashjax.engine.core import Engine
+from flashjax.engine.sync_engine import run_requests
 from flashjax.errors import FlashjaxError, PromptTooLong
 from flashjax.inputs.structured_output import Mask
 from flashjax.inputs.tokenizer import token_bytes

@@ -30,9 +30,9 @@ from flashjax import LLM, FlashjaxError, SamplingParams
 from flashjax.checkpoint.manifest import tensor_specs, weights_of
 from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import open_tensors
-from flashjax.engine.blocking import run_requests
 from flashjax.engine.loader import Loader
 from flashjax.engine.runner.drafter import DSparkRunner
+from flashjax.engine.sync_engine import run_requests
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from sharding.mesh import DeviceMesh

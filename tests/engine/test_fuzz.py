@@ -7,7 +7,7 @@ from conformance import assert_idle, assert_same_reply, oracle, random_tokens
 from PIL import Image
 
 from flashjax import SamplingParams
-from flashjax.engine.blocking import run_requests
+from flashjax.engine.sync_engine import run_requests
 
 PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 9) for n in (60, 61, 300)]
 

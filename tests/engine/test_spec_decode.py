@@ -24,11 +24,11 @@ from conformance import (
 import flashjax
 from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
-from flashjax.engine.blocking import run_requests
 from flashjax.engine.request import Request
 from flashjax.engine.runner import executables
 from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
 from flashjax.engine.step import DraftTokens
+from flashjax.engine.sync_engine import run_requests
 from flashjax.model.dense_context import DenseContext
 from flashjax.planning.limits import SchedulerConfig
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from flashjax.bench.load.workload import Workload
 from flashjax.bench.metrics import RequestResult
-from flashjax.engine.blocking import running
 from flashjax.engine.core import Engine
 from flashjax.engine.output_processor import RequestState
 from flashjax.engine.request import Request
+from flashjax.engine.sync_engine import running
 from flashjax.errors import FlashjaxError
 from flashjax.sampling_params import SamplingParams
 
