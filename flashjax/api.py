@@ -189,7 +189,7 @@ _shared_llm_lock = threading.Lock()
 def generate(
     prompt: str, model: Model = DEMO, params: SamplingParams | None = None, **chat_options: Any
 ) -> str:
-    """The answer to one chat message. The model stays loaded for later calls."""
+    """The answer to one message, as from `LLM.chat`. The model stays loaded for later calls."""
     require(isinstance(prompt, str) and prompt, "the prompt", prompt, "text that is not empty")
     require(isinstance(model, str | os.PathLike), "model", model, "a folder or a Hub id")
     require_known("chat option", chat_options, _CHAT_OPTIONS)

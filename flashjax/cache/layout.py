@@ -30,7 +30,7 @@ class Pages(NamedTuple):
 class Cache(NamedTuple):
     """The KV cache's arrays. Dicts are keyed by layer, and axis 0 is the data-parallel rank."""
 
-    page_table: Int32[Array, "ranks slots pages"]  # The block table: a row for each slot.
+    page_table: Int32[Array, "ranks slots pages"]  # The block table (vLLM's `block_table`).
     pages: dict[int, Pages]
     windows: dict[int, MaybeQuantized]  # [ranks, slots, ring, width]
     open_groups: dict[int, Float32[Array, "ranks slots ring 2*width"]]  # Values, then gates.

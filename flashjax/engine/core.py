@@ -34,8 +34,8 @@ class EngineStats(NamedTuple):
 class Engine:
     """Owns the scheduler, the model runner and the output processor. `from_options` makes one.
 
-    Any thread may call it, and whoever takes a step advances every request. Nobody queues for the
-    lock: it is not fair, and a thread that steps in a loop would keep it.
+    Any thread may call it, and whoever takes a step advances every request. `step` and `abort`
+    never queue for the lock: it is not fair, and a thread that steps in a loop would keep it.
     """
 
     def __init__(self, parts: EngineParts) -> None:
@@ -57,7 +57,7 @@ class Engine:
         options: Options,
         check: Callable[[InputProcessor], object] = lambda _: None,
     ) -> Self:
-        """`check` may try a request before any weight is read.
+        """`check` gets the input processor before any weight is read, so bad input fails early.
 
         On every host but the first, this follows the first one's steps and then exits.
         """
@@ -122,12 +122,13 @@ class Engine:
         return EngineStats(ranks, SchedulerStats(*map(sum, zip(*ranks, strict=True))))
 
     def reset_prefix_cache(self) -> None:
-        """Forget the device's KV cache. Running requests are computed again."""
+        """Forget the device's KV cache. Running requests are preempted."""
         with uninterrupted(), self._try_lock(blocking=True):
             self.scheduler.restart()
 
     def warm_up_kv_copies(self) -> None:
         """Compile the copies between the device and the host."""
+        # The runner lifts the inner hold on Ctrl-C, and the outer one must remain.
         with uninterrupted(), self._try_lock(blocking=True), uninterrupted():
             self.runner.execute(SchedulerOutput(cache_ops=warmup_copies(self.cache_layout)))
 
@@ -155,7 +156,7 @@ class Engine:
         closing = self._closing  # Read first, so that nothing in the inbox is left unaborted.
         self._process_inbox()
         if closing:
-            self.scheduler.restart()  # No more will be copied, so nothing may wait for that.
+            self.scheduler.restart()  # This cancels the pending copies to the host.
             was_open, self._runner = self._runner, None
             if was_open and self.offload:
                 self.offload.close()

@@ -1,4 +1,4 @@
-"""Matmuls with dense weights: FP8 tiles, bfloat16 or float32."""
+"""Matmuls with dense weights: FP8 tiles, bfloat16 or float32. The MXFP4 matmul is in `moe/`."""
 
 from collections.abc import Sequence
 

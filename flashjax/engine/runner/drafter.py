@@ -84,7 +84,7 @@ class DSparkRunner:
 def _latest_tokens(
     sampled: SamplerOutput, sequences: Int32[Array, "5 capacity"]
 ) -> Int32[Array, "4 capacity"]:
-    """At one fixed size, so that the counts of rows and of sequences compile apart."""
+    """At one fixed size, which avoids a compile for each pair of row and sequence buckets."""
     slot, window_start, length, first_row, end_row = sequences
     row = jnp.arange(len(sampled.tokens))
     own = (first_row[:, None] <= row) & (row < end_row[:, None])

@@ -104,7 +104,7 @@ class ForwardExecutables:
 def take_rows(
     mesh: DeviceMesh, carry: Carry, rows: Int32[np.ndarray, " size"], largest: int
 ) -> Carry:
-    """By way of a buffer of one size, so that the two halves' buckets compile apart."""
+    """By way of a buffer of one size, which avoids a compile for each pair of buckets."""
     return _take(mesh, _pad(mesh, carry, size=largest), rows)
 
 
@@ -133,7 +133,7 @@ def _embed(
     dtype: str,
     mesh: DeviceMesh,
 ) -> tuple[Array, Carry]:
-    """Each token also enters its own page in the page table, so the host never sends that."""
+    """A page's first token writes its id to the page table. The host sends only cached pages'."""
     tokens = TokenMetadata(*fields[0])
     opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
     entry = tokens.slot * page_table.shape[2] + tokens.position // block_size

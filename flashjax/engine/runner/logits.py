@@ -25,7 +25,7 @@ _TOP = 20  # Alternatives ranked on the device. For more, the host fetches the w
 
 
 class Head:
-    """Rows pass through a buffer of one size, so that token and row buckets compile apart."""
+    """Rows pass through a buffer of one size, which avoids a compile for each pair of buckets."""
 
     def __init__(self, model: Transformer, limits: SchedulerConfig) -> None:
         self.buckets = buckets(max(limits.sampled_rows, _LEAST_CAPACITY), limits.bucket_ratio)

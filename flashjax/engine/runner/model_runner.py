@@ -96,7 +96,7 @@ class ModelRunner:
         """Dispatch the sampler, and the drafter after it."""
         step, self._executed = self._executed, None
         if step is None:
-            return PendingOutput(RunnerOutput)
+            return PendingOutput(result=RunnerOutput)  # An empty one.
         arrays, requests = None, step.sampling
         if requests:
             sampled, drafts = self.sampler.sample(step.logits, requests, masks), None

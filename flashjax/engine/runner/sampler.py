@@ -1,9 +1,8 @@
-"""The sampler, and draft acceptance, on the device.
+"""The sampler, and draft acceptance (the work of vLLM's rejection sampler), on the device.
 
 The token at position p is the argmax of the processed logits plus Gumbel noise keyed by the
 request's seed and p. Nothing else enters, so a seeded sample does not depend on how it is served.
-A draft is accepted when it equals that token, so speculative decoding changes nothing
-either.
+A draft is accepted when it equals that token, so speculative decoding changes no reply.
 """
 
 import math

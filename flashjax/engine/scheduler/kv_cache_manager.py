@@ -32,7 +32,7 @@ class Allocation:
     page_hashes: list[bytes]
     is_exported: bool = False
     slot: int = -1
-    pages: list[int] = dataclasses.field(default_factory=list)  # Its block table, in vLLM's words.
+    pages: list[int] = dataclasses.field(default_factory=list)  # Its row of the block table.
     replay_plan: ReplayPlan = dataclasses.field(default_factory=ReplayPlan)
     pause_at: int = sys.maxsize  # No step may run past this position.
     caches: bool = False  # Whether later requests may reuse what it computes.
