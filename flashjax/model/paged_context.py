@@ -167,6 +167,7 @@ class PagedContext:
         return Window(rings, own, jnp.where(position >= last.window_start, ids, -1))
 
     def _selected(self, groups: Int32[Array, "tokens topk"]) -> Groups:
+        """Find each group's row through the page table (vLLM's `block_table`)."""
         pool = self.cache.pages.kv
         entry, row = jnp.divmod(jnp.maximum(groups, 0), _rows_in(pool))
         ids = self.cache.page_table[self.tokens.slot[:, None], entry] * _rows_in(pool) + row

@@ -167,6 +167,7 @@ def test_a_killed_downloads_files_are_removed_but_not_a_running_ones(hub, tmp_pa
         (["inspect", NAME], signal.SIGINT),
     ],
 )
+@pytest.mark.slow_if(stop=signal.SIGTERM)
 def test_a_stopped_download_leaves_nothing_behind(hub, command, stop):
     hub.flowing.clear()
     with subprocess.Popen([sys.executable, "-m", "flashjax", *command], env=hub.environment) as run:

@@ -204,8 +204,10 @@ def test_each_byte_is_read_once(name, monkeypatch):
         assert np.asarray(weight.variable.get_value()).tobytes()[: len(wanted)] == wanted
 
 
-def test_pallas_kernels_host_tables_and_warm_up(caplog, checked_accesses):
-    options = ENGINE | layout("dp2-tp2-ep") | {"kernels": "pallas", "engram": "host"}
+@pytest.mark.parametrize("chosen", ["xla", "pallas"])
+@pytest.mark.exhaustive_if(chosen="pallas")
+def test_host_tables_and_warm_up(caplog, checked_accesses, chosen):
+    options = ENGINE | layout("dp2-tp2-ep") | {"kernels": chosen, "engram": "host"}
     options["enable_expert_parallel"] = False  # So the experts' width is split over both axes.
     options |= {"max_num_batched_tokens": 2, "max_num_seqs": 2}
     with LLM(TINY, warmup=True, **options) as llm, jax.log_compiles():

@@ -120,8 +120,10 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_fused_executables_that_a_gpu_runs(llm):
-    options = SMALL_ENGINE | FEATURES | FEW_SIZES | {"kernels": "pallas", "fuse_layers": True}
+@pytest.mark.parametrize("chosen", [SMALL_ENGINE["kernels"], "pallas"])
+@pytest.mark.exhaustive_if(chosen="pallas")
+def test_the_fused_executables_that_a_gpu_runs(llm, chosen):
+    options = SMALL_ENGINE | FEATURES | FEW_SIZES | {"kernels": chosen, "fuse_layers": True}
     request = [prompt_of("long")], greedy(6, logprobs=-1)
     with LLM(TINY, **options) as fused:
         assert_same_reply(fused.generate(*request)[0], llm.generate(*request)[0])
@@ -131,6 +133,7 @@ def test_the_fused_executables_that_a_gpu_runs(llm):
 @pytest.mark.slow_if(backend=["pallas", "xla"])
 @pytest.mark.exhaustive_if(backend="pallas")
 @pytest.mark.slow_if(cache="packed")
+@pytest.mark.exhaustive_if(backend="xla", cache="packed")
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]

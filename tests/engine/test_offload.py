@@ -356,6 +356,7 @@ def test_an_identity_is_of_the_content_and_is_remembered_until_a_file_changes(
 @pytest.mark.parametrize(
     ("cache", "mode", "tolerance"), [("float32", "exact", 1e-4), ("packed", "kvq", 1e-3)]
 )
+@pytest.mark.slow_if(cache="packed")
 def test_format_1_still_opens(tmp_path, cache, mode, tolerance):
     with tarfile.open(DATA / "cache-format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")

@@ -28,6 +28,7 @@ def best(scores, k):
     [("mxfp4", 32, 128, "bfloat16"), ("mxfp4", 3, 96, "float32"), ("floats", 6, 32, "float32")],
 )
 @pytest.mark.slow_if(backend="pallas")
+@pytest.mark.slow_if(backend="xla", dtype="float32")
 @pytest.mark.exhaustive_if(backend="pallas", dtype="float32")
 def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkeypatch):
     """Small integers make every score exact, and give plenty of ties."""

@@ -71,7 +71,8 @@ BARE = dataclasses.replace(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [ODD, BARE], ids=["odd", "bare"])
-@pytest.mark.exhaustive_if(config=ODD, kernels="pallas")
+@pytest.mark.exhaustive_if(kernels="pallas")
+@pytest.mark.exhaustive_if(config=ODD, kernels="xla")
 @pytest.mark.parametrize("kernels", ["xla", "pallas", "auto"])
 def test_the_engine_equals_the_plain_module(config, kernels, tmp_path, checked_accesses):
     write_random_checkpoint(config, tmp_path)

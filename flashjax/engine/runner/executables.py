@@ -133,7 +133,7 @@ def _embed(
     dtype: str,
     mesh: DeviceMesh,
 ) -> tuple[Array, Carry]:
-    """A page's first token writes its id to the page table. The host sends only cached pages'."""
+    """A page's first token also writes the page's id to the page table (vLLM's `block_table`)."""
     tokens = TokenMetadata(*fields[0])
     opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
     entry = tokens.slot * page_table.shape[2] + tokens.position // block_size
