@@ -30,11 +30,9 @@ from flashjax.planning.memory import choose_limits, engine_bytes
 from flashjax.runtime.device import hosts_of
 from flashjax.utils.log import logger
 
+type AnyRunner = ModelRunner | BroadcastingRunner
 type ModelSource = str | os.PathLike[str] | Transformer | Loader
 """A folder, a Hub id or "demo"; a module from `load`; or a loader that engines share."""
-
-
-type Runner = ModelRunner | BroadcastingRunner
 
 
 class Description(NamedTuple):
@@ -50,7 +48,7 @@ class Description(NamedTuple):
 class EngineParts(NamedTuple):
     input_processor: InputProcessor
     scheduler: DataParallelScheduler
-    runner: Runner
+    runner: AnyRunner
     offload: Offload | None
     cache_layout: CacheLayout
     kv_fingerprint: Callable[[], bytes]
@@ -71,9 +69,8 @@ def build_parts(
     logger.info("%s", description := _describe(loader, options, limits))
 
     copy_futures: dict[int, Future[HostKV]] = {}
-    fused = (
-        not model.execution.backend.on_cpu if options.fuse_layers is None else options.fuse_layers
-    )
+    on_cpu = model.execution.backend.on_cpu
+    fused = not on_cpu if options.fuse_layers is None else options.fuse_layers
     model_runner = ModelRunner(model, limits, fused, lambda op_id: copy_futures.pop(op_id, None))
     runner = _start(model_runner, options)
     fingerprint, layout = loader.kv_fingerprint(options, limits.block_size), model_runner.layout
@@ -93,7 +90,7 @@ def build_parts(
     return EngineParts(inputs, scheduler, runner, offload, layout, fingerprint, description)
 
 
-def _start(runner: ModelRunner, options: Options) -> Runner:
+def _start(runner: ModelRunner, options: Options) -> AnyRunner:
     if hosts := hosts_of(options):
         hosts.barrier()
     if options.warmup:

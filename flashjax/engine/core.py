@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
-from flashjax.engine.build import EngineParts, ModelSource, Runner, build_parts
+from flashjax.engine.build import AnyRunner, EngineParts, ModelSource, build_parts
 from flashjax.engine.input_processor import InputProcessor
 from flashjax.engine.interrupts import uninterrupted
 from flashjax.engine.output_processor import OutputProcessor, RequestState
@@ -42,7 +42,7 @@ class Engine:
         self.input_processor, self.scheduler = parts.input_processor, parts.scheduler
         self.limits, self.cache_layout = parts.scheduler.limits, parts.cache_layout
         self.description, self.offload = parts.description, parts.offload
-        self._runner: Runner | None = parts.runner
+        self._runner: AnyRunner | None = parts.runner
         self._kv_fingerprint = parts.kv_fingerprint
         self._output_processor = OutputProcessor(parts.input_processor.tokenizer)
         self._inbox: deque[Request | int] = deque()  # New requests, and the ids of aborted ones.
@@ -64,9 +64,9 @@ class Engine:
         return cls(build_parts(model, options, check))
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> AnyRunner:
         self.check_open()
-        return cast(Runner, self._runner)
+        return cast(AnyRunner, self._runner)
 
     @property
     def chat_template(self) -> "ChatTemplate":
@@ -188,7 +188,7 @@ class Engine:
 
     def _report(self, outputs: list[RequestOutput]) -> None:
         processed, stopped = self._output_processor.process(outputs)
-        self.scheduler.stop(stopped)
+        self.scheduler.acknowledge(stopped)
         self._outputs += processed
 
     @contextlib.contextmanager

@@ -1,10 +1,12 @@
-"""Choosing where Ctrl-C may land, so that it never leaves the scheduler's state half updated."""
+"""Choosing where Ctrl-C, an alarm or SIGTERM may raise, so that no update is left half done."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGALRM", "SIGTERM")]
 
 
 class _Hold:
@@ -22,34 +24,30 @@ class _Hold:
             self.replaced(*self._held.pop())
 
 
-def _handler() -> Any:
+def _handlers() -> Mapping[int, Any]:
     is_main = threading.current_thread() is threading.main_thread()
-    return signal.getsignal(signal.SIGINT) if is_main else None
+    return {number: signal.getsignal(number) for number in _SIGNALS if is_main}
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the block ends."""
-    if not callable(handler := _handler()):
+    """Hold back those signals until the block ends."""
+    with contextlib.ExitStack() as stack:
+        for number, handler in _handlers().items():
+            if callable(handler):
+                stack.callback((hold := _Hold(handler)).deliver)
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, hold)
         yield
-        return
-    signal.signal(signal.SIGINT, hold := _Hold(handler))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        hold.deliver()
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Lift the innermost `uninterrupted`, for work that may compile or wait for the device."""
-    if not isinstance(hold := _handler(), _Hold):
+    with contextlib.ExitStack() as stack:
+        for number, hold in _handlers().items():
+            if isinstance(hold, _Hold):
+                stack.callback(signal.signal, number, hold)
+                signal.signal(number, hold.replaced)
+                hold.deliver()
         yield
-        return
-    try:
-        signal.signal(signal.SIGINT, hold.replaced)
-        hold.deliver()
-        yield
-    finally:
-        signal.signal(signal.SIGINT, hold)

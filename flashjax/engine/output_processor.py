@@ -109,6 +109,6 @@ class OutputProcessor:
 
     def process(self, outputs: list[RequestOutput]) -> tuple[list[RequestOutput], dict[int, int]]:
         """The outputs as merged, and by id the length of each reply that met a stop string."""
-        merged = [self._states[output.id].merge(output) for output in outputs]
+        merged = [self._states[o.id].merge(o) for o in outputs if o.id in self._states]
         ended = [self._states.pop(output.id) for output in merged if output.finish_reason]
         return merged, {s.id: len(s.token_ids) for s in ended if s.detokenizer.stopped_by}

@@ -150,6 +150,62 @@ def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, n
     assert_case(llm.generate(*whole_case("odd"))[0], "odd")
 
 
+def after_each_call(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments):
+        result = original(*arguments)
+        action(*arguments)
+        return result
+
+    monkeypatch.setattr(owner, name, wrapped)
+
+
+@pytest.mark.parametrize("number", [signal.SIGALRM, signal.SIGTERM])
+def test_a_handler_that_raises_waits_for_the_update(featured, number, monkeypatch):
+    def time_out(*_):
+        monkeypatch.undo()
+        raise TimeoutError
+
+    llm = featured()
+    bystander = llm.stream(prompt_of("short"), greedy(24))
+    text = next(bystander)
+    after_each_call(monkeypatch, Scheduler, "update", lambda *_: signal.raise_signal(number))
+    replaced = signal.signal(number, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            llm.generate([prompt_of("long")], greedy(50))
+        assert signal.getsignal(number) is time_out
+    finally:
+        signal.signal(number, replaced)
+    assert text + "".join(bystander) == SHORT["greedy_text"]
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("tokens", [3, 24], ids=["midway", "at the end"])
+@pytest.mark.parametrize(("owner", "name"), [(Scheduler, "_append"), (Scheduler, "update")])
+def test_an_error_that_loses_a_steps_tokens_aborts_its_requests(
+    featured, owner, name, tokens, monkeypatch
+):
+    def fail(_, request, *__):
+        if len(request.token_ids) - request.prompt_length >= tokens:
+            monkeypatch.undo()
+            raise MemoryError
+
+    llm = featured()
+    engine = llm.engine
+    requests = engine.input_processor.process(prompt_of("short"), greedy(24))
+    (state,) = engine.add_requests(requests)
+    after_each_call(monkeypatch, owner, name, fail)
+    with pytest.raises(MemoryError):
+        [engine.step() for _ in range(50)]
+    engine.step()
+    assert state.finish_reason == "abort"
+    assert state.token_ids == SHORT["greedy_ids"][: len(state.token_ids)]
+    assert_idle(llm)
+    assert llm.generate([prompt_of("short")], greedy(24))[0].text == SHORT["greedy_text"]
+
+
 @pytest.mark.slow
 def test_nothing_compiles_after_warm_up(monkeypatch):
     jax.clear_caches()  # Or another test might have compiled what warm-up misses.

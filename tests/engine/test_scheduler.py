@@ -35,6 +35,7 @@ def step(scheduler, check=lambda plan: None):
             room = request.max_length - len(request.token_ids) - len(tokens[each.id]) - 1
             drafts[each.id] = DraftTokens([0] * min(scheduler.limits.num_drafts, room))
     scheduler.update(plan, RunnerOutput(tokens, drafts=drafts))
+    scheduler.acknowledge({})
     scheduler.free_finished()
     return plan.scheduled
 

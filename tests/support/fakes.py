@@ -22,6 +22,7 @@ def step_without_a_model(scheduler):
     """Every request that samples gets a 3."""
     plan = scheduler.schedule()
     outputs = scheduler.update(plan, RunnerOutput({s.id: [3] for s in plan.scheduled if s.samples}))
+    scheduler.acknowledge({})
     scheduler.free_finished()
     return outputs
 

@@ -10,6 +10,7 @@ from flashjax.engine.scheduler.scheduler import Scheduler
 from flashjax.engine.scheduler.spec_decode import DraftPlanner
 from flashjax.engine.step import GrammarMasks, RequestOutput, RunnerOutput, SchedulerOutput
 from flashjax.planning.limits import SchedulerConfig
+from flashjax.utils.log import logger
 
 _LEAD, _TOKENS_WORTH_A_REQUEST = 4, 1024
 
@@ -30,6 +31,7 @@ class DataParallelScheduler:
         self.limits, self.draft_planner, self._annotate = limits, draft_planner, annotate
         self.ranks = [Scheduler(limits, kv_cache) for kv_cache in kv_caches]
         self.requests: dict[int, Request] = {}
+        self.unreported: list[Request] = []  # From the start of `update` until `acknowledge`.
 
     def add(self, request: Request) -> None:
         request.rank = self._choose_rank(request) if len(self.ranks) > 1 else 0
@@ -53,20 +55,25 @@ class DataParallelScheduler:
     def update(self, plan: SchedulerOutput, output: RunnerOutput) -> list[RequestOutput]:
         self.draft_planner.stop_timing()
         with self._annotate("record"):
-            pairs = ((self.requests[each.id], each) for each in plan.scheduled)
+            self.unreported = [self.requests[each.id] for each in plan.scheduled]
+            pairs = zip(self.unreported, plan.scheduled, strict=True)
             return [self.ranks[r.rank].update(r, scheduled, output) for r, scheduled in pairs]
 
     def abort(self, ids: Iterable[int]) -> list[RequestOutput]:
-        outputs = []
-        for request in map(self.requests.get, ids):
-            if request and not request.finish_reason:
-                self.ranks[request.rank].finish(request, "abort")
-                facts = request.id, request.rank, request.num_cached_tokens
-                outputs.append(RequestOutput(*facts, finish_reason="abort"))
-        return outputs
+        """It also ends the requests whose outputs were lost to an exception."""
+        if self.unreported:
+            logger.warning("%d replies were aborted, as a step failed", len(self.unreported))
+        named = (r for r in map(self.requests.get, ids) if r and not r.finish_reason)
+        ended = dict.fromkeys([*self.unreported, *named])
+        for request in ended:
+            self.ranks[request.rank].finish(request, "abort")
+        return [
+            RequestOutput(r.id, r.rank, r.num_cached_tokens, finish_reason="abort") for r in ended
+        ]
 
-    def stop(self, reply_lengths: Mapping[int, int]) -> None:
-        """End replies at their stop strings, so that the prefix cache keeps windows from there."""
+    def acknowledge(self, reply_lengths: Mapping[int, int]) -> None:
+        """The outputs have been reported. These replies met stop strings, and end there."""
+        self.unreported = []
         for key, length in reply_lengths.items():
             request = self.requests[key]
             del request.token_ids[request.prompt_length + length :]

@@ -148,9 +148,10 @@ class KVCacheManager:
         """Take back a running request's slot and pages. Its cached pages stay until evicted."""
         own = self.allocations[request.id]
         boundary = request.num_computed_tokens // self._block_size * self._block_size
-        if own.caches and boundary >= own.exact_from:
+        caches = own.caches and boundary <= own.num_cached_pages * self._block_size
+        if caches and boundary >= own.exact_from:
             self._save(own, boundary)
-        elif own.caches and boundary:
+        elif caches and boundary:
             self._offload_prefix(own, boundary, with_window=False)
         self.pages.release(own.pages)
         self.slots.release([own.slot])
