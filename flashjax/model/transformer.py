@@ -96,9 +96,9 @@ class Transformer(nnx.Module):
         parts = map(nnx.data, parts or [None] * 5)
         self.vision, self.aligner, self.image_start, self.image_newline, self.image_end = parts
 
-    # Programs may read these two under their released names.
-    numerics = property(lambda self: self.execution)
-    origin = property(lambda self: self.assets)
+    # Programs may use these two under their released names.
+    numerics = property(lambda m: m.execution, lambda m, value: setattr(m, "execution", value))
+    origin = property(lambda m: m.assets, lambda m, value: setattr(m, "assets", value))
 
     def stages(self) -> list[Stage]:
         return stages_of(self.layers, self.norm)

@@ -1,5 +1,6 @@
 """What was released keeps working. The stored formats have their tests beside their code."""
 
+import dataclasses
 import json
 
 from conformance import DATA, DEMO_ENGINE
@@ -31,6 +32,9 @@ def test_the_loaded_modules_attributes():
     module = flashjax.load("demo")
     assert_kept("module", module_paths(module))
     assert (module.numerics.dtype, module.origin.name) == ("float32", "demo")
+    module.numerics = changed = dataclasses.replace(module.numerics, dtype="bfloat16")
+    module.origin = None
+    assert (module.execution, module.assets) == (changed, None)
 
 
 def test_routes_fields_and_metrics(tmp_path):
