@@ -27,7 +27,7 @@ from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.reference import float_experts
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store import finish_rows, store_rows
-from pallas_kernels.norm_rope_store.types import NormRopeInput, Stored
+from pallas_kernels.norm_rope_store.types import NormRopeInput, StoredRows
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
 from pallas_kernels.split_k import SplitKPartials
@@ -189,7 +189,7 @@ def _stored_rows(row_format: RowFormat, make: Operands, tokens: int) -> Case | N
     table = make.cache(row_format, places // _PAGE_ROWS, _PAGE_ROWS, width)
     ids = jax.device_put(make.rng.permutation(places)[:tokens].astype(np.int32))
 
-    def run(table: MaybeQuantized, rows: NormRopeInput, ids: Array, backend: Backend) -> Stored:
+    def run(table: MaybeQuantized, rows: NormRopeInput, ids: Array, backend: Backend) -> StoredRows:
         return store_rows(rows, row_format, table, ids, backend)
 
     work = Work(size_of(rows) + 2 * size_of(table) * tokens / places, 4 * tokens * width)

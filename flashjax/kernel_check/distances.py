@@ -16,7 +16,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.indexer import Selection, Selector, reference
 from pallas_kernels.indexer.types import PagedKeys, Queries
-from pallas_kernels.norm_rope_store.types import NormRopeInput, Stored
+from pallas_kernels.norm_rope_store.types import NormRopeInput, StoredRows
 
 _NUDGE = 0.01  # More than a step of bfloat16, and less than one of any scale.
 _XLA = Backend("xla", "cpu")  # The reference is the same on every platform.
@@ -48,8 +48,8 @@ def stored_rows_error(
     rows: NormRopeInput,
     ids: Int32[Array, " tokens"],
     row_format: RowFormat,
-    actual: Stored,
-    wanted: Stored,
+    actual: StoredRows,
+    wanted: StoredRows,
 ) -> float:
     """The table must hold the rows at `ids`, and be otherwise unchanged.
 

@@ -100,8 +100,8 @@ def _file_for(config: ModelConfig, execution: ExecutionConfig) -> Path | None:
         return None
     device, mesh = jax.local_devices()[0], execution.mesh
     facts = [device.device_kind, driver_version(), package_versions(), os.environ.get("XLA_FLAGS")]
-    numerics = execution.dtype, execution.packed_cache, execution.backend
-    facts.append(repr((config, *numerics, mesh.parallel.flags)))
+    settings = execution.dtype, execution.packed_cache, execution.backend
+    facts.append(repr((config, *settings, mesh.parallel.flags)))
     digest = hashlib.sha256(ascii(facts).encode())
     for package in Path(pallas_kernels.__file__).parent, Path(__file__).parent:
         for source in sorted(package.rglob("*.py")):

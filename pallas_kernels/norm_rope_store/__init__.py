@@ -4,7 +4,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, RowFormat
-from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, Stored
+from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, StoredRows
 
 
 def finish_rows(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
@@ -14,6 +14,6 @@ def finish_rows(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens w
 
 def store_rows(
     rows: NormRopeInput, row_format: RowFormat, table: MaybeQuantized, ids: RowIds, backend: Backend
-) -> Stored:
+) -> StoredRows:
     """The rows as the table holds them, packed or float32; and the table with them at `ids`."""
     return backend.implementation("norm_rope_store").store(rows, row_format, table, ids, backend)

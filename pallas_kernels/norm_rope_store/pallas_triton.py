@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
-from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, Stored
+from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, StoredRows
 from pallas_kernels.pallas_triton.configs import tile_for
 from pallas_kernels.pallas_triton.indexing import block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
@@ -24,7 +24,7 @@ def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"
 
 def store(
     rows: NormRopeInput, row_format: RowFormat, table: MaybeQuantized, ids: RowIds, backend: Backend
-) -> Stored:
+) -> StoredRows:
     tokens = rows.raw.shape[0]
     like = jax.tree.map(lambda a: jax.ShapeDtypeStruct((tokens, a.shape[2]), a.dtype), table)
     if ids is None:

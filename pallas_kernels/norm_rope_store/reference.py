@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
-from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, Stored
+from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, StoredRows
 
 
 def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:
@@ -15,7 +15,7 @@ def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"
 
 def store(
     rows: NormRopeInput, row_format: RowFormat, table: MaybeQuantized, ids: RowIds, backend: Backend
-) -> Stored:
+) -> StoredRows:
     x = rows.value()
     own = row_format.quantize(x) if isinstance(table, QuantizedArray) else x.astype(jnp.float32)
     return own, table if ids is None else scatter(table, ids, own)

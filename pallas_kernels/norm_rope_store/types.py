@@ -13,7 +13,7 @@ from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.split_k import SplitKPartials
 
 type RowIds = Int32[Array, " tokens"] | None  # Where in a table each row goes; None to write none.
-type Stored = tuple[MaybeQuantized, MaybeQuantized]  # The rows as a table holds them; the table.
+type StoredRows = tuple[MaybeQuantized, MaybeQuantized]  # The rows as stored, and the table.
 
 
 @jax.tree_util.register_dataclass

@@ -95,7 +95,7 @@ class DiskStore:
         except FileNotFoundError:
             pass
         except (OSError, Unreadable) as error:
-            logger.warning("%s is dropped from the cache folder: %s", path, first_line(error))
+            logger.warning("%s is dropped from the offloading folder: %s", path, first_line(error))
         self.files.remove(place)
         self._delete([place])
         return None

@@ -37,8 +37,8 @@ def propose_ngram(request: Request, count: int) -> DraftTokens:
         if found >= 0:
             # A match near the end means a short loop, which is taken to go on.
             following = itertools.cycle(tokens[found // width + length :][:count])
-            chance = (request.num_accepted_tokens + 1) / (request.num_draft_tokens + 2)
-            return DraftTokens(list(itertools.islice(following, count)), [chance**0.5] * count)
+            prob = (request.num_accepted_tokens + 1) / (request.num_draft_tokens + 2)
+            return DraftTokens(list(itertools.islice(following, count)), [prob**0.5] * count)
     return DraftTokens()
 
 
@@ -120,17 +120,15 @@ class DraftPlanner:
     def _keep_the_profitable(self, times: StepTimes, requests: list[Request], alone: bool) -> None:
         """Verify the likeliest drafts, as many as give the most expected tokens a second."""
         survivals = (
-            (chance, index)
+            (prob, index)
             for index, request in enumerate(requests)
-            for chance in itertools.accumulate(request.drafts.accept_probs, operator.mul)
+            for prob in itertools.accumulate(request.drafts.accept_probs, operator.mul)
         )
         ranked = sorted(survivals, key=lambda pair: -pair[0])
         if not alone:
             ranked = [pair for pair in ranked if pair[0] >= _WORTH_A_PROMPT_ROW]
         elif ranked and times.steps >= _STEPS_BEFORE_EXPLORING:
-            gains = list(
-                itertools.accumulate((chance for chance, _ in ranked), initial=len(requests))
-            )
+            gains = list(itertools.accumulate((prob for prob, _ in ranked), initial=len(requests)))
             rates = [gain / times.estimate(len(requests) + n) for n, gain in enumerate(gains)]
             ranked = ranked[: rates.index(max(rates))]
         kept = Counter(index for _, index in ranked)
