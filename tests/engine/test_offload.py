@@ -184,7 +184,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(cold, folder, caplog, kin
     completion = ask(server)
     assert completion.cached_tokens < 200
     assert_same_reply(completion, cold)
-    assert ("is dropped from the cache" in caplog.text) == (damage != "removed")
+    assert ("is dropped from the offloading folder" in caplog.text) == (damage != "removed")
     poison(server)
     completion = ask(server)
     assert completion.cached_tokens == 200
