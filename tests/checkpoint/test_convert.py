@@ -169,7 +169,7 @@ def test_what_is_refused(converted, checkpoint):
         convert(str(checkpoint), checkpoint.parent / "new", "orbax")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_kills_are_recovered_from(tmp_path):
     command = [sys.executable, "-m", "flashjax", "convert", TINY, tmp_path]
     for sign in "INCOMPLETE", "start*", "weights/layers.2.*/.zarray":

@@ -67,6 +67,7 @@ def test_two_hosts_serve_and_leave_together(tmp_path):
 
 
 @pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.exhaustive_if(lost=0)
 def test_a_lost_host_ends_the_other(tmp_path, lost):
     with two_hosts(tmp_path) as (_, hosts, logs):
         hosts[lost].kill()
@@ -82,6 +83,7 @@ def test_hosts_with_different_models_are_refused(tmp_path, checkpoint):
         assert any("the hosts' config.json differ" in log.read_text() for log in logs)
 
 
+@pytest.mark.exhaustive
 def test_a_host_that_cannot_start_ends_the_other(tmp_path, checkpoint):
     next(checkpoint.glob("*.safetensors")).unlink()
     with two_hosts(tmp_path, (checkpoint, TINY)) as (_, hosts, logs):

@@ -114,6 +114,7 @@ def test_accepted_drafts_and_prefix_hits(meshed, monkeypatch):
     assert [completion.cached_tokens for completion in completions] == [192, 32]
 
 
+@pytest.mark.exhaustive
 def test_a_folder_serves_another_mesh_and_another_rank(name, tmp_path):
     if name != "dp2-tp2-ep":
         pytest.skip("one layout with both axes covers the copies")
@@ -205,7 +206,7 @@ def test_each_byte_is_read_once(name, monkeypatch):
 
 
 @pytest.mark.parametrize("chosen", ["xla", "pallas"])
-@pytest.mark.exhaustive_if(chosen="pallas")
+@pytest.mark.exhaustive
 def test_host_tables_and_warm_up(caplog, checked_accesses, chosen):
     options = ENGINE | layout("dp2-tp2-ep") | {"kernels": chosen, "engram": "host"}
     options["enable_expert_parallel"] = False  # So the experts' width is split over both axes.

@@ -68,8 +68,7 @@ def test_the_full_checkpoints_shards():
 
 
 @pytest.mark.parametrize("gpu", ["h100", "gb200", "mi355x"])
-@pytest.mark.slow
-@pytest.mark.exhaustive_if(gpu=["gb200", "mi355x"])
+@pytest.mark.exhaustive
 def test_a_plan_for_each_gpu(gpu):
     text = report(RELEASE, "org/model", gpu, 8)
     assert "estimate, not measured" in text

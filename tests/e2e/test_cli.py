@@ -125,9 +125,8 @@ def test_help_does_not_import_jax():
     assert not re.search(r"\| +jax$", done.stderr, re.MULTILINE)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.exhaustive_if(source="git")
+@pytest.mark.exhaustive
 def test_an_installed_copy_runs_from_another_folder(tmp_path, source):
     if not (uv := shutil.which("uv") or os.environ.get("UV")) or not (ROOT / ".git").exists():
         pytest.skip("needs uv and a git checkout")

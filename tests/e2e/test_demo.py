@@ -28,7 +28,7 @@ def test_it_is_small_and_has_every_part(demo):
     "task", ["product", "colour", "recall", "weather", "in_json", "anything_else"]
 )
 @pytest.mark.slow
-@pytest.mark.exhaustive_if(task=["weather", "anything_else"])
+@pytest.mark.exhaustive_if(task=["recall", "weather", "in_json", "anything_else"])
 def test_each_task(demo, task):
     chats = graded_tasks(demo.engine.input_processor.config)[task]
     direct, _ = grade(demo, chats, False, SEEDS)
@@ -44,7 +44,7 @@ def test_drafts_pay_on_thinking_replies(demo):
     assert tokens_a_step >= 3, SEEDS
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_recall_needs_compressed_attention(demo):
     limits = demo.engine.limits._asdict()
     same = {

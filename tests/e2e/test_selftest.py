@@ -55,7 +55,7 @@ def test_format_1_is_read(demo):
     assert {name: passed for name, (passed, _) in found.items()} == dict.fromkeys(NAMES, True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_layers_rope_base_is_enough_to_fail(tmp_path, capsys):
     folder = shutil.copytree(local_folder("demo"), tmp_path / "changed")
     config = json.loads((folder / "config.json").read_text())

@@ -255,6 +255,7 @@ def test_nothing_compiles_after_warm_up(monkeypatch):
 
 @pytest.mark.parametrize("ending", ["close", "del"])
 @pytest.mark.slow
+@pytest.mark.exhaustive_if(ending="close")
 def test_making_and_ending_an_llm_ten_times_keeps_memory_flat(ending):
     gc.collect()
     arrays, resident = len(jax.live_arrays()), []

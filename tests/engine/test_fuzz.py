@@ -44,7 +44,7 @@ def random_request(rng, earlier):
 
 @pytest.mark.parametrize(("seed", "chunk"), [(0, 32), (1, 7), (2, 13), (3, 32)])
 @pytest.mark.slow
-@pytest.mark.exhaustive_if(seed=[2, 3])
+@pytest.mark.exhaustive_if(seed=[0, 2, 3])
 def test_any_mix_gives_the_plain_logits(llm, featured, seed, chunk, monkeypatch):
     rng, server = random.Random(seed), featured(max_num_batched_tokens=chunk)
     engine, earlier, replies, served = server.engine, [], {}, []

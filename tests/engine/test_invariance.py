@@ -130,10 +130,8 @@ def test_the_fused_executables_that_a_gpu_runs(llm, chosen):
 
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])
-@pytest.mark.slow_if(backend=["pallas", "xla"])
-@pytest.mark.exhaustive_if(backend="pallas")
 @pytest.mark.slow_if(cache="packed")
-@pytest.mark.exhaustive_if(backend="xla", cache="packed")
+@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]

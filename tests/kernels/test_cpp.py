@@ -134,7 +134,7 @@ def test_experts_in_strips_of_every_height(cpp, width, hidden):
         assert relative_error(actual[0], each[:used].sum(0)) < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_exact_logits_with_each_instruction_set(cpp, monkeypatch):
     monkeypatch.setattr(library, "fastest", lambda full_precision: cpp)
     with LLM(TINY, **SMALL_ENGINE | FEW_SIZES) as llm:

@@ -250,6 +250,7 @@ def test_a_long_chunk_at_a_million_tokens_has_bounded_scratch_and_copies_no_pool
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_if(backend="xla")
 def test_the_last_page_of_a_pool_over_2_gib(backend):
     pages = 2**19 + 8  # The index keys are over 2 GiB; narrow compressed rows keep the test small.
     config = dataclasses.replace(
@@ -289,6 +290,7 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_if(backend="xla")
 def test_expert_383_of_a_stack_over_2_gib(backend):
     """One real stack serves as gate, up and, with its axes swapped, down."""
     rng, hidden, width = (

@@ -25,7 +25,7 @@ OTHERS = {"seam", "rows", "router", "top_k"}
     ("target", "tensor", "tokens"),
     [("h100", 1, 4096), ("b200", 8, 1), ("mi300x", 8, 4096), ("mi355x", 1, 1)],
 )
-@pytest.mark.exhaustive_if(target=["b200", "mi355x"])
+@pytest.mark.exhaustive_if(target=["b200", "mi300x", "mi355x"])
 def test_every_kernel_of_a_step(target, tensor, tokens):
     from flashjax.bench.kernels.aot import compile_kernels  # Needs the `offline` dependency group.
 

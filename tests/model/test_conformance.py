@@ -43,7 +43,7 @@ def together(module):
 
 @pytest.mark.parametrize("case", TEXT_CASES)
 @pytest.mark.slow_if(backend=["pallas", "xla"])
-@pytest.mark.exhaustive_if(backend="pallas", case="long")
+@pytest.mark.exhaustive_if(backend="pallas")
 def test_exact_logits(engine, kernels, case):
     logits = engine(**FEW_SIZES, kernels=kernels).logits(CASES[case]["input_ids"])
     assert logits.dtype == np.float32
@@ -52,6 +52,7 @@ def test_exact_logits(engine, kernels, case):
 
 @pytest.mark.parametrize("case", TEXT_CASES)
 @pytest.mark.slow_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend="pallas", case=["short", "long"])
 def test_greedy_text(engine, kernels, case):
     wanted = CASES[case]
     llm = engine(**FEW_SIZES, kernels=kernels)
@@ -64,8 +65,7 @@ def test_greedy_text(engine, kernels, case):
 @pytest.mark.parametrize("case", TEXT_CASES)
 @pytest.mark.slow_if(backend=["pallas", "xla"])
 @pytest.mark.slow_if(case="odd")
-@pytest.mark.exhaustive_if(backend="xla", case=["odd", "long"])
-@pytest.mark.exhaustive_if(backend="pallas")
+@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
 def test_packed_kv_cache(engine, kernels, case):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
@@ -78,7 +78,7 @@ def test_plain_module_exact(platform):
         assert_close(logits, expected(f"exact/{case}")["logits"])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_plain_module_rounds_like_the_packed_kv_cache():
     module = flashjax.load(TINY, dtype="float32", kv_cache_dtype="packed")
     for case, logits in zip(TEXT_CASES, together(module), strict=True):
@@ -95,7 +95,7 @@ def test_plain_module_under_jit_and_vmap_with_its_tables_on_disk():
     assert np.isnan(logits[1]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_float_weights_give_the_same_logits_and_a_true_gradient():
     module, wanted = flashjax.load(TINY, dequantize=True, dtype="float32"), expected("exact/short")
     ids = wanted["input_ids"]

@@ -71,9 +71,8 @@ BARE = dataclasses.replace(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [ODD, BARE], ids=["odd", "bare"])
-@pytest.mark.exhaustive_if(kernels="pallas")
-@pytest.mark.exhaustive_if(config=ODD, kernels="xla")
 @pytest.mark.parametrize("kernels", ["xla", "pallas", "auto"])
+@pytest.mark.exhaustive_if(kernels=["xla", "pallas"])
 def test_the_engine_equals_the_plain_module(config, kernels, tmp_path, checked_accesses):
     write_random_checkpoint(config, tmp_path)
     exact = {"dtype": "float32", "kv_cache_dtype": "float32"}

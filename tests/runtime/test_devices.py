@@ -122,7 +122,7 @@ def test_the_image_asks_for_a_gpu_and_for_the_jax_that_is_tested(monkeypatch, ca
     assert "cannot list the models" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_cpu_needs_no_triton_back_end():
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL_ENGINE.items()]
     script = f"""

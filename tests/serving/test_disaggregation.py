@@ -12,7 +12,7 @@ import pytest
 import servers
 from conformance import CASES, FEATURES, FEW_SIZES, SMALL_ENGINE, TINY, messages_of
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.exhaustive
 
 
 @contextlib.contextmanager
