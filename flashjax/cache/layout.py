@@ -7,6 +7,7 @@ is ever cleared, since a sequence reads only the positions that it has written.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from flashjax.config import ModelConfig
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, MaybeQuantized, RowFormat
 
 WINDOW_FORMAT, COMPRESSED_FORMAT, INDEX_FORMAT = FP8_ROWS, FP4_16, MXFP4
+_eval_shape = functools.lru_cache(jax.eval_shape)  # Planning asks for the same shapes many times.
 
 
 class Pages(NamedTuple):
@@ -55,7 +57,7 @@ class CacheLayout:
 
         def rows(row_format: RowFormat, *shape: int) -> Any:
             floats = jax.ShapeDtypeStruct(shape, jnp.float32)
-            return jax.eval_shape(row_format.quantize, floats) if self.packed else floats
+            return _eval_shape(row_format.quantize, floats) if self.packed else floats
 
         # Rejected drafts are undone by a shorter length, so they must overwrite nothing that is
         # still needed. That includes the window at the last page boundary, which may yet be saved.

@@ -40,9 +40,7 @@ def workable_layouts(model: Transformer, devices: int) -> list[ParallelConfig]:
 
 
 def check_layout(model: Transformer, layout: ParallelConfig) -> None:
-    if layout.size > 1 and (
-        cause := next(_obstacles(model, list(weights_of(model)), layout), None)
-    ):
+    if layout.size > 1 and (cause := next(_obstacles(model, [*weights_of(model)], layout), None)):
         devices = next(n for n in range(layout.size, 0, -1) if workable_layouts(model, n))
         choices = " or ".join(f"`{each.flags}`" for each in workable_layouts(model, devices))
         raise FlashjaxError(
