@@ -55,6 +55,7 @@ def test_there_and_back_gives_the_same_files(converted, tmp_path):
 
 
 @pytest.mark.parametrize("engram", ["device", "host", "disk"])
+@pytest.mark.slow_if(engram=["host", "disk"])
 def test_a_converted_checkpoint_is_served(converted, engram):
     with LLM(converted, engram=engram, **SMALL_ENGINE) as llm:
         # Several full chunks, so that all of a step's Engram rows have been read ahead.
@@ -125,7 +126,7 @@ def test_damage_is_found(converted, tmp_path):
 
 
 @pytest.mark.parametrize("to", ["orbax", "hf"])
-@pytest.mark.slow_if(to="orbax")
+@pytest.mark.slow
 def test_a_full_disk_is_recovered_from(converted, tmp_path, monkeypatch, to):
     source, before = (SOURCE if to == "orbax" else str(converted)), files(TINY)
     for room in 0, 1_000_000, 4_000_000, None:

@@ -149,6 +149,7 @@ def test_too_little_disk_is_refused_up_front(hub, monkeypatch):
     assert not shards_of(hub)
 
 
+@pytest.mark.slow
 def test_a_killed_downloads_files_are_removed_but_not_a_running_ones(hub, tmp_path):
     Source(NAME)
     orphan, running = (hub.blobs / f"{name}.0123abcd.incomplete" for name in ("dead", "alive"))
@@ -167,7 +168,7 @@ def test_a_killed_downloads_files_are_removed_but_not_a_running_ones(hub, tmp_pa
         (["inspect", NAME], signal.SIGINT),
     ],
 )
-@pytest.mark.slow_if(stop=signal.SIGTERM)
+@pytest.mark.slow
 def test_a_stopped_download_leaves_nothing_behind(hub, command, stop):
     hub.flowing.clear()
     with subprocess.Popen([sys.executable, "-m", "flashjax", *command], env=hub.environment) as run:

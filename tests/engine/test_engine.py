@@ -124,6 +124,7 @@ def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch
         (Scheduler, "update"),  # With one request updated and another not.
     ],
 )
+@pytest.mark.slow_if(name="build")
 def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, name, monkeypatch):
     llm = featured()
     bystander = llm.stream(prompt_of("short"), greedy(24))

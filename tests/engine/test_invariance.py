@@ -32,6 +32,7 @@ from flashjax.model.paged_context import TokenMetadata
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 15, 16, 17, 31])
 @pytest.mark.slow_if(chunk=[1, 2, 3, 15, 16])
+@pytest.mark.exhaustive_if(chunk=2)
 def test_any_chunk_size(engine, chunk):
     logits = engine(max_num_batched_tokens=chunk).logits(CASES["long"]["input_ids"])
     assert_close(logits, expected("exact/long")["logits"])
@@ -58,6 +59,7 @@ def test_decoding_past_the_window_the_top_k_and_the_pool(llm):
 @pytest.mark.parametrize(
     "options", [{}, {"max_num_batched_tokens": 7}, {"long_prefill_token_threshold": 5}]
 )
+@pytest.mark.slow_if(options=[{"max_num_batched_tokens": 7}, {"long_prefill_token_threshold": 5}])
 def test_any_batch(engine, options):
     """More requests than slots, so that slots and pages pass from one to another."""
     cases = ["odd", "long", "short", "short", "odd", "long", "short"]

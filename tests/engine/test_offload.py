@@ -288,6 +288,7 @@ def test_a_window_in_use_is_read_once_and_stays_recent(llm, folder, monkeypatch)
         assert files_in(folder, window)[0].stat().st_mtime
 
 
+@pytest.mark.slow
 def test_nothing_is_copied_out_twice(monkeypatch):
     server, pages, read = start(kv_offloading_size=1), [], KVCopier.read
     monkeypatch.setattr(

@@ -49,6 +49,7 @@ def poison_windows(llm):
 @pytest.mark.parametrize("length", [60, 61, 62, 63, 200])
 @pytest.mark.parametrize("chunk", [7, 32])
 @pytest.mark.slow_if(length=[60, 63])
+@pytest.mark.slow_if(chunk=7, length=[62, 200])
 def test_exact_replay_equals_the_whole_model(llm, engine, decoder_rows, length, chunk):
     server, prompt = (
         engine(decoder_replay="exact", max_num_batched_tokens=chunk),
@@ -78,6 +79,7 @@ def test_bounded_replay_runs_one_window_and_changes_the_logits(llm, featured, de
 
 
 @pytest.mark.parametrize("replay", ["exact", "bounded"])
+@pytest.mark.slow_if(replay="bounded")
 def test_prompt_logprobs_run_every_layer_on_every_token(featured, replay):
     server = featured(decoder_replay=replay)
     for _ in range(2):
@@ -87,7 +89,7 @@ def test_prompt_logprobs_run_every_layer_on_every_token(featured, replay):
 
 
 @pytest.mark.parametrize("length", [7, 8, 9, 15, 16, 17, 95, 96, 97])
-@pytest.mark.slow_if(length=[7, 15, 16, 17, 95, 96])
+@pytest.mark.slow_if(length=[7, 8, 15, 16, 17, 95, 96])
 def test_a_then_b_in_the_same_slot_then_a_again(llm, featured, length):
     server, (a, b) = featured(), (random_tokens(seed, length) for seed in (1, 2))
     for prompt, cached in (a, 0), (b, 0), (a, (length - 1) // 8 * 8):
@@ -107,6 +109,7 @@ def test_a_hit_covers_generated_tokens(llm, featured):
 
 
 @pytest.mark.parametrize(("shared", "cached"), [(48, 0), (176, 176 - 151)])
+@pytest.mark.slow_if(shared=48)
 def test_pages_with_no_snapshot_get_their_windows_by_replay_and_leave_one(
     llm, featured, shared, cached
 ):

@@ -61,9 +61,10 @@ def check_plan(scheduler, table, plan):
         assert end - start <= (limits.long_prefill_token_threshold or end) + limits.num_drafts
 
 
-def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request():
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(300), marks=pytest.mark.slow)])
+def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(seeds):
     preemptions = 0
-    for seed in range(300):
+    for seed in seeds:
         rng = random.Random(seed)
         block_size, pages = rng.choice([2, 4, 8]), rng.randint(4, 12)
         length, budget = block_size * pages, rng.randint(1, 24)

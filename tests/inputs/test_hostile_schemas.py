@@ -35,6 +35,7 @@ def server(demo):
 
 
 @pytest.mark.parametrize("kind", LINKS)
+@pytest.mark.slow_if(kind=["items", "ref", "anyOf", "allOf"])
 def test_a_long_chain_of_references_is_refused_wherever_a_schema_goes(server, kind):
     schema = chain(*LINKS[kind])
     tool = {"name": "f", "parameters": schema, "strict": True}
@@ -61,6 +62,7 @@ def test_a_long_chain_of_references_is_refused_wherever_a_schema_goes(server, ki
         ({"regex": r"\w" * 240_000}, "over 1 GiB"),
     ],
 )
+@pytest.mark.slow_if(cause="over 1 GiB")
 def test_a_grammar_that_would_take_the_stack_or_the_memory(demo, params, cause):
     with pytest.raises(FlashjaxError, match=cause):
         demo.generate("a", greedy(8, **params))

@@ -70,6 +70,7 @@ def test_a_finished_grammar_ends_the_reply_whatever_else_is_asked(llm):
 
 
 @pytest.mark.parametrize("budget", [0, 1, 7])
+@pytest.mark.slow_if(budget=[0, 1])
 def test_reasoning_is_free_until_its_budget_and_the_grammar_follows(llm, budget):
     free = llm.chat(HELLO, greedy(12))
     completion = llm.chat(HELLO, greedy(99, thinking_budget=budget, json_schema=SCHEMA))

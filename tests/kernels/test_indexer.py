@@ -30,6 +30,7 @@ def best(scores, k):
 @pytest.mark.slow_if(backend="pallas")
 @pytest.mark.slow_if(backend="xla", dtype="float32")
 @pytest.mark.exhaustive_if(backend="pallas", dtype="float32")
+@pytest.mark.slow_if(backend="cpp", heads=3)
 def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkeypatch):
     """Small integers make every score exact, and give plenty of ties."""
     for name, value in {"FIRST_SPAN": 32, "SPAN_GROWTH": 4, "TILE_ROWS": 8}.items():

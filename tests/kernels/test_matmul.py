@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
 @pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize(("kind", "groups"), [("fp8", 1), ("fp8", 4), ("bfloat16", 1)])
 @pytest.mark.slow_if(backend="pallas", tokens=5)
+@pytest.mark.slow_if(backend="xla", tokens=1)
 def test_dense_matmul(tokens, kind, groups, backend):
     """Large enough to take the CPU's own forms, in several blocks."""
     rng, out, inner = np.random.default_rng(0), 4096, 1280
@@ -44,7 +45,7 @@ def test_dense_matmul(tokens, kind, groups, backend):
 @pytest.mark.parametrize(
     ("tokens", "dtype"), [(3, "bfloat16"), (40, "bfloat16"), (130, "bfloat16"), (5, "float32")]
 )
-@pytest.mark.slow_if(dtype="bfloat16")
+@pytest.mark.slow
 def test_fp8_matmuls_in_a_chain(pallas, normal, tokens, dtype):
     """Two weights in a launch, their SwiGLU read from split-K partials, then a grouped matmul."""
     shapes = (96, 608), (96, 608), (3 * 40, 96), (3 * 50, 40)

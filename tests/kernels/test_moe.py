@@ -25,7 +25,8 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
         (150, 256, 384, "bfloat16", 1e-2),  # The prefill tiles.
     ],
 )
-@pytest.mark.slow_if(backend="pallas", dtype="bfloat16")
+@pytest.mark.slow_if(backend=["pallas", "xla"], dtype="bfloat16")
+@pytest.mark.slow_if(backend="pallas", tokens=1)
 def test_routed_experts(backend, tokens, hidden, width, dtype, tolerance):
     rng, experts, limit = np.random.default_rng(tokens), 6, 2.5
     shapes = [(experts, width, hidden)] * 2 + [(experts, hidden, width)]

@@ -29,6 +29,7 @@ def test_rows_are_stored_bit_for_bit(pallas, normal, row_format):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow_if(dtype="float32")
 def test_rows_are_summed_normalised_and_given_rope(pallas, normal, dtype):
     rows = NormRopeInput(
         SplitKPartials(normal((7, 3, 96)), dtype), Norm(normal(96), 1e-6), rope_of(normal((3, 12)))

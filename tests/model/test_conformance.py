@@ -44,6 +44,7 @@ def together(module):
 @pytest.mark.parametrize("case", TEXT_CASES)
 @pytest.mark.slow_if(backend=["pallas", "xla"])
 @pytest.mark.exhaustive_if(backend="pallas")
+@pytest.mark.exhaustive_if(backend="xla", case="odd")
 def test_exact_logits(engine, kernels, case):
     logits = engine(**FEW_SIZES, kernels=kernels).logits(CASES[case]["input_ids"])
     assert logits.dtype == np.float32

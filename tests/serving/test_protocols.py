@@ -219,6 +219,7 @@ def test_a_call_that_is_cut_at_every_character(server, demo, monkeypatch, stream
     ],
     ids=["out of tokens", "ended early", "undeclared", "not JSON", "no tools"],
 )
+@pytest.mark.slow_if(route=[RESPONSES, MESSAGES], ends=True)
 def test_an_unsound_call_is_left_out(server, demo, monkeypatch, route, said, declared, ends):
     count = script(demo, monkeypatch, "Yes." + said, ends)
     fields = {"max_output_tokens" if route == RESPONSES else "max_tokens": count, **DIRECT}
