@@ -101,6 +101,7 @@ def test_format_1_keeps_opening(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, old, same)
 
 
+@pytest.mark.slow
 def test_damage_is_found(converted, tmp_path):
     copy = shutil.copytree(converted, tmp_path / "copy")
     chunk = copy / "weights/layers.3.ffn.experts.w2.weight/1.0.0"

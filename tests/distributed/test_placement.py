@@ -57,6 +57,7 @@ def test_a_shared_system_prompt_leaves_no_rank_idle():
     assert [rank.stats().num_waiting for rank in scheduler.ranks] in ([52, 48], [53, 47])
 
 
+@pytest.mark.slow
 def test_the_full_checkpoints_shards():
     model = gpu_model(RELEASE)
     assert len(workable_layouts(model, 8)) == 8

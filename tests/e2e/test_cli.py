@@ -61,6 +61,7 @@ def test_chat_with_images_and_a_choice(capsys, llm):
     assert capsys.readouterr().out in ("yes\n", "no\n")
 
 
+@pytest.mark.slow
 def test_a_conversation_remembers_its_turns(capsys, monkeypatch, llm):
     monkeypatch.setattr(sys, "stdin", io.StringIO("naive\n\nand then\n"))
     assert main(["chat", "--no-thinking", *GREEDY]) == 0

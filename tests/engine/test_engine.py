@@ -46,6 +46,7 @@ def run_python(code, **environment):
     return done
 
 
+@pytest.mark.slow
 def test_a_short_request_during_a_long_prefill_starts_within_three_steps(llm):
     (request,) = llm.engine.input_processor.process(prompt_of("long"), greedy(16))
     (long,) = llm.engine.add_requests([request])
@@ -185,6 +186,7 @@ def test_a_handler_that_raises_waits_for_the_update(featured, number, monkeypatc
 
 @pytest.mark.parametrize("tokens", [3, 24], ids=["midway", "at the end"])
 @pytest.mark.parametrize(("owner", "name"), [(Scheduler, "_append"), (Scheduler, "update")])
+@pytest.mark.slow_if(tokens=24)
 def test_an_error_that_loses_a_steps_tokens_aborts_its_requests(
     featured, owner, name, tokens, monkeypatch
 ):
@@ -320,6 +322,7 @@ def test_buckets(most, ratio, sizes):
     assert buckets(most, ratio)[-len(sizes) :] == sizes
 
 
+@pytest.mark.slow
 def test_the_runner_holds_every_weight_in_one_tree(featured, monkeypatch):
     """No executable keeps an array of its own, so a change to the tree reaches the logits."""
     llm, ids = featured(), [5, 759, 6]

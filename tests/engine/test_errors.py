@@ -67,6 +67,7 @@ def test_a_damaged_shard(checkpoint, damage, pattern):
         ("layers.3.attn.wkv.weight", TensorSpec("BF16", (64, 128)), "wrong type.*BF16"),
     ],
 )
+@pytest.mark.slow_if(name=["mtp.2.markov_head.head.weight", "vision.blocks.2.norm1.weight"])
 def test_a_wrong_tensor(checkpoint, name, spec, pattern):
     specs = {n: t.spec for n, t in read_headers(TINY, shard_names(TINY)).items()} | {name: spec}
     specs = {name: spec for name, spec in specs.items() if spec}

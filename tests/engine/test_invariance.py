@@ -106,6 +106,7 @@ def test_a_seeded_sample_ignores_batch_mates_chunks_and_preemption(engine, llm):
 
 
 @pytest.mark.parametrize("place", ["host", "disk"])
+@pytest.mark.slow_if(place="host")
 def test_engram_tables_off_the_device(engine, place, monkeypatch):
     """After a prompt's first chunk, its rows are read by another thread."""
     llm, hashed, hash_rows = engine(engram=place), [], EngramPrefetcher._hash

@@ -169,7 +169,7 @@ def test_a_preempted_request_resumes_from_the_host(llm, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["*.page", "*.window*"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "swapped", "removed"])
-@pytest.mark.slow_if(damage=["cut", "swapped", "removed"])
+@pytest.mark.slow
 def test_a_damaged_file_is_a_miss_and_is_written_again(cold, folder, caplog, kind, damage):
     server, paths = start(kv_offloading_dir=folder), files_in(folder, kind)
     contents = [path.read_bytes() for path in paths]
@@ -191,6 +191,7 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(cold, folder, caplog, kin
     assert_same_reply(completion, cold)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_warning(cold, tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -152,6 +152,7 @@ def test_no_page_is_shared_from_a_different_image_on(llm, featured):
     [{"thinking": False}, {}, pytest.param({"tools": TOOLS}, marks=pytest.mark.exhaustive)],
     ids=["thinking off", "thinking on", "with tools"],
 )
+@pytest.mark.slow
 def test_the_next_turn_of_a_chat_hits(engine, featured, options):
     size = ROOMY if "tools" in options else {}
     server, plain = featured(**size), engine(**size)
@@ -177,6 +178,7 @@ def test_the_next_turn_resumes_from_the_end_of_the_reply(llm, featured):
     assert_same_reply(second, llm.chat(messages, PARAMS, thinking=False))
 
 
+@pytest.mark.slow
 def test_a_third_conversation_hits_the_system_prompt(llm, featured):
     server, system = (
         featured(),

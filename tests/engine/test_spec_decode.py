@@ -126,6 +126,7 @@ def test_the_reply_equals_plain_decoding_at_any_draft_length(
 @pytest.mark.parametrize("length", [33, 34])
 @pytest.mark.parametrize("accepted", range(6))
 @pytest.mark.slow_if(length=34)
+@pytest.mark.slow_if(accepted=[1, 3, 4])
 def test_the_state_after_any_number_of_accepted_drafts(
     llm, featured, drafts_seen, length, accepted, monkeypatch
 ):

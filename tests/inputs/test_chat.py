@@ -51,6 +51,7 @@ def test_the_conformance_chats(llm, case):
     assert "".join(llm.stream(user(case), params, thinking=False)) == completion.text
 
 
+@pytest.mark.slow
 def test_generate_keeps_one_llm_for_each_model(monkeypatch):
     made, build = [], flashjax.LLM.__init__
     monkeypatch.setattr(

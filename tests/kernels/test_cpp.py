@@ -76,6 +76,7 @@ def test_every_code_is_read_exactly(cpp, tokens):
 
 @pytest.mark.parametrize(("out", "inner", "groups"), [(1, 96, 1), (453, 1184, 1), (480, 1120, 3)])
 @pytest.mark.parametrize("kind", ["fp8", "bfloat16", "float32"])
+@pytest.mark.slow_if(groups=3)
 def test_matmuls_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, groups):
     rng = np.random.default_rng(out)
     weight = values = rng.standard_normal((out, inner)).astype(kind.replace("fp8", "float8_e4m3fn"))
@@ -160,6 +161,7 @@ def attention_case():
     return AttentionInput(queries, rope, normal(heads), Window(rings, own, recent), groups)
 
 
+@pytest.mark.slow
 def test_attention(cpp):
     assert_close(attend(attention_case(), cpp), attend(attention_case(), XLA), 2e-5)
 
@@ -189,6 +191,7 @@ def test_index_scores(cpp, candidates):
 
 
 @pytest.mark.parametrize(("tokens", "copies", "rounds"), [(1, 4, 20), (29, 3, 1)])
+@pytest.mark.slow
 def test_hyper_connection_and_its_derivative(cpp, tokens, copies, rounds):
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, rounds)

@@ -73,6 +73,7 @@ def test_weights_stay_packed_and_dequantise_to_the_reference():
     np.testing.assert_array_equal(values, data["dequantized.layers.0.ffn.experts.0.w1.weight"])
 
 
+@pytest.mark.slow
 def test_rounding_passes_the_gradient_straight_through():
     x = jnp.linspace(-3, 3, 32)
     gradient = jax.grad(lambda x: (formats.MXFP4.round(x) * jnp.arange(32)).sum())(x)

@@ -27,10 +27,9 @@ def best(scores, k):
     ("keys_as", "heads", "width", "dtype"),
     [("mxfp4", 32, 128, "bfloat16"), ("mxfp4", 3, 96, "float32"), ("floats", 6, 32, "float32")],
 )
-@pytest.mark.slow_if(backend="pallas")
-@pytest.mark.slow_if(backend="xla", dtype="float32")
+@pytest.mark.slow_if(backend=["pallas", "xla"])
 @pytest.mark.exhaustive_if(backend="pallas", dtype="float32")
-@pytest.mark.slow_if(backend="cpp", heads=3)
+@pytest.mark.slow_if(dtype="float32")
 def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkeypatch):
     """Small integers make every score exact, and give plenty of ties."""
     for name, value in {"FIRST_SPAN": 32, "SPAN_GROWTH": 4, "TILE_ROWS": 8}.items():
@@ -75,6 +74,7 @@ def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkey
         assert [g for g in limited.groups[row] if g >= 0] == best(scores, topk)
 
 
+@pytest.mark.slow
 def test_top_k_in_several_rounds(pallas, normal):
     scores, k = np.round(20 * normal((4, 1000))) + 0.0, 12
     scores[1, 5:], scores[2], scores[3, ::2] = -np.inf, -np.abs(scores[2]) - 1, np.inf

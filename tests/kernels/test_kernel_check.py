@@ -89,6 +89,7 @@ def test_under_pallas_it_is_an_error_before_any_weight_is_read(monkeypatch):
 
 
 @pytest.mark.usefixtures("only_the_router")
+@pytest.mark.slow
 def test_a_kernel_that_cannot_compile_is_replaced_and_the_result_is_kept(monkeypatch, folder):
     with monkeypatch.context() as patch:
         patch.setattr(router, "launch", lambda *_, **__: 1 / 0)

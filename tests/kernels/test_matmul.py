@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
 @pytest.mark.parametrize(("kind", "groups"), [("fp8", 1), ("fp8", 4), ("bfloat16", 1)])
 @pytest.mark.slow_if(backend="pallas", tokens=5)
 @pytest.mark.slow_if(backend="xla", tokens=1)
+@pytest.mark.slow_if(backend=["pallas", "xla"], groups=4)
 def test_dense_matmul(tokens, kind, groups, backend):
     """Large enough to take the CPU's own forms, in several blocks."""
     rng, out, inner = np.random.default_rng(0), 4096, 1280

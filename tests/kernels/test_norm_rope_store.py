@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
 
 
 @pytest.mark.parametrize("row_format", [FP8_ROWS, FP4_16, MXFP4], ids=["fp8", "fp4_16", "mxfp4"])
+@pytest.mark.slow_if(row_format=[FP4_16, MXFP4])
 def test_rows_are_stored_bit_for_bit(pallas, normal, row_format):
     """Multiples of a quarter give many ties, and the rows span many scales."""
     x = np.round(4 * normal((9, 96))) * 2.0 ** np.arange(-24, 12, 4, dtype=np.float32)[:, None]

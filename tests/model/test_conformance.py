@@ -72,6 +72,7 @@ def test_packed_kv_cache(engine, kernels, case):
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
 
 
+@pytest.mark.slow
 def test_plain_module_exact(platform):
     for case, logits in zip(
         TEXT_CASES, together(flashjax.load(TINY, dtype="float32")), strict=True

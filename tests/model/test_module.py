@@ -69,6 +69,7 @@ def test_what_cannot_be_saved_harms_nothing(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_a_module_is_served_as_it_was_when_given():
     module = flashjax.load(TINY)
     module.head.weight[...] *= 2
@@ -108,11 +109,13 @@ def test_a_trace_of_a_chat_with_an_image(llm):
     assert ((gates[~in_image] > 0) & (gates[~in_image] < 1)).all()
 
 
+@pytest.mark.slow
 def test_a_fused_engine_is_traced_stage_by_stage(llm, engine):
     actual, wanted = (each.trace(IDS).layers[-1] for each in (engine(fuse_layers=True), llm))
     np.testing.assert_array_equal(actual.selected, wanted.selected)
 
 
+@pytest.mark.slow
 def test_a_profile_names_the_models_parts_and_the_engines_phases(featured, tmp_path):
     llm, messages = featured(), [{"role": "user", "content": [PICTURES[0], "naive"]}]
     llm.chat(messages, greedy(3))
@@ -142,6 +145,7 @@ def test_printing(llm):
     assert "kernels" in llm._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_module_traces_with_64_bit_types_on():
     module = flashjax.load(TINY, kernels="xla")
     with jax.enable_x64():

@@ -111,6 +111,7 @@ def test_a_bad_line_gets_an_error_and_the_rest_go_on(run):
         assert cause in error["message"]
 
 
+@pytest.mark.slow
 def test_a_rerun_goes_on_from_wherever_the_results_were_cut(run):
     whole = run(CLEAN).read_bytes()
     first = whole.index(b"\n") + 1

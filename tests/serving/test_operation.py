@@ -106,6 +106,7 @@ def test_each_rank_has_its_own_metrics_from_the_start():
             assert values("vllm:request_success_total", finished_reason=reason) == counts
 
 
+@pytest.mark.slow
 def test_a_hung_step_fails_those_who_wait_and_streams_are_kept_alive(demo, gate):
     with serving(demo, step_timeout=1.5, keep_alive_seconds=0.05) as server:
         with ThreadPoolExecutor() as pool:

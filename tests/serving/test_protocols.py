@@ -193,6 +193,7 @@ def test_several_choices_with_logprobs(server, stream):
 
 
 @both_ways
+@pytest.mark.slow
 def test_a_call_that_is_cut_at_every_character(server, demo, monkeypatch, stream):
     script(demo, monkeypatch, "Hm <.</think>I <b>\n\nwill." + markup())
     said = chat(
@@ -331,6 +332,7 @@ def test_running_out_of_tokens_while_thinking_is_logged(server, caplog):
         (MESSAGES, {"type": "tool", "name": "get_weather"}),
     ],
 )
+@pytest.mark.slow_if(thinking=True)
 def test_a_required_call(server, route, choice, thinking):
     """The demo would rather give the product, so the schema leaves it nothing to make up."""
     fixed = json.dumps(TOOLS[route]).replace('"string"}', '"string", "enum": ["Oslo"]}')
