@@ -61,7 +61,7 @@ def check_plan(scheduler, table, plan):
         assert end - start <= (limits.long_prefill_token_threshold or end) + limits.num_drafts
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.slow)])
 def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(seeds):
     preemptions = 0
     for seed in seeds:
