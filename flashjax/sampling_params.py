@@ -72,6 +72,9 @@ class SamplingParams:
     json_schema: Mapping[str, Any] | str | None = None
     """Structured output: the answer must be JSON that fits this schema; {} allows any JSON."""
 
+    strict_schema: bool = True
+    """Refuse a json_schema with a keyword that cannot be enforced. If not, enforce the rest."""
+
     regex: str | None = None
     """Structured output: the whole answer must match this regex."""
 
@@ -96,7 +99,8 @@ class SamplingParams:
         require_integer("logprobs", self.logprobs, -1, optional=True)
         require_integer("prompt_logprobs", self.prompt_logprobs, -1, optional=True)
         self._check("seed", self.seed is None or is_integer(self.seed), "an integer")
-        self._check("ignore_eos", isinstance(self.ignore_eos, bool), "True or False")
+        for name in "ignore_eos", "strict_schema":
+            self._check(name, isinstance(getattr(self, name), bool), "True or False")
         fits = self.max_tokens is None or self.min_tokens <= self.max_tokens
         self._check("min_tokens", fits, f"at most max_tokens, {self.max_tokens}")
         for name, holds, wanted in (

@@ -14,6 +14,8 @@ type Advance = Callable[[int], None]
 """Adds to the work that is done."""
 
 LOG_SECONDS = 10.0
+_MOST_NOTICES = 1000  # Clients choose the names in them, and must not fill the log or the memory.
+_noticed: set[str] = set()
 
 
 class _UntilLoggingIsConfigured(logging.Handler):
@@ -26,6 +28,14 @@ logger = logging.getLogger("flashjax")
 logger.addHandler(_UntilLoggingIsConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def warn_once(message: str, *names: object) -> None:
+    """Warn of each kind of thing once. Each `%s` is a client's word, which is cut and escaped."""
+    line = message % tuple(ascii(str(name)[:60]) for name in names)
+    if line not in _noticed and len(_noticed) < _MOST_NOTICES:
+        _noticed.add(line)
+        logger.warning("%s", line)
 
 
 def size_text(size: float) -> str:
