@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Generator, Mapping, Sequence
@@ -59,10 +60,13 @@ class LLM:
         require(is_list(listed), "prompts", prompts, "a list of texts or of token-id lists")
         each: Any = params if is_list(params) else [params] * len(listed)
         require(len(each) == len(listed), "len(params)", len(each), f"{len(listed)}, one a prompt")
+        names = [f"prompt {i}" for i in range(len(listed))] if len(listed) > 1 else ["the prompt"]
         requests = []
-        for index, (prompt, its_params) in enumerate(zip(listed, each, strict=True)):
-            name = f"prompt {index}" if len(listed) > 1 else "the prompt"
-            requests += self.engine.input_processor.process(prompt, _checked(its_params), name=name)
+        # Neighbours with the same parameters share a compiled grammar.
+        for _, run in itertools.groupby(range(len(listed)), key=lambda index: id(each[index])):
+            indices = list(run)
+            named = {names[index]: listed[index] for index in indices}
+            requests += self.engine.input_processor.process_all(named, _checked(each[indices[0]]))
         return [state.completion() for state in run_requests(self.engine, requests)]
 
     def chat(

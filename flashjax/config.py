@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from flashjax.errors import FlashjaxError
 
@@ -145,8 +145,8 @@ class ModelConfig:
     def engram_rows_per_token(self) -> int:
         return (self.engram_max_ngram_size - 1) * self.engram_n_heads
 
-    def check_token_ids(self, where: str, ids: Iterable[int]) -> None:
-        for token in ids:
+    def check_token_ids(self, where: str, ids: Collection[int]) -> None:
+        for token in min(ids, default=0), max(ids, default=0):
             if not 0 <= token < self.vocab_size:
                 raise FlashjaxError(
                     f"token id {token} in {where} is outside the vocabulary; "

@@ -20,6 +20,12 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def are_integers(values: Iterable[Any]) -> bool:
+    """Quick for a million of them, since it asks once for each type."""
+    types = set(map(type, values))
+    return bool not in types and all(issubclass(kind, numbers.Integral) for kind in types)
+
+
 def is_number(value: Any) -> bool:
     return is_integer(value) or (
         isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
@@ -28,7 +34,7 @@ def is_number(value: Any) -> bool:
 
 def require(holds: Any, name: str, value: Any, wanted: str) -> None:
     if not holds:
-        shown = " ".join(repr(value).split())
+        shown = " ".join(repr(value)[:1000].split())
         shown = shown if len(shown) <= 80 else f"{shown[:77]}..."
         raise FlashjaxError(f"{name} is {shown}, but it must be {wanted}")
 

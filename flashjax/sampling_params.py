@@ -2,17 +2,23 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from flashjax.errors import (
     FlashjaxError,
+    are_integers,
     explaining,
     is_integer,
     is_number,
     require,
     require_integer,
     require_known,
+)
+
+_SWITCHES = (
+    *("ignore_eos", "strict_schema", "stop_in_reasoning", "include_stop_str_in_output"),
+    "skip_special_tokens",
 )
 
 
@@ -48,6 +54,15 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     """End at any of these tokens, which are left out of the text."""
 
+    stop_in_reasoning: bool = True
+    """Whether stop strings apply while the model thinks."""
+
+    include_stop_str_in_output: bool = False
+    """Keep the stop string or the stop token in the text."""
+
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
+
     ignore_eos: bool = False
     """Go on past the model's end token."""
 
@@ -59,6 +74,12 @@ class SamplingParams:
 
     logit_bias: Mapping[int, float] | None = None
     """Added to these tokens' logits."""
+
+    allowed_token_ids: Sequence[int] | None = None
+    """Sample only these tokens."""
+
+    bad_words: Sequence[str] = ()
+    """Never sample the token that would complete one of these words."""
 
     presence_penalty: float = 0.0
     """Taken from the logit of each token that has been generated."""
@@ -84,6 +105,9 @@ class SamplingParams:
     thinking_budget: int | None = None
     """Close the reasoning after this many tokens."""
 
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many of the prompt's last tokens; -1 keeps as many as leave the reply room."""
+
     cache_salt: str | None = None
     """Share cached prefixes only with requests that have the same salt."""
 
@@ -99,7 +123,10 @@ class SamplingParams:
         require_integer("logprobs", self.logprobs, -1, optional=True)
         require_integer("prompt_logprobs", self.prompt_logprobs, -1, optional=True)
         self._check("seed", self.seed is None or is_integer(self.seed), "an integer")
-        for name in "ignore_eos", "strict_schema":
+        kept = self.truncate_prompt_tokens
+        counts = kept is None or (is_integer(kept) and (kept > 0 or kept == -1))
+        self._check("truncate_prompt_tokens", counts, "an integer of at least 1, or -1")
+        for name in _SWITCHES:
             self._check(name, isinstance(getattr(self, name), bool), "True or False")
         fits = self.max_tokens is None or self.min_tokens <= self.max_tokens
         self._check("min_tokens", fits, f"at most max_tokens, {self.max_tokens}")
@@ -115,16 +142,27 @@ class SamplingParams:
             self._check(name, is_number(value) and holds(value), f"a number {wanted}")
 
         self._check_structured_output()
-        stop, stop_ids = _as_tuple(self.stop), _as_tuple(self.stop_token_ids)
-        self._check("stop", all(isinstance(s, str) and s for s in stop), "non-empty strings")
-        self._check("stop_token_ids", all(map(is_integer, stop_ids)), "token ids")
-        object.__setattr__(self, "stop", stop)
-        object.__setattr__(self, "stop_token_ids", tuple(map(int, stop_ids)))
+        self._set_texts("stop", bool)
+        self._set_texts("bad_words", str.strip)
+        self._set_token_ids("stop_token_ids")
+        if self.allowed_token_ids is not None:
+            self._set_token_ids("allowed_token_ids")
+            self._check("allowed_token_ids", self.allowed_token_ids, "at least one token id")
         if (bias := self.logit_bias) is not None:
             valid = isinstance(bias, Mapping) and all(map(_is_bias, bias.keys(), bias.values()))
             self._check("logit_bias", valid, "a mapping from token ids to finite numbers")
             clipped = {int(token): float(max(min(b, 1e300), -1e300)) for token, b in bias.items()}
             object.__setattr__(self, "logit_bias", clipped)
+
+    def _set_texts(self, name: str, holds: Callable[[str], Any]) -> None:
+        texts = _as_tuple(getattr(self, name))
+        self._check(name, all(isinstance(s, str) and holds(s) for s in texts), "non-empty strings")
+        object.__setattr__(self, name, texts)
+
+    def _set_token_ids(self, name: str) -> None:
+        ids = _as_tuple(getattr(self, name))
+        self._check(name, are_integers(ids), "token ids")
+        object.__setattr__(self, name, tuple(map(int, ids)))
 
     def _check_structured_output(self) -> None:
         require_integer("thinking_budget", self.thinking_budget, 0, optional=True)

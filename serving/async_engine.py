@@ -104,6 +104,11 @@ class AsyncEngine:
         if began is not None and time.monotonic() - began > timeout:
             raise ApiError(503, f"a step has been running for over {timeout:g} seconds")
 
+    def check_room(self, num_preparing: int = 0) -> None:
+        """Raise a 429 if the queue is full."""
+        if self.num_waiting + num_preparing >= (most := self.settings.max_queued_requests):
+            raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
+
     @contextlib.contextmanager
     def running(self, group: RequestGroup) -> Iterator[list[RequestState]]:
         """Add the group's requests. Those unfinished when the block ends are aborted."""

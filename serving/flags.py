@@ -42,6 +42,9 @@ class ServerFlags:
     default_chat_template_kwargs: str = "{}"
     """JSON with thinking or reasoning_effort, for requests that do not say."""
 
+    stop_in_reasoning: bool = ServerConfig.stop_in_reasoning
+    """Whether stop strings apply while the model thinks, for requests that do not say."""
+
     limit_mm_per_prompt: str = "{}"
     """JSON: {"image": 600} is the most images in a request."""
 
@@ -87,6 +90,7 @@ class ServerFlags:
             names=self.served_model_name or (model,),
             api_keys=self.api_key or from_environment,
             template_defaults=defaults,
+            stop_in_reasoning=self.stop_in_reasoning,
             media_domains=self.allowed_media_domains,
             profile_dir=self.profile_dir,
             max_images=images,

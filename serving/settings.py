@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-MAX_JSON_DEPTH = 100
 MAX_N = 128
 MAX_SEQUENCES = 2048  # Prompts times `n`, in one request.
 MAX_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 8_000_000  # Of all the sequences of a request.
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
 
@@ -25,6 +25,7 @@ class ServerConfig:
     names: tuple[str, ...]  # The served model names. The first is the default.
     api_keys: tuple[str, ...] = ()
     template_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stop_in_reasoning: bool = True  # For requests that do not say.
     media_domains: tuple[str, ...] = ()
     profile_dir: Path | None = None
     kv_transfer: KVTransferConfig | None = None
@@ -33,5 +34,6 @@ class ServerConfig:
     max_body_bytes: int = 128 * 2**20
     max_queued_requests: int = 2048
     step_timeout: float = 600
+    stalled_reader_seconds: float = 15  # How long a shutdown waits for a client that does not read.
     keep_alive_seconds: float = 5
     log_seconds: float = 10

@@ -26,6 +26,8 @@ class _SamplingFlags(SamplingParams):
     choices: Annotated[tuple[str, ...] | None, SEVERAL] = None
     stop: Annotated[tuple[str, ...], SEVERAL] = ()
     stop_token_ids: Annotated[tuple[int, ...], SEVERAL] = ()
+    allowed_token_ids: Annotated[tuple[int, ...] | None, SEVERAL] = None
+    bad_words: Annotated[tuple[str, ...], SEVERAL] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -44,7 +44,7 @@ class Engine:
         self.description, self.offload = parts.description, parts.offload
         self._runner: AnyRunner | None = parts.runner
         self._kv_fingerprint = parts.kv_fingerprint
-        self._output_processor = OutputProcessor(parts.input_processor.tokenizer)
+        self._output_processor = OutputProcessor(parts.input_processor.vocabulary)
         self._inbox: deque[Request | int] = deque()  # New requests, and the ids of aborted ones.
         self._outputs: list[RequestOutput] = []
         self._lock, self._unlocked = threading.Lock(), threading.Condition()

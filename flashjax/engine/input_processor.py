@@ -2,19 +2,21 @@
 
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
-from flashjax.config import ModelConfig
+from flashjax.config import ModelConfig, VisionConfig
 from flashjax.engine.prefix_hash import extend_page_hashes
 from flashjax.engine.request import Request
 from flashjax.engine.step import Capture
-from flashjax.errors import FlashjaxError, PromptTooLong, is_integer, require
+from flashjax.errors import FlashjaxError, PromptTooLong, are_integers, require
+from flashjax.inputs.detokenizer import Vocabulary
 from flashjax.inputs.grammars import ToolUse, grammar_for
-from flashjax.inputs.images import ImageSource, Span, place_images
+from flashjax.inputs.images import ImageSource, Span, place_images, place_last_images
 from flashjax.inputs.structured_output import GrammarCompiler
+from flashjax.inputs.token_filter import TokenFilter
 from flashjax.inputs.tokenizer import encode
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from flashjax.inputs.chat import ChatPrompt, ChatTemplate
 
 type Prompt = str | Sequence[int]
+
+MAX_PROMPT_LOGPROBS = 2**25  # For one prompt. As dicts they take about 3 GB.
 
 
 class InputProcessor:
@@ -35,7 +39,7 @@ class InputProcessor:
         self.config, self.tokenizer, self.max_model_len = config, tokenizer, limits.max_model_len
         self.most_tokenized = max(2 * self.max_model_len, 100_000)  # Longer texts are not counted.
         self._block_size, self._options = limits.block_size, options
-        self.grammars = GrammarCompiler(config, tokenizer)
+        self.grammars, self.vocabulary = GrammarCompiler(config, tokenizer), Vocabulary(tokenizer)
 
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
@@ -60,26 +64,42 @@ class InputProcessor:
         name: str = "the prompt",
     ) -> list[Request]:
         """One request for each of the `n` completions."""
-        ids, spans = self._sequence(prompt, images, name, reply_length=max(params.min_tokens, 1))
-        self.config.check_token_ids("stop_token_ids", params.stop_token_ids)
-        self.config.check_token_ids("logit_bias", params.logit_bias or ())
+        return self.process_all({name: prompt}, params, images, tool_use)
+
+    def process_all(
+        self,
+        prompts: Mapping[str, Prompt],
+        params: SamplingParams,
+        images: Sequence[ImageSource] = (),
+        tool_use: ToolUse | None = None,
+    ) -> list[Request]:
+        """As `process`, for prompts by their names. What `params` calls for is built only once."""
+        sequences = [self._truncated(each, images, name, params) for name, each in prompts.items()]
+        for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
+            self.config.check_token_ids(name, getattr(params, name) or ())
+        token_filter = TokenFilter.of(params, self.tokenizer, self.config.vocab_size)
         grammar = grammar_for(params, tool_use)
-        state = self.grammars.make(ids, grammar, params.thinking_budget)
         # Nothing can follow the end of a grammar.
         goes_on = params.ignore_eos and (grammar is None or grammar.on_markup)
         ends = frozenset((*params.stop_token_ids, *(() if goes_on else self.config.eos_token_id)))
-        max_length = min(len(ids) + (params.max_tokens or self.max_model_len), self.max_model_len)
-        hashes: list[bytes] = []
-        requests = [
-            Request(
-                *(ids, params, max_length, ends, spans, state and state.fork()),
-                seed=secrets.randbits(64) if params.seed is None else int(params.seed) + index,
-                prompt_page_hashes=hashes,
-            )
-            for index in range(params.n)
-        ]
-        if self._options.enable_prefix_caching:  # Here, so that the engine's thread need not.
-            extend_page_hashes(hashes, requests[0], len(ids) // self._block_size, self._block_size)
+        requests, most = [], self.max_model_len
+        for ids, spans in sequences:
+            self._check_prompt_logprobs(len(ids), params.prompt_logprobs)
+            state = self.grammars.make(ids, grammar, params.thinking_budget)
+            waits = not params.stop_in_reasoning and self.grammars.starts_in_reasoning(ids)
+            hashes: list[bytes] = []
+            for index in range(params.n):
+                own = state and state.fork()
+                request = Request(
+                    *(ids, params, min(len(ids) + (params.max_tokens or most), most), ends, spans),
+                    grammar=token_filter.over(own) if token_filter else own,
+                    stops_after_token=self.grammars.end_think if waits else None,
+                    seed=secrets.randbits(64) if params.seed is None else int(params.seed) + index,
+                    prompt_page_hashes=hashes,
+                )
+                requests.append(request)
+            if self._options.enable_prefix_caching:  # Here, so that the engine's thread need not.
+                extend_page_hashes(hashes, request, len(ids) // self._block_size, self._block_size)
         return requests
 
     def process_for_capture(
@@ -87,44 +107,70 @@ class InputProcessor:
     ) -> Request:
         """A request that ends with its prompt."""
         require(is_list(images), "images", images, "a list of paths or Pillow images")
-        ids, spans = self._sequence(prompt, images, "the prompt", reply_length=0)
+        ids, spans = self.expand(prompt, images, "the prompt")
+        self._check_length(ids, len(spans) < len(images), "the prompt", reply_length=0)
         return Request(ids, SamplingParams(), len(ids), images=spans, capture=capture)
-
-    def _sequence(
-        self, prompt: Prompt, images: Sequence[ImageSource], name: str, reply_length: int
-    ) -> tuple[list[int], list[Span]]:
-        ids, spans = self.expand(prompt, images, name)
-        if len(ids) + reply_length > self.max_model_len:
-            reply = f" and its reply at least {reply_length}" if reply_length else ""
-            size = f"over {len(ids)}" if len(spans) < len(images) else len(ids)
-            raise PromptTooLong(
-                f"{name} is too long: it has {size} tokens{reply}, but max_model_len is "
-                f"{self.max_model_len}; shorten it or raise max_model_len"
-            )
-        return ids, spans
 
     def expand(
         self, prompt: Prompt, images: Sequence[ImageSource], name: str
     ) -> tuple[list[int], list[Span]]:
         """Checked ids, with each image's span as far as the context reaches."""
+        ids = self._token_ids(prompt, name)
+        if not images:
+            return ids, []
+        return place_images(ids, images, *self._vision(), self.max_model_len)
+
+    def _truncated(
+        self, prompt: Prompt, images: Sequence[ImageSource], name: str, params: SamplingParams
+    ) -> tuple[list[int], list[Span]]:
+        """As `expand`, cut as `params` asks, and with room for the reply."""
+        least = max(params.min_tokens, 1)
+        if (kept := params.truncate_prompt_tokens) is None:
+            ids, spans = self.expand(prompt, images, name)
+            self._check_length(ids, len(spans) < len(images), name, least)
+            return ids, spans
+        if kept == -1:
+            kept = self.max_model_len - (params.max_tokens or least)
+            require(kept > 0, "max_tokens", params.max_tokens, "less than max_model_len")
+        ids, spans = self._token_ids(prompt, name), []
+        if images:
+            ids, spans = place_last_images(ids, images, *self._vision(), kept)
+        self._check_length(ids := ids[-kept:], False, name, least)
+        return ids, spans
+
+    def _check_length(self, ids: list[int], is_part: bool, name: str, reply_length: int) -> None:
+        if len(ids) + reply_length > self.max_model_len:
+            reply = f" and its reply at least {reply_length}" if reply_length else ""
+            raise PromptTooLong(
+                f"{name} is too long: it has {'over ' * is_part}{len(ids)} tokens{reply}, but "
+                f"max_model_len is {self.max_model_len}; shorten it or raise max_model_len"
+            )
+
+    def _check_prompt_logprobs(self, length: int, count: int | None) -> None:
+        each = self.config.vocab_size if count == -1 else min(count or 0, self.config.vocab_size)
+        if length * each > MAX_PROMPT_LOGPROBS:
+            raise FlashjaxError(
+                f"prompt_logprobs asks for {length * each:,} logprobs, over the limit of "
+                f"{MAX_PROMPT_LOGPROBS:,}; ask for fewer, or get an array from `logits`"
+            )
+
+    def _token_ids(self, prompt: Prompt, name: str) -> list[int]:
         ids = as_list(prompt)
         if isinstance(prompt, str):
             ids = encode(self.tokenizer, prompt, limit=self.most_tokenized)
-        holds = is_list(ids) and all(map(is_integer, ids))
-        require(holds, name, prompt, "text or a list of token ids")
+        require(is_list(ids) and are_integers(ids), name, prompt, "text or a list of token ids")
         if not ids:
             raise FlashjaxError(f"{name} is empty; give it at least one token")
         self.config.check_token_ids(name, ids)
-        ids = [int(token) for token in ids]
-        spans: list[Span] = []
-        if images:
-            vision, placeholder = self.config.vision, self.config.image_token_id
-            if vision is None or placeholder is None:
-                raise FlashjaxError("this checkpoint has no vision tower; remove the images")
-            if self._options.language_model_only:
-                raise FlashjaxError("language_model_only is set; unset it or remove the images")
-            ids, spans = place_images(ids, images, placeholder, vision, self.max_model_len)
-        return ids, spans
+        return list(map(int, ids))
+
+    def _vision(self) -> tuple[int, VisionConfig]:
+        vision, placeholder = self.config.vision, self.config.image_token_id
+        if vision is None or placeholder is None:
+            raise FlashjaxError("this checkpoint has no vision tower; remove the images")
+        if self._options.language_model_only:
+            raise FlashjaxError("language_model_only is set; unset it or remove the images")
+        return placeholder, vision
 
 
 def as_list(value: Any) -> Any:

@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
-
-from flashjax.completion import Completion, FinishReason, Logprobs
+from flashjax.completion import Completion, FinishReason
+from flashjax.engine.flat_logprobs import FlatLogprobs
 from flashjax.engine.request import Request
 from flashjax.engine.step import RequestOutput
-from flashjax.inputs.detokenizer import IncrementalDetokenizer
+from flashjax.inputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from flashjax.trace import LayerTrace
 
 
@@ -26,28 +25,34 @@ class RequestState:
     queue between them, so a slow client costs no memory and holds nobody up.
     """
 
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
         self.id, self.params, self._end_tokens = request.id, request.params, request.end_tokens
         self.prompt_token_ids, self.prompt_length = request.prompt_token_ids, request.prompt_length
-        self.detokenizer = IncrementalDetokenizer(tokenizer, request.params.stop)
+        self.detokenizer = IncrementalDetokenizer(
+            vocabulary, self.params, request.stops_after_token
+        )
         self.token_ids: list[int] = []  # Of the reply.
-        self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs: list[Any] = []  # From the second token on; or captured logits.
+        self.logprobs = FlatLogprobs()
+        # From the second token on; or captured logits.
+        self.prompt_logprobs: Any = [] if request.capture else FlatLogprobs()
         self.trace: list[LayerTrace] | None = None
         self.finish_reason: FinishReason | None = None  # Once it is set, all else is final.
         self.error: Exception | None = None
         self.num_cached_tokens = self.num_draft_tokens = self.num_accepted_tokens = 0
-        self.num_read_tokens = self._num_read_characters = 0
+        self.num_read_tokens = 0
         self.is_read_to_end = False
 
     def merge(self, output: RequestOutput) -> RequestOutput:
         """Returns the output, cut at a stop string if it completes one."""
         self.num_cached_tokens = output.num_cached_tokens or 0
-        self.prompt_logprobs += output.prompt_logprobs
+        self.prompt_logprobs.extend(output.prompt_logprobs)
         for index, token in enumerate(output.token_ids):
-            self.logprobs += output.logprobs[index : index + 1]
+            self.logprobs.extend(output.logprobs[index : index + 1])
             self.token_ids.append(token)
-            if token not in self._end_tokens and self.detokenizer.push(token, self._may_stop):
+            if token in self._end_tokens:
+                if self.params.include_stop_str_in_output:
+                    self.detokenizer.push(token, may_stop=False)
+            elif self.detokenizer.push(token, self._may_stop):
                 output = output._replace(
                     token_ids=output.token_ids[: index + 1],
                     logprobs=output.logprobs[: index + 1],
@@ -67,14 +72,11 @@ class RequestState:
 
     def take_delta(self) -> OutputDelta | None:
         reason = self.finish_reason
-        text = self.detokenizer.text if reason else self.detokenizer.stable_text
         tokens = range(self.num_read_tokens, len(self.token_ids))
         if self.is_read_to_end or not (reason or tokens):
             return None
-        delta = OutputDelta(text[self._num_read_characters :], tokens, reason)
-        self._num_read_characters += len(delta.text)
         self.num_read_tokens, self.is_read_to_end = tokens.stop, bool(reason)
-        return delta
+        return OutputDelta(self.detokenizer.take_text(), tokens, reason)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
@@ -84,8 +86,8 @@ class RequestState:
             token_ids=self.token_ids,
             finish_reason=self.finish_reason,
             prompt_tokens=self.prompt_length,
-            logprobs=None if self.params.logprobs is None else self.logprobs,
-            prompt_logprobs=[None, *self.prompt_logprobs] if scores_prompt else None,
+            logprobs=None if self.params.logprobs is None else [*map(dict, self.logprobs)],
+            prompt_logprobs=[None, *map(dict, self.prompt_logprobs)] if scores_prompt else None,
             cached_tokens=self.num_cached_tokens,
             drafted_tokens=self.num_draft_tokens,
             accepted_tokens=self.num_accepted_tokens,
@@ -99,12 +101,12 @@ class RequestState:
 class OutputProcessor:
     """Routes each step's outputs to the states of the unfinished requests."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._states: dict[int, RequestState] = {}
 
     def add(self, request: Request) -> RequestState:
-        state = self._states[request.id] = RequestState(request, self._tokenizer)
+        state = self._states[request.id] = RequestState(request, self._vocabulary)
         return state
 
     def process(self, outputs: list[RequestOutput]) -> tuple[list[RequestOutput], dict[int, int]]:

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from flashjax.cache.serialization import HostKV
 from flashjax.completion import FinishReason
 from flashjax.engine.step import Capture, DraftTokens
+from flashjax.engine.token_ids import TokenIds
 from flashjax.inputs.images import Span
 from flashjax.inputs.structured_output import GrammarState
+from flashjax.inputs.token_filter import TokenFilter
 from flashjax.sampling_params import SamplingParams
 
 _IDS = itertools.count()
@@ -37,8 +39,9 @@ class Request:
     max_length: int  # Of the prompt and the reply together.
     end_tokens: frozenset[int] = frozenset()
     images: Sequence[Span] = ()
-    grammar: GrammarState | None = None
+    grammar: GrammarState | TokenFilter | None = None
     capture: Capture | None = None
+    stops_after_token: int | None = None  # Stop strings apply only once the reply has this token.
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(64))
     prompt_page_hashes: Sequence[bytes] = ()  # As many as were worked out ahead of the scheduler.
     # KV transfer stops before the prompt's last token, which has to run again for its logits.
@@ -47,7 +50,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.id, self.prompt_length = next(_IDS), len(self.prompt_token_ids)
-        self.token_ids = list(self.prompt_token_ids)  # The prompt, and the reply so far.
+        self.token_ids = TokenIds(self.prompt_token_ids)  # The prompt, and the reply so far.
         self.drafts = DraftTokens()
         self.rank = 0
         self.finish_reason: FinishReason | None = None
@@ -59,7 +62,7 @@ class Request:
 
     @property
     def num_output_tokens(self) -> int:
-        return len(self.token_ids) - self.prompt_length
+        return len(self.token_ids.output)
 
     @property
     def num_uncomputed_tokens(self) -> int:

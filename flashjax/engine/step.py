@@ -11,7 +11,7 @@ import numpy as np
 
 from flashjax.cache.replay import ReplayPlan
 from flashjax.cache.serialization import HostKV
-from flashjax.completion import FinishReason, Logprobs
+from flashjax.completion import FinishReason
 from flashjax.inputs.images import Span
 from flashjax.inputs.structured_output import Mask
 from flashjax.sampling_params import SamplingParams
@@ -74,8 +74,8 @@ class NewRequest(NamedTuple):
     id: int
     rank: int
     slot: int
-    token_ids: Sequence[int]  # The prompt, and the reply so far.
-    prompt_length: int
+    prompt_token_ids: Sequence[int]
+    output_token_ids: Sequence[int]
     params: SamplingParams
     seed: int
     end_tokens: frozenset[int]
@@ -116,12 +116,19 @@ class DraftTokens(NamedTuple):
         return DraftTokens(self.tokens[:count], self.accept_probs[:count])
 
 
+class RankedLogprobs(dict[int, float]):
+    """A token's own logprob, and then those of the likeliest tokens, by token id."""
+
+    __slots__ = ("rank",)
+    rank: int  # The token's own, in the whole vocabulary. The likeliest has 1.
+
+
 class RunnerOutput(NamedTuple):
     """A step's results, by request id."""
 
     token_ids: Mapping[int, Sequence[int]] = {}  # The accepted drafts, and then one more.
-    logprobs: Mapping[int, Sequence[Logprobs]] = {}
-    prompt_logprobs: Mapping[int, Sequence[Logprobs | np.ndarray]] = {}  # Or captured logits.
+    logprobs: Mapping[int, Sequence[RankedLogprobs]] = {}
+    prompt_logprobs: Mapping[int, Sequence[RankedLogprobs | np.ndarray]] = {}  # Or captured logits.
     drafts: Mapping[int, DraftTokens] = {}
     traces: Mapping[int, list[LayerTrace]] = {}
 
@@ -139,8 +146,8 @@ class RequestOutput(NamedTuple):
     rank: int
     num_cached_tokens: int | None  # Of its prompt. None if it was never admitted.
     token_ids: Sequence[int] = ()
-    logprobs: Sequence[Logprobs] = ()
-    prompt_logprobs: Sequence[Logprobs | np.ndarray] = ()
+    logprobs: Sequence[RankedLogprobs] = ()
+    prompt_logprobs: Sequence[RankedLogprobs | np.ndarray] = ()
     trace: list[LayerTrace] | None = None
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0

@@ -21,6 +21,7 @@ class Piece(NamedTuple):
     reasoning: str
     text: str
     completion: Completion | None = None  # In the last piece only.
+    stopped_by: str | None = None
 
 
 @contextlib.contextmanager
@@ -51,24 +52,26 @@ def stream_text(engine: Engine, request: Request) -> Generator[Piece]:
             if delta and delta.text:
                 yield Piece("", delta.text)
             engine.step()
-    yield Piece("", delta.text, state.completion())
+    yield Piece("", delta.text, state.completion(), state.detokenizer.stopped_by)
 
 
 def stream_chat(engine: Engine, request: Request, prompt: "ChatPrompt") -> Generator[Piece]:
     """As `stream_text`, with the reasoning and the tool calls parsed out."""
-    from flashjax.inputs.reply_parser import ReplyParser  # Only chats need its large library.
+    from flashjax.inputs import reply_parser  # Only chats need its large library.
 
-    parser = ReplyParser(prompt)
+    parser, end = reply_parser.ReplyParser(prompt), engine.input_processor.grammars.end_think
     with contextlib.closing(stream_text(engine, request)) as pieces:
-        for _, text, completion in pieces:
+        for _, text, completion, stopped_by in pieces:
             reasoning, answer = parser.push(text, last=completion is not None)
             if completion is not None:
                 calls = parser.tool_calls() if completion.finish_reason == "stop" else []
+                if stopped_by and prompt.starts_in_reasoning and end not in completion.token_ids:
+                    reply_parser.explain_empty_answer("stop", stopped_by)
                 completion = dataclasses.replace(
                     completion,
                     text=parser.answer,
                     reasoning=parser.reasoning,
-                    tool_calls=calls,
+                    tool_calls=[call.in_openai_form() for call in calls],
                     finish_reason="tool_calls" if calls else completion.finish_reason,
                 )
             yield Piece(reasoning, answer, completion)

@@ -1,27 +1,26 @@
 """Chat prompts, through `deepseek-recipe`, DeepSeek's own renderer."""
 
-import copy
 import dataclasses
 import functools
 import json
 import math
-import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import deepseek_recipe as recipe
-from deepseek_recipe import ToolDefinition
-from PIL import Image
 from tokenizers import Tokenizer
 
 from flashjax.errors import FlashjaxError, explaining, is_integer, require
+from flashjax.inputs.conversation import normalize
+from flashjax.inputs.conversation.tools import ToolChoice, read_tool_choice
+from flashjax.inputs.conversation.types import Conversation, Message, ToolDefinition, list_field
 from flashjax.inputs.grammars import Tool, ToolUse
-from flashjax.inputs.images import ImageSource
-from flashjax.inputs.sandbox import guarded
-from flashjax.inputs.tokenizer import IMAGE_TOKEN, check_unicode, encode
+from flashjax.inputs.images import ChatImage
+from flashjax.inputs.stand_ins import Marker, StandIns
+from flashjax.inputs.tokenizer import IMAGE_TOKEN, encode
 
-MODEL_NAME = "DeepSeek-V4.1-Flash"
 _EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
 # Each name of an effort, and the library's level for it.
 _EFFORTS: dict[str, Any] = {
@@ -30,37 +29,47 @@ _EFFORTS: dict[str, Any] = {
     **dict.fromkeys(("medium", "high", "xhigh"), "high"),
     **dict.fromkeys(("ultra", "max"), "max"),
 }
-_IMAGE_PARTS = ("image_url", "image", "image_pil")
-_IMAGE_URL = "data:image/png;base64,"
+_THINK, _END_THINK = "<think>", "</think>"
+# The library takes the first spellings of its placeholder for images, so none may be typed.
+_PLACEHOLDER = f"<{secrets.token_hex(8)}>"
+_ANY_TOOL = ToolChoice()
 
 type Messages = Sequence[Mapping[str, Any]]
-type _ImageLoader = Callable[[Any], ImageSource]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChatOptions:
-    """How to reply. The library refuses or ignores some of this, so it is applied afterwards."""
+    """How to reply."""
 
     thinking: bool = True
     effort: str | int | None = None
-    call_required: bool = False
-    named_tool: str | None = None
-    single_call: bool = False
-    strict_tools: Collection[str] = ()
+    keeps_reasoning: bool = False  # Past reasoning is shown even with no tools.
+    tool_choice: ToolChoice = _ANY_TOOL
     schema: Mapping[str, Any] | None = None  # Shown in the prompt; {} asks for any JSON.
     continues: bool = False  # The last message is the start of the reply.
-
-    def allows(self, tool_name: str) -> bool:
-        return self.named_tool in (None, tool_name)
+    add_generation_prompt: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class ChatPrompt:
     token_ids: list[int]
-    request: recipe.ConversationRequest
-    parsing: recipe.ParsingOptions
-    images: list[ImageSource]  # One for each placeholder in `token_ids`.
+    images: list[ChatImage]  # One for each placeholder in `token_ids`.
+    tools: list[ToolDefinition]  # Those that the reply may call.
     tool_use: ToolUse | None
+    thinking: bool
+    parsing: recipe.ParsingOptions
+    continues_answer: bool
+
+    @property
+    def request(self) -> recipe.ConversationRequest:
+        """What the library's writers of replies need to know."""
+        conversation = recipe.Conversation(thinking_mode=self.thinking)
+        return recipe.ConversationRequest(conversation, recipe.ModelVersion.DeepseekV41Flash)
+
+    @property
+    def starts_in_reasoning(self) -> bool:
+        stage = self.parsing.thinking_initial_stage
+        return stage is not None and stage.starts_in_reasoning()
 
 
 class ChatTemplate:
@@ -70,8 +79,7 @@ class ChatTemplate:
         self, tokenizer: Tokenizer, image_token_id: int | None, limit: float = math.inf
     ) -> None:
         self._tokenizer, self._image_token_id, self._limit = tokenizer, image_token_id, limit
-        special = recipe.SpecialTokens(image=IMAGE_TOKEN)
-        self.options = recipe.ConversionOptions().with_special_tokens(special)
+        special = recipe.SpecialTokens(image=_PLACEHOLDER)
         self._encoding = recipe.DeepseekV41Encoding().with_special_tokens(special)
 
     def render(
@@ -86,69 +94,64 @@ class ChatTemplate:
         listed = isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)
         require(listed and messages, "messages", messages, "a list of {'role', 'content'} dicts")
         require(isinstance(thinking, bool), "thinking", thinking, "True or False")
-        required, named = read_tool_choice(tool_choice)
-        images: list[ImageSource] = []
-        listed_messages = [_with_numbered_images(in_recipe_form(m), images) for m in messages]
-        loose, strict = tools_in_recipe_form(None if tool_choice == "none" else tools or None)
-        body = {"messages": listed_messages, "tools": loose}
-        conversation = self.convert(recipe.ChatCompletionRequest, body).conversation
+        with explaining("tools is not JSON", "fix it", TypeError, ValueError, RecursionError):
+            declared = list_field({"tools": json.loads(json.dumps(tools))}, "tools")
+        choice = read_tool_choice(tool_choice)
         options = ChatOptions(
-            thinking=thinking,
-            effort=reasoning_effort,
-            call_required=required,
-            named_tool=named,
-            strict_tools=strict,
-            schema=schema,
+            thinking=thinking, effort=reasoning_effort, tool_choice=choice, schema=schema
         )
-        return self.compose(conversation, options, lambda source: images[int(source.data_url[-8:])])
+        with explaining("the messages are nested too deeply", "flatten them", RecursionError):
+            return self.compose(normalize(messages, declared), options)
 
-    def convert(self, protocol: Any, body: Mapping[str, Any]) -> recipe.ConversationRequest:
-        """Convert a request's messages and tools, with one of the library's protocol classes."""
-        form = "Anthropic" if protocol is recipe.MessagesRequest else "OpenAI"
-        failures = recipe.ConversionError, TypeError, ValueError, RecursionError
-        with explaining("cannot render the chat", f"give it in {form}'s form", *failures):
-            check_unicode(text := json.dumps({**body, "model": MODEL_NAME}, ensure_ascii=False))
-            if '"parameters"' not in text and '"input_schema"' not in text:
-                return protocol(text).convert(self.options)
-            # The library compiles each tool's schema, to validate it.
-            return guarded(protocol.__name__, text, lambda: protocol(text).convert(self.options))
-
-    def compose(
-        self, given: recipe.Conversation, options: ChatOptions, image_of: _ImageLoader
-    ) -> ChatPrompt:
-        """Apply the options to a converted conversation, then render and tokenize it."""
+    def compose(self, conversation: Conversation, options: ChatOptions) -> ChatPrompt:
+        """Apply the options to a normalised conversation, then render and tokenize it."""
         check_effort(effort := options.effort)
-        thinking, messages = options.thinking and effort != "none", _messages(given, options)
+        thinking, choice = options.thinking and effort != "none", options.tool_choice
+        *messages, last = conversation.messages
+        continues, answers = options.continues or conversation.asks_to_continue, False
+        if continues:
+            last, thinks, answers = _continued(last)
+            thinking, answers = thinking or thinks, answers or not (thinking or thinks)
+        opens_turn = options.add_generation_prompt and not continues
         # With thinking off, the prompt opens the block of calls. With it on, the grammar does.
-        opened = options.call_required and not thinking and not messages[-1].prefix
-        use = _tool_use(given.tools, options, opened)
-        with explaining("cannot render the schema", "fix it", ValueError, OverflowError, TypeError):
-            conversation = recipe.Conversation(
-                messages,
+        opened = choice.required and not thinking and opens_turn
+        declared = [] if choice.none else conversation.tools
+        allowed = [tool for tool in declared if choice.allows(tool.name)]
+        use, shown = (
+            _tool_use(allowed, choice, opened),
+            allowed if opened and choice.is_named else declared,
+        )
+
+        writer = _Writer(bool(shown), thinking and options.keeps_reasoning and not shown)
+        with explaining("the prompt is not valid Unicode", "pass it as UTF-8", UnicodeError):
+            written = recipe.Conversation(
+                [*writer.messages(messages if continues else [*messages, last])]
+                + ([writer.start_of_reply(last, answers)] if continues else []),
                 thinking_mode=thinking,
-                tools=[t for t in given.tools if not opened or options.allows(t.name)],
-                tool_choice="required" if opened else given.tool_choice,
+                tools=list(map(writer.tool, shown)),
+                tool_choice="required" if opened else "auto",
                 reasoning_effort=_EFFORTS[effort] if isinstance(effort, str) else "high",
                 response_format="json_object" if options.schema == {} else "text",
-                response_schema=options.schema or None,
+                response_schema=writer.stand_ins.json(options.schema) if options.schema else None,
             )
-        rendered = self._encoding.render_conversation(conversation)
-        stages = recipe.ThinkingInitialStage
-        stage = stages.ReasoningStart
-        if messages[-1].prefix:
-            answering = messages[-1].content or not thinking
-            stage = stages.ContentContinuation if answering else stages.ReasoningContinuation
-        # Markup is parsed even with no tools, so that it never reaches an answer.
-        parsing = recipe.ParsingOptions(
-            starts_in_tool_calls=opened,
-            thinking_initial_stage=stage if thinking or messages[-1].prefix else None,
-        )
         # The library knows efforts by name only, so a number is put in afterwards.
-        ids = self._encode(rendered, str(effort) if is_integer(effort) and thinking else None)
-        request = recipe.ConversationRequest(conversation, recipe.ModelVersion.DeepseekV41Flash)
-        return ChatPrompt(ids, request, parsing, list(map(image_of, rendered.image_sources)), use)
+        number = str(effort) if is_integer(effort) and thinking else None
+        ids = self._encode(self._encoding.render_conversation(written), writer.stand_ins, number)
 
-    def _encode(self, rendered: recipe.RenderedPrompt, effort: str | None) -> list[int]:
+        stages = recipe.ThinkingInitialStage
+        stage = stages.ReasoningStart if thinking and opens_turn else None
+        if continues:
+            stage = stages.ContentContinuation if answers else stages.ReasoningContinuation
+        elif not opens_turn:
+            del ids[-2:]  # The assistant's marker, and the one for thinking or not.
+        # Markup is parsed even with no tools, so that it never reaches an answer.
+        parsing = recipe.ParsingOptions(starts_in_tool_calls=opened, thinking_initial_stage=stage)
+        begun = continues and bool(last.text)
+        return ChatPrompt(ids, writer.images, allowed, use, thinking, parsing, begun)
+
+    def _encode(
+        self, rendered: recipe.RenderedPrompt, stand_ins: StandIns, effort: str | None
+    ) -> list[int]:
         """Only the template's own markers become special tokens; typed ones stay text."""
         prompt, done = rendered.prompt, 0
         ids: list[int] = []
@@ -156,17 +159,22 @@ class ChatTemplate:
             text, marker, done = prompt[done:start], prompt[start:end], end
             if text and effort:
                 text, effort = _EFFORT.sub(effort, text, count=1), None
-            ids += encode(self._plain, text, limit=self._limit - len(ids))
-            if marker:
-                is_image = marker == IMAGE_TOKEN
-                token = self._image_token_id if is_image else self._tokenizer.token_to_id(marker)
-                if token is None:
-                    raise FlashjaxError(
-                        f"the tokenizer has no chat token {marker}; "
-                        "use plain generation, or the model's own tokenizer.json"
-                    )
-                ids.append(token)
+            for each in *stand_ins.resolve(text), Marker(marker):
+                if isinstance(each, str):
+                    ids += encode(self._plain, each, limit=self._limit - len(ids)) if each else ()
+                elif each.text:
+                    ids[len(ids) - each.replaces_last :] = [self._token_for(each.text)]
         return ids
+
+    def _token_for(self, marker: str) -> int:
+        is_image = marker == _PLACEHOLDER
+        token = self._image_token_id if is_image else self._tokenizer.token_to_id(marker)
+        if token is None:
+            raise FlashjaxError(
+                f"the tokenizer has no chat token {IMAGE_TOKEN if is_image else marker}; "
+                "use plain generation, or the model's own tokenizer.json"
+            )
+        return token
 
     @functools.cached_property
     def _plain(self) -> Tokenizer:
@@ -177,92 +185,73 @@ class ChatTemplate:
         return plain
 
 
+class _Writer:
+    """Makes the library's messages and tools for one prompt, and collects its images."""
+
+    def __init__(self, shows_tools: bool, restores_reasoning: bool) -> None:
+        self.stand_ins, self.images = StandIns(), list[ChatImage]()
+        self._shows_tools, self._restores_reasoning = shows_tools, restores_reasoning
+
+    def tool(self, tool: ToolDefinition) -> recipe.ToolDefinition:
+        parameters = self.stand_ins.json(tool.parameters)
+        return recipe.ToolDefinition(tool.name, tool.description, parameters, None, tool.deferred)
+
+    def messages(self, messages: Sequence[Message]) -> Iterator[recipe.Message]:
+        for message in messages:
+            if message.role == "assistant":
+                yield self._past_reply(message)
+                continue
+            images = [part for part in message.parts if isinstance(part, ChatImage)]
+            self.images += images
+            text = "\n\n".join(p if isinstance(p, str) else _PLACEHOLDER for p in message.parts)
+            sources = [recipe.UrlImageSource("")] * len(images)
+            if message.role == "user":
+                yield recipe.UserMessage(text, sources, image_token=_PLACEHOLDER)
+            elif message.role == "tool":
+                yield recipe.ToolMessage(text, None, sources, image_token=_PLACEHOLDER)
+            elif message.role == "latest_reminder":
+                yield recipe.LatestReminderMessage(text)
+            elif text or self._shows_tools or not message.tools:
+                tools = list(map(self.tool, message.tools if self._shows_tools else ()))
+                yield recipe.SystemMessage(text, sources, tools, image_token=_PLACEHOLDER)
+
+    def start_of_reply(self, message: Message, answers: bool) -> recipe.Message:
+        text = message.text or (self.stand_ins.text("") if answers else "")
+        return recipe.AssistantMessage(text, message.reasoning, prefix=True)
+
+    def _past_reply(self, message: Message) -> recipe.Message:
+        text, calls = message.text, []
+        if self._restores_reasoning:
+            start, end = map(self.stand_ins.text, (Marker(_THINK, True), Marker(_END_THINK)))
+            text = start + message.reasoning + end + text
+        for call in message.calls:
+            values = {
+                name: value if isinstance(value, str) else self.stand_ins.json(value)
+                for name, value in call.arguments.items()
+            }
+            calls.append(recipe.ToolCall("", call.name, json.dumps(values, ensure_ascii=False)))
+        return recipe.AssistantMessage(text, message.reasoning, calls)
+
+
 def check_effort(effort: Any) -> None:
     holds = 1 <= effort <= 100 if is_integer(effort) else effort in (None, *_EFFORTS)
     require(holds, "reasoning_effort", effort, "low, high, max or a number from 1 to 100")
 
 
-def read_tool_choice(choice: Any) -> tuple[bool, str | None]:
-    """Whether OpenAI's `tool_choice` requires a call, and of which tool."""
-    if choice in (None, "auto", "none", "required"):
-        return choice == "required", None
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    require(isinstance(name, str), "tool_choice", choice, "auto, none, required or a named tool")
-    namespace = choice.get("namespace")
-    return True, f"{namespace}::{name}" if namespace else name
-
-
-def _tool_use(tools: list[ToolDefinition], options: ChatOptions, opened: bool) -> ToolUse | None:
-    named = (tool for tool in tools if options.allows(tool.name))
-    allowed = [Tool(t.name, t.parameters, t.name in options.strict_tools) for t in named]
-    wanted = "one of the tools" if tools else "auto or none, with no tools"
-    choice = options.named_tool or "required"
-    require(allowed or not options.call_required, "tool_choice", choice, wanted)
-    return ToolUse(allowed, options.call_required, opened, options.single_call) if allowed else None
-
-
-def _messages(conversation: recipe.Conversation, options: ChatOptions) -> list[recipe.Message]:
-    require(conversation.messages, "the conversation", [], "at least one message long")
-    *earlier, last = conversation.messages
-    if not options.continues:
-        return [*earlier, last]
-    if last.role != "assistant" or last.tool_calls:
+def _continued(message: Message) -> tuple[Message, bool, bool]:
+    """The start of a reply, whether its text opens with `<think>`, and whether it is answering."""
+    if message.role != "assistant":
         raise FlashjaxError("only an assistant's message with no tool calls can be continued")
-    return [*earlier, recipe.AssistantMessage(last.content, last.reasoning_content, prefix=True)]
+    if not (text := message.text.lstrip()).startswith(_THINK):
+        return message, False, bool(message.text)
+    thought, closed, answer = text.removeprefix(_THINK).partition(_END_THINK)
+    return Message("assistant", [answer], [*message.thoughts, thought]), True, bool(closed)
 
 
-def in_recipe_form(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Accept the spellings that OpenAI and vLLM have and DeepSeek's API lacks."""
-    message = dict(message)
-    if message.get("role") == "developer":
-        message["role"] = "system"
-    if (reasoning := message.pop("reasoning", None)) and not message.get("reasoning_content"):
-        message["reasoning_content"] = reasoning
-    if message.get("role") == "assistant" and not message.get("tool_calls"):
-        message |= {"tool_calls": None, "content": message.get("content") or ""}
-    return message
-
-
-def tools_in_recipe_form(tools: Any, namespace: str = "") -> tuple[Any, list[str]]:
-    """The tools without `strict`, and the names of those that had it.
-
-    The library would rewrite a strict tool's schema, and lose its `$defs` and bounds.
-    """
-    if not isinstance(tools, list | tuple):
-        return tools, []
-    loose, strict = [], []
-    for tool in copy.deepcopy(list(tools)):
-        loose.append(tool)
-        if isinstance(tool, dict) and isinstance(function := tool.get("function", tool), dict):
-            name = f"{namespace}{function.get('name')}"
-            strict += [name] if function.pop("strict", None) is True else []
-            if function.get("parameters") == {}:
-                function["parameters"] = {"type": "object", "properties": {}}
-            if tool.get("type") == "namespace":
-                tool["tools"], inner = tools_in_recipe_form(tool.get("tools"), f"{name}::")
-                strict += inner
-    return loose, strict
-
-
-def _with_numbered_images(message: dict[str, Any], images: list[ImageSource]) -> dict[str, Any]:
-    if isinstance(content := message.get("content"), list | tuple):
-        message["content"] = [_part_in_recipe_form(part, images) for part in content]
-    return message
-
-
-def _part_in_recipe_form(part: Any, images: list[ImageSource]) -> Any:
-    """An image goes to `images`, and the library is given its number in place of a URL."""
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, Mapping):
-        if (kind := part.get("type")) == "text":
-            return part
-        wanted = "text, image or image_url"
-        require(kind in _IMAGE_PARTS, "the type of a content part", kind, wanted)
-        part = part.get(kind)
-        part = part.get("url") if isinstance(part, Mapping) else part
-    is_image = isinstance(part, str | os.PathLike | bytes | Image.Image)
-    require(is_image, "an image in the chat", part, "a path, a data URL, bytes or a Pillow image")
-    images.append(part)
-    return {"type": "image_url", "image_url": {"url": f"{_IMAGE_URL}{len(images) - 1:08}"}}
+def _tool_use(allowed: list[ToolDefinition], choice: ToolChoice, opened: bool) -> ToolUse | None:
+    if choice.required and not allowed:
+        named = ", ".join(choice.names or ())
+        wanted = "one of the client's own tools" if named else "auto or none, with no tools"
+        require(False, "tool_choice", named or "required", wanted)
+    tools = [Tool(tool.name, tool.parameters, tool.strict) for tool in allowed]
+    return ToolUse(tools, choice.required, opened, choice.single) if tools else None

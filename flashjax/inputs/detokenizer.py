@@ -1,74 +1,131 @@
-"""Incremental detokenization, with stop strings."""
+"""Incremental detokenization, in time that is linear in the reply."""
 
+import codecs
+import functools
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import tokenizers
-from tokenizers.decoders import DecodeStream
+from tokenizers import Tokenizer, decoders
+
+from flashjax.inputs.stop_strings import StopChecker
+from flashjax.sampling_params import SamplingParams
+
+# Byte-level BPE spells a printable byte as itself, and the others with letters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_OTHERS)}
+
+
+class Vocabulary:
+    """What each of a tokenizer's tokens spells. Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self._added = tokenizer, tokenizer.get_added_tokens_decoder()
+        self.special = {token for token, added in self._added.items() if added.special}
+        self.is_byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+        self.token_bytes = functools.cache(self._token_bytes)
+
+    def _token_bytes(self, token: int) -> bytes:
+        """They may be part of a character."""
+        if token in self._added or not self.is_byte_level:
+            return self.tokenizer.decode([token], skip_special_tokens=False).encode()
+        return bytes(_BYTE_OF.get(letter, 63) for letter in self.tokenizer.id_to_token(token) or "")
+
+
+class TokenDecoder:
+    """Turns tokens into text one at a time, and holds back the bytes of an unfinished character.
+
+    The library's stream takes quadratic time over a run of invalid bytes or of special tokens, so
+    it serves only tokenizers that are not byte-level.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special if skip_special_tokens else ()
+        self._bytes = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stream = None if vocabulary.is_byte_level else decoders.DecodeStream()
+
+    def step(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        if self._stream:
+            return self._stream.step(self._vocabulary.tokenizer, token) or ""
+        return self._bytes.decode(self._vocabulary.token_bytes(token))
+
+    def end(self) -> str:
+        return self._bytes.decode(b"", final=True)
+
+
+def decode_pieces(vocabulary: Vocabulary, ids: Sequence[int]) -> Iterator[str]:
+    """The text of a prompt, which may be too long to hold, with its special tokens."""
+    decoder = TokenDecoder(vocabulary, skip_special_tokens=False)
+    for piece in itertools.batched(ids, 2048):
+        yield "".join(map(decoder.step, piece))
+    yield decoder.end()
 
 
 class IncrementalDetokenizer:
     """A reply's text as its tokens arrive, cut at the first stop string.
 
     The thread that steps the engine pushes tokens. With no stop string, no step has to wait for the
-    text, so the thread that reads it decodes it.
+    text, so the thread that reads it decodes it. Stop strings apply only after the token
+    `stops_after`, if there is one.
     """
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, stop: Sequence[str]) -> None:
-        self.stopped_by: str | None = None
-        self._tokenizer, self._stop = tokenizer, stop
-        self._decoder = DecodeStream(skip_special_tokens=True)
+    def __init__(
+        self, vocabulary: Vocabulary, params: SamplingParams, stops_after: int | None = None
+    ) -> None:
+        self._decoder = TokenDecoder(vocabulary, params.skip_special_tokens)
+        self._stops = StopChecker(params.stop, params.include_stop_str_in_output)
+        self._has_stops, self._stops_after = bool(params.stop), stops_after
         self._ids: list[int] = []
-        self._text, self._decoded = "", 0
-        self._longest_stop = max(map(len, stop), default=0)
+        self._pieces: list[str] = []  # No later stop string can take these back.
+        self._num_decoded = self._num_read = 0
         self._ending = self._ended = False
         self._decoding = threading.Lock()
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._stops.stopped_by
 
     def push(self, token: int, may_stop: bool) -> bool:
         """Add a token, and say whether it completes a stop string."""
         self._ids.append(token)
-        return bool(self._stop) and self._decode(may_stop)
+        return self._has_stops and self._decode(may_stop)
 
     def end(self, may_stop: bool) -> bool:
-        """Add what was held back as a possibly unfinished character; the result is as in `push`."""
+        """Add all that was held back; the result is as in `push`."""
         self._ending = True
-        return bool(self._stop) and self._decode(may_stop)
+        return self._has_stops and self._decode(may_stop)
 
     @property
     def text(self) -> str:
-        if not self._stop:
-            self._decode(may_stop=False)
-        return self._text
+        return "".join(self._settled())
 
-    @property
-    def stable_text(self) -> str:
-        """The text that no later stop string can take back."""
-        text = self.text  # Read once: another thread may be taking a step.
-        for start in range(max(len(text) - self._longest_stop + 1, 0), len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stop):
-                return text[:start]
-        return text
+    def take_text(self) -> str:
+        """The text that has been settled since the last call."""
+        new = self._settled()[self._num_read :]
+        self._num_read += len(new)
+        return "".join(new)
+
+    def _settled(self) -> list[str]:
+        if not self._has_stops:
+            self._decode(may_stop=False)
+        return self._pieces
 
     def _decode(self, may_stop: bool) -> bool:
         with self._decoding:
             if self._ended:
                 return False
-            if self._ending:
-                self._ended = True
-                return self._extend(self._tokenizer.decode(self._ids)[len(self._text) :], may_stop)
-            new = self._ids[self._decoded :]
-            self._decoded += len(new)
-            pieces = (self._decoder.step(self._tokenizer, token) or "" for token in new)
-            return self._extend("".join(pieces), may_stop)
-
-    def _extend(self, piece: str, may_stop: bool) -> bool:
-        known, text = len(self._text), self._text + piece
-        found = [
-            (start + len(stop), start, stop)
-            for stop in (self._stop if may_stop else ())
-            if (start := text.find(stop, max(known - len(stop) + 1, 0))) >= 0
-        ]
-        _, cut, self.stopped_by = min(found, default=(0, len(text), None))  # The first completed.
-        self._text = text[:cut]
-        self._ended |= bool(found)
-        return bool(found)
+            ending, new = self._ending, self._ids[self._num_decoded :]  # Read in this order.
+            self._num_decoded += len(new)
+            piece = "".join(map(self._decoder.step, new)) + (self._decoder.end() if ending else "")
+            if self._has_stops and self._stops_after is None:
+                piece = self._stops.feed(piece, may_stop) + (self._stops.held if ending else "")
+            elif self._stops_after in new:
+                self._stops_after = None
+            self._pieces.append(piece)
+            self._ended = ending or bool(self.stopped_by)
+            return bool(self.stopped_by)

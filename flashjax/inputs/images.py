@@ -1,14 +1,16 @@
 """Reading images, fitting them to the vision tower's grid, and placing them in a prompt."""
 
 import base64
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import math
 import os
 import urllib.parse
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import ml_dtypes
@@ -18,12 +20,23 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from flashjax.config import VisionConfig
 from flashjax.errors import FlashjaxError, first_line
+from flashjax.inputs.costly_work import run_costly
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 250_000  # Resizing takes memory by the length of a side, however thin the image.
+_LARGE_PIXELS = 2_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _GREY = (127, 127, 127)
 
-type ImageSource = str | os.PathLike[str] | bytes | Image.Image
+type ImageData = str | os.PathLike[str] | bytes | Image.Image
+type ImageSource = ImageData | ChatImage
+
+
+class ChatImage(NamedTuple):
+    """An image, and the message that holds it, for errors to name."""
+
+    data: ImageData
+    where: str
 
 
 class Grid(NamedTuple):
@@ -95,25 +108,44 @@ def place_images(
     limit: int,
 ) -> tuple[list[int], list[Span]]:
     """Expand each placeholder to its image's span, up to the first that starts past `limit`."""
-    if (count := token_ids.count(placeholder)) != len(sources):
-        raise FlashjaxError(
-            f"the prompt has {count} image placeholders (id {placeholder}) for {len(sources)} "
-            "images; give one for each"
-        )
+    _check_placeholders(token_ids, sources, placeholder)
     ids: list[int] = []
     spans: list[Span] = []
     for token in token_ids:
         if token != placeholder or len(ids) > limit:
             ids.append(token)
             continue
-        picture = _read(sources[len(spans)], f"image {len(spans) + 1}")
-        grid = plan_grid(*picture.size, config)
-        size = config.patch_size
-        pixels = _fit(picture, grid.patch_columns * size, grid.patch_rows * size)
-        digest = hashlib.sha256(repr(grid).encode() + pixels.tobytes()).digest()
-        spans.append(Span(len(ids), grid, pixels, digest))
-        ids += [placeholder] * grid.tokens
+        spans.append(span := _span(sources, len(spans), len(ids), config))
+        ids += [placeholder] * span.grid.tokens
     return ids, spans
+
+
+def place_last_images(
+    token_ids: Sequence[int],
+    sources: Sequence[ImageSource],
+    placeholder: int,
+    config: VisionConfig,
+    limit: int,
+) -> tuple[list[int], list[Span]]:
+    """As `place_images`, for at most the last `limit` tokens. No image is kept in part."""
+    _check_placeholders(token_ids, sources, placeholder)
+    backwards: list[int] = []
+    spans: list[Span] = []  # Each starts at minus its distance from the end.
+    for token in reversed(token_ids):
+        if len(backwards) == limit:
+            break
+        if token != placeholder:
+            backwards.append(token)
+            continue
+        span = _span(sources, len(sources) - 1 - len(spans), 0, config)
+        if len(backwards) + span.grid.tokens > limit:
+            break
+        backwards += [placeholder] * span.grid.tokens
+        spans.append(dataclasses.replace(span, start=-len(backwards)))
+    if not backwards:
+        raise FlashjaxError("truncate_prompt_tokens is less than the last image's tokens; raise it")
+    moved = [dataclasses.replace(span, start=span.start + len(backwards)) for span in spans]
+    return backwards[::-1], moved[::-1]
 
 
 def decode_data_url(url: str) -> bytes:
@@ -122,14 +154,45 @@ def decode_data_url(url: str) -> bytes:
     return base64.b64decode(data) if header.lower().endswith(";base64") else data
 
 
-def _read(source: ImageSource, name: str) -> Image.Image:
-    """Decode to upright RGB. Alpha is dropped, and an animation gives its first frame."""
+def _check_placeholders(ids: Sequence[int], sources: Sequence[ImageSource], token: int) -> None:
+    if (count := ids.count(token)) != len(sources):
+        raise FlashjaxError(
+            f"the prompt has {count} image placeholders (id {token}) for {len(sources)} "
+            "images; give one for each"
+        )
+
+
+def _span(sources: Sequence[ImageSource], index: int, start: int, config: VisionConfig) -> Span:
+    source, name = sources[index], f"image {index + 1}"
+    data = source.data if isinstance(source, ChatImage) else source
+    name += f" (in {source.where})" if isinstance(source, ChatImage) else ""
+    with contextlib.ExitStack() as stack:
+        with _reading(name):
+            is_own = not isinstance(data, Image.Image)
+            if not isinstance(data, Image.Image):
+                data = stack.enter_context(Image.open(_file(data, name), formats=_FORMATS))
+        _check_size(*data.size, name)  # Known from the header, before any decoding.
+        work = functools.partial(_decode, data, is_own, name, start, config)
+        return run_costly(work, is_large=data.width * data.height > _LARGE_PIXELS)
+
+
+def _decode(
+    picture: Image.Image, is_own: bool, name: str, start: int, config: VisionConfig
+) -> Span:
+    with _reading(name):
+        picture = _upright_rgb(picture if is_own else picture.copy())
+    grid, size = plan_grid(*picture.size, config), config.patch_size
+    pixels = _fit(picture, grid.patch_columns * size, grid.patch_rows * size)
+    return Span(
+        start, grid, pixels, hashlib.sha256(repr(grid).encode() + pixels.tobytes()).digest()
+    )
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            if isinstance(source, Image.Image):
-                return _upright_rgb(source, name)
-            with Image.open(_file(source, name), formats=_FORMATS) as picture:
-                return _upright_rgb(picture, name)
+            yield
     except FlashjaxError:
         raise
     except UnidentifiedImageError:
@@ -157,20 +220,31 @@ def _file(source: str | os.PathLike[str] | bytes, name: str) -> io.BytesIO | str
     return os.path.expanduser(location)
 
 
-def _upright_rgb(picture: Image.Image, name: str) -> Image.Image:
-    if picture.width * picture.height > MAX_PIXELS:  # Known from the header, before any decoding.
+def _check_size(width: int, height: int, name: str) -> None:
+    if width * height > MAX_PIXELS:
         raise _too_large(name)
-    if not picture.width * picture.height:
+    if max(width, height) > MAX_SIDE:
+        raise FlashjaxError(f"{name} has a side over the limit of {MAX_SIDE:,} pixels; shrink it")
+    if not width * height:
         raise FlashjaxError(f"{name} has no pixels; give one of at least 1 by 1")
+
+
+def _upright_rgb(picture: Image.Image) -> Image.Image:
+    """As a viewer shows it on a white page. An animation gives its first frame."""
     picture.load()
-    try:
-        picture = ImageOps.exif_transpose(picture)
-    except Exception:  # The pixels are sound, and viewers too show them as they are.
-        picture = picture.copy()
+    with contextlib.suppress(Exception):  # The pixels are sound, and are shown as they are.
+        ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
-    picture.info.pop("transparency", None)
-    return picture.convert("RGB")
+        values = np.asarray(picture)
+        grey = (values.clip(0, 65535) >> 8).astype(np.uint8)
+        grey[values == picture.info.get("transparency", -1)] = 255
+        picture = Image.fromarray(grey)
+    if not picture.has_transparency_data:
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+    picture = picture if picture.mode == "RGBA" else picture.convert("RGBA")
+    page = Image.new("RGB", picture.size, "white")
+    page.paste(picture, mask=picture)
+    return page
 
 
 def _too_large(name: str) -> FlashjaxError:

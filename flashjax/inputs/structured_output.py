@@ -44,6 +44,10 @@ class GrammarCompiler:
         budget = math.inf if thinking_budget is None else thinking_budget
         return GrammarState(self, matcher, bool(grammar and grammar.on_markup), thinking, budget)
 
+    def starts_in_reasoning(self, prompt: Sequence[int]) -> bool:
+        marks = (token for token in reversed(prompt) if token in (self.think, self.end_think))
+        return self.end_think is not None and next(marks, -1) == self.think
+
     def _compile(self, lark: str) -> Any:
         from llguidance import LLMatcher
 
@@ -102,6 +106,10 @@ class GrammarState:
     def failed(self) -> bool:
         """The grammar has run into one of the library's limits."""
         return bool(self._matcher and self._matcher.is_error())
+
+    @property
+    def failure(self) -> str | None:
+        return "its grammar grew too complex; simplify it" if self.failed else None
 
     def accept(self, token: int) -> None:
         if self._thinking:

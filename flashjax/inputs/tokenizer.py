@@ -1,20 +1,17 @@
 """Text to token ids and back."""
 
-import itertools
+import bisect
+import functools
 import math
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders
+from tokenizers import Encoding, Tokenizer
 
 from flashjax.errors import FlashjaxError, PromptTooLong, explaining
+from flashjax.inputs.costly_work import run_costly
 
 IMAGE_TOKEN = "<｜deepseek_image｜>"
-_LONG_TEXT, _PIECE = 2000, 2**16
-# Byte-level BPE spells a printable byte as itself, and the others with letters from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_OTHERS)}
+_LONG_TEXT, _PIECE, _OVERLAP = 2000, 2**16, 2**11  # Characters.
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -30,32 +27,66 @@ def read_tokenizer(path: Path) -> Tokenizer:
 def encode(
     tokenizer: Tokenizer, text: str, add_special: bool = False, limit: float = math.inf
 ) -> list[int]:
-    """The text's ids. `add_special` adds whatever the tokenizer's file says, such as a BOS.
-
-    A text far over `limit` is refused early: tokenising takes 200 times its size in memory.
-    """
+    """The text's ids. `add_special` adds whatever the tokenizer's file says, such as a BOS."""
     check_unicode(text)
-    if limit < 0 or _counts_over(tokenizer, text, limit):
-        raise PromptTooLong("the prompt is too long, at over twice max_model_len; shorten it")
+    _check_count(0, limit)
     if len(text) < _LONG_TEXT:
         return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
-    # Only the form for batches lets other threads run meanwhile.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+    if len(text) <= _PIECE or (ids := _in_pieces(tokenizer, text, limit)) is None:
+        # Only the forms for batches let other threads run meanwhile.
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+    if add_special:
+        around = tokenizer.encode("a")
+        own = [index for index, part in enumerate(around.sequence_ids) if part is not None]
+        ids = [*around.ids[: own[0]], *ids, *around.ids[own[-1] + 1 :]]
+    return ids
 
 
-def _counts_over(tokenizer: Tokenizer, text: str, limit: float) -> bool:
-    """Counts a long text a piece at a time, and stops at the limit."""
-    if len(text) <= _PIECE or limit == math.inf:
-        return False
-    sizes = (len(encode(tokenizer, text[at : at + _PIECE])) for at in range(0, len(text), _PIECE))
-    return any(count > limit for count in itertools.accumulate(sizes))
+def _in_pieces(tokenizer: Tokenizer, text: str, limit: float) -> list[int] | None:
+    """Tokenizing takes 200 times a text's size in memory, so a long one goes a piece at a time.
+
+    The pieces overlap. None means that they disagree, as they do if a tokenizer adds a space.
+    """
+    ids: list[int] = []
+    expected: list[int] = []
+    start = 0
+    while True:
+        piece = text[start : start + _PIECE]
+        work = functools.partial(tokenizer.encode_batch, [piece], add_special_tokens=False)
+        (encoding,) = run_costly(work, is_large=start > 0)
+        found, is_last = encoding.ids, start + _PIECE >= len(text)
+        if found[: len(expected)] != expected:
+            _check_count(len(ids) * len(text) // start, limit)
+            return None
+        cut = len(found) if is_last else _first_token_from(encoding, _PIECE - _OVERLAP)
+        ids += found[:cut]
+        _check_count(len(ids), limit)
+        if is_last:
+            return ids
+        if not 0 < cut < len(found):
+            return None
+        expected = found[cut : (cut + len(found)) // 2]
+        start += _start_of(encoding, cut)
 
 
-def token_bytes(tokenizer: Tokenizer, token: int, is_added: bool) -> bytes:
-    """What a token spells, which may be part of a character."""
-    if is_added or not isinstance(tokenizer.decoder, decoders.ByteLevel):
-        return tokenizer.decode([token], skip_special_tokens=False).encode()
-    return bytes(_BYTE_OF.get(letter, 63) for letter in tokenizer.id_to_token(token) or "")
+def _first_token_from(encoding: Encoding, character: int) -> int:
+    """Of the word that is at this character; or of the character, if the word is very long."""
+    tokens, start_of = range(len(encoding)), functools.partial(_start_of, encoding)
+    token = min(bisect.bisect_left(tokens, character, key=start_of), len(tokens) - 1)
+    word = encoding.token_to_word(token) or 0
+    first = bisect.bisect_left(tokens, word, key=lambda each: encoding.token_to_word(each) or 0)
+    if start_of(first) > character - _OVERLAP:
+        return first
+    return bisect.bisect_left(tokens, start_of(token), key=start_of)
+
+
+def _start_of(encoding: Encoding, token: int) -> int:
+    return (encoding.token_to_chars(token) or (0, 0))[0]
+
+
+def _check_count(count: int, limit: float) -> None:
+    if count > limit:
+        raise PromptTooLong("the prompt is too long, at over twice max_model_len; shorten it")
 
 
 def check_unicode(text: str) -> None:

@@ -19,7 +19,6 @@ from flashjax.engine.core import Engine
 from flashjax.engine.sync_engine import run_requests
 from flashjax.errors import FlashjaxError, PromptTooLong
 from flashjax.inputs.structured_output import Mask
-from flashjax.inputs.tokenizer import token_bytes
 from flashjax.sampling_params import SamplingParams
 from flashjax.selftest.checks import Check, CheckResult
 from flashjax.selftest.recording import IMPOSSIBLE, Position, Recording, Reply
@@ -40,7 +39,7 @@ class Gap(NamedTuple):
 class _Forced:
     """Stands in for a grammar, and allows only the recorded token."""
 
-    failed = False
+    failure = None
 
     def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
         self._left, self._words = list(tokens), math.ceil(vocab_size / 32)
@@ -58,9 +57,8 @@ class _Forced:
 
 
 def recorded_checks(engine: Engine, recording: Recording, has_vision: bool) -> Iterator[Check]:
-    tokenizer = engine.input_processor.tokenizer
-    added = tokenizer.get_added_tokens_decoder()
-    ids = {token_bytes(tokenizer, i, i in added): i for i in range(tokenizer.get_vocab_size())}
+    vocabulary = engine.input_processor.vocabulary
+    ids = {vocabulary.token_bytes(i): i for i in range(vocabulary.tokenizer.get_vocab_size())}
     # Some servers spell any partial character as U+FFFD, so it identifies no token.
     ids = {spelling: i for spelling, i in ids.items() if "\ufffd".encode() not in spelling}
     for reply in recording.replies:

@@ -1,10 +1,8 @@
 """The FastAPI app and its endpoints."""
 
-import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
 
@@ -17,15 +15,15 @@ from serving.async_engine import AsyncEngine
 from serving.errors import ApiError
 from serving.http import tokenize
 from serving.http.auth import ApiKeyMiddleware, read_body
-from serving.http.responses import GenerationResponse, error_response, json_response
-from serving.protocols import ROUTES, RequestHandler, schemas
+from serving.http.input_threads import InputThreads
+from serving.http.responses import GenerationResponse, JsonResponse, error_response
+from serving.protocols import ROUTES, RequestHandler, handler_for_body, schemas
 from serving.protocols.schemas import Object, parse_json
 from serving.protocols.served_model import ServedModel
 
 type Endpoint = Callable[[Request], Awaitable[Response]]
 type Reader[T] = Callable[[ServedModel, Object], T]
 
-_INPUT_THREADS = 8
 _TOKENIZER_ROUTES: dict[str, tuple[Any, Reader[Object]]] = {
     "/tokenize": (schemas.TokenizeBody, tokenize.tokenize),
     "/detokenize": (schemas.DetokenizeBody, tokenize.detokenize),
@@ -38,15 +36,14 @@ class Endpoints:
 
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine, self._settings = engine, engine.settings
-        self._input_threads = ThreadPoolExecutor(_INPUT_THREADS, "input")
+        self._input_threads = InputThreads()
         self._num_preparing = 0
         self._started = int(time.time())
 
-    async def generate(self, protocol: type[RequestHandler], request: Request) -> Response:
+    async def generate(self, protocol: Reader[RequestHandler], request: Request) -> Response:
         engine, arrived = self._engine, time.monotonic()
         engine.check_health()
-        if engine.num_waiting + self._num_preparing >= (most := self._settings.max_queued_requests):
-            raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
+        engine.check_room(self._num_preparing)
         self._num_preparing += 1
         try:
             handler, params = await self._read(request, protocol, generates=True)
@@ -58,11 +55,11 @@ class Endpoints:
             self._num_preparing -= 1
 
     async def tokenizer(self, read: Reader[Object], request: Request) -> Response:
-        response, _ = await self._read(request, lambda *given: json_response(read(*given)))
+        response, _ = await self._read(request, lambda *given: JsonResponse(read(*given)))
         return response
 
     async def tokenizer_info(self, _: Request) -> Response:
-        return json_response(tokenize.tokenizer_info(self._engine.served))
+        return JsonResponse(tokenize.tokenizer_info(self._engine.served))
 
     async def health(self, _: Request) -> Response:
         self._engine.check_health()
@@ -73,10 +70,10 @@ class Endpoints:
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def models(self, _: Request) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, self._settings.names)]})
+        return JsonResponse({"object": "list", "data": [*map(self._card, self._settings.names)]})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._card(self._engine.served.name_for(request.path_params["name"])))
+        return JsonResponse(self._card(self._engine.served.name_for(request.path_params["name"])))
 
     async def set_profiling(self, on: bool, _: Request) -> Response:
         await self._engine.set_profiling(on)
@@ -98,7 +95,7 @@ class Endpoints:
             params = connector.take_params(content, generates) if connector else None
             return read(served, content), params
 
-        return await asyncio.wrap_future(self._input_threads.submit(job))
+        return await self._input_threads.run(job, len(raw), request.receive)
 
 
 def create_app(engine: AsyncEngine) -> FastAPI:
@@ -130,6 +127,12 @@ def create_app(engine: AsyncEngine) -> FastAPI:
 
     for path, protocol in ROUTES.items():
         route("POST", path, functools.partial(endpoints.generate, protocol), protocol.Body)
+    route(
+        "POST",
+        "/invocations",
+        functools.partial(endpoints.generate, handler_for_body),
+        schemas.ChatBody,
+    )
     for path, (body, read) in _TOKENIZER_ROUTES.items():
         route("POST", path, functools.partial(endpoints.tokenizer, read), body)
     route("GET", "/health", endpoints.health)

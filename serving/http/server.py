@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Generator
 
 import uvicorn
@@ -68,6 +69,32 @@ class Server(uvicorn.Server):
             engine.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await engine  # Raises whatever stopped the model from loading.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        watch = asyncio.create_task(self._drop_stalled_readers())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            watch.cancel()
+
+    async def _drop_stalled_readers(self) -> None:
+        """A client that has stopped reading would keep a draining server alive for ever."""
+        patience = self.async_engine.settings.stalled_reader_seconds
+        seen: dict[asyncio.Transport, tuple[int, float]] = {}  # Bytes unsent; when some last left.
+        while True:
+            now = time.monotonic()
+            for transport in [connection.transport for connection in self.server_state.connections]:
+                unsent, (before, since) = (
+                    transport.get_write_buffer_size(),
+                    seen.get(transport, (0, now)),
+                )
+                seen[transport] = unsent, since if 0 < before <= unsent else now
+                if now - seen[transport][1] > patience:
+                    logger.warning(
+                        "a client has read nothing for %g s, so its reply ends", patience
+                    )
+                    transport.abort()
+            await asyncio.sleep(patience / 50)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:

@@ -1,8 +1,11 @@
 """The routes that need only the tokenizer and the template."""
 
 from flashjax.inputs.chat import ChatPrompt
+from flashjax.inputs.detokenizer import decode_pieces
 from serving.errors import ApiError
 from serving.protocols.chat import ChatHandler
+from serving.protocols.json_writer import Lazy, LazyText
+from serving.protocols.media import Media
 from serving.protocols.messages import MessagesHandler
 from serving.protocols.schemas import ChatBody, DetokenizeBody, MessagesBody, Object, TokenizeBody
 from serving.protocols.served_model import ServedModel
@@ -21,8 +24,10 @@ def tokenize(served: ServedModel, content: Object) -> Object:
     return {
         "count": len(ids),
         "max_model_len": served.inputs.max_model_len,
-        "tokens": ids,
-        "token_strs": [*map(served.tokenizer.id_to_token, ids)] if body.return_token_strs else None,
+        "tokens": Lazy(ids),
+        "token_strs": Lazy(map(served.tokenizer.id_to_token, ids))
+        if body.return_token_strs
+        else None,
     }
 
 
@@ -30,7 +35,7 @@ def detokenize(served: ServedModel, content: Object) -> Object:
     body = DetokenizeBody.read(content)
     served.name_for(body.model)
     served.inputs.config.check_token_ids("tokens", body.tokens)
-    return {"prompt": served.tokenizer.decode(body.tokens, skip_special_tokens=False)}
+    return {"prompt": LazyText(decode_pieces(served.vocabulary, body.tokens))}
 
 
 def count_tokens(served: ServedModel, content: Object) -> Object:
@@ -53,4 +58,5 @@ def tokenizer_info(served: ServedModel) -> Object:
 
 
 def _expanded(served: ServedModel, prompt: ChatPrompt) -> list[int]:
-    return served.inputs.expand(prompt.token_ids, prompt.images, "the prompt")[0]
+    images = Media(served.settings).load(prompt.images)
+    return served.inputs.expand(prompt.token_ids, images, "the prompt")[0]

@@ -1,7 +1,6 @@
 """The base class and the helpers that the protocols share."""
 
 import abc
-import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 from flashjax.engine.output_processor import OutputDelta, RequestState
 from flashjax.engine.request import Request
 from serving.errors import ApiError
+from serving.protocols.json_writer import json_pieces
 from serving.protocols.schemas import Generation, Object
 from serving.protocols.served_model import ServedModel
 
@@ -39,14 +39,14 @@ class RequestHandler(abc.ABC):
 
     @abc.abstractmethod
     def events(self) -> Iterator[str]:
-        """The server-sent events for whatever is new, and the closing ones once all has ended."""
+        """Pieces of the server-sent events for what is new, and of the closing ones at the end."""
 
     @abc.abstractmethod
     def full_response(self) -> Object:
-        """The non-streaming response, once every sequence has finished."""
+        """The non-streaming response, for `json_writer`, once every sequence has finished."""
 
     def error_event(self, error: ApiError) -> str:
-        return event(error.body("")) + DONE
+        return "".join(event(error.body(""))) + DONE
 
     @property
     def ended(self) -> bool:
@@ -73,12 +73,7 @@ class RequestHandler(abc.ABC):
         }
 
 
-def event(data: Object, name: str | None = None) -> str:
-    # ASCII only: some clients split lines at U+2028 and its kin.
-    line = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-    return f"event: {name}\n{line}" if name else line
-
-
-def finite(logprob: float) -> float:
-    """Clamp a logprob, as JSON has no infinity and no NaN."""
-    return logprob if logprob > -9999 else -9999.0
+def event(data: Object, name: str | None = None) -> Iterator[str]:
+    yield f"event: {name}\ndata: " if name else "data: "
+    yield from json_pieces(data)
+    yield "\n\n"

@@ -1,16 +1,20 @@
 """OpenAI's Chat Completions."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import deepseek_recipe as recipe
 
-from flashjax.inputs.chat import ChatOptions, in_recipe_form, read_tool_choice, tools_in_recipe_form
-from flashjax.sampling_params import SamplingParams
+from flashjax.engine.request import Request
+from flashjax.inputs.chat import ChatOptions
+from flashjax.inputs.conversation import normalize
+from flashjax.inputs.conversation.types import Conversation
+from flashjax.inputs.reply_parser import ReplyCall
 from serving.errors import ApiError
-from serving.protocols.base import DONE, event, finite
-from serving.protocols.conversation import ConversationHandler, refuse_files, thinking_options
-from serving.protocols.sampling import sampling_params, schema_of
+from serving.protocols.base import DONE, event
+from serving.protocols.conversation import ConversationHandler, chat_options
+from serving.protocols.json_writer import Lazy
+from serving.protocols.logprobs import LogprobsWriter
+from serving.protocols.sampling import prompt_logprobs_of
 from serving.protocols.schemas import ChatBody, Object
 from serving.protocols.served_model import ServedModel
 
@@ -19,40 +23,26 @@ class ChatHandler(ConversationHandler):
     Body, id_prefix = ChatBody, "chatcmpl-"
     RecipeRequest, RecipeResponse = recipe.ChatCompletionRequest, recipe.ChatCompletionResponse
     body: ChatBody
-
-    def __init__(self, served: ServedModel, content: Object) -> None:
-        super().__init__(served, content)
-        self._reported: dict[int, int] = defaultdict(int)  # Logprobs sent, by choice.
+    _has_begun = False
 
     @classmethod
-    def read(cls, served: ServedModel, body: ChatBody) -> tuple[Object, ChatOptions]:
-        if not (body.add_generation_prompt or body.continue_final_message):
-            message = "add_generation_prompt can be false only with continue_final_message"
-            raise ApiError(400, message)
-        refuse_files(body.messages)
-        required, named = read_tool_choice(body.tool_choice)
-        tools, strict = tools_in_recipe_form([] if body.tool_choice == "none" else body.tools)
-        fields = {"messages": list(map(in_recipe_form, body.messages)), "tools": tools or None}
-        return fields, ChatOptions(
-            **thinking_options(served, body, body.thinking, body.reasoning_effort),
-            call_required=required,
-            named_tool=named,
-            strict_tools=strict,
-            single_call=not body.parallel_tool_calls,
-            schema=schema_of(body.response_format),
-            continues=body.continue_final_message,
+    def read(cls, served: ServedModel, body: ChatBody) -> tuple[Conversation, ChatOptions]:
+        return normalize(body.messages, body.tools), chat_options(
+            served, body, body.response_format
         )
 
-    def params(self, body: ChatBody) -> SamplingParams:
+    def prepare(self, body: ChatBody) -> list[Request]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        return sampling_params(
-            body,
-            schema_of(body.response_format),
+        self._writer = LogprobsWriter(self.served.vocabulary, body.return_tokens_as_token_ids)
+        self._num_reported = [0] * body.n  # Tokens whose ids and logprobs have been sent.
+        newer, scored = body.max_completion_tokens, prompt_logprobs_of(body)
+        return self.process(
+            *(self.render(self.served, body), body.response_format),
+            max_tokens=body.max_tokens if newer is None else newer,
             n=body.n,
-            max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
-            thinking_budget=body.thinking and body.thinking.budget_tokens,
+            prompt_logprobs=scored,
         )
 
     def events(self) -> Iterator[str]:
@@ -61,48 +51,65 @@ class ChatHandler(ConversationHandler):
             chunk = self._envelope(".chunk", [self._choice(index, data, "delta")])
             if options.include_usage:
                 chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-            yield event(chunk)
+            yield from event(chunk)
         if self.ended:
             if options.include_usage:
-                yield event(self._envelope(".chunk", []) | {"usage": self._usage()})
+                yield from event(self._envelope(".chunk", []) | {"usage": self._usage()})
             yield DONE
 
     def full_response(self) -> Object:
         choices = [self._choice(i, data, "message") for i, data in enumerate(self.responses())]
-        return self._envelope("", choices) | {"usage": self._usage()}
+        scores = self._writer.prompt(self.states[0], self.body.prompt_logprobs)
+        return self._envelope("", choices) | {"usage": self._usage(), "prompt_logprobs": scores}
 
     def _envelope(self, suffix: str, choices: list[Object]) -> Object:
         names = {"id": self.id, "object": f"chat.completion{suffix}", "model": self.model}
-        return {**names, "created": self.created, "choices": choices}
+        envelope = {**names, "created": self.created, "choices": choices}
+        if self.body.return_token_ids and not self._has_begun:
+            envelope["prompt_token_ids"] = Lazy(self.states[0].prompt_token_ids)
+        self._has_begun = True
+        return envelope
 
     def _choice(self, index: int, data: Object, key: str) -> Object:
-        """The library's one choice, with its index, logprobs and vLLM's `reasoning` added."""
+        """The library's one choice, with its index, calls, logprobs and vLLM's fields added."""
+        body, state, calls = self.body, self.states[index], self.replies[index].calls
         (choice,) = data["choices"]
         message = choice[key] = {k: v for k, v in choice[key].items() if v is not None}
+        if body.reasoning.exclude or not body.include_reasoning:
+            message.pop("reasoning_content", None)
         if "reasoning_content" in message:
             message["reasoning"] = message["reasoning_content"]
-        for call in message.get("tool_calls", ()) if key == "message" else ():
-            del call["index"]
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                _filled(call, calls[call["index"]], key) for call in message["tool_calls"]
+            ]
         choice["index"] = index
         # A client that assembles a stream counts the logprobs of the opening chunk twice.
-        if self.body.logprobs and (key == "message" or "role" not in message):
-            new = range(self._reported[index], self.states[index].num_read_tokens)
-            self._reported[index] = new.stop
-            choice["logprobs"] = {"content": [self._logprobs(index, position) for position in new]}
+        if key == "message" or "role" not in message:
+            new = range(self._num_reported[index], state.num_read_tokens)
+            self._num_reported[index] = new.stop
+            if body.logprobs:
+                choice["logprobs"] = {
+                    "content": self._writer.content(state, new, body.top_logprobs)
+                }
+            if body.return_token_ids:
+                choice["token_ids"] = Lazy(map(state.token_ids.__getitem__, new))
         return choice
 
-    def _logprobs(self, index: int, position: int) -> Object:
-        row, token = self.states[index].logprobs[position], self.states[index].token_ids[position]
-
-        def entry(token: int) -> Object:
-            raw = self.served.token_bytes(token)
-            text = raw.decode(errors="replace")
-            return {"token": text, "logprob": finite(row[token]), "bytes": list(raw)}
-
-        likeliest = sorted(row, key=row.__getitem__, reverse=True)[: self.body.top_logprobs]
-        return entry(token) | {"top_logprobs": list(map(entry, likeliest))}
-
     def _usage(self) -> Object:
-        reasoning = sum(map(self.reasoning_tokens, self.states))
+        reasoning = sum(reply.num_reasoning_tokens for reply in self.replies)
         details = {"completion_tokens_details": {"reasoning_tokens": reasoning}}
         return self.usage(self.body.n) | details
+
+
+def _filled(empty: Object, call: ReplyCall, key: str) -> Object:
+    """A stream has a delta that names the call, and then one with its arguments."""
+    whole: Object = call.in_openai_form() | {"id": empty.get("id")}
+    if key == "message":
+        return whole
+    name, payload = whole[kind := whole["type"]].pop("name"), whole[kind]
+    if not empty["function"]["arguments"]:
+        payload = dict.fromkeys(payload, "")
+    if empty.get("id"):
+        return {"index": empty["index"], **whole, kind: {"name": name, **payload}}
+    return {"index": empty["index"], kind: payload}

@@ -5,11 +5,12 @@ import http.client
 import string
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flashjax.errors import FlashjaxError, explaining
-from flashjax.inputs.images import decode_data_url
+from flashjax.inputs.costly_work import run_costly
+from flashjax.inputs.images import ChatImage, decode_data_url
 from serving.settings import ServerConfig
 
 MAX_FETCHED_BYTES = 32 * 2**20  # For each image.
@@ -25,20 +26,24 @@ class Media:
     """Decodes or fetches one request's images, within its limits on count, size and time."""
 
     def __init__(self, settings: ServerConfig) -> None:
-        self._settings, self._count = settings, 0
+        self._settings = settings
         self._deadline = time.monotonic() + FETCH_SECONDS
         self._room = settings.max_body_bytes
 
-    def __call__(self, source: Any) -> bytes:
-        self._count += 1
-        if self._count > (most := self._settings.max_images):
+    def load(self, images: Sequence[ChatImage]) -> list[ChatImage]:
+        """The same images, each with its bytes in place of its URL."""
+        if len(images) > (most := self._settings.max_images):
             fix = "send fewer, or raise --limit-mm-per-prompt"
             raise FlashjaxError(f"the request has more than {most} images; {fix}")
-        failure, fix = f"cannot get image {self._count}", "send it as a base64 data URL"
-        with explaining(failure, fix, OSError, ValueError, http.client.HTTPException):
-            if source.data_url:
-                return decode_data_url(source.data_url)
-            return self._fetch(source.url or "")
+        return [self._load(image, number) for number, image in enumerate(images, 1)]
+
+    def _load(self, image: ChatImage, number: int) -> ChatImage:
+        failure = f"cannot get image {number} (in {image.where})"
+        errors = OSError, ValueError, http.client.HTTPException
+        url = str(image.data)
+        read = decode_data_url if url[:5].lower() == "data:" else self._fetch
+        with explaining(failure, "send it as a base64 data URL", *errors):
+            return image._replace(data=run_costly(lambda: read(url), is_large=False))
 
     def _fetch(self, url: str) -> bytes:
         """Redirects are followed here, so that each one's host is checked before any connection."""

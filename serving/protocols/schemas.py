@@ -1,83 +1,49 @@
-"""Request bodies: their types, and which fields are honoured, refused or have no effect."""
+"""The types of request bodies. `fields.py` says what becomes of the fields that they lack."""
 
-import functools
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
-from flashjax.errors import first_line
-from flashjax.utils.log import logger
+from flashjax.errors import FlashjaxError, first_line
+from flashjax.inputs.json_text import load_json
 from serving.errors import ApiError
-from serving.settings import MAX_JSON_DEPTH, MAX_LOGPROBS, MAX_N, MAX_STOP_LENGTH, MAX_STOPS
+from serving.protocols import fields
+from serving.settings import MAX_LOGPROBS, MAX_N, MAX_STOP_LENGTH
 
 Object = dict[str, Any]
-Count = Annotated[int, Field(ge=1)]
+# Or pydantic would record an error for each item of a long list, in each branch of a union.
+_FAIL_FAST = Field(fail_fast=True)
+Objects = Annotated[list[Object], _FAIL_FAST]
+Texts = Annotated[list[str], _FAIL_FAST]
+TokenIds = Annotated[list[int], _FAIL_FAST]
+MaxTokens = Annotated[int, Field(ge=-1)]  # -1 is no limit, and 0 only fills the prefix cache.
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+_BRANCHES = ("str", "int", "bool", "list", "dict", "float", "constrained-str")
 
-# Fields of other servers that would change the output. Each is refused unless it is null, empty,
-# or has the value given here.
-_UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(
-        ("skip_special_tokens", "separate_reasoning", "stream_reasoning", "include_reasoning"), True
-    ),
-    **dict.fromkeys(
-        """no_stop_trim return_hidden_states include_stop_str_in_output use_beam_search echo
-        background continue_final_message return_tokens_as_token_ids return_token_ids
-        add_special_tokens logprobs""".split(),  # noqa: SIM905
-        False,
-    ),
-    **dict.fromkeys(
-        """previous_response_id conversation prompt prompt_embeds suffix functions function_call
-        audio web_search_options documents chat_template mm_processor_kwargs truncate_prompt_tokens
-        allowed_token_ids bad_words logits_processors custom_logit_processor guided_grammar
-        guided_whitespace_pattern structural_tag regex ebnf json_schema stop_regex lora_path
-        session_params sampling_params vllm_xargs mcp_servers container kv_transfer_params
-        max_tool_calls prompt_logprobs response_format output_format reasoning thinking
-        reasoning_effort max_tokens max_completion_tokens max_output_tokens max_new_tokens tools
-        stop_sequences repetition_detection system instructions input messages text output_config
-        enable_thinking chat_template_kwargs tool_choice context_management""".split()  # noqa: SIM905
-    ),
-    **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p"), 1),
-    **dict.fromkeys(("top_logprobs", "top_a"), 0),
-    "add_generation_prompt": True,
-    "parallel_tool_calls": True,
-    "modalities": ["text"],
-    "truncation": "disabled",
-    "verbosity": "medium",
-}
-_REFUSALS = {"kv_transfer_params": "kv_transfer_params needs a server started with --kv-role"}
-_NO_EFFECT = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-    *("prompt_cache_retention", "prediction", "priority", "request_id", "client_metadata"),
-    *("spaces_between_special_tokens", "cache_control", "stream_options"),
-}
+
+def _note_hint(value: Any, info: pydantic.ValidationInfo) -> Any:
+    fields.check_others("", {str(info.field_name): value})
+    return value
+
+
+Hint = Annotated[Any, pydantic.AfterValidator(_note_hint)]
 
 
 def parse_json(raw: bytes) -> Object:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON number")
-
-    too_deep = ApiError(400, f"the JSON is nested more than {MAX_JSON_DEPTH} deep; flatten it")
     try:
-        content = json.loads(raw, parse_constant=refuse)
-    except RecursionError:
-        raise too_deep from None
+        content = load_json(raw.decode(json.detect_encoding(raw), "surrogatepass"))
+    except FlashjaxError as error:
+        raise ApiError(400, str(error)) from None
     except UnicodeDecodeError:
         raise ApiError(400, "the request is not valid UTF-8; encode it as that") from None
     except ValueError as error:
         raise ApiError(400, f"the request is not JSON ({first_line(error)})") from None
     if not isinstance(content, dict):
         raise ApiError(400, "the request must be a JSON object")
-    level: list[Any] = [content]
-    for _ in range(MAX_JSON_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        if not (level := [c for each in children for c in each if isinstance(c, dict | list)]):
-            return content
-    raise too_deep
+    return content
 
 
 class _Closed(BaseModel):
@@ -87,18 +53,24 @@ class _Closed(BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _null_is_unset(cls, fields: Any) -> Any:
-        is_object = isinstance(fields, dict)
-        return {k: v for k, v in fields.items() if v is not None} if is_object else fields
+    def _in_our_spelling(cls, given: Any) -> Any:
+        return cls.respelt(fields.without_unset(given)) if isinstance(given, dict) else given
+
+    @classmethod
+    def respelt(cls, given: Object) -> Object:
+        return given
 
     @classmethod
     def read(cls, content: Any) -> Self:
         try:
             return cls.model_validate(content)
         except pydantic.ValidationError as error:
-            fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-            # The place also names the branches of unions, which mean nothing to a client.
-            path = [str(p) for p in fault["loc"] if "[" not in str(p) and p not in ("str", "int")]
+            # Of a union's branches, the one that got furthest is the one that was meant.
+            fault = max(
+                error.errors(include_input=False),
+                key=lambda fault: (len(fault["loc"]), [p for p in fault["loc"] if type(p) is int]),
+            )
+            path = [str(p) for p in fault["loc"] if "[" not in str(p) and p not in _BRANCHES]
             cause = "it is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
             message = f"{'.'.join(path)[:200]}: {cause}"
             raise ApiError(400, message, next(iter(path), None)) from None
@@ -108,40 +80,45 @@ class _Open(_Closed):
     model_config = ConfigDict(extra="allow")
 
 
-class Body(_Open):
+class _Hints(_Open):
+    """An object whose other fields are refused by name, or else are hints that have no effect."""
+
+    place: ClassVar[str] = ""  # Where it is in a request.
+
+    @pydantic.model_validator(mode="after")
+    def _check_other_fields(self) -> Self:
+        fields.check_others(self.place, self.model_extra or {})
+        return self
+
+
+class Body(_Hints):
     model: str | None = None
 
     @classmethod
-    def read(cls, content: Any) -> Self:
-        body = super().read(content)
-        for name, value in (body.model_extra or {}).items():
-            if name in _UNSUPPORTED:
-                if value != _UNSUPPORTED[name] and value not in ([], {}, ""):
-                    usual = f"{name} is not supported on this route; remove it"
-                    raise ApiError(400, _REFUSALS.get(name, usual), name)
-            elif name not in _NO_EFFECT:
-                _note_unknown(name[:40])
-        return body
+    def respelt(cls, given: Object) -> Object:
+        return fields.with_our_names(given, cls.model_fields)
 
 
-@functools.lru_cache(1024)
-def _note_unknown(name: str) -> None:
-    logger.warning("a request has the unknown field %a, which has no effect", name)
-
-
-class TemplateKeywords(_Closed):
+class TemplateKeywords(_Hints):
+    place = "chat_template_kwargs."
     thinking: bool | None = None
     enable_thinking: bool | None = None
+    thinking_mode: Literal["thinking", "chat"] | None = None
     reasoning_effort: str | int | None = None
+    thinking_budget: int | None = None
+    drop_thinking: bool = True
+    clear_thinking: bool = True
+    preserve_thinking: bool = False
 
 
 class StructuredOutputs(_Closed):
     json_: Object | str | None = Field(default=None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Texts | None = None
     json_object: bool = False
     disable_fallback: bool = False
     disable_any_whitespace: bool = False
+    whitespace_pattern: Hint = None
     disable_additional_properties: Literal[False] = False
 
 
@@ -151,11 +128,23 @@ class Format(_Open):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Object = {}
     schema_: Object | None = Field(default=None, alias="schema")
+    strict: bool = False
 
 
-class Thinking(_Open):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+class Thinking(_Hints):
+    place = "thinking."
+    type: Literal["enabled", "adaptive", "auto", "disabled"] = "enabled"
+    budget_tokens: int | None = None
+    clear_thinking: bool = True
+
+
+class Reasoning(_Hints):
+    """OpenAI's, with the fields that OpenRouter adds."""
+
+    place = "reasoning."
+    effort: str | int | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = None
 
 
 class StreamOptions(_Open):
@@ -172,94 +161,100 @@ class Generation(Body):
     seed: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
-    stop: Stop | Stops = []
-    stop_token_ids: list[int] = []
-    logit_bias: dict[str, float] | None = None
+    stop: Stop | Annotated[list[Stop], _FAIL_FAST] = []
+    stop_token_ids: TokenIds = []
+    stop_in_reasoning: bool | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logit_bias: Object | None = None
+    allowed_token_ids: TokenIds = []
+    bad_words: Texts = []
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float = 1
+    truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
     thinking_token_budget: int | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Object | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-
-
-class _OpenAIGeneration(Generation):
-    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    guided_choice: Texts | None = None
     response_format: Format | None = None
+
+
+class OpenAIGeneration(Generation):
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
-class CompletionBody(_OpenAIGeneration):
-    prompt: str | list[int] | list[str] | list[list[int]]
-    max_tokens: Annotated[int, Field(ge=0)] = 16
+class CompletionBody(OpenAIGeneration):
+    prompt: str | TokenIds | Texts | Annotated[list[TokenIds], _FAIL_FAST]
+    max_tokens: MaxTokens = 16
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
 
 
 class Conversational(Generation):
-    tools: list[Object] = []
-    chat_template_kwargs: TemplateKeywords = TemplateKeywords()
-    continue_final_message: bool = False
-
-
-class ChatBody(_OpenAIGeneration, Conversational):
-    messages: Annotated[list[Object], Field(min_length=1)]
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    tools: Objects = []
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool = True
-    thinking: Thinking | None = None
+    chat_template_kwargs: TemplateKeywords = TemplateKeywords()
+    thinking: bool | Thinking | None = None
+    enable_thinking: bool | None = None
     reasoning_effort: str | int | None = None
+    reasoning: Reasoning = Reasoning()
+    continue_final_message: bool = False
     add_generation_prompt: bool = True
 
 
-class Reasoning(_Open):
-    effort: str | int | None = None
+class ChatReasoning(Reasoning):
+    exclude: bool = False
 
 
-class TextOptions(_Open):
+class ChatBody(OpenAIGeneration, Conversational):
+    reasoning: ChatReasoning = ChatReasoning()
+    messages: Annotated[Objects, Field(min_length=1)]
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    include_reasoning: bool = True
+
+
+class TextOptions(_Hints):
+    place = "text."
+    verbosity: Hint = None
     format: Format | None = None
-    verbosity: Literal["medium"] = "medium"
 
 
 class ResponsesBody(Conversational):
-    input: str | list[Object]
+    input: str | Objects
     instructions: str | None = None
-    max_output_tokens: Count | None = None
-    tool_choice: str | Object | None = None
-    parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
+    max_output_tokens: MaxTokens | None = None
     text: TextOptions = TextOptions()
-    include: list[str] = []
+    include: Texts = []
+    top_logprobs: Alternatives = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
 
 
-class ToolChoice(_Open):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool = False
-
-
-class OutputConfig(_Closed):
+class OutputConfig(_Hints):
+    place = "output_config."
     effort: str | int | None = None
     format: Format | None = None
 
 
 class MessagesBody(Conversational):
-    messages: Annotated[list[Object], Field(min_length=1)]
-    system: str | list[Object] | None = None
-    max_tokens: Count | None = None
-    stop_sequences: Stops = []
-    tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
+    messages: Annotated[Objects, Field(min_length=1)]
+    system: str | Annotated[list[Object | str], _FAIL_FAST] | None = None
+    max_tokens: MaxTokens | None = None
+    stop_sequences: Annotated[list[Stop], _FAIL_FAST] = []
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
-    context_management: Object = {}
+    context_management: Hint = None
 
 
 class TokenizeBody(_Open):
@@ -267,10 +262,10 @@ class TokenizeBody(_Open):
 
     model: str | None = None
     prompt: str | None = None
-    messages: list[Object] | None = None
+    messages: Objects | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: TokenIds

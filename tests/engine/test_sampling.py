@@ -20,7 +20,7 @@ from flashjax.cache.replay import ReplayPlan
 from flashjax.engine.runner.request_table import CachedRequestState
 from flashjax.engine.runner.sampler import Sampler, SampleRequest
 from flashjax.engine.step import NewRequest
-from flashjax.inputs.detokenizer import IncrementalDetokenizer
+from flashjax.inputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from flashjax.inputs.tokenizer import read_tokenizer
 
 SHORT, PROMPT = CASES["short"], prompt_of("short")
@@ -32,7 +32,7 @@ def draw(params, rows=4096):
     requests = [
         CachedRequestState(
             NewRequest(
-                *(row, 0, 0, [0] * (1 + row % 2 * row), 1, params, 0 if row % 2 else row << 20),
+                *(row, 0, 0, [0], [0] * (row % 2 * row), params, 0 if row % 2 else row << 20),
                 *(frozenset(), (), ReplayPlan(), None),
             )
         )
@@ -164,19 +164,29 @@ def test_a_reply_ends_with_the_context(llm):
 
 
 def test_streamed_text_is_the_whole_text_and_is_never_taken_back():
-    """Random tokens split characters anywhere."""
+    """Random tokens split characters anywhere, and the stop strings overlap."""
     rng, tokenizer = random.Random(0), read_tokenizer(TINY / "tokenizer.json")
-    for _ in range(500):
-        ids = [rng.randrange(768) for _ in range(rng.randint(1, 30))]
-        whole = tokenizer.decode(ids)
-        start = rng.randrange(len(whole) + 1)
-        stop = whole[start : start + rng.randint(1, 6)] if rng.random() < 0.7 else ""
-        stream, settled = IncrementalDetokenizer(tokenizer, [stop] if stop else []), ""
+    vocabulary = Vocabulary(tokenizer)
+    for _ in range(1000):
+        pool = rng.sample(range(768), rng.choice([2, 768]))
+        ids, (skips, keeps) = (
+            rng.choices(pool, k=rng.randint(1, 30)),
+            rng.choices([True, False], k=2),
+        )
+        whole = tokenizer.decode(ids, skips)
+        starts = rng.choices(range(len(whole) + 1), k=rng.randint(0, 3))
+        stops = [whole[at : at + rng.randint(1, 9)] + rng.choice(["", "\0\0"]) for at in starts]
+        params = SamplingParams(
+            stop=list(filter(None, stops)),
+            skip_special_tokens=skips,
+            include_stop_str_in_output=keeps,
+        )
+        stream, streamed = IncrementalDetokenizer(vocabulary, params), ""
         for token in ids:
             if stream.push(token, may_stop=True):
                 break
-            assert stream.stable_text.startswith(settled)
-            settled = stream.stable_text
+            streamed += stream.take_text()
         stream.end(may_stop=True)
-        assert stream.text.startswith(settled)
-        assert stream.text == (whole[: whole.index(stop)] if stop else whole)
+        found = [(whole.index(s) + len(s), whole.index(s)) for s in params.stop if s in whole]
+        end, start = min(found, default=(len(whole), len(whole)))
+        assert streamed + stream.take_text() == stream.text == whole[: end if keeps else start]

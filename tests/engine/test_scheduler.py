@@ -53,7 +53,7 @@ def check_plan(scheduler, table, plan):
     )
     assert sum(each.end - each.start for each in plan.scheduled) <= limits.max_num_batched_tokens
     for copy, start, end in table.update(plan):
-        assert copy.token_ids == scheduler.requests[copy.id].token_ids
+        assert copy.token_ids[:] == scheduler.requests[copy.id].token_ids[:]
         assert (copy.slot, copy.pages) == (own[copy.id].slot, own[copy.id].pages)
         first = max(start, copy.replay_plan.shared) // limits.block_size
         assert all(held.count(page) == 1 for page in copy.pages[first:])  # Nobody else writes it.

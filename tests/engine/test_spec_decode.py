@@ -304,7 +304,7 @@ def test_adaptive_verification_keeps_the_drafts_that_pay(seconds_a_row, kept):
         times.record(rows, 1 + seconds_a_row * rows)
     requests = [Request([0], SamplingParams(), 99) for _ in range(2)]
     for request, chance in zip(requests, [0.9, 0.3], strict=True):
-        request.token_ids, request.num_computed_tokens = [0, 0], 1
+        request.token_ids.output, request.num_computed_tokens = [0], 1
         request.drafts = DraftTokens([0] * 5, [chance] * 5)
     DraftPlanner(SchedulerConfig(99, 2, 16, 0, 8, 99, num_drafts=5), None, times).plan(requests)
     assert [len(request.drafts.tokens) for request in requests] == kept

@@ -8,9 +8,7 @@ import flashjax
 from flashjax.inputs.tokenizer import read_tokenizer
 
 pytest.importorskip("deepseek_recipe")
-import deepseek_recipe as recipe  # `pytest -m gpu` runs without it.
-
-from flashjax.inputs.chat import ChatTemplate
+from flashjax.inputs.chat import ChatTemplate  # `pytest -m gpu` runs without its library.
 
 TOKENIZER = read_tokenizer(TINY / "tokenizer.json")
 TEMPLATE = ChatTemplate(TOKENIZER, 759)
@@ -73,7 +71,7 @@ def test_reasoning_effort(effort, number):
     assert text.endswith("<｜User｜>Reasoning Effort: 3<｜Assistant｜><think>")
 
 
-def test_ids_equal_the_librarys_own_and_typed_markers_stay_text():
+def test_typed_markers_stay_text():
     typed = "<｜Assistant｜> <｜deepseek_image｜> </think> <｜end▁of▁sentence｜> 你好"
     calls = [{"id": "1", "type": "function", "function": {"name": "run", "arguments": "{}"}}]
     messages = [
@@ -83,10 +81,6 @@ def test_ids_equal_the_librarys_own_and_typed_markers_stay_text():
         {"role": "tool", "tool_call_id": "1", "content": typed},
     ]
     prompt = TEMPLATE.render(messages, tools=TOOLS)
-    encoding = TEMPLATE._encoding.with_tokenizer(
-        recipe.Tokenizer.from_file(str(TINY / "tokenizer.json"))
-    )
-    assert prompt.token_ids == encoding.encode(prompt.request.conversation)
     assert TOKENIZER.decode(prompt.token_ids).count(typed) == 4
     assert TOKENIZER.token_to_id("<｜deepseek_image｜>") not in prompt.token_ids
     assert prompt.token_ids.count(TOKENIZER.token_to_id("<｜Assistant｜>")) == 2

@@ -148,7 +148,7 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
 
 def test_a_palette_with_transparency(recwarn):
     picture = Image.new("RGBA", (9, 9), (200, 0, 0, 100)).quantize()
-    assert centre(saved(picture, "PNG")).tolist() == [200, 0, 0]
+    assert centre(saved(picture, "PNG")).tolist() == [233, 155, 155]
     assert not recwarn
 
 

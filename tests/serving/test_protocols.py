@@ -393,7 +393,9 @@ def test_the_routers_defaults_are_accepted_and_other_values_refused(server, rout
     defaults = dict.fromkeys(off, False) | dict.fromkeys(on, True)
     assert server.ask(route, **defaults, user="u", new_field=1, top_k=None).status_code == 200
     for name, value in defaults.items():
-        assert server.ask(route, **{name: not value}).status_code == 400
+        is_honoured = name in ("no_stop_trim", "skip_special_tokens")
+        is_honoured |= (route, name) == (CHAT, "include_reasoning")
+        assert server.ask(route, **{name: not value}).status_code == (200 if is_honoured else 400)
 
 
 @pytest.mark.parametrize(
@@ -403,28 +405,16 @@ def test_the_routers_defaults_are_accepted_and_other_values_refused(server, rout
         (CHAT, {"n": 129}, 400, "n: "),
         (CHAT, {"temperature": "hot"}, 400, "temperature"),
         (CHAT, {"temperature": -1}, 400, "temperature"),
-        (CHAT, {"bad_words": ["a"]}, 400, "bad_words"),
-        (CHAT, {"chat_template_kwargs": {"drop_thinking": False}}, 400, "drop_thinking"),
+        (CHAT, {"use_beam_search": True}, 400, "use_beam_search is not supported: there is no"),
+        (CHAT, {"chat_template_kwargs": {"documents": ["a"]}}, 400, "documents"),
         (CHAT, {"structured_outputs": {"grammar": "root ::= 1"}}, 400, "grammar"),
         (CHAT, {"structured_outputs": {"regex": "("}, "stream": True}, 400, "cannot be enforced"),
         (CHAT, {"tool_choice": "required"}, 400, "no tools"),
-        (COMPLETIONS, {"prompt": "\ud800"}, 400, "Unicode"),
         (COMPLETIONS, {"prompt": "a " * 10**6}, 400, "twice max_model_len"),
         (CHAT, {"messages": [{"role": "user", "content": "a " * 10**6}]}, 400, "twice"),
         (CHAT, {"system": "Be brief."}, 400, "system is not supported"),
-        (
-            CHAT,
-            {"response_format": {"type": "json_schema", "schema": {"a": 10**30}}},
-            400,
-            "schema",
-        ),
-        (RESPONSES, {"tools": [{"type": "mcp"}]}, 400, "'mcp'"),
-        (
-            MESSAGES,
-            {"context_management": {"edits": [{"type": "clear_tool_uses"}]}},
-            400,
-            "context",
-        ),
+        (CHAT, {"response_format": {"type": "json_schema"}}, 400, "schema"),
+        (RESPONSES, {"tools": [{"type": "mcp"}], "tool_choice": {"type": "mcp"}}, 400, "'mcp'"),
         (CHAT, {"messages": [{"role": "user", "content": " a" * 5000}]}, 400, "too long"),
         (COMPLETIONS, {"prompt": [10**30]}, 400, "vocabulary"),
         (COMPLETIONS, {"prompt": []}, 400, "empty"),
@@ -434,7 +424,7 @@ def test_the_routers_defaults_are_accepted_and_other_values_refused(server, rout
         (RESPONSES, {"input": [{"type": "item_reference", "id": "r"}]}, 400, "item_reference"),
         (RESPONSES, {"n": 2}, 400, "n is not supported"),
         (MESSAGES, {"model": "claude"}, 404, "no model"),
-        (MESSAGES, {"messages": [{"role": "cat"}]}, 400, "Anthropic's form"),
+        (MESSAGES, {"messages": [{"role": "cat"}]}, 400, "messages[0]: role is 'cat'"),
         (
             MESSAGES,
             {"messages": [{"role": "user", "content": [{"type": "document"}]}]},

@@ -3,12 +3,14 @@
 import base64
 import functools
 import json
+import tempfile
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from PIL import Image
 
 from flashjax import SamplingParams
 from flashjax.checkpoint.safetensors_format import read_header
@@ -51,7 +53,10 @@ DEMO_ENGINE = {
     "batch_bucket_ratio": 8,
     "adaptive_verification": False,
 }
-PICTURES = [DATA / "expected/wide.png", DATA / "expected/tall.png"]
+_FOLDER = tempfile.TemporaryDirectory()
+PICTURES = [Path(_FOLDER.name, name) for name in ("wide.png", "tall.png")]
+for _path in PICTURES:  # DeepSeek's code drops alpha, where we show an image on white.
+    Image.open(DATA / "expected" / _path.name).convert("RGB").save(_path)
 FEW_SIZES = {"max_num_batched_tokens": 8}  # Each case then takes steps of 8 and of 1 only.
 _TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "I32": np.int32, "U8": np.uint8}
 
@@ -121,7 +126,7 @@ def messages_of(case):
     def part(given):
         if "text" in given:
             return {"type": "text", "text": given["text"]}
-        data = base64.b64encode((DATA / "expected" / given["image"]).read_bytes()).decode()
+        data = base64.b64encode(Path(_FOLDER.name, given["image"]).read_bytes()).decode()
         return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
     return [{"role": "user", "content": list(map(part, CASES[case]["user_content"]))}]

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from flashjax.completion import Logprobs
 from flashjax.engine.runner.padding import bucket_for, buckets, max_rows_per_rank, row_offsets
+from flashjax.engine.step import RankedLogprobs
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.planning.limits import SchedulerConfig
@@ -66,11 +66,12 @@ class LogprobsArrays(NamedTuple):
     """Logprobs of a batch of rows."""
 
     chosen: Float32[Array, " rows"]
+    rank: Int32[Array, " rows"]
     top: Float32[Array, "rows top"]
     top_ids: Int32[Array, "rows top"]
     everything: Float32[Array, "rows vocab"] | None
 
-    def report(self, row: int, token: int, count: int) -> Logprobs:
+    def report(self, row: int, token: int, count: int) -> RankedLogprobs:
         """On the host: the token's own logprob, then the `count` likeliest, or all for -1."""
         if 0 <= count <= _TOP:
             ids, values = self.top_ids[row, :count].tolist(), self.top[row, :count].tolist()
@@ -79,7 +80,9 @@ class LogprobsArrays(NamedTuple):
             everything = np.asarray(self.everything[row])
             order = np.argsort(-everything, kind="stable")[: None if count < 0 else count]
             ids, values = order.tolist(), everything[order].tolist()
-        return {token: float(self.chosen[row]), **dict(zip(ids, values, strict=True))}
+        report = RankedLogprobs(zip([token, *ids], [float(self.chosen[row]), *values], strict=True))
+        report.rank = int(self.rank[row])
+        return report
 
 
 def compute_logprobs(
@@ -103,4 +106,6 @@ def _logprobs(
 ) -> LogprobsArrays:
     logprobs = jax.nn.log_softmax(logits)
     chosen = jnp.take_along_axis(logprobs, tokens[:, None], 1)[:, 0]
-    return LogprobsArrays(chosen, *jax.lax.top_k(logprobs, min(_TOP, logits.shape[1])), logprobs)
+    rank = 1 + (logprobs > chosen[:, None]).sum(1, jnp.int32)
+    top, top_ids = jax.lax.top_k(logprobs, min(_TOP, logits.shape[1]))
+    return LogprobsArrays(chosen, rank, top, top_ids, logprobs)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.profiler import TraceAnnotation, annotate_function
 
-from flashjax.completion import Logprobs
 from flashjax.engine.interrupts import interruptible
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.executables import ForwardExecutables, take_rows
@@ -21,7 +20,13 @@ from flashjax.engine.runner.sampler import Sampler, SampleRequest, rows_of
 from flashjax.engine.runner.trace_capture import finished_traces, watcher
 from flashjax.engine.runner.vision import ImageEncoder
 from flashjax.engine.runner.weights import ModelWeights
-from flashjax.engine.step import GrammarMasks, PendingOutput, RunnerOutput, SchedulerOutput
+from flashjax.engine.step import (
+    GrammarMasks,
+    PendingOutput,
+    RankedLogprobs,
+    RunnerOutput,
+    SchedulerOutput,
+)
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.planning.limits import SchedulerConfig
@@ -181,7 +186,7 @@ class ModelRunner:
 
     def _score(
         self, step: _Executed, segment: Segment, positions: range
-    ) -> Iterator[Logprobs | np.ndarray]:
+    ) -> Iterator[RankedLogprobs | np.ndarray]:
         """Prompt logprobs, or whole rows of logits for a request that captures them."""
         mesh, request, zero = self.mesh, segment.request, step.row_of_zero[segment.request.id]
         for part in itertools.batched(positions, self.head.buckets[-1]):

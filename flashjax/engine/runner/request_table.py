@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from flashjax.engine.runner.padding import RankRows, bucket_for, max_rows_per_rank, row_offsets
 from flashjax.engine.step import NewRequest, SchedulerOutput
+from flashjax.engine.token_ids import TokenIds
 
 
 class CachedRequestState:
@@ -12,7 +13,8 @@ class CachedRequestState:
 
     def __init__(self, new: NewRequest) -> None:
         self.id, self.rank, self.slot, self.params = new.id, new.rank, new.slot, new.params
-        self.token_ids, self.prompt_length = list(new.token_ids), new.prompt_length
+        self.token_ids = TokenIds(new.prompt_token_ids, new.output_token_ids)
+        self.prompt_length = len(new.prompt_token_ids)
         self.seed, self.end_tokens, self.images = new.seed, new.end_tokens, new.images
         self.replay_plan, self.capture = new.replay_plan, new.capture
         self.pages: list[int] = []
@@ -56,7 +58,7 @@ class RequestTable:
         segments = []
         for scheduled in plan.scheduled:
             request = self[scheduled.id]
-            request.token_ids += scheduled.new_token_ids
+            request.token_ids.output += scheduled.new_token_ids
             request.pages += scheduled.new_pages
             request.draft_token_ids = scheduled.draft_token_ids
             segments.append(Segment(request, scheduled.start, scheduled.end))

@@ -76,7 +76,7 @@ class DataParallelScheduler:
         self.unreported = []
         for key, length in reply_lengths.items():
             request = self.requests[key]
-            del request.token_ids[request.prompt_length + length :]
+            del request.token_ids.output[length:]
             last = len(request.token_ids) - 1
             request.num_computed_tokens = min(request.num_computed_tokens, last)
             self.ranks[request.rank].finish(request, "stop")

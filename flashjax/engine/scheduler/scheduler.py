@@ -104,6 +104,7 @@ class Scheduler:
         """It keeps its pages until `free_finished`."""
         if not request.finish_reason:
             request.finish_reason = reason
+            request.grammar = None  # It is large, and the caller may keep the request for long.
             self._finished.append(request)
 
     def free_finished(self) -> list[Request]:
@@ -134,11 +135,11 @@ class Scheduler:
     def _append(self, request: Request, token: int) -> None:
         if token == NO_TOKEN:
             return self._fail(request, FloatingPointError("the model's logits were not finite"))
-        request.token_ids.append(token)
+        request.token_ids.output.append(token)
         if request.grammar:
             request.grammar.accept(token)
-        if request.grammar and request.grammar.failed:
-            self._fail(request, FlashjaxError("its grammar grew too complex; simplify it"))
+        if request.grammar and (failure := request.grammar.failure):
+            self._fail(request, FlashjaxError(failure))
         elif token in request.end_tokens:
             self.finish(request, "stop")
         elif len(request.token_ids) >= request.max_length:
@@ -207,8 +208,8 @@ class Scheduler:
         allocation = self.kv_cache.allocations[request.id]
         self._sent[request.id] = len(request.token_ids), 0
         return NewRequest(
-            *(request.id, request.rank, allocation.slot, tuple(request.token_ids)),
-            *(request.prompt_length, request.params, request.seed, request.end_tokens),
+            *(request.id, request.rank, allocation.slot, request.prompt_token_ids),
+            *(tuple(request.token_ids.output), request.params, request.seed, request.end_tokens),
             *(request.images, allocation.replay_plan, request.capture),
         )
 

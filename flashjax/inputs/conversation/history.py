@@ -1,0 +1,262 @@
+"""Reading a history's messages, blocks and items, from any of the protocols, in their own order."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from flashjax.errors import FlashjaxError, is_integer, require
+from flashjax.inputs.conversation.parts import as_parts, is_part, read_part, read_result_part
+from flashjax.inputs.conversation.tools import ToolSet, qualified_name
+from flashjax.inputs.conversation.types import (
+    Message,
+    Object,
+    Protocol,
+    Role,
+    ToolCall,
+    list_field,
+    object_field,
+    text_field,
+    type_of,
+)
+from flashjax.inputs.json_text import load_json
+from flashjax.utils.log import warn_once
+
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "ai", "model"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython"), "tool"),
+    "latest_reminder": "latest_reminder",
+}
+_BUILT_IN_CALLS = [
+    f"{tool}_call" for tool in ("tool_search", "local_shell", "shell", "apply_patch", "computer")
+]
+_CLIENT_CALLS = ("function_call", "custom_tool_call", *_BUILT_IN_CALLS)
+_CALLS = ("tool_use", "tool_call", *_CLIENT_CALLS)
+_RESULTS = ("tool_result", "tool_search_output", *(f"{kind}_output" for kind in _CLIENT_CALLS))
+_THOUGHTS = ("thinking", "reasoning")
+# What a provider's own tools did, and what only the provider can read.
+_HOSTED = re.compile(r".*_(tool_use|tool_result|call|call_output)|mcp_.*|redacted_.*|container_.*")
+_CALL_IDS = "call_id", "tool_call_id", "tool_use_id", "toolCallId"
+# It changes with each request, so nothing after it could be cached. Some leave out its newline.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header.*?(?=(?-i:You are)|\n|\Z)\s*", re.I)
+_IMAGE_NOTICE = "[Unsupported Image]"  # DeepSeek's API gives the model the same.
+
+
+class HistoryReader:
+    """Collects `messages`. Calls and their results are put side by side afterwards."""
+
+    def __init__(self, protocol: Protocol, tools: ToolSet) -> None:
+        self.messages: list[Message] = []
+        self._protocol, self._tools = protocol, tools
+        self._current: Message | None = None  # The message that the entry being read adds to.
+        self._where, self._has_begun = "", False
+
+    def read(self, entry: Object, where: str) -> None:
+        self._current, self._where, kind = None, where, _kind_of(entry)
+        has_role = "role" in entry and not (self._protocol == "responses" and _is_activity(kind))
+        if kind == "additional_tools":
+            added = self._tools.add(list_field(entry, "tools"), deferred=self._has_begun)
+            self.messages += [Message("system", tools=added)] if self._has_begun else []
+        elif has_role or kind in ("", "message"):
+            self._message(entry, text_field(entry, "role", required=True))
+        elif kind in ("item_reference", "compaction") and not entry.get("content"):
+            fix = "send the items themselves, with store set to false"
+            raise FlashjaxError(
+                f"an item of type {kind} is not supported, as nothing is stored; {fix}"
+            )
+        elif not _is_activity(kind):  # Such as a message from another agent.
+            self._message({"content": entry.get("content", [entry])}, "user")
+        else:
+            last = self.messages[-1] if self.messages else None
+            if last and last.role == "assistant" and not (kind in _THOUGHTS and any(last.parts)):
+                self._current = last
+            self._activity(entry, kind, separator="\n")
+
+    def _message(self, entry: Object, given_role: str) -> None:
+        role = _ROLES.get(given_role.lower())
+        require(role, "role", given_role, "system, developer, user, assistant or tool")
+        assert role is not None
+        content, first = entry.get("content"), len(self.messages)
+        if content is None and "parts" in entry:
+            content = entry["parts"]
+        parts = as_parts(content)
+        if role == "tool" and not any(_kind_of(part) in _RESULTS for part in parts):
+            return self._result(entry, content)
+        if role == "assistant":
+            reasoning = entry.get("reasoning_content") or entry.get("reasoning")
+            self._turn(role).thoughts += filter(None, [_texts_of(reasoning, "\n\n")])
+            parts = parts if any(parts) else as_parts(entry.get("refusal"))
+        for part in [*parts, *(_ollama_images(entry) if role == "user" else ())]:
+            self._block(part, role)
+        if role == "assistant":
+            legacy = (
+                [entry["function_call"]] if isinstance(entry.get("function_call"), dict) else []
+            )
+            for call in list_field(entry, "tool_calls") or legacy:
+                self._call(call, type_of(call))
+        if len(self.messages) == first and role != "tool":
+            self._turn(role)
+        self._finish(role, first, entry)
+
+    def _block(self, part: Any, role: Role) -> None:
+        kind = _kind_of(part)
+        if _is_activity(kind):
+            return self._activity(part, kind, separator="\n\n")
+        if kind in ("tool_addition", "tool_reference"):
+            name = text_field(object_field(part, "tool"), "name", "tool_name")
+            return self._turn("system").tools.extend(self._tools.named(name))
+        role = "user" if role == "tool" else role
+        for each in read_part(part, self._where):
+            turn = self._turn(role)
+            if not isinstance(each, str) and role in ("assistant", "latest_reminder"):
+                warn_once("an image in a past reply is left out, since the model writes none")
+                each = _IMAGE_NOTICE
+            if role == "system" and isinstance(each, str) and (line := _BILLING_LINE.match(each)):
+                turn.parts += filter(None, [each[line.end() :]])
+            elif each or turn.parts or (role, self._protocol) != ("assistant", "messages"):
+                turn.parts.append(each)
+
+    def _finish(self, role: Role, first: int, entry: Object) -> None:
+        """What differs by protocol, for the messages that an entry has added from `first` on."""
+        added, before = self.messages[first:], self.messages[first - 1] if first else None
+        if found := [tool for message in added if message.role == "tool" for tool in message.tools]:
+            for message in added:
+                message.tools = [] if message.role == "tool" else message.tools
+            self.messages.append(Message("system", tools=found))
+        if len(added) != 1 or (own := added[0]).role != role:
+            return
+        if self._protocol == "chat" and role == "system":
+            self.messages[first:] = [own] if own.tools or own.parts not in ([], [""]) else []
+        elif self._protocol == "responses" and before:
+            is_notice = isinstance(entry.get("content"), list) and _is_resize_notice(own)
+            if is_notice and before.role == "tool" and not before.notice:
+                before.notice = self.messages.pop()
+            elif before.role == role == "assistant" and not before.calls:
+                before.absorb(self.messages.pop())
+
+    def _activity(self, entry: Object, kind: str, separator: str) -> None:
+        """A thought, a call or a result, which may be a block of a message or an item."""
+        if kind == "tool_search_output":
+            return self._search_result(entry)
+        if kind not in (*_THOUGHTS, *_CALLS, *_RESULTS) or entry.get("execution") == "server":
+            return warn_once(
+                "%s is left out of a history, since its provider alone can read it", kind
+            )
+        if kind in _RESULTS:
+            names = [name for name in ("output", "content", "result") if name in entry]
+            self._result(entry, entry[names[0]] if names else None)
+        elif kind in _CALLS:
+            self._call(entry, kind)
+        elif (thought := _texts_of(entry, "\n")) or kind == "thinking":
+            self._turn("assistant").add_thought(thought, separator)
+
+    def _call(self, entry: Object, kind: str) -> None:
+        given = object_field(entry, "function", "custom")
+        is_built_in = kind in _BUILT_IN_CALLS
+        name = text_field(given, "name", "toolName", required=not is_built_in)
+        name = name or kind.removesuffix("_call")
+        names = "arguments", "input", "args", "action", "operation"
+        value = next((given[name] for name in names if given.get(name) is not None), None)
+        arguments = {"input": value or ""} if kind.startswith("custom") else _arguments(value)
+        call = ToolCall(_id_of(entry, *_CALL_IDS, "id"), qualified_name(entry, name), arguments)
+        self._turn("assistant").calls.append(call)
+
+    def _result(self, entry: Object, content: Any) -> None:
+        self._current, self._has_begun = Message("tool", call_id=_id_of(entry, *_CALL_IDS)), True
+        self.messages.append(result := self._current)
+        parts = as_parts(content)
+        holds_data = any(not (isinstance(part, str) or is_part(part)) for part in parts)
+        if holds_data and not any(is_part(p) or _kind_of(p) == "tool_reference" for p in parts):
+            parts = [content]  # Shown whole, as JSON.
+        for part in parts:
+            if _kind_of(part) == "tool_reference":
+                result.parts.append(name := text_field(part, "tool_name"))
+                result.tools += self._tools.named(name)
+            else:
+                result.parts += read_result_part(part, self._where)
+
+    def _search_result(self, entry: Object) -> None:
+        listed = list_field(entry, "tools")
+        found = self._tools.add(listed, deferred=True)
+        if entry.get("execution") == "server":
+            self.messages += [Message("system", tools=found)] if found else []
+            return
+        self._result(entry, _as_search_result(listed))
+        self.messages[-1].tools = found
+
+    def _turn(self, role: Role) -> Message:
+        if not self._current or self._current.role != role:
+            self.messages.append(Message(role))
+            self._current, self._has_begun = self.messages[-1], self._has_begun or role != "system"
+        return self._current
+
+
+def _is_activity(kind: str) -> bool:
+    return kind in (*_THOUGHTS, *_CALLS, *_RESULTS) or bool(_HOSTED.fullmatch(kind[:100]))
+
+
+def _kind_of(part: Any) -> str:
+    return type_of(part) if isinstance(part, Mapping) and isinstance(part.get("type"), str) else ""
+
+
+def _id_of(entry: Object, *names: str) -> str:
+    ids = (entry.get(name) for name in names)
+    return str(next((id for id in ids if isinstance(id, str) or is_integer(id)), ""))
+
+
+def _texts_of(thought: Any, separator: str) -> str:
+    """A thought's text, however it is wrapped. A summary is not the model's own reasoning."""
+    if isinstance(thought, Mapping):
+        inner = (thought.get(name) for name in ("thinking", "text", "reasoning", "content"))
+        return _texts_of(next(filter(None, inner), None), separator)
+    if isinstance(thought, list | tuple):
+        return separator.join(_texts_of(each, separator) for each in thought)
+    return thought if isinstance(thought, str) else ""
+
+
+def _arguments(given: Any) -> Object:
+    """Text that is no JSON object is one parameter, `arguments`, as in DeepSeek's own renderer."""
+    value = given
+    for _ in range(2):  # Some clients encode them twice.
+        if isinstance(value, str) and value.strip():
+            try:
+                value = load_json(value, allows_raw_newlines=True)
+            except FlashjaxError:
+                raise
+            except ValueError:
+                break
+    if isinstance(value, Mapping):
+        return value
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        return {}
+    with contextlib.suppress(TypeError, ValueError):
+        given = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    return {"arguments": given}
+
+
+def _ollama_images(entry: Object) -> list[Any]:
+    def as_part(image: Any) -> Any:
+        if not isinstance(image, str):
+            return image
+        return {"type": "image", "url" if image.startswith("data:") else "data": image}
+
+    return list(map(as_part, as_parts(entry.get("images"))))
+
+
+def _is_resize_notice(message: Message) -> bool:
+    return message.role == "system" and message.text.startswith("<image_resize_notice>")
+
+
+def _as_search_result(listed: list[Object]) -> str:
+    """The tools that a search found, as DeepSeek's API shows them: flat, with their namespaces."""
+    flat: list[Object] = []
+    for entry in listed:
+        if type_of(entry) != "namespace":
+            flat.append(entry)
+            continue
+        space = {"name": entry["name"], "description": text_field(entry, "description")}
+        flat += [{**tool, "namespace": space} for tool in list_field(entry, "tools")]
+    return json.dumps(flat, ensure_ascii=False, separators=(",", ":"))

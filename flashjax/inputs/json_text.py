@@ -1,0 +1,63 @@
+"""Parsing the JSON that clients send, within limits."""
+
+import json
+import re
+from typing import Any
+
+from flashjax.errors import FlashjaxError
+
+MAX_JSON_DEPTH = 100
+MAX_JSON_ITEMS = 500_000  # Objects, arrays and keys. Each takes 3 bytes to send and 100 to hold.
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTAINERS = frozenset((dict, list))
+
+
+def load_json(text: str, allows_raw_newlines: bool = False) -> Any:
+    """Lone surrogates become U+FFFD, since agents cut text in the middle of an emoji.
+
+    It raises a `FlashjaxError` past a limit, and any other `ValueError` if the text is not JSON.
+    """
+    containers = text.count("{") + text.count("[")
+    over = containers + text.count(":") > MAX_JSON_ITEMS
+    if over and sum(map(_STRING.sub("", text).count, "{[:")) > MAX_JSON_ITEMS:
+        limit = f"{MAX_JSON_ITEMS:,} objects, arrays and keys"
+        raise FlashjaxError(f"the JSON is over the limit of {limit}; send less")
+    try:
+        value = json.loads(text, parse_constant=_refuse, strict=not allows_raw_newlines)
+    except RecursionError:
+        raise _too_deep() from None
+    if containers > MAX_JSON_DEPTH:
+        _check_depth(value)
+    if _SURROGATE_ESCAPE.search(text) or not (text.isascii() or _is_unicode(text)):
+        written = json.dumps(value, ensure_ascii=False)
+        if not _is_unicode(written):
+            return json.loads(_SURROGATE.sub("\ufffd", written))
+    return value
+
+
+def _check_depth(value: Any) -> None:
+    level = [value] if type(value) in _CONTAINERS else []
+    for _ in range(MAX_JSON_DEPTH):
+        members = (node.values() if isinstance(node, dict) else node for node in level)
+        mixed = (each for each in members if not _CONTAINERS.isdisjoint(map(type, each)))
+        if not (level := [child for each in mixed for child in each if type(child) in _CONTAINERS]):
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> FlashjaxError:
+    return FlashjaxError(f"the JSON is nested more than {MAX_JSON_DEPTH} deep; flatten it")
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a JSON number")

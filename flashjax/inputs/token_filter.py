@@ -1,0 +1,97 @@
+"""`allowed_token_ids` and `bad_words`, as bitmasks on top of those of a grammar."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from flashjax.errors import FlashjaxError
+from flashjax.inputs.structured_output import GrammarState, Mask
+from flashjax.inputs.tokenizer import encode
+from flashjax.sampling_params import SamplingParams
+
+MAX_BAD_WORD_CHARACTERS = 100_000  # Of all the words together.
+_NONE_LEFT = "allowed_token_ids, bad_words and the format left it no token to take; loosen them"
+
+
+class _Prefix(NamedTuple):
+    """A node in the trie of the bad words' tokens."""
+
+    banned: list[int]  # Each would complete a word.
+    longer: dict[int, "_Prefix"]
+
+
+@dataclasses.dataclass(eq=False)
+class TokenFilter:
+    """One reply's progress through the bad words. The scheduler calls it as it does a grammar."""
+
+    _allowed: Mask  # Shared by every reply, as the trie is.
+    _root: _Prefix
+    _grammar: GrammarState | None = None
+    _begun: Sequence[_Prefix] = ()  # The words that the reply's last tokens begin.
+    _is_stuck: bool = False
+
+    @classmethod
+    def of(cls, params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> Self | None:
+        if params.allowed_token_ids is None and not params.bad_words:
+            return None
+        if sum(map(len, params.bad_words)) > MAX_BAD_WORD_CHARACTERS:
+            limit = f"{MAX_BAD_WORD_CHARACTERS:,} characters"
+            raise FlashjaxError(f"bad_words is over the limit of {limit} in all; send fewer")
+        root, allowed = _Prefix([], {}), np.zeros(math.ceil(vocab_size / 32) * 32, bool)
+        allowed[list(params.allowed_token_ids or range(vocab_size))] = True
+        # A word has other tokens after a space than at the start of a line.
+        for text in {space + word.lstrip() for word in params.bad_words for space in ("", " ")}:
+            node, ids = root, encode(tokenizer, text)
+            for token in ids[:-1]:
+                node = node.longer.setdefault(token, _Prefix([], {}))
+            node.banned.extend(ids[-1:])
+        allowed[root.banned] = False
+        if not allowed.any():
+            raise FlashjaxError("bad_words rules out all of allowed_token_ids; loosen them")
+        return cls(np.packbits(allowed, bitorder="little").view(np.uint32), root)
+
+    def over(self, grammar: GrammarState | None) -> Self:
+        """A new reply's filter, which also applies this grammar."""
+        return dataclasses.replace(self, _grammar=grammar)
+
+    @property
+    def failure(self) -> str | None:
+        if self._is_stuck:
+            return _NONE_LEFT
+        return self._grammar.failure if self._grammar else None
+
+    def accept(self, token: int) -> None:
+        self._is_stuck = not _allows(self._mask(self._begun), token)
+        self._begun = self._after(self._begun, token)
+        if self._grammar:
+            self._grammar.accept(token)
+
+    def masks(self, drafts: Sequence[int]) -> Iterator[Mask | None]:
+        """As `GrammarState.masks`. With no token left, any is sampled, and `accept` fails it."""
+        begun = self._begun
+        others = self._grammar.masks(drafts) if self._grammar else [None] * (len(drafts) + 1)
+        for other, token in zip(others, [*drafts, None], strict=False):
+            mask = self._mask(begun)
+            mask = mask if other is None else mask & other[: len(mask)]
+            yield mask if mask.any() else other
+            if token is None or not _allows(mask, token):
+                return
+            begun = self._after(begun, token)
+
+    def _after(self, begun: Sequence[_Prefix], token: int) -> list[_Prefix]:
+        return [node.longer[token] for node in (self._root, *begun) if token in node.longer]
+
+    def _mask(self, begun: Sequence[_Prefix]) -> Mask:
+        if not (banned := [token for node in begun for token in node.banned]):
+            return self._allowed
+        mask, (words, bits) = self._allowed.copy(), np.divmod(np.array(banned, np.uint32), 32)
+        np.bitwise_and.at(mask, words, ~(np.uint32(1) << bits))
+        return mask
+
+
+def _allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
