@@ -17,6 +17,7 @@ from flashjax.planning.placement import footprint, workable_layouts
 from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.log import size_text
 from flashjax.utils.table import text_table
+from flashjax.utils.terminal import printable
 from pallas_kernels.backend import Backend
 from sharding.parallel_config import ParallelConfig
 
@@ -111,7 +112,8 @@ def report(
     if hosts > 1:
         command += f" --nnodes {hosts} --node-rank RANK --master-addr FIRST_HOST"
     heading = f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each"
-    return "\n\n".join([heading, text_table(rows), _details(model, gpu, best), command])
+    parts = printable(heading), text_table(rows), _details(model, gpu, best), printable(command)
+    return "\n\n".join(parts)
 
 
 def _table_row(model: Transformer, layout: ParallelConfig, plan: Plan | None) -> list[str]:

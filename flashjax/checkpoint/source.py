@@ -12,6 +12,7 @@ from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors
 from flashjax.errors import FlashjaxError, require
 from flashjax.options import DEMO, RELEASE_ID
 from flashjax.utils.log import logger
+from flashjax.utils.terminal import printable
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 INCOMPLETE = "INCOMPLETE"  # A folder has this file while it is being converted into.
@@ -27,7 +28,8 @@ class Source:
     """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        folder, self.name, self._hub = local_folder(model), os.fspath(model), None
+        folder, self._hub = local_folder(model), None
+        self.name = printable(os.fspath(model))  # Reports print it. A Hub id has nothing to escape.
         if folder is None:
             from flashjax.checkpoint.hub import Repository  # Slow to import.
 

@@ -6,6 +6,7 @@ Commands import JAX only once they run, so `--help` is instant.
 import gc
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -18,6 +19,7 @@ from flashjax.cli.generate import chat, generate
 from flashjax.cli.selftest import selftest
 from flashjax.errors import FlashjaxError
 from flashjax.utils.log import logger
+from flashjax.utils.terminal import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,6 +60,7 @@ def run() -> int:
     # over and over, the last time at exit.
     gc.set_threshold(50_000, 20, 20)
     logger.propagate = False  # Orbax configures logging, which would restyle our notices.
+    sys.excepthook = lambda _, error, __: _print_traceback(error)
     try:
         return main()
     finally:
@@ -65,6 +68,11 @@ def run() -> int:
             gc.freeze()
 
 
+def _print_traceback(error: BaseException) -> None:
+    """A library's error may quote a checkpoint too."""
+    sys.stderr.write(printable("".join(traceback.format_exception(error)), keep="\n"))
+
+
 def _fail(message: str) -> int:
-    print(f"flashjax: error: {message}", file=sys.stderr)
+    print(f"flashjax: error: {printable(message)}", file=sys.stderr)
     return 2

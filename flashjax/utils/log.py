@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 
+from flashjax.utils.terminal import printable
+
 type Advance = Callable[[int], None]
 """Adds to the work that is done."""
 
@@ -24,7 +26,16 @@ class _UntilLoggingIsConfigured(logging.Handler):
             print(f"flashjax: {record.getMessage()}", file=sys.stderr)
 
 
+def _escape(record: logging.LogRecord) -> bool:
+    """A filter, so that it covers a user's handlers too. An error may hold a traceback's lines."""
+    message = record.getMessage()
+    if (escaped := printable(message, "\n" if record.levelno >= logging.ERROR else "")) != message:
+        record.msg, record.args = escaped, ()
+    return True
+
+
 logger = logging.getLogger("flashjax")
+logger.addFilter(_escape)
 logger.addHandler(_UntilLoggingIsConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)

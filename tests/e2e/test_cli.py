@@ -12,6 +12,8 @@ import pytest
 from conformance import CASES, DEMO_ENGINE, PICTURES, SMALL_ENGINE, TINY, greedy
 
 from flashjax.kernel_check.cases import OPERATIONS
+from flashjax.utils.log import logger
+from flashjax.utils.table import text_table
 
 pytest.importorskip("cyclopts")  # `pytest -m gpu` runs without it.
 from flashjax.cli.main import main
@@ -117,6 +119,39 @@ def test_errors_are_one_line(capsys, arguments, cause, monkeypatch):
     out, err = capsys.readouterr()
     assert not out
     assert re.fullmatch(f"flashjax: error: .*{cause}.*\n", err)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("convert {model} {out}", 0),  # A warning names the folder that is not copied.
+        ("inspect {model}/{name}", 2),
+        ("plan --gpu h100 --count 1 --model {model}", 0),
+        ("batch {name} {out}", 2),
+        ("inspect {model} --{name}", 2),
+    ],
+)
+@pytest.mark.slow_if(status=0)
+def test_control_characters_in_names_are_escaped(capsys, monkeypatch, tmp_path, arguments, status):
+    monkeypatch.setattr(logger, "propagate", False)
+    name = "é\x1b[2J\x9b\u202e\nx"
+    (shutil.copytree(TINY, model := tmp_path / name) / name).mkdir()
+    words = [word.format(model=model, name=name, out=tmp_path / "o") for word in arguments.split()]
+    assert main(words) == status
+    printed = "".join(capsys.readouterr())
+    assert r"é\x1b[2J\x9b\u202e" in printed
+    assert printed.replace("\n", "").isprintable()
+    assert "\nx" not in printed
+
+
+def test_tables_log_lines_and_tracebacks_are_escaped(caplog):
+    assert text_table([["a\x1b\n", "b"]]) == r"a\x1b\n  b"
+    logger.warning("the key %s", "a\x1b\n")
+    logger.error("a\x1b\n  traceback")
+    assert caplog.messages == [r"the key a\x1b\n", "a\\x1b\n  traceback"]
+    script = "from flashjax.cli import main; main.main = lambda: exec('raise OSError(chr(27))')"
+    done = subprocess.run([sys.executable, "-c", f"{script}; main.run()"], capture_output=True)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, rb"OSError: \x1b")
 
 
 def test_help_does_not_import_jax():

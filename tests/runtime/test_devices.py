@@ -230,7 +230,8 @@ def test_with_no_terminal_a_long_stage_logs_its_rate_and_the_time_left(monkeypat
 def test_a_terminal_gets_a_bar_that_log_lines_do_not_run_into(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setattr(log.logger, "propagate", False)
+    filters = list(log.logger.filters)
     with log.progress("Loading", 8 * 10**9, in_bytes=True):
         log.logger.info("a notice")
     assert re.search(r"Loading: .*/8\.00G .*\rflashjax: a notice\n", capsys.readouterr().err)
-    assert not log.logger.filters
+    assert log.logger.filters == filters
