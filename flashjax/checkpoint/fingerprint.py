@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,26 +27,39 @@ def checkpoint_fingerprint(folder: Path) -> bytes:
     return hashlib.sha256(text.encode() + _weights(folder)).digest()
 
 
-def _weights(folder: Path) -> bytes:
-    """Hashes every byte, as a fine-tune may change only a few rows. The result is kept on disk."""
+def file_stamp(folder: Path) -> tuple[str, int]:
+    """A hash that changes whenever a file of weights is written or moved, and their total size."""
     if is_converted(folder):
         paths = sorted((folder / WEIGHTS).glob("*/*"))
     else:
         paths = [folder / name for name in shard_names(folder)]
     stats = [(os.fspath(path.resolve()), path.stat()) for path in paths]
-    if (size := sum(stat.st_size for _, stat in stats)) < _WORTH_REMEMBERING:
-        return _hash_tensors(folder)
     facts = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-    saved = cache_folder() / "identities" / hashlib.sha256(ascii(facts).encode()).hexdigest()
+    return hashlib.sha256(ascii(facts).encode()).hexdigest(), sum(s.st_size for _, s in stats)
+
+
+def remembered(name: str, compute: Callable[[], bytes]) -> bytes:
+    """A SHA-256 digest that is kept on disk. A full disk may cut it off, and a crash zero it."""
+    saved = cache_folder() / "identities" / name
     with contextlib.suppress(OSError):
-        if len(digest := saved.read_bytes()) == hashlib.sha256().digest_size:
+        if len(digest := saved.read_bytes()) == hashlib.sha256().digest_size and any(digest):
             return digest
-    logger.info("hashing %s of weights, to fingerprint their KV cache", size_text(size))
-    digest = _hash_tensors(folder)
+    digest = compute()
     with contextlib.suppress(OSError):
         saved.parent.mkdir(parents=True, exist_ok=True)
         saved.write_bytes(digest)
     return digest
+
+
+def _weights(folder: Path) -> bytes:
+    """Hashes every byte, as a fine-tune may change only a few rows."""
+    stamp, size = file_stamp(folder)
+
+    def compute() -> bytes:
+        logger.info("hashing %s of weights, to fingerprint their KV cache", size_text(size))
+        return _hash_tensors(folder)
+
+    return _hash_tensors(folder) if size < _WORTH_REMEMBERING else remembered(stamp, compute)
 
 
 def _hash_tensors(folder: Path) -> bytes:

@@ -3,10 +3,14 @@
 import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
+from jax._src import compilation_cache as jax_cache
+from jax._src import path as jax_path
 from jax.experimental.compilation_cache import compilation_cache
 
+from flashjax.errors import first_line
 from flashjax.options import Options
 from flashjax.utils.log import logger
 from flashjax.utils.paths import cache_folder
@@ -14,11 +18,13 @@ from flashjax.utils.paths import cache_folder
 MOST_BYTES = 8 * 2**30
 # A Pallas kernel holds its source's paths, and so they would be part of its key.
 _INSTALL_FOLDER = r"^.*/(?=(pallas_kernels|flashjax|sharding|serving)/)"
+_read_entry = jax_cache.get_executable_and_time
 
 
 def set_up(options: Options, on_gpu: bool) -> None:
     """Enable the compilation cache, unless the user has configured or disabled it."""
     config = jax.config
+    jax_cache.get_executable_and_time = _read_or_remove  # JAX has no public hook for this.
     if not config.values["jax_hlo_source_file_canonicalization_regex"]:
         config.update("jax_hlo_source_file_canonicalization_regex", _INSTALL_FOLDER)
     if on_gpu and options.a_rank_spans_hosts:
@@ -62,6 +68,20 @@ def trim(folder: Path, most: int) -> None:
         for path, stat in sorted(entries, key=lambda e: -max(e[1].st_atime, e[1].st_mtime)):
             if (most := most - stat.st_size) < 0:
                 path.unlink()
+
+
+def _read_or_remove(cache_key: str, *arguments: Any, **keywords: Any) -> Any:
+    """JAX writes an entry in place and never over another, so a damaged one would stay for good."""
+    try:
+        return _read_entry(cache_key, *arguments, **keywords)
+    except Exception as error:
+        if not jax.config.values["jax_raise_persistent_cache_errors"]:
+            entry = jax_path.Path(jax.config.jax_compilation_cache_dir) / f"{cache_key}-cache"
+            with contextlib.suppress(OSError):  # In a read-only folder, JAX gives its warning.
+                entry.unlink()
+                logger.info("%s is damaged (%s), and is compiled again", entry, first_line(error))
+                return None, None
+        raise
 
 
 def _own_folder() -> Path:

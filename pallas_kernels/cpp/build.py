@@ -9,6 +9,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -57,9 +58,25 @@ def build(library: Path) -> None:
         objects = [f"{scratch}/{index}.o" for index in range(len(units))]
         list(pool.map(lambda unit, target: run("-c", *unit, "-o", target), units, objects))
         run("-shared", *objects, "-o", f"{scratch}/library")
-        for old in library.parent.glob("libkernels-*.so"):
-            old.unlink()  # Not overwritten, as a running process may have it mapped.
-        shutil.move(f"{scratch}/library", library)
+        _install(Path(scratch, "library"), library)
+
+
+def is_cut_off(library: Path) -> bool:
+    """Loading such a file would kill the process. An ELF file ends with its section headers."""
+    with library.open("rb") as file:
+        header = file.read(64)
+    if len(header) < 64 or not header.startswith(b"\x7fELF\x02"):
+        return False  # The loader judges these safely.
+    start, size, count = struct.unpack_from("=Q10xHH", header, 40)
+    return library.stat().st_size < start + size * count
+
+
+def _install(built: Path, library: Path) -> None:
+    """By renaming: a full disk may cut a copy off, and a process may have the old file mapped."""
+    with tempfile.TemporaryDirectory(dir=library.parent) as beside:
+        os.replace(shutil.copy(built, beside), library)
+    for old in set(library.parent.glob("libkernels-*.so")) - {library}:
+        old.unlink()
 
 
 if __name__ == "__main__":

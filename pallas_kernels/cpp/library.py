@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.cpp.build import library_path
+from pallas_kernels.cpp.build import is_cut_off, library_path
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray
 
 ROUNDING = "avx512_bf16"
@@ -30,6 +30,8 @@ def instruction_sets() -> tuple[str, ...]:
     if not (path := library_path()).exists():
         raise Unavailable("they have not been built")
     try:
+        if is_cut_off(path):
+            raise OSError(f"{path} is cut off")
         library = ctypes.CDLL(str(path))
         for name in _HANDLERS:
             handler = jax.ffi.pycapsule(getattr(library, f"flashjax_{name}"))
