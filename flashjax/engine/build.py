@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import NamedTuple
 
 from jax.profiler import TraceAnnotation
@@ -53,6 +54,7 @@ class EngineParts(NamedTuple):
     cache_layout: CacheLayout
     kv_fingerprint: Callable[[], bytes]
     description: Description
+    checkpoint_folder: Path | None  # None for a module.
 
 
 def build_parts(
@@ -87,7 +89,9 @@ def build_parts(
     times = StepTimes(model_runner.buckets, limits.ranks) if adapts else None
     planner = DraftPlanner(limits, proposer, times)
     scheduler = DataParallelScheduler(limits, kv_caches, planner, TraceAnnotation)
-    return EngineParts(inputs, scheduler, runner, offload, layout, fingerprint, description)
+    return EngineParts(
+        inputs, scheduler, runner, offload, layout, fingerprint, description, loader.folder
+    )
 
 
 def _start(runner: ModelRunner, options: Options) -> AnyRunner:

@@ -43,6 +43,7 @@ class Engine:
         self.limits, self.cache_layout = parts.scheduler.limits, parts.cache_layout
         self.description, self.offload = parts.description, parts.offload
         self._runner: AnyRunner | None = parts.runner
+        self.checkpoint_folder = parts.checkpoint_folder
         self._kv_fingerprint = parts.kv_fingerprint
         self._output_processor = OutputProcessor(parts.input_processor.tokenizer)
         self._inbox: deque[Request | int] = deque()  # New requests, and the ids of aborted ones.
