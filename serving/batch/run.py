@@ -1,14 +1,18 @@
 """Answering a file of requests, through the server's own protocols."""
 
-import functools
-from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grain
 
-from flashjax.utils.log import logger, progress
-from serving.batch.files import open_lines, open_results
+from flashjax.checkpoint.quick_fingerprint import QuickFingerprint, quick_fingerprint
+from flashjax.engine.core import Engine
+from flashjax.engine.interrupts import uninterrupted
+from flashjax.errors import FlashjaxError
+from flashjax.utils.log import Advance, logger, progress
+from serving.batch.lines import Lines, open_lines
+from serving.batch.provenance import local_fingerprint, model_tag
+from serving.batch.results import Results, open_results
 from serving.errors import ApiError
 from serving.protocols import ROUTES, RequestHandler
 from serving.protocols.schemas import Object, parse_json
@@ -28,31 +32,74 @@ class Job(NamedTuple):
 
 
 def run_batch(source: Path, target: Path, settings: ServerConfig, load: LoadEngine) -> None:
-    errors = 0
+    name = settings.names[0]
     with open_lines(source) as lines, open_results(target, lines) as results:
-        if skipped := results.count:
-            logger.info("%s already has %d of the %d results", target, skipped, len(lines))
-        if skipped == len(lines):
+        provenance, missing = results.provenance, results.missing
+        if provenance and (early := local_fingerprint(name)):  # Loading may take many minutes.
+            provenance.require(name, early)
+        elif provenance and not missing and provenance.name != name:
+            provenance.require(name, _fingerprint(load()))
+        if done := len(lines) - len(missing):
+            logger.info("%s already has %d of the %d results", target, done, len(lines))
+        if not missing:
+            results.begin("")
+            results.finish()
             return
         served = ServedModel(load(), settings)
-        engine, held = served.engine, deque[Job]()
-        prepared = grain.MapDataset.source(lines)[skipped:].map(functools.partial(_job, served))
-        jobs = iter(prepared.to_iter_dataset(grain.ReadOptions(2, prefetch_buffer_size=16)))
-        with progress("Answering", len(lines) - skipped) as advance:
-            while results.count < len(lines):
-                slots = engine.limits.ranks * engine.limits.max_num_seqs
-                room = slots - engine.stats().total.num_waiting
-                while room > 0 and len(held) < _MOST_HELD and (job := next(jobs, None)):
-                    held.append(job)
-                    if isinstance(job.work, RequestHandler):
-                        job.work.states = engine.add_requests(job.work.requests)
-                        room -= len(job.work.requests)
-                engine.step()
-                while held and held[0].finished:
-                    results.write(record := _record(held.popleft()))
-                    errors += record["error"] is not None
-                    advance(1)
-    logger.info("wrote %d results to %s; %d are errors", len(lines) - skipped, target, errors)
+        provenance.require(name, fingerprint := _fingerprint(served.engine))
+        provenance.warn_if_unsure(name, fingerprint)
+        results.begin(tag := model_tag(fingerprint))
+        with progress("Answering", len(missing)) as advance:
+            errors = _answer(served, lines, results, tag, advance)
+        results.finish()
+        lines.require_unchanged()
+    logger.info("wrote %d results to %s; %d are errors", len(missing), target, errors)
+
+
+def _fingerprint(engine: Engine) -> QuickFingerprint:
+    if engine.checkpoint_folder is None:
+        raise FlashjaxError("a batch needs a checkpoint; save the module, and name that folder")
+    return quick_fingerprint(engine.checkpoint_folder)
+
+
+def _answer(served: ServedModel, lines: Lines, results: Results, tag: str, advance: Advance) -> int:
+    """Answer the lines that have no result, and return how many gave errors."""
+    engine, running, errors = served.engine, dict[int, Job](), 0
+    prepared = grain.MapDataset.source(results.missing).map(lambda i: (i, _job(served, lines[i])))
+    jobs = iter(prepared.to_iter_dataset(grain.ReadOptions(2, prefetch_buffer_size=16)))
+
+    def admit() -> None:
+        room = engine.limits.ranks * engine.limits.max_num_seqs - engine.stats().total.num_waiting
+        while room > 0 and (not running or len(running) + len(results.pending) < _MOST_HELD):
+            if not (item := next(jobs, None)):
+                return
+            index, job = item
+            if isinstance(job.work, RequestHandler):
+                job.work.states = engine.add_requests(job.work.requests)
+                room -= len(job.work.requests)
+            running[index] = job
+
+    def save_finished() -> None:
+        nonlocal errors
+        if finished := [index for index, job in running.items() if job.finished]:
+            with uninterrupted():
+                results.add(records := {i: _record(running.pop(i), tag) for i in finished})
+            errors += sum(record["error"] is not None for record in records.values())
+            advance(len(records))
+
+    try:
+        while results.count < len(lines):
+            admit()
+            engine.step()
+            save_finished()
+    except KeyboardInterrupt:  # It is held back until a step ends, which may have finished lines.
+        save_finished()
+        logger.info("stopped; the same command resumes")
+        raise
+    finally:
+        handlers = (job.work for job in running.values() if isinstance(job.work, RequestHandler))
+        engine.abort([state.id for handler in handlers for state in handler.states])
+    return errors
 
 
 def _job(served: ServedModel, line: bytes) -> Job:
@@ -74,11 +121,12 @@ def _job(served: ServedModel, line: bytes) -> Job:
         return Job(custom_id, ApiError.of(error))
 
 
-def _record(job: Job) -> Object:
+def _record(job: Job, tag: str) -> Object:
     try:
         if isinstance(job.work, ApiError):
             raise job.work
-        response = {"status_code": 200, "request_id": job.work.id, "body": job.work.full_response()}
+        body = job.work.full_response()
+        response = {"status_code": 200, "request_id": job.work.id + tag, "body": body}
         return {"custom_id": job.custom_id, "response": response, "error": None}
     except Exception as error:
         fault = ApiError.of(error).body("")["error"]
