@@ -144,6 +144,7 @@ def test_control_characters_in_names_are_escaped(capsys, monkeypatch, tmp_path, 
     assert "\nx" not in printed
 
 
+@pytest.mark.slow
 def test_tables_log_lines_and_tracebacks_are_escaped(caplog):
     assert text_table([["a\x1b\n", "b"]]) == r"a\x1b\n  b"
     logger.warning("the key %s", "a\x1b\n")

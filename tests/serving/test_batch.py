@@ -191,6 +191,7 @@ def test_an_input_that_changes_during_the_run_is_an_error(run, tmp_path, change)
     assert answers(run(data)) == wanted(40)
 
 
+@pytest.mark.slow
 def test_results_that_are_removed_during_the_run_are_an_error(run, tmp_path):
     with pytest.raises(FlashjaxError, match="removed or replaced"):
         run(line(0), after_step=once((tmp_path / "out").unlink))
@@ -227,6 +228,7 @@ def test_only_the_same_model_may_resume(run, models):
         run(first(2), model=other)  # There is nothing to do, but these are not its answers.
 
 
+@pytest.mark.slow
 def test_a_model_from_the_hub_is_checked_once_it_is_loaded(run, models):
     run(first(1))
     same, run.hub_folder = models
@@ -245,6 +247,7 @@ def test_results_with_no_tag_are_checked_by_their_models_name(run, tmp_path, mod
     assert answers(run(first(4), model=same)) == wanted(4)
 
 
+@pytest.mark.slow
 def test_other_files_of_a_sampled_model_resume_with_a_warning(run, models, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(models[0].parent))
     monkeypatch.setattr(quick_fingerprint, "_WHOLE_CHECKPOINT", 0)
@@ -355,6 +358,7 @@ def test_pending_results_are_tied_to_their_input_and_model(run, stopped):
     assert len(run.states) == 2
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_where_no_side_file_can_be_made(run, caplog):
     assert answers(run(first(2), "o" * 250)) == wanted(2)
     assert "an interruption will lose" in caplog.text
