@@ -196,6 +196,13 @@ def drafts_seen(monkeypatch):
 
 
 @pytest.fixture
+def notices(caplog, monkeypatch):
+    """The log, with every warning that is given once yet to be given."""
+    monkeypatch.setattr("flashjax.utils.log._noticed", set())
+    return caplog
+
+
+@pytest.fixture
 def checkpoint(tmp_path):
     """A copy of the tiny checkpoint, to damage."""
     return shutil.copytree(TINY, tmp_path / "tiny")

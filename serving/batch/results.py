@@ -13,6 +13,7 @@ from flashjax.errors import FlashjaxError, explaining
 from serving.batch.lines import Lines
 from serving.batch.pending import PendingFile
 from serving.batch.provenance import Provenance
+from serving.protocols.json_writer import json_pieces
 
 _RECORD_ID = re.compile(r"batch_req_([1-9]\d{0,17})_[0-9a-f]{16}")
 _NEW_FILE = "name a new file for the results"
@@ -49,7 +50,7 @@ class Results:
         self._require_in_place()
         for index, record in records.items():
             whole = {"id": self._lines.record_id(index), **record}
-            self.pending[index] = json.dumps(whole).encode() + b"\n"
+            self.pending[index] = "".join(json_pieces(whole, separators=None)).encode() + b"\n"
         was_empty = not self.count
         self._write_those_due()
         self._side.append(self.pending[index] for index in records if index in self.pending)

@@ -1,9 +1,12 @@
 """What the three chat protocols share: making the prompt, and parsing each reply."""
 
 import abc
+import dataclasses
 import json
 from collections.abc import Iterator
 from typing import Any, ClassVar
+
+import deepseek_recipe as recipe
 
 from flashjax.engine.request import Request
 from flashjax.inputs.chat import ChatOptions, ChatPrompt
@@ -47,6 +50,8 @@ class ConversationHandler(RequestHandler):
         _check_continuation(prompt, params)
         images = Media(served.settings).load(prompt.images)
         requests = served.inputs.process(prompt.token_ids, params, images, prompt.tool_use)
+        if max_tokens == 0:  # Or the empty reply would have an empty thought.
+            prompt = dataclasses.replace(prompt, thinking=False, parsing=recipe.ParsingOptions())
         self.replies = [
             ReplyStream(prompt, self._generator(prompt), served.end_of_thinking) for _ in requests
         ]

@@ -21,7 +21,7 @@ class Lazy:
         yield "["
         for index, batch in enumerate(itertools.batched(self.items, self.batch)):
             yield "," * bool(index)
-            yield from _pieces(batch, slice(1, -1))
+            yield from json_pieces(batch, kept=slice(1, -1))
         yield "]"
 
 
@@ -45,11 +45,9 @@ class Verbatim:
         yield self.text.replace("\n", " ").replace("\r", " ")  # A batch's record is one line.
 
 
-def json_pieces(content: Any) -> Iterator[str]:
-    return _pieces(content, slice(None))
-
-
-def _pieces(content: Any, kept: slice) -> Iterator[str]:
+def json_pieces(
+    content: Any, separators: tuple[str, str] | None = (",", ":"), kept: slice = slice(None)
+) -> Iterator[str]:
     later: list[Lazy | LazyText | Verbatim] = []
 
     def leave_a_hole(value: Lazy | LazyText | Verbatim) -> str:
@@ -57,7 +55,7 @@ def _pieces(content: Any, kept: slice) -> Iterator[str]:
         return _HOLE
 
     # ASCII only: some clients split lines at U+2028 and its kin.
-    text = json.dumps(content, separators=(",", ":"), default=leave_a_hole)[kept]
+    text = json.dumps(content, separators=separators, default=leave_a_hole)[kept]
     first, *rest = text.split(f'"{_HOLE}"') if later else [text]
     yield first
     for value, following in zip(later, rest, strict=True):

@@ -6,6 +6,7 @@ from fakes import say
 
 import flashjax
 from flashjax.inputs.tokenizer import read_tokenizer
+from flashjax.inputs.tool_arguments import unwrapped
 
 pytest.importorskip("deepseek_recipe")
 from flashjax.inputs.chat import ChatTemplate  # `pytest -m gpu` runs without its library.
@@ -119,3 +120,25 @@ def test_an_unsound_tool_call_is_never_returned(llm, reply_with, reply):
     reply_with(reply)
     completion = llm.chat(HELLO, thinking=False, tools=TOOLS)
     assert (completion.tool_calls, completion.finish_reason) == ([], "stop")
+
+
+NAMED = {"properties": {"a": {"type": "integer", "maximum": 9}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "inner", "fits"),
+    [
+        (NAMED, {"a": 1}, True),
+        ({"anyOf": [{"$ref": "#/$defs/n"}], "$defs": {"n": NAMED}}, {"a": 1}, True),
+        ({"properties": {}}, {}, True),
+        *(
+            (NAMED, inner, False)
+            for inner in ({}, {"a": "1"}, {"a": True}, {"a": 10}, {"a": 1, "b": 1})
+        ),
+        ({"properties": NAMED["properties"] | {"input": {}}}, {"a": 1}, False),
+        ({"type": "object"}, {"a": 1}, False),
+        ({"anyOf": [{"$ref": "#"}] * 9}, {"a": 1}, False),
+    ],
+)
+def test_a_wrapper_is_removed_only_if_what_it_holds_fits_the_tool(schema, inner, fits):
+    assert unwrapped({"input": inner}, schema) == (inner if fits else None)

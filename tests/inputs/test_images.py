@@ -178,7 +178,7 @@ def test_exif_rotation():
 @pytest.mark.parametrize(
     ("source", "pattern"),
     [
-        (lambda: b"not a picture", "cannot read image 1.*PNG, JPEG"),
+        (lambda: b"not a picture", r"cannot read image 1 \(in messages\[0\]\).*PNG, JPEG"),
         (lambda: PICTURES[0].read_bytes()[:900], "cannot read image 1.*truncated"),
         (lambda: "/absent/picture.png", "No such file"),
         (lambda: "data:image/png;base64,A", "cannot read"),
@@ -209,3 +209,43 @@ def test_language_model_only(engine):
     assert_close(llm.logits(CASES["short"]["input_ids"]), expected("exact/short")["logits"])
     with pytest.raises(FlashjaxError, match="language_model_only"):
         llm.logits(IDS, PICTURES)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options"),
+    [
+        *(("RGBA", kind, {"lossless": True, "exact": True}) for kind in ("PNG", "WEBP")),
+        ("LA", "PNG", {}),
+        ("RGB", "PNG", {"transparency": (0, 0, 0)}),
+        *(("P", kind, {"transparency": 0}) for kind in ("PNG", "GIF")),
+        *((mode, "PNG", {"transparency": 0}) for mode in ("L", "I;16")),
+    ],
+)
+def test_transparent_pixels_are_white(mode, kind, options):
+    assert centre(saved(Image.new(mode, (9, 9)), kind, **options)).tolist() == [255] * 3
+
+
+def test_a_callers_image_is_left_as_it_is():
+    picture, exif = Image.new("RGB", (30, 10)), Image.Exif()
+    exif[0x0112] = 6
+    lying = Image.open(io.BytesIO(saved(picture, "PNG", exif=exif)))
+    assert span_of(lying).digest == span_of(lying).digest
+    assert lying.size == (30, 10)
+
+
+@pytest.mark.parametrize("size", [(64_000_000, 1), (1, 250_001)])
+def test_a_very_long_thin_image_is_refused_from_its_header(size):
+    with pytest.raises(FlashjaxError, match="side over the limit of 250,000"):
+        span_of(saved(Image.new("1", size), "PNG")[:100])
+
+
+def test_truncation_keeps_an_image_whole_or_not_at_all(llm):
+    ids, (_, last) = place_images(IDS, PICTURES, 759, VISION, 256)
+    for kept, start in (len(ids) - last.start, last.start), (len(ids) - last.start - 1, last.end):
+        (request,) = llm.engine.input_processor.process(
+            IDS, greedy(1, truncate_prompt_tokens=kept), PICTURES
+        )
+        assert request.prompt_token_ids == ids[start:]
+        assert [(s.start, s.digest) for s in request.images] == [(0, last.digest)] * (
+            start < last.end
+        )

@@ -11,7 +11,7 @@ from PIL import Image
 pytest.importorskip("anthropic")
 pytest.importorskip("openai")
 import anthropic
-from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, RESPONSES, script, serving
+from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, RESPONSES, markup, script, serving
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_weather", "description": "Get the weather.", "parameters": SCHEMA}
@@ -58,14 +58,6 @@ def message(server, stream, messages=PRODUCT, **fields):
         return server.anthropic.messages.create(**fields)
     with server.anthropic.messages.stream(**fields) as events:
         return events.get_final_message()
-
-
-def markup(name="get_weather", value="ls 2>&1", string="true"):
-    return (
-        f'\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="{name}">\n'
-        f'<｜DSML｜ parameter name="city" string="{string}">{value}</｜DSML｜ parameter>\n'
-        "</｜DSML｜ invoke>\n</｜DSML｜ calls>"
-    )
 
 
 def prompt_text(server, **fields):
@@ -449,7 +441,7 @@ def test_codexs_tools(server, demo, monkeypatch, stream):
         {"type": "custom", "name": "apply_patch"},
         {"type": "namespace", "name": "mcp", "description": "Tools.", "tools": TOOLS[RESPONSES]},
     ]
-    script(demo, monkeypatch, "</think>" + markup("apply_patch", "*** x").replace("city", "input"))
+    script(demo, monkeypatch, "</think>" + markup("apply_patch", "*** x", parameter="input"))
     call = respond(server, stream, tools=tools).output[-1]
     assert (call.type, call.input) == ("custom_tool_call", "*** x")
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "done"}

@@ -92,6 +92,7 @@ def serving(llm, wait=True, **settings):
             f"http://127.0.0.1:{listener.getsockname()[1]}", *settings.get("api_keys", ())
         )
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        client.uvicorn, client.thread = server, thread
         thread.start()
         try:
             if wait:
@@ -149,3 +150,11 @@ def script(llm, monkeypatch, text, ends=True):
     tokens += llm.engine.input_processor.config.eos_token_id if ends else ()
     say(llm.engine, monkeypatch, tokens)
     return len(tokens)
+
+
+def markup(name="get_weather", value="ls 2>&1", string="true", parameter="city"):
+    return (
+        f'\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="{name}">\n'
+        f'<｜DSML｜ parameter name="{parameter}" string="{string}">{value}</｜DSML｜ parameter>\n'
+        "</｜DSML｜ invoke>\n</｜DSML｜ calls>"
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from flashjax.bench.metrics import Row
 from flashjax.utils.table import text_table
+from flashjax.utils.terminal import printable
 
 type Columns = Mapping[str, str]
 """Each heading, and the dotted path of its value in a row."""
@@ -101,7 +102,7 @@ def as_text(report: Row) -> str:
     failures = [
         f"{count} failed: {error}" for row in rows for error, count in row.get("errors", {}).items()
     ]
-    return "\n\n".join(filter(None, [*parts, "\n".join(failures)]))
+    return printable("\n\n".join(filter(None, [*parts, "\n".join(failures)])), keep="\n")
 
 
 def compiled_as_text(rows: Sequence[Row]) -> str:
