@@ -1,34 +1,29 @@
 """Grammars for structured output and tool calls, in llguidance's dialect of Lark."""
 
+import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from flashjax.errors import FlashjaxError, require
-from flashjax.inputs.schemas import patterns_in, resolve, standalone
+from flashjax.inputs import grammar_limits as limits
+from flashjax.inputs.grammar_limits import Budget, check_limit
+from flashjax.inputs.schema_reader import read_schema
+from flashjax.inputs.schema_support import Support, well_formed
+from flashjax.inputs.schemas import Schema, standalone, target_of
 from flashjax.inputs.tokenizer import check_unicode
+from flashjax.inputs.tool_parameters import Parameters, parameter_lists
 from flashjax.sampling_params import SamplingParams
 
 MARKUP_TOKEN = "｜DSML｜"
-MAX_GRAMMAR_LENGTH = 500_000
-# One step through a run of optional parts takes memory by the square of their number, and that
-# step may come in the middle of a reply.
-MAX_REGEX_PARTS = 8192
 _OPEN, _CLOSE = f"<{MARKUP_TOKEN} ", f"</{MARKUP_TOKEN} "
 _END_PARAMETER = f"{_CLOSE}parameter>"
-# Free whitespace would let a model pad its JSON for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
-# These tie one parameter to another.
-_JOINT_RULES = {
-    *("anyOf", "oneOf", "allOf", "not", "if", "$ref", "enum", "const", "minProperties"),
-    *("maxProperties", "dependentRequired", "dependentSchemas", "patternProperties"),
-}
 
 
 class Tool(NamedTuple):
     name: str
-    parameters: Any  # A JSON Schema.
+    parameters: Any  # A JSON Schema, or whatever the client sent for one.
     strict: bool
 
 
@@ -46,146 +41,159 @@ class Grammar(NamedTuple):
     on_markup: bool = False  # The reply is free until the model opens a block of calls.
 
 
+_answers: dict[int, Grammar] = {}  # By the id of living parameters, which prompts share.
+
+
 def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
+    if use is None and params.json_schema is None and not params.choices and params.regex is None:
+        return None
+    if use is None and (known := _answers.get(id(params))):
+        return known
     try:
-        grammar = _grammar(params, use)
+        grammar = _Writer().grammar(params, use)
     except RecursionError:
-        raise FlashjaxError("the schema's $refs nest too deeply; simplify it") from None
-    _check_length(len(grammar.lark) if grammar else 0)
+        raise FlashjaxError("the schema is over the limit on nesting; simplify it") from None
+    if use is None:
+        _answers[id(params)] = grammar
+        weakref.finalize(params, _answers.pop, id(params), None)
     return grammar
 
 
-def _grammar(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
-    answer = _answer(params)
-    if use is None:
-        return Grammar(f"start: {answer}") if answer else None
-    opening = _text(f"\n\n{_OPEN}calls>\n")
-    if use.required and answer:
-        raise FlashjaxError(
-            "a required tool call leaves no answer for json_schema, regex or choices; drop one"
+class _Writer:
+    """Writes one grammar. A rule that many tools or parameters need is written once."""
+
+    def __init__(self) -> None:
+        self._budget = Budget()
+        self._names: dict[tuple[str, str], str] = {}
+
+    def grammar(self, params: SamplingParams, use: ToolUse | None) -> Grammar:
+        answer = self._answer(params)
+        start = answer if use is None else self._with_calls(answer, use)
+        rules = (f"{name}{mode}: {body}" for (body, mode), name in self._names.items())
+        on_markup = use is not None and not (use.required or answer)
+        return Grammar("\n".join([f"start: {start}", *rules]), on_markup)
+
+    def _rule(self, body: str, mode: str = "", prefix: str = "r") -> str:
+        if (body, mode) not in self._names:
+            self._names[self._budget.write(body), mode] = f"{prefix}{len(self._names)}"
+        return self._names[body, mode]
+
+    def _answer(self, params: SamplingParams) -> str | None:
+        if params.json_schema is not None:
+            support = Support("the JSON schema", params.strict_schema, self._budget)
+            return self._rule(support.rule(standalone(*read_schema(params.json_schema, support))))
+        if (regex := params.regex) is not None:
+            import llguidance
+
+            check_unicode(regex)
+            self._budget.check_regex(regex)
+            dangling = (len(regex) - len(regex.rstrip("\\"))) % 2
+            require(not dangling, "regex", regex, "complete; it ends in a lone backslash")
+            return self._rule(f"/{llguidance.regex_to_lark(regex, 'd')}/")
+        if (choices := params.choices) is not None:
+            self._budget.read(2 * len(choices))
+            check_unicode("".join(choices))
+            # As one terminal they are a trie in the lexer, and cost the parser nothing.
+            return self._rule(_one_of(choices), prefix="T")
+        return None
+
+    def _with_calls(self, answer: str | None, use: ToolUse) -> str:
+        if use.required and answer:
+            raise FlashjaxError(
+                "a required tool call leaves no answer for json_schema, regex or choices; drop one"
+            )
+        check_limit(len(use.tools), limits.MAX_TOOLS, "tools")
+        invokes = dict.fromkeys(self._invoke(tool, use.required) for tool in use.tools)
+        # The model writes an empty line in a call that has no parameters.
+        invoke = self._rule(f'({" | ".join(invokes)}) "\\n"? ' + _text(f"{_CLOSE}invoke>\n"))
+        calls = f"{invoke}{'' if use.single else '+'} {_text(f'{_CLOSE}calls>')}"
+        opening = _text(f"\n\n{_OPEN}calls>\n")
+        if use.required:
+            return calls if use.opened else f"{opening} {calls}"
+        return f"{answer} | {opening} {calls}" if answer else _text(" calls>\n") + f" {calls}"
+
+    def _invoke(self, tool: Tool, required: bool) -> str:
+        """A required or strict call fits the tool's schema. Any other need only be well formed."""
+        head = _text(f'{_OPEN}invoke name="{tool.name}">\n')
+        support = Support(f"the tool {tool.name[:60]!r}", tool.strict, self._budget)
+        given = tool.parameters if required or tool.strict else True
+        schema, definitions = read_schema(given, support)
+        if not (lists := parameter_lists(schema, definitions, support)):
+            support.skip("type at the top", "no object of parameters fits the schema")
+        values = functools.cache(lambda text: self._value(json.loads(text), definitions, support))
+        written = (
+            self._parameters(each, lambda part: values(self._key(part)))
+            for each in lists or [Parameters({})]
         )
-    if use.required:
-        start = "calls" if use.opened else f"{opening} calls"
-    elif answer:
-        start = f"answer | {opening} calls\nanswer: {answer}"
-    else:
-        start = _text(" calls>\n") + " calls"
-    invokes = (_invoke(tool, exact=use.required or tool.strict) for tool in use.tools)
-    rules = [
-        f"start: {start}",
-        f"calls: invoke{'' if use.single else '+'} {_text(f'{_CLOSE}calls>')}",
-        f"invoke: {_joined(' | ', invokes)}",
-        f"text[lazy]: /(?s:.*)/ {_text(_END_PARAMETER)}",
-    ]
-    return Grammar("\n".join(rules), on_markup=not (use.required or answer))
+        return self._rule(f"{head} ({' | '.join(dict.fromkeys(written))})")
+
+    def _key(self, schema: Schema) -> str:
+        self._budget.read(len(text := json.dumps(schema)) // 20)
+        return text
+
+    def _parameters(self, parameters: Parameters, value: Callable[[Schema], str]) -> str:
+        def parameter(name: str, schema: Schema) -> str:
+            return f'{self._rule(name, prefix="T")} {value(schema)} "\\n"'
+
+        opening, closing = f'{_OPEN}parameter name="', '" string="'
+        if parameters.is_open:
+            any_name = f'{_text(opening)} /[^"<>\\n]+/ {_text(closing)}'
+            return self._rule(f"({parameter(any_name, parameters.others)})*")
+        required = dict.fromkeys(parameters.required)
+        optional = len(parameters.declared.keys() - required)
+        check_limit(optional, limits.MAX_OPTIONAL_PROPERTIES, "optional properties in an object")
+        written = [
+            f"({parameter(_text(opening + name + closing), schema)}){'?' * (name not in required)}"
+            for name in {**parameters.declared, **required}
+            if (schema := parameters.schema_of(name)) is not False
+        ]
+        return self._rule(" ".join(written) or '""')
+
+    def _value(self, schema: Schema, definitions: Mapping[str, Schema], support: Support) -> str:
+        """Strings are written bare, unless they have a rule that only the JSON form can enforce."""
+        if bare := self._bare(schema):
+            return bare
+        whole = standalone(schema, definitions)
+        self._key(whole)  # Each parameter has its own copy of the definitions that it leads to.
+        forms = [
+            " ".join([_text('false">'), self._rule(support.rule(whole)), _text(_END_PARAMETER)])
+        ]
+        schema = _referred(schema, definitions)
+        if schema is True or (isinstance(schema, dict) and schema.keys() == {"type"}):
+            types = "string" if schema is True else schema["type"]
+            branches: list[Schema] = [{"type": "string"}] * ("string" in types)
+        elif isinstance(schema, dict) and schema.keys() == {"anyOf"}:
+            branches = [_referred(branch, definitions) for branch in schema["anyOf"]]
+        else:
+            branches = [schema]
+        forms += dict.fromkeys(filter(None, map(self._bare, branches)))
+        return self._rule(" | ".join(forms))
+
+    def _bare(self, schema: Schema) -> str | None:
+        if isinstance(schema, bool) or schema.keys() - {"type", "enum"}:
+            return None
+        choices = schema.get("enum", ())
+        if schema.get("type", "string" if choices else None) != "string":
+            return None
+        if not all(isinstance(choice, str) for choice in choices):
+            return None
+        self._budget.read(len(choices))
+        text = f"({_one_of(choices)})" if choices else "/(?s:.*)/"
+        # Where lazy and greedy lexemes match the same text, only the lazy ones would go on.
+        return _text('true">') + " " + self._rule(f"{text} {_text(_END_PARAMETER)}", "[lazy]")
 
 
-def _answer(params: SamplingParams) -> str | None:
-    if params.json_schema is not None:
-        return _json(params.json_schema)
-    if params.regex is not None:
-        import llguidance
-
-        check_unicode(params.regex)
-        _check_regex(params.regex)
-        dangling = (len(params.regex) - len(params.regex.rstrip("\\"))) % 2
-        require(not dangling, "regex", params.regex, "complete; it ends in a lone backslash")
-        return f"/{llguidance.regex_to_lark(params.regex, 'd')}/"
-    return _one_of(params.choices) if params.choices is not None else None
-
-
-def _invoke(tool: Tool, exact: bool) -> str:
-    """An exact call fits the tool's schema. Any other need only be well formed."""
-    parameters = _exact_parameters(tool) if exact else _any_parameters({}, None)
-    head, tail = _text(f'{_OPEN}invoke name="{tool.name}">\n'), _text(f"{_CLOSE}invoke>\n")
-    # The model writes an empty line in a call that has no parameters.
-    return f'{head} {parameters} "\\n"? {tail}'
-
-
-def _exact_parameters(tool: Tool) -> str:
-    root = tool.parameters
-    schema = resolve(root, root)
-    schema = schema if isinstance(schema, Mapping) else {}
-    if joint := sorted(schema.keys() & _JOINT_RULES):
-        raise FlashjaxError(
-            f"the tool {tool.name} has {joint[0]} at the top of its schema, which cannot be "
-            "enforced; move it into a parameter, or make the call neither required nor strict"
-        )
-    required, declared = schema.get("required") or [], schema.get("properties") or {}
-    names = isinstance(required, list) and all(isinstance(name, str) for name in required)
-    require(names, f"`required` of the tool {tool.name}", required, "a list of names")
-    require(isinstance(declared, Mapping), f"`properties` of {tool.name}", declared, "an object")
-    others = schema.get("additionalProperties", "properties" not in schema)
-    properties = {**declared, **{name: others or {} for name in required if name not in declared}}
-    if not properties:
-        return "" if others is False else _any_parameters(others, root)
-    parameters = (
-        f"({_parameter(_text(name), _value(part, root))})" + ("" if name in required else "?")
-        for name, part in properties.items()
-        if part is not False
-    )
-    return _joined(" ", parameters)
-
-
-def _any_parameters(schema: Any, root: Any) -> str:
-    value = _value(schema, root)
-    if not isinstance(schema, Mapping) or not schema:
-        value = f"({_value({'type': 'string'}, None)} | {value})"
-    return "(" + _parameter('/[^"<>\\n]+/', value) + ")*"
-
-
-def _parameter(name: str, value: str) -> str:
-    return " ".join([_text(f'{_OPEN}parameter name="'), name, _text('" string="'), value, '"\\n"'])
-
-
-def _value(schema: Any, root: Any) -> str:
-    """Strings are written bare, unless they have a rule that only the JSON form can enforce."""
-    bare, quoted, end = _text('true">'), _text('false">'), _text(_END_PARAMETER)
-    schema = schema if isinstance(schema, Mapping) else {}
-    rules, choices = schema.keys() - _ANNOTATIONS, schema.get("enum")
-    if schema.get("type") == "string" and not rules:
-        return f"{bare} text"
-    texts = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
-    if rules == {"enum"} and choices and texts:
-        return f"{bare} {_one_of(choices)} {end}"
-    return f"{quoted} {_json(standalone(schema, root))} {end}"
-
-
-def _joined(separator: str, parts: Iterable[str]) -> str:
-    """Join the parts, failing early at the length limit: each may copy a large schema's $defs."""
-    kept, length = [], 0
-    for part in parts:
-        kept.append(part)
-        _check_length(length := length + len(part))
-    return separator.join(kept)
-
-
-def _check_length(length: int) -> None:
-    if length > MAX_GRAMMAR_LENGTH:
-        raise FlashjaxError(
-            f"the schema or grammar is over the limit of {MAX_GRAMMAR_LENGTH:,} characters; "
-            "simplify it"
-        )
-
-
-def _check_regex(regex: str) -> None:
-    _check_length(len(regex))
-    if sum(map(regex.count, "(?*{")) > MAX_REGEX_PARTS:
-        raise FlashjaxError(
-            f"a regex is over the limit of {MAX_REGEX_PARTS:,} groups and quantifiers; simplify it"
-        )
-
-
-def _json(schema: Any) -> str:
-    for pattern in patterns_in(schema):
-        _check_regex(pattern)
-    return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
+def _referred(schema: Schema, definitions: Mapping[str, Schema]) -> Schema:
+    """One step only, since a reference further on may have rules beside it."""
+    if isinstance(schema, dict) and schema.keys() == {"$ref"}:
+        return definitions[target_of(schema)]
+    return schema
 
 
 def _one_of(choices: Sequence[str]) -> str:
-    return f"({' | '.join(map(_text, choices))})"
+    return "|".join(map(_text, choices))
 
 
 def _text(literal: str) -> str:
-    check_unicode(literal)
-    return json.dumps(literal, ensure_ascii=False)
+    check_limit(len(literal), limits.MAX_LITERAL_LENGTH, "characters in a constant")
+    return json.dumps(well_formed(literal), ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -6,6 +6,7 @@ limits, and is made here only if the worker survives it.
 """
 
 import atexit
+import json
 import os
 import subprocess
 import sys
@@ -13,38 +14,57 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from flashjax.errors import FlashjaxError
 from flashjax.inputs import sandbox_worker
-from flashjax.inputs.sandbox_worker import CPU_SECONDS, DONE, MEMORY_BYTES, STACK_BYTES
+from flashjax.inputs.sandbox_worker import CPU_SECONDS, MEMORY_BYTES, STACK_BYTES
 
 type _Worker = subprocess.Popen[bytes]
 
+MAX_WORKERS = 4
 _idle: deque[_Worker] = deque()  # There are as many workers as threads have needed at once.
+_turns = threading.BoundedSemaphore(MAX_WORKERS)
 _stack_size_lock = threading.Lock()
 os.register_at_fork(after_in_child=_idle.clear)
 
 
+class Trial(NamedTuple):
+    seconds: float  # Of CPU time.
+    error: str  # What llguidance has against a grammar, if anything.
+
+
 def guarded[T](job: str, text: str, call: Callable[[], T]) -> T:
     """Try `job` on `text` in a worker, then return `call()`, which must do the same work."""
-    worker, data = _take_worker(), text.encode()
-    assert worker.stdin is not None
-    assert worker.stdout is not None
-    survived = False
-    try:
-        worker.stdin.writelines([f"{job} {len(data)}\n".encode(), data])
-        worker.stdin.flush()
-        survived = worker.stdout.read(1) == DONE
-    except BrokenPipeError:
-        pass
-    finally:
-        (_idle.append if survived else _stop)(worker)
-    if not survived:
-        raise FlashjaxError(
-            "the schema or grammar is too complex: its $refs nest hundreds deep, or compiling it "
-            f"takes over {MEMORY_BYTES >> 30} GiB or {CPU_SECONDS} seconds; simplify it"
-        )
-    return _on_a_large_stack(call)
+    try_in_worker(job, text)
+    return on_a_large_stack(call)
+
+
+def try_in_worker(job: str, text: str) -> Trial:
+    """Waits for a free worker. A job that ends its worker is refused."""
+    data, answer = text.encode(), b""
+    with _turns:
+        worker = _take_worker()
+        assert worker.stdin is not None
+        assert worker.stdout is not None
+        try:
+            worker.stdin.writelines([f"{job} {len(data)}\n".encode(), data])
+            worker.stdin.flush()
+            answer = worker.stdout.readline()
+        except BrokenPipeError:
+            pass
+        finally:
+            (_idle.append if answer else _stop)(worker)
+    if not answer:
+        raise too_complex()
+    return Trial(*json.loads(answer))
+
+
+def too_complex() -> FlashjaxError:
+    return FlashjaxError(
+        "the schema or grammar is too complex: its $refs nest hundreds deep, or compiling it is "
+        f"over the limit of {MEMORY_BYTES >> 20} MiB or {CPU_SECONDS} seconds; simplify it"
+    )
 
 
 def _take_worker() -> _Worker:
@@ -64,11 +84,12 @@ def _start_worker() -> _Worker:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        # Printing a backtrace takes memory, and can hang a worker that has run out of it.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "RUST_BACKTRACE": "0"},
         start_new_session=True,  # Ctrl-C is not for it. It ends when its input does.
     )
     assert worker.stdout is not None
-    if worker.stdout.read(1) != DONE:
+    if not worker.stdout.readline():
         _stop(worker)
         raise RuntimeError(f"the worker that checks schemas did not start: {worker.args!r}")
     return worker
@@ -85,7 +106,7 @@ def _stop_idle_workers() -> None:
         _stop(_idle.pop())
 
 
-def _on_a_large_stack[T](call: Callable[[], T]) -> T:
+def on_a_large_stack[T](call: Callable[[], T]) -> T:
     """The caller's stack may be smaller than the worker's: 2 MiB under `ulimit -s unlimited`."""
     result: Future[T] = Future()
 

@@ -1,19 +1,41 @@
 """The process that `sandbox.py` tries calls in. It is a script that imports nothing of ours.
 
-It reads a line with a job's name and a length, and then that many bytes. It answers with one byte
-if it is still alive. What the call returned or raised is of no interest.
+It reads a line with a job's name and a length, and then that many bytes. If it is still alive, it
+answers with a line of JSON: the CPU time that the job took, and a grammar's error.
 """
 
 import contextlib
+import json
 import resource
 import signal
 import sys
 import threading
+import time
+from typing import Any
 
-STACK_BYTES, MEMORY_BYTES, CPU_SECONDS = 4 * 2**20, 2**30, 10
+import psutil
+
+STACK_BYTES, MEMORY_BYTES, CPU_SECONDS = 4 * 2**20, 96 * 2**20, 3
 GRAMMAR = "grammar"  # Any other job is the name of one of deepseek-recipe's protocols.
-DONE = b"."
+_RECIPE_BYTES, _RECIPE_SECONDS = 2**30, 10
 _COPIES = 8  # Of a request's text, which may be mostly images.
+# A mask's work is bounded by the fuel and the items of a step. The limit on a row is checked only
+# after the work is done, so it would end replies and save nothing.
+_PARSER_LIMITS = {
+    "initial_lexer_fuel": 2_000_000,
+    "step_lexer_fuel": 600_000,
+    "step_max_items": 200_000,
+    "max_items_in_row": 200_000,
+    "max_lexer_states": 100_000,
+}
+
+
+def new_matcher(vocabulary: Any, lark: str) -> Any:
+    """The one way to compile a grammar, so that the worker and the server do the same work."""
+    import llguidance
+
+    limits = llguidance.LLParserLimits(**_PARSER_LIMITS, verbose_errors=False)
+    return llguidance.LLMatcher(vocabulary, lark, log_level=0, limits=limits)
 
 
 def _serve() -> None:
@@ -21,21 +43,30 @@ def _serve() -> None:
     import llguidance
 
     vocabulary = llguidance.LLTokenizer("byte")
-    while True:
-        sys.stdout.buffer.write(DONE)
-        sys.stdout.buffer.flush()
-        if not (line := sys.stdin.buffer.readline()):
-            return
+    at_rest = getattr(psutil.Process().memory_info(), "data", 0)  # Only Linux has the limit.
+    print(flush=True)
+    while line := sys.stdin.buffer.readline():
         job, length = line.decode().split()
-        _limit(resource.RLIMIT_DATA, MEMORY_BYTES + _COPIES * int(length))
-        text = sys.stdin.buffer.read(int(length)).decode()
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal ends the process.
-        with contextlib.suppress(deepseek_recipe.ConversionError, TypeError, ValueError):
-            if job == GRAMMAR:
-                llguidance.LLMatcher(vocabulary, text, log_level=0).compute_bitmask()
-            else:
+        memory, seconds = MEMORY_BYTES, CPU_SECONDS
+        if job != GRAMMAR:
+            memory, seconds = _RECIPE_BYTES + _COPIES * int(length), _RECIPE_SECONDS
+        _limit(resource.RLIMIT_DATA, at_rest + memory)
+        text, error = sys.stdin.buffer.read(int(length)).decode(), ""
+        start = time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
+        if job == GRAMMAR:
+            error = _grammar_error(vocabulary, text)
+        else:
+            with contextlib.suppress(deepseek_recipe.ConversionError, TypeError, ValueError):
                 getattr(deepseek_recipe, job)(text).convert(deepseek_recipe.ConversionOptions())
         del text
+        print(json.dumps([time.process_time() - start, error[:1000]]), flush=True)
+
+
+def _grammar_error(vocabulary: Any, lark: str) -> str:
+    matcher = new_matcher(vocabulary, lark)
+    matcher.compute_bitmask()
+    return matcher.get_error()
 
 
 def _limit(kind: int, size: int) -> None:

@@ -1,81 +1,114 @@
-"""Taking a tool's JSON Schema apart, since each parameter is written on its own."""
+"""Finding the parts of a JSON Schema, and what its references stand for."""
 
+import functools
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from flashjax.errors import FlashjaxError
+type Schema = dict[str, Any] | bool
+"""One that `schema_reader.py` has rewritten, so that each keyword has its one proper form."""
 
+BRANCHES = ("allOf", "anyOf", "oneOf")
+DEFINITIONS = "#/$defs/"
 _HOLD_DATA = ("const", "enum", "default", "examples")
-_HOLD_DEFINITIONS = ("$defs", "definitions")
-_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
 _LONGEST_CHAIN = 16
 
 
 def resolve(schema: Any, root: Any) -> Any:
-    """What a schema that is only a reference stands for."""
+    """What a schema that is only a reference stands for. A dangling one allows anything."""
     for _ in range(_LONGEST_CHAIN):
-        if not (isinstance(schema, Mapping) and _is_local(schema.get("$ref"))):
+        reference = schema.get("$ref") if isinstance(schema, Mapping) else None
+        if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
             break
-        schema = _follow(schema["$ref"], root)
-    return schema
+        schema = _follow(reference[1:], root)
+    return {} if schema is None else schema
 
 
-def standalone(part: Mapping[str, Any], root: Any) -> dict[str, Any]:
-    """A part of `root`, with its own copy of whatever it refers to, and of nothing else."""
-    names: dict[str, str] = {}
-    definitions: dict[str, Any] = {}
+class References:
+    """Looks references up in a document as the client wrote it. Nothing is ever fetched."""
 
-    def adopt(reference: str) -> str:
-        if reference not in names:
-            name = names[reference] = f"d{len(names)}"
-            definitions[name] = copy(_follow(reference, root))
-        return f"#/$defs/{names[reference]}"
+    def __init__(self, root: Any) -> None:
+        self._root = root
 
-    def copy(node: Any) -> Any:
-        if isinstance(node, list):
-            return [copy(item) for item in node]
-        if not isinstance(node, Mapping):
-            return node
-        return {k: keyword(k, v) for k, v in node.items() if k not in (*_HOLD_DEFINITIONS, "$id")}
+    def find(self, reference: str, scope: Any) -> tuple[Any, Any]:
+        """The target or None, and its scope: the nearest schema around it that has an `$id`."""
+        address, _, fragment = reference.partition("#")
+        if address:
+            scope = self._named.get(address) or self._named.get(address.rpartition("/")[2])
+        if scope is None:
+            return None, None
+        if fragment and not fragment.startswith("/"):
+            return self._named.get(f"#{fragment}"), scope
+        if (target := _follow(fragment, scope)) is None and not address:
+            return _follow(fragment, self._root), self._root
+        return target, scope
 
-    def keyword(key: str, value: Any) -> Any:
-        if key == "$ref" and _is_local(value):
-            return adopt(value)
-        if key in _HOLD_NAMED_SCHEMAS and isinstance(value, Mapping):
-            return {name: copy(schema) for name, schema in value.items()}
-        return value if key in _HOLD_DATA else copy(value)
-
-    copied = copy(part)
-    return copied | {"$defs": definitions} if definitions else copied
-
-
-def patterns_in(node: Any) -> Iterator[str]:
-    """Every regex of a schema."""
-    if isinstance(node, Mapping):
-        if isinstance(pattern := node.get("pattern"), str):
-            yield pattern
-        if isinstance(by_pattern := node.get("patternProperties"), Mapping):
-            yield from by_pattern
-        if isinstance(options := node.get("x-guidance"), Mapping):  # Separators and whitespace.
-            yield from (value for value in options.values() if isinstance(value, str))
-        node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        yield from patterns_in(child)
+    @functools.cached_property
+    def _named(self) -> dict[str, Any]:
+        named, left = {}, [self._root]
+        while left:
+            if isinstance(node := left.pop(), list):
+                left += node
+            elif isinstance(node, Mapping):
+                left += (value for key, value in node.items() if key not in _HOLD_DATA)
+                if isinstance(name := node.get("$id", node.get("id")), str):
+                    named[name.rstrip("#")] = node
+                    named.setdefault(name.rstrip("#").rpartition("/")[2], node)
+                if isinstance(name := node.get("$anchor", node.get("$dynamicAnchor")), str):
+                    named[f"#{name}"] = node
+        return named
 
 
-def _is_local(reference: Any) -> bool:
-    return isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))
+def map_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """A copy with each schema directly inside it changed."""
+    if isinstance(schema, bool):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in ("items", "additionalProperties"):
+            copy[key] = change(value)
+        elif key in (*BRANCHES, "prefixItems"):
+            copy[key] = [change(part) for part in value]
+        elif key in ("properties", "patternProperties", "$defs"):
+            copy[key] = {name: change(part) for name, part in value.items()}
+    return copy
 
 
-def _follow(reference: str, root: Any) -> Any:
-    node = root
+def walk(schema: Schema) -> Iterator[dict[str, Any]]:
+    """The schema and all that are inside it, without following references."""
+    left = [schema]
+
+    def note(part: Schema) -> Schema:
+        left.append(part)
+        return part
+
+    while left:
+        if isinstance(node := left.pop(), dict):
+            yield node
+            map_parts(node, note)
+
+
+def standalone(part: Schema, definitions: Mapping[str, Schema]) -> Schema:
+    """The part with the definitions that it leads to, and no others."""
+    used: dict[str, Schema] = {}
+    left = [part]
+    while left:
+        for node in walk(left.pop()):
+            if "$ref" in node and (name := target_of(node)) not in used:
+                used[name] = definitions[name]
+                left.append(used[name])
+    return part | {"$defs": used} if used and isinstance(part, dict) else part
+
+
+def target_of(schema: Mapping[str, Any]) -> str:
+    return schema["$ref"].removeprefix(DEFINITIONS)
+
+
+def _follow(pointer: str, node: Any) -> Any:
     try:
-        for step in urllib.parse.unquote(reference).split("/")[1:]:
+        for step in urllib.parse.unquote(pointer).split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
             node = node[int(key) if isinstance(node, list) else key]
     except (LookupError, TypeError, ValueError):
-        raise FlashjaxError(
-            f"a tool's schema refers to {reference}, which it lacks; add it"
-        ) from None
+        return None
     return node

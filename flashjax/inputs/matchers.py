@@ -1,0 +1,143 @@
+"""Compiled grammars, which replies share, and the cache that keeps them between requests."""
+
+import random
+import re
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import psutil
+
+from flashjax.errors import FlashjaxError
+from flashjax.inputs.sandbox import MAX_WORKERS, on_a_large_stack, try_in_worker
+from flashjax.inputs.sandbox_worker import GRAMMAR, MEMORY_BYTES, new_matcher
+from flashjax.utils.log import warn_once
+
+CACHE_BYTES, CACHE_ENTRIES = 256 * 2**20, 64
+# llguidance does not say what a grammar holds, but it allocates no faster than this.
+_BYTES_PER_SECOND = 300e6
+_GROWTH_BYTES = 48 * 2**20
+# A grammar's masks may take this long on average, and may run this far ahead of that.
+MASK_SECONDS, MASK_CREDIT_SECONDS = 0.01, 1.0
+_TRIAL_TOKENS = 48
+
+
+class CompiledGrammar:
+    """The start of a grammar. Copies of an llguidance matcher share its lexer, which grows as
+    it meets new text and fails for all of them at once. So a lexer that has grown large or has
+    failed is replaced, and each reply replays its tokens on the new one.
+
+    An input thread makes it, and from then on only the engine's thread changes it.
+    """
+
+    def __init__(self, vocabulary: Any, lark: str) -> None:
+        self._vocabulary, self._lark = vocabulary, lark
+        self.error = ""  # Once there is one, the grammar is given up.
+        self._overrun = 0.0
+        trial = try_in_worker(GRAMMAR, lark)
+        _refuse(trial.error)
+        self._compiled_bytes = min(trial.seconds * _BYTES_PER_SECOND, MEMORY_BYTES)
+        self.renew()
+        self._try_out()
+        if any("oneOf" in warning for warning in self.start.get_grammar_warnings()):
+            warn_once("a schema's oneOf is enforced as anyOf, since its branches may overlap")
+
+    @property
+    def size(self) -> float:
+        """The most bytes that it may hold."""
+        return self._compiled_bytes + min(self._seconds * _BYTES_PER_SECOND, _GROWTH_BYTES)
+
+    def renew(self) -> None:
+        self.start = on_a_large_stack(lambda: new_matcher(self._vocabulary, self._lark))
+        self._seconds, self._resident = 0.0, _resident_bytes()
+        self._next_check = _GROWTH_BYTES / _BYTES_PER_SECOND
+
+    def replayed(self, tokens: Sequence[int]) -> Any:
+        matcher = self.start.deep_copy()
+        for token in tokens:  # One at a time, so that other threads may run.
+            matcher.consume_token(token)
+        return matcher
+
+    def mask(self, matcher: Any) -> bytes:
+        began = time.thread_time()
+        mask = matcher.compute_bitmask()
+        seconds = time.thread_time() - began
+        self._seconds += seconds
+        self._overrun = max(self._overrun + seconds - MASK_SECONDS, 0)
+        if self._overrun > MASK_CREDIT_SECONDS:
+            self.error = f"its masks are over the limit of {MASK_SECONDS * 1e3:.0f} ms a token"
+        return mask
+
+    def has_outgrown(self) -> bool:
+        """Whether the process has grown by much, and the masks took long enough to be the cause."""
+        if self._seconds < self._next_check:
+            return False
+        self._next_check = self._seconds + 0.05
+        return _resident_bytes() - self._resident > _GROWTH_BYTES
+
+    def _try_out(self) -> None:
+        """Write the start of a reply at random. Most grammars that would fail later fail here."""
+        matcher, chance = self.replayed(()), random.Random(0)
+        for _ in range(_TRIAL_TOKENS):
+            if matcher.is_stopped() or self.error or self.has_outgrown():
+                break
+            mask = np.frombuffer(self.mask(matcher), np.uint8)
+            place = int(chance.choice(np.flatnonzero(mask)))
+            bits = [bit for bit in range(8) if mask[place] >> bit & 1]
+            matcher.consume_token(8 * place + chance.choice(bits))
+        _refuse(matcher.get_error() or self.error)
+        self._overrun = 0.0
+
+
+class GrammarCache:
+    """The grammars that were used last. Threads that want the same one wait for one compile."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Future[CompiledGrammar]] = {}  # The oldest first.
+        self._lock, self._turns = threading.Lock(), threading.BoundedSemaphore(MAX_WORKERS)
+
+    def get(self, vocabulary: Any, lark: str) -> CompiledGrammar:
+        with self._lock:
+            entry = self._entries.pop(lark, None)
+            if is_new := entry is None or (entry.done() and bool(entry.result().error)):
+                entry = Future()
+            assert entry is not None
+            self._entries[lark] = entry
+        if is_new:
+            try:
+                with self._turns:
+                    entry.set_result(CompiledGrammar(vocabulary, lark))
+            except BaseException as error:
+                with self._lock:
+                    del self._entries[lark]
+                entry.set_exception(error)
+        compiled = entry.result()
+        self._trim()
+        return compiled
+
+    def _trim(self) -> None:
+        with self._lock:
+            sizes = {k: each.result().size for k, each in self._entries.items() if each.done()}
+            while len(sizes) > CACHE_ENTRIES or sum(sizes.values()) > CACHE_BYTES:
+                del self._entries[oldest := next(iter(sizes))], sizes[oldest]
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _refuse(error: str) -> None:
+    if not error:
+        return
+    cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(error.split()))
+    cause = re.split(r" \d+ \| | <state>| <non-verbose/>", cause)[0][:200]
+    if cause.startswith("NoExtension"):
+        cause = "nothing matches it"
+    elif "oneOf constraints" in cause:
+        cause = "the branches of its oneOf may overlap, which a strict schema cannot allow"
+    elif re.search(r"[Tt]oo (many|large|big)|fuel|stack level", cause):
+        cause = f"it is over a limit of the grammar library: {cause}"
+    raise FlashjaxError(f"the schema or grammar cannot be enforced ({cause}); simplify it")
