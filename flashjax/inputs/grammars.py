@@ -1,6 +1,5 @@
 """Grammars for structured output and tool calls, in llguidance's dialect of Lark."""
 
-import functools
 import json
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs import grammar_limits as limits
 from flashjax.inputs.grammar_limits import Budget, check_limit
+from flashjax.inputs.sandbox import try_grammar
 from flashjax.inputs.schema_reader import read_schema
 from flashjax.inputs.schema_support import Support, well_formed
 from flashjax.inputs.schemas import Schema, standalone, target_of
@@ -50,7 +50,9 @@ def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
     if use is None and (known := _answers.get(id(params))):
         return known
     try:
-        grammar = _Writer().grammar(params, use)
+        grammar = _Writer(repair=False).grammar(params, use)
+        if try_grammar(grammar.lark).error:
+            grammar = _Writer(repair=True).grammar(params, use)
     except RecursionError:
         raise FlashjaxError("the schema is over the limit on nesting; simplify it") from None
     if use is None:
@@ -62,7 +64,8 @@ def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
 class _Writer:
     """Writes one grammar. A rule that many tools or parameters need is written once."""
 
-    def __init__(self) -> None:
+    def __init__(self, repair: bool) -> None:
+        self._repair = repair  # Whether to try each schema on its own, which takes longer.
         self._budget = Budget()
         self._names: dict[tuple[str, str], str] = {}
 
@@ -81,7 +84,8 @@ class _Writer:
     def _answer(self, params: SamplingParams) -> str | None:
         if params.json_schema is not None:
             support = Support("the JSON schema", params.strict_schema, self._budget)
-            return self._rule(support.rule(standalone(*read_schema(params.json_schema, support))))
+            schema = standalone(*read_schema(params.json_schema, support))
+            return self._rule(support.rule(schema, self._repair))
         if (regex := params.regex) is not None:
             import llguidance
 
@@ -118,64 +122,68 @@ class _Writer:
         support = Support(f"the tool {tool.name[:60]!r}", tool.strict, self._budget)
         given = tool.parameters if required or tool.strict else True
         schema, definitions = read_schema(given, support)
-        if not (lists := parameter_lists(schema, definitions, support)):
-            support.skip("type at the top", "no object of parameters fits the schema")
-        values = functools.cache(lambda text: self._value(json.loads(text), definitions, support))
-        written = (
-            self._parameters(each, lambda part: values(self._key(part)))
-            for each in lists or [Parameters({})]
-        )
+        values: dict[str, str | None] = {}
+
+        def value(part: Schema) -> str | None:
+            if (key := self._measured(part)) not in values:
+                values[key] = self._value(part, definitions, support)
+            return values[key]
+
+        lists = parameter_lists(schema, definitions, support)
+        if not (written := [rule for each in lists if (rule := self._parameters(each, value))]):
+            support.skip("top level", "no object of parameters fits it")
+            written = [str(self._parameters(Parameters({}), value))]
         return self._rule(f"{head} ({' | '.join(dict.fromkeys(written))})")
 
-    def _key(self, schema: Schema) -> str:
+    def _measured(self, schema: Schema) -> str:
         self._budget.read(len(text := json.dumps(schema)) // 20)
         return text
 
-    def _parameters(self, parameters: Parameters, value: Callable[[Schema], str]) -> str:
-        def parameter(name: str, schema: Schema) -> str:
-            return f'{self._rule(name, prefix="T")} {value(schema)} "\\n"'
-
+    def _parameters(
+        self, parameters: Parameters, value: Callable[[Schema], str | None]
+    ) -> str | None:
+        """None if no value fits a parameter that is required."""
         opening, closing = f'{_OPEN}parameter name="', '" string="'
-        if parameters.is_open:
-            any_name = f'{_text(opening)} /[^"<>\\n]+/ {_text(closing)}'
-            return self._rule(f"({parameter(any_name, parameters.others)})*")
-        required = dict.fromkeys(parameters.required)
+        if parameters.is_open and (rule := value(parameters.others)):
+            name = self._rule(f'{_text(opening)} /[^"<>\\n]+/ {_text(closing)}', prefix="T")
+            return self._rule(f'({name} {rule} "\\n")*')
+        required, written = dict.fromkeys(parameters.required), []
         optional = len(parameters.declared.keys() - required)
         check_limit(optional, limits.MAX_OPTIONAL_PROPERTIES, "optional properties in an object")
-        written = [
-            f"({parameter(_text(opening + name + closing), schema)}){'?' * (name not in required)}"
-            for name in {**parameters.declared, **required}
-            if (schema := parameters.schema_of(name)) is not False
-        ]
+        for name in {**parameters.declared, **required}:
+            if rule := value(parameters.schema_of(name)):
+                parameter = self._rule(f'{_text(opening + name + closing)} {rule} "\\n"')
+                written.append(parameter if name in required else f"{parameter}?")
+            elif name in required:
+                return None
         return self._rule(" ".join(written) or '""')
 
-    def _value(self, schema: Schema, definitions: Mapping[str, Schema], support: Support) -> str:
+    def _value(
+        self, schema: Schema, definitions: Mapping[str, Schema], support: Support
+    ) -> str | None:
         """Strings are written bare, unless they have a rule that only the JSON form can enforce."""
+        if schema is False:
+            return None
         if bare := self._bare(schema):
             return bare
         whole = standalone(schema, definitions)
-        self._key(whole)  # Each parameter has its own copy of the definitions that it leads to.
-        forms = [
-            " ".join([_text('false">'), self._rule(support.rule(whole)), _text(_END_PARAMETER)])
-        ]
+        self._measured(whole)  # Each parameter has its own copy of the definitions that it needs.
+        quoted = support.rule(whole, self._repair)
+        if self._repair and "Unsatisfiable" in self._budget.error_of(f"start: {quoted}"):
+            return None
         schema = _referred(schema, definitions)
-        if schema is True or (isinstance(schema, dict) and schema.keys() == {"type"}):
-            types = "string" if schema is True else schema["type"]
-            branches: list[Schema] = [{"type": "string"}] * ("string" in types)
-        elif isinstance(schema, dict) and schema.keys() == {"anyOf"}:
-            branches = [_referred(branch, definitions) for branch in schema["anyOf"]]
-        else:
-            branches = [schema]
-        forms += dict.fromkeys(filter(None, map(self._bare, branches)))
-        return self._rule(" | ".join(forms))
+        is_union = isinstance(schema, dict) and schema.keys() == {"anyOf"}
+        branches = schema["anyOf"] if isinstance(schema, dict) and is_union else [schema]
+        strings = (self._bare(_strings_of(_referred(each, definitions))) for each in branches)
+        quoted = " ".join([_text('false">'), self._rule(quoted), _text(_END_PARAMETER)])
+        return self._rule(" | ".join([quoted, *dict.fromkeys(filter(None, strings))]))
 
     def _bare(self, schema: Schema) -> str | None:
         if isinstance(schema, bool) or schema.keys() - {"type", "enum"}:
             return None
         choices = schema.get("enum", ())
-        if schema.get("type", "string" if choices else None) != "string":
-            return None
-        if not all(isinstance(choice, str) for choice in choices):
+        is_string = schema.get("type", "string" if choices else None) == "string"
+        if not (is_string and all(isinstance(choice, str) for choice in choices)):
             return None
         self._budget.read(len(choices))
         text = f"({_one_of(choices)})" if choices else "/(?s:.*)/"
@@ -188,6 +196,16 @@ def _referred(schema: Schema, definitions: Mapping[str, Schema]) -> Schema:
     if isinstance(schema, dict) and schema.keys() == {"$ref"}:
         return definitions[target_of(schema)]
     return schema
+
+
+def _strings_of(schema: Schema) -> Schema:
+    """The schema of the strings that fit this one."""
+    if isinstance(schema, bool):
+        return schema and {"type": "string"}
+    strings = [value for value in schema.get("enum", ()) if isinstance(value, str)]
+    if "string" not in schema.get("type", "string") or ("enum" in schema and not strings):
+        return False
+    return schema | {"type": "string"} | ({"enum": strings} if strings else {})
 
 
 def _one_of(choices: Sequence[str]) -> str:

@@ -12,14 +12,14 @@ import numpy as np
 import psutil
 
 from flashjax.errors import FlashjaxError
-from flashjax.inputs.sandbox import MAX_WORKERS, on_a_large_stack, try_in_worker
-from flashjax.inputs.sandbox_worker import GRAMMAR, MEMORY_BYTES, new_matcher
+from flashjax.inputs.sandbox import MAX_WORKERS, on_a_large_stack, try_grammar
+from flashjax.inputs.sandbox_worker import MEMORY_BYTES, new_matcher
 from flashjax.utils.log import warn_once
 
 CACHE_BYTES, CACHE_ENTRIES = 256 * 2**20, 64
 # llguidance does not say what a grammar holds, but it allocates no faster than this.
 _BYTES_PER_SECOND = 300e6
-_GROWTH_BYTES = 48 * 2**20
+_GROWTH_BYTES, _CHECK_SECONDS = 48 * 2**20, 0.05
 # A grammar's masks may take this long on average, and may run this far ahead of that.
 MASK_SECONDS, MASK_CREDIT_SECONDS = 0.01, 1.0
 _TRIAL_TOKENS = 48
@@ -35,14 +35,14 @@ class CompiledGrammar:
 
     def __init__(self, vocabulary: Any, lark: str) -> None:
         self._vocabulary, self._lark = vocabulary, lark
-        self.error = ""  # Once there is one, the grammar is given up.
-        self._overrun = 0.0
-        trial = try_in_worker(GRAMMAR, lark)
+        self.is_too_slow, self._overrun = False, 0.0
+        trial = try_grammar(lark)
         _refuse(trial.error)
         self._compiled_bytes = min(trial.seconds * _BYTES_PER_SECOND, MEMORY_BYTES)
-        self.renew()
+        self._compile_seconds = trial.seconds
+        self._compile()
         self._try_out()
-        if any("oneOf" in warning for warning in self.start.get_grammar_warnings()):
+        if any("oneOf" in warning for warning in self._start.get_grammar_warnings()):
             warn_once("a schema's oneOf is enforced as anyOf, since its branches may overlap")
 
     @property
@@ -50,45 +50,53 @@ class CompiledGrammar:
         """The most bytes that it may hold."""
         return self._compiled_bytes + min(self._seconds * _BYTES_PER_SECOND, _GROWTH_BYTES)
 
-    def renew(self) -> None:
-        self.start = on_a_large_stack(lambda: new_matcher(self._vocabulary, self._lark))
-        self._seconds, self._resident = 0.0, _resident_bytes()
-        self._next_check = _GROWTH_BYTES / _BYTES_PER_SECOND
+    def start(self) -> Any:
+        """The matcher that replies copy. It is another once the lexer has been replaced."""
+        if self.is_worn:
+            self._compile()
+            self._charge(self._compile_seconds)
+        return self._start
 
     def replayed(self, tokens: Sequence[int]) -> Any:
-        matcher = self.start.deep_copy()
+        began, matcher = time.thread_time(), self._start.deep_copy()
         for token in tokens:  # One at a time, so that other threads may run.
             matcher.consume_token(token)
+        self._charge(time.thread_time() - began)
         return matcher
 
     def mask(self, matcher: Any) -> bytes:
         began = time.thread_time()
         mask = matcher.compute_bitmask()
-        seconds = time.thread_time() - began
+        self._charge(seconds := time.thread_time() - began)
         self._seconds += seconds
-        self._overrun = max(self._overrun + seconds - MASK_SECONDS, 0)
-        if self._overrun > MASK_CREDIT_SECONDS:
-            self.error = f"its masks are over the limit of {MASK_SECONDS * 1e3:.0f} ms a token"
+        # If the process has grown by much, these masks have taken long enough to be the cause.
+        if self._seconds > self._next_check:
+            self._next_check = self._seconds + _CHECK_SECONDS
+            self.is_worn = _resident_bytes() - self._resident > _GROWTH_BYTES
         return mask
 
-    def has_outgrown(self) -> bool:
-        """Whether the process has grown by much, and the masks took long enough to be the cause."""
-        if self._seconds < self._next_check:
-            return False
-        self._next_check = self._seconds + 0.05
-        return _resident_bytes() - self._resident > _GROWTH_BYTES
+    def _compile(self) -> None:
+        self._start = on_a_large_stack(lambda: new_matcher(self._vocabulary, self._lark))
+        self.is_worn, self._resident = False, _resident_bytes()
+        self._seconds, self._next_check = 0.0, _GROWTH_BYTES / _BYTES_PER_SECOND
+
+    def _charge(self, seconds: float) -> None:
+        self._overrun = max(self._overrun + seconds - MASK_SECONDS, 0)
+        self.is_too_slow |= self._overrun > MASK_CREDIT_SECONDS
 
     def _try_out(self) -> None:
         """Write the start of a reply at random. Most grammars that would fail later fail here."""
         matcher, chance = self.replayed(()), random.Random(0)
         for _ in range(_TRIAL_TOKENS):
-            if matcher.is_stopped() or self.error or self.has_outgrown():
+            if matcher.is_stopped() or self.is_too_slow or self.is_worn:
                 break
             mask = np.frombuffer(self.mask(matcher), np.uint8)
             place = int(chance.choice(np.flatnonzero(mask)))
             bits = [bit for bit in range(8) if mask[place] >> bit & 1]
             matcher.consume_token(8 * place + chance.choice(bits))
-        _refuse(matcher.get_error() or self.error)
+        _refuse(matcher.get_error())
+        if self.is_too_slow:
+            _refuse(f"its masks are over the limit of {MASK_SECONDS * 1e3:.0f} ms a token")
         self._overrun = 0.0
 
 
@@ -102,7 +110,8 @@ class GrammarCache:
     def get(self, vocabulary: Any, lark: str) -> CompiledGrammar:
         with self._lock:
             entry = self._entries.pop(lark, None)
-            if is_new := entry is None or (entry.done() and bool(entry.result().error)):
+            known = entry.result() if entry and entry.done() else None
+            if is_new := entry is None or bool(known and (known.is_worn or known.is_too_slow)):
                 entry = Future()
             assert entry is not None
             self._entries[lark] = entry
@@ -133,11 +142,11 @@ def _refuse(error: str) -> None:
     if not error:
         return
     cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(error.split()))
-    cause = re.split(r" \d+ \| | <state>| <non-verbose/>", cause)[0][:200]
+    cause = re.split(r" \d+ \| | <state>| <non-verbose/>|; either increase", cause)[0][:200]
     if cause.startswith("NoExtension"):
         cause = "nothing matches it"
     elif "oneOf constraints" in cause:
         cause = "the branches of its oneOf may overlap, which a strict schema cannot allow"
-    elif re.search(r"[Tt]oo (many|large|big)|fuel|stack level", cause):
+    elif re.search(r"[Tt]oo (many|large|big)|fuel|precomputation|stack level", cause):
         cause = f"it is over a limit of the grammar library: {cause}"
     raise FlashjaxError(f"the schema or grammar cannot be enforced ({cause}); simplify it")

@@ -6,6 +6,7 @@ limits, and is made here only if the worker survives it.
 """
 
 import atexit
+import hashlib
 import json
 import os
 import subprocess
@@ -18,7 +19,7 @@ from typing import NamedTuple
 
 from flashjax.errors import FlashjaxError
 from flashjax.inputs import sandbox_worker
-from flashjax.inputs.sandbox_worker import CPU_SECONDS, MEMORY_BYTES, STACK_BYTES
+from flashjax.inputs.sandbox_worker import CPU_SECONDS, GRAMMAR, MEMORY_BYTES, STACK_BYTES
 
 type _Worker = subprocess.Popen[bytes]
 
@@ -34,13 +35,26 @@ class Trial(NamedTuple):
     error: str  # What llguidance has against a grammar, if anything.
 
 
+_MOST_TRIALS = 4096
+_trials: dict[bytes, Trial] = {}  # Agents send the same tools, and so the same parts, on each turn.
+
+
 def guarded[T](job: str, text: str, call: Callable[[], T]) -> T:
     """Try `job` on `text` in a worker, then return `call()`, which must do the same work."""
-    try_in_worker(job, text)
+    _try_in_worker(job, text)
     return on_a_large_stack(call)
 
 
-def try_in_worker(job: str, text: str) -> Trial:
+def try_grammar(lark: str) -> Trial:
+    key = hashlib.sha256(lark.encode()).digest()
+    if (trial := _trials.get(key)) is None:
+        if len(_trials) >= _MOST_TRIALS:
+            _trials.clear()
+        trial = _trials[key] = _try_in_worker(GRAMMAR, lark)
+    return trial
+
+
+def _try_in_worker(job: str, text: str) -> Trial:
     """Waits for a free worker. A job that ends its worker is refused."""
     data, answer = text.encode(), b""
     with _turns:

@@ -22,7 +22,7 @@ _COPIES = 8  # Of a request's text, which may be mostly images.
 # A mask's work is bounded by the fuel and the items of a step. The limit on a row is checked only
 # after the work is done, so it would end replies and save nothing.
 _PARSER_LIMITS = {
-    "initial_lexer_fuel": 2_000_000,
+    "initial_lexer_fuel": 1_000_000,
     "step_lexer_fuel": 600_000,
     "step_max_items": 200_000,
     "max_items_in_row": 200_000,

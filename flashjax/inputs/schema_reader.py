@@ -76,7 +76,7 @@ class _Reader:
 
     def read(self, given: Any, scope: Any, depth: int) -> Schema:
         check_limit(depth, limits.MAX_DEPTH, "levels of nesting")
-        self._budget.read(1 + len(given) if isinstance(given, Mapping) else 1)
+        self._budget.read(4 + len(given) if isinstance(given, Mapping) else 2)
         if isinstance(given, str) and given.lower() in _TYPES:
             given = {"type": given}
         if not isinstance(given, Mapping):
@@ -119,9 +119,10 @@ class _Reader:
             if key not in _KNOWN:
                 if key not in _ANNOTATIONS and not str(key).startswith(("x-", "$")):
                     warn_once("a schema has the unknown keyword %s, which is ignored", key)
-            elif value is not None or key == "const":
-                if key not in _TYPE_OF or _TYPE_OF[key] in kinds:
-                    node[key] = value
+            elif key == "const" or (
+                value is not None and (key not in _TYPE_OF or _TYPE_OF[key] in kinds)
+            ):
+                node[key] = value
         if not node.keys() & {*BRANCHES, "$ref", "if", "dependentSchemas", "contains"}:
             for old, new in ("Properties", "additionalProperties"), ("Items", "items"):
                 if f"unevaluated{old}" in node:
@@ -150,7 +151,7 @@ class _Reader:
             elif key.startswith("max"):
                 counts[key] = min(int(value), _LARGEST_COUNT)
             elif value:
-                check_limit(value, _LARGEST_COUNT, f"for {key}")
+                check_limit(value, limits.MAX_LEAST_COUNT, f"for {key}")
                 counts[key] = int(value)
         return counts
 

@@ -8,21 +8,29 @@ from typing import Any
 
 from flashjax.errors import FlashjaxError
 from flashjax.inputs.grammar_limits import MAX_LENGTH, Budget, check_limit
-from flashjax.inputs.schemas import BRANCHES, DEFINITIONS, Schema, map_parts, target_of, walk
+from flashjax.inputs.schemas import (
+    BRANCHES,
+    DEFINITIONS,
+    Schema,
+    map_parts,
+    standalone,
+    target_of,
+    walk,
+)
 from flashjax.utils.log import warn_once
 
 # Free whitespace would let a model pad its JSON for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _JOINS = (*BRANCHES, "$ref")
-_COUNTS = ("minProperties", "maxProperties")
 # Words from llguidance's errors, and the keywords that cause them when others are beside them.
 _CULPRITS = {
-    "min/maxProperties": _COUNTS,
+    "min/maxProperties": ("minProperties", "maxProperties"),
     "patternProperty": ("patternProperties",),
     "determine if regex": ("pattern", "format"),
     "relevance": ("multipleOf", "pattern", "format"),
 }
-_MOST_REPAIRS = 12
+_DEFINITION = rf"{re.escape(DEFINITIONS)}(\w+)"
+_MOST_REPAIRS = 32
 _FEW_BRANCHES = 100  # Proving the branches of a oneOf disjoint takes the square of their number.
 
 
@@ -56,16 +64,14 @@ class Support:
                 kept[key] = value
         return kept
 
-    def rule(self, schema: Schema) -> str:
+    def rule(self, schema: Schema, repair: bool) -> str:
         """Lark for a schema that stands alone. Some keywords fail only where parts are joined."""
-        schema = self._prepared({} if schema is True else schema or {"anyOf": [False]})
-        if any(_joins(node) or node.keys() & _COUNTS for node in walk(schema)):
-            for _ in range(_MOST_REPAIRS):
-                if (repaired := self._repaired(schema, self._objection(schema))) == schema:
-                    break
-                schema = repaired
-            else:
-                schema = _unjoined(schema, None)
+        schema = self._prepared(schema)
+        for _ in range(_MOST_REPAIRS if repair else 0):
+            error = self.budget.error_of(f"start: {self._lark(schema)}")
+            if (repaired := self._repaired(schema, error)) == schema:
+                break
+            schema = repaired
         return self._lark(schema)
 
     def _prepared(self, schema: Schema) -> Schema:
@@ -83,7 +89,12 @@ class Support:
         return schema
 
     def _repaired(self, schema: Schema, error: str) -> Schema:
-        if circle := re.search(rf"circular references.*{re.escape(DEFINITIONS)}(\w+)", error):
+        if empty := re.search(rf"(?s)Unsatisfiable.*processing \S*{_DEFINITION}", error):
+            assert isinstance(schema, dict)
+            root = {key: value for key, value in schema.items() if key != "$defs"}
+            definitions = schema["$defs"] | {empty[1]: False}
+            return standalone(*without_dead_ends(root, definitions, self.budget))
+        if circle := re.search(rf"circular references.*{_DEFINITION}", error):
             self.skip("$ref", "it is recursive, and in a oneOf, in an allOf or beside other rules")
             repaired = _unjoined(schema, circle[1])
             return _unjoined(schema, None) if repaired == schema else repaired
@@ -104,7 +115,8 @@ class Support:
         return "" if "nsatisfiable" in error else error
 
     def _lark(self, schema: Schema) -> str:
-        assert isinstance(schema, dict)
+        if isinstance(schema, bool):
+            schema = {} if schema else {"allOf": [False]}
         options = _LAYOUT if self.strict else _LAYOUT | {"coerce_one_of": True}
         text = json.dumps(
             {"x-guidance": options} | schema, ensure_ascii=False, separators=(",", ":")

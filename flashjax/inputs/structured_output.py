@@ -129,7 +129,7 @@ class GrammarState:
             self._thinking_tokens_left -= 1
         elif self._awaits_markup:
             self._awaits_markup = token != self._compiler.markup
-        elif self._grammar and not self.failed:
+        elif self._grammar:
             self._use(self._grammar, lambda matcher: matcher.consume_token(token))
             self._tokens.append(token)
 
@@ -152,25 +152,21 @@ class GrammarState:
             return self._compiler.no_end if grammar else None  # An answer has to follow.
         if grammar is None:
             return None
-        if grammar.has_outgrown():
-            grammar.renew()
         mask = self._use(grammar, grammar.mask)
         return ~self._compiler.no_end if self.failed else np.frombuffer(mask, np.uint32)
 
     def _use(self, grammar: CompiledGrammar, call: Callable[[Any], Any]) -> Any:
-        """A failure may be the work of other replies, so it gets one more try on a new lexer."""
-        for is_retry in False, True:
-            if grammar.error:
+        """A lexer can fill up with other replies' states, so that gets one more try."""
+        for _ in range(2):
+            if self.failed or grammar.is_too_slow:
                 break
-            if is_retry:
-                grammar.renew()
-            if self._start is not grammar.start:
-                self._start, self._matcher = grammar.start, grammar.replayed(self._tokens)
+            if (start := grammar.start()) is not self._start:
+                self._start, self._matcher = start, grammar.replayed(self._tokens)
             result = call(self._matcher)
-            if not (error := self._matcher.get_error()):
+            if not self._matcher.is_error():
                 return result
-            if "doesn't satisfy the grammar" in error:  # The token is at fault, not the grammar.
+            grammar.is_worn = True
+            if "too many states" not in self._matcher.get_error():
                 break
-            grammar.error = error if is_retry else grammar.error
         self.failed = True
         return None
