@@ -1,10 +1,12 @@
 """Compiled grammars, which replies share, and the cache that keeps them between requests."""
 
+import array
 import random
 import re
 import threading
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -23,6 +25,7 @@ _GROWTH_BYTES, _CHECK_SECONDS = 48 * 2**20, 0.05
 # A grammar's masks may take this long on average, and may run this far ahead of that.
 MASK_SECONDS, MASK_CREDIT_SECONDS = 0.01, 1.0
 _TRIAL_TOKENS = 48
+_BYTES_PER_TOKEN, _REPLAY_SECONDS_PER_TOKEN = 1024, 20e-6  # More than an ordinary reply takes.
 
 
 class CompiledGrammar:
@@ -45,24 +48,28 @@ class CompiledGrammar:
         if any("oneOf" in warning for warning in self._start.get_grammar_warnings()):
             warn_once("a schema's oneOf is enforced as anyOf, since its branches may overlap")
 
+    def _compile(self) -> None:
+        # The copies are kept here, so that no waiting reply keeps an old lexer alive.
+        self.copies = weakref.WeakKeyDictionary[Matcher, Any]()
+        self._start: Any = None  # The old lexer is freed before the new one is measured.
+        self._start = on_a_large_stack(lambda: new_matcher(self._vocabulary, self._lark))
+        self.is_worn, self._resident = False, _resident_bytes()
+        self._seconds, self._next_check = 0.0, _GROWTH_BYTES / _BYTES_PER_SECOND
+
     @property
     def size(self) -> float:
         """The most bytes that it may hold."""
         return self._compiled_bytes + min(self._seconds * _BYTES_PER_SECOND, _GROWTH_BYTES)
 
-    def start(self) -> Any:
-        """The matcher that replies copy. It is another once the lexer has been replaced."""
+    def matcher_of(self, reply: "Matcher") -> Any:
         if self.is_worn:
             self._compile()
             self._charge(self._compile_seconds)
-        return self._start
-
-    def replayed(self, tokens: Sequence[int]) -> Any:
-        began, matcher = time.thread_time(), self._start.deep_copy()
-        for token in tokens:  # One at a time, so that other threads may run.
-            matcher.consume_token(token)
-        self._charge(time.thread_time() - began)
-        return matcher
+        if reply not in self.copies:
+            self.copies[reply] = self._start.deep_copy()
+            if reply.tokens:
+                self._replay(reply)
+        return self.copies[reply]
 
     def mask(self, matcher: Any) -> bytes:
         began = time.thread_time()
@@ -72,21 +79,24 @@ class CompiledGrammar:
         # If the process has grown by much, these masks have taken long enough to be the cause.
         if self._seconds > self._next_check:
             self._next_check = self._seconds + _CHECK_SECONDS
-            self.is_worn = _resident_bytes() - self._resident > _GROWTH_BYTES
+            usual = _BYTES_PER_TOKEN * sum(len(reply.tokens) for reply in self.copies)
+            self.is_worn = _resident_bytes() - self._resident > _GROWTH_BYTES + usual
         return mask
 
-    def _compile(self) -> None:
-        self._start = on_a_large_stack(lambda: new_matcher(self._vocabulary, self._lark))
-        self.is_worn, self._resident = False, _resident_bytes()
-        self._seconds, self._next_check = 0.0, _GROWTH_BYTES / _BYTES_PER_SECOND
+    def _replay(self, reply: "Matcher") -> None:
+        began, resident, matcher = time.thread_time(), _resident_bytes(), self.copies[reply]
+        for token in reply.tokens:  # One at a time, so that other threads may run.
+            matcher.consume_token(token)
+        self._charge(time.thread_time() - began - _REPLAY_SECONDS_PER_TOKEN * len(reply.tokens))
+        self._resident += _resident_bytes() - resident  # Another lexer would not save this.
 
     def _charge(self, seconds: float) -> None:
-        self._overrun = max(self._overrun + seconds - MASK_SECONDS, 0)
+        self._overrun = max(self._overrun + max(seconds, 0) - MASK_SECONDS, 0)
         self.is_too_slow |= self._overrun > MASK_CREDIT_SECONDS
 
     def _try_out(self) -> None:
         """Write the start of a reply at random. Most grammars that would fail later fail here."""
-        matcher, chance = self.replayed(()), random.Random(0)
+        matcher, chance = self._start.deep_copy(), random.Random(0)
         for _ in range(_TRIAL_TOKENS):
             if matcher.is_stopped() or self.is_too_slow or self.is_worn:
                 break
@@ -98,6 +108,43 @@ class CompiledGrammar:
         if self.is_too_slow:
             _refuse(f"its masks are over the limit of {MASK_SECONDS * 1e3:.0f} ms a token")
         self._overrun = 0.0
+
+
+class Matcher:
+    """One reply's place in a grammar. It takes no copy of llguidance's until it is first used."""
+
+    def __init__(self, grammar: CompiledGrammar) -> None:
+        self._grammar, self.tokens, self.failed = grammar, array.array("i"), False
+
+    def fork(self) -> "Matcher":
+        fork, copies = Matcher(self._grammar), self._grammar.copies
+        fork.tokens, fork.failed = self.tokens[:], self.failed
+        if self in copies:
+            copies[fork] = copies[self].deep_copy()
+        return fork
+
+    def accept(self, token: int) -> None:
+        self._use(lambda matcher: matcher.consume_token(token))
+        self.tokens.append(token)
+
+    def mask(self) -> bytes | None:
+        """None if the grammar has run into a limit."""
+        return self._use(self._grammar.mask)
+
+    def _use[T](self, call: Callable[[Any], T]) -> T | None:
+        """A lexer can fill up with other replies' states, so that gets one more try."""
+        for _ in range(2):
+            if self.failed or self._grammar.is_too_slow:
+                break
+            result = call(matcher := self._grammar.matcher_of(self))
+            if not (error := matcher.get_error()):
+                return result
+            self._grammar.is_worn = True
+            del matcher
+            if "too many states" not in error:
+                break
+        self.failed = True
+        return None
 
 
 class GrammarCache:

@@ -21,7 +21,7 @@ _RECIPE_BYTES, _RECIPE_SECONDS = 2**30, 10
 _COPIES = 8  # Of a request's text, which may be mostly images.
 # A mask's work is bounded by the fuel and the items of a step. The limit on a row is checked only
 # after the work is done, so it would end replies and save nothing.
-_PARSER_LIMITS = {
+_PARSER_LIMITS: dict[str, Any] = {
     "initial_lexer_fuel": 1_000_000,
     "step_lexer_fuel": 600_000,
     "step_max_items": 200_000,

@@ -21,7 +21,6 @@ from flashjax.utils.log import warn_once
 
 # Free whitespace would let a model pad its JSON for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_JOINS = (*BRANCHES, "$ref")
 # Words from llguidance's errors, and the keywords that cause them when others are beside them.
 _CULPRITS = {
     "min/maxProperties": ("minProperties", "maxProperties"),
@@ -137,7 +136,7 @@ def without_dead_ends(
     users, sizes, finite = defaultdict(set), dict.fromkeys(definitions, 1), set[str]()
     for name, definition in definitions.items():
         for node in walk(definition):
-            sizes[name] += 1
+            sizes[name] += 1 + len(node.get("required", ()))
             if "$ref" in node:
                 users[target_of(node)].add(name)
     unsure = set(definitions)
@@ -175,25 +174,19 @@ def _can_end(schema: Schema, is_finite: Callable[[str], bool], deep: bool = True
     )
 
 
-def _joins(node: dict[str, Any]) -> bool:
-    """Whether llguidance has to intersect schemas here."""
-    several = len(node.keys() - {"$defs"}) > 1 and bool(node.keys() & _JOINS)
-    return several or len(node.get("allOf", ())) > 1 or "patternProperties" in node
-
-
 def _unjoined(schema: Schema, name: str | None) -> Schema:
     """Keep one side of each intersection with this definition, or of every intersection."""
     if isinstance(schema := map_parts(schema, lambda part: _unjoined(part, name)), bool):
         return schema
     if name is None:
         schema = _without_here(schema, "patternProperties")
-    if not _joins(schema):
-        return schema
     kept = {key: schema[key] for key in ("$defs",) if key in schema}
-    sides = [{key: schema[key]} for key in ("$ref", "anyOf", "oneOf") if key in schema]
+    sides: list[Schema] = [
+        {key: part} for key, part in schema.items() if key in ("$ref", "anyOf", "oneOf", "enum")
+    ]
     for side in [*sides, *schema.get("allOf", ())]:
         if name is None or _leads_to(side, name):
-            return kept | {"allOf": [side]}
+            return kept | (side if isinstance(side, dict) else {"allOf": [side]})
     return schema
 
 

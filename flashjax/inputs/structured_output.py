@@ -1,12 +1,11 @@
 """Structured output: the grammar bitmasks that say which tokens a reply may take next."""
 
-import array
 import dataclasses
 import itertools
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
 from flashjax.inputs.grammars import MARKUP_TOKEN, Grammar
-from flashjax.inputs.matchers import CompiledGrammar, GrammarCache
+from flashjax.inputs.matchers import GrammarCache, Matcher
 from flashjax.inputs.tokenizer import encode, token_bytes
 
 type Mask = UInt32[np.ndarray, " words"]
@@ -42,10 +41,10 @@ class GrammarCompiler:
     ) -> "GrammarState | None":
         if grammar is None and thinking_budget is None:
             return None
-        compiled = self._cache.get(self._load_vocabulary(), grammar.lark) if grammar else None
+        matcher = grammar and Matcher(self._cache.get(self._load_vocabulary(), grammar.lark))
         budget = math.inf if thinking_budget is None else thinking_budget
         on_markup = bool(grammar and grammar.on_markup)
-        return GrammarState(self, compiled, on_markup, self.starts_in_reasoning(prompt), budget)
+        return GrammarState(self, matcher, on_markup, self.starts_in_reasoning(prompt), budget)
 
     def starts_in_reasoning(self, prompt: Sequence[int]) -> bool:
         """Whether the prompt ends after a `<think>` that it has not closed."""
@@ -109,19 +108,18 @@ class GrammarState:
     """
 
     _compiler: GrammarCompiler
-    _grammar: CompiledGrammar | None  # None if there is only a thinking budget.
+    _matcher: Matcher | None  # None if there is only a thinking budget.
     _awaits_markup: bool
     _thinking: bool
     _thinking_tokens_left: float
-    _tokens: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("i"))
-    _matcher: Any = None  # llguidance's, from the first time that the reply needs it.
-    _start: Any = None  # What the matcher is a copy of.
-    failed: bool = False
-    """The grammar has run into a limit."""
 
     def fork(self) -> "GrammarState":
-        matcher = self._matcher and self._matcher.deep_copy()
-        return dataclasses.replace(self, _tokens=self._tokens[:], _matcher=matcher)
+        return dataclasses.replace(self, _matcher=self._matcher and self._matcher.fork())
+
+    @property
+    def failed(self) -> bool:
+        """The grammar has run into a limit."""
+        return bool(self._matcher and self._matcher.failed)
 
     def accept(self, token: int) -> None:
         if self._thinking:
@@ -129,9 +127,8 @@ class GrammarState:
             self._thinking_tokens_left -= 1
         elif self._awaits_markup:
             self._awaits_markup = token != self._compiler.markup
-        elif self._grammar:
-            self._use(self._grammar, lambda matcher: matcher.consume_token(token))
-            self._tokens.append(token)
+        elif self._matcher:
+            self._matcher.accept(token)
 
     def masks(self, drafts: Sequence[int]) -> Iterator[Mask | None]:
         """Bitmasks for the next token and the one after each draft, up to a masked draft token."""
@@ -141,32 +138,18 @@ class GrammarState:
             if mask is not None and not mask[token // 32] >> token % 32 & 1:
                 return
             ahead.accept(token)
-            yield (mask := ahead._mask())
-            self.failed |= ahead.failed  # Its mask allows only the end, which is not a real one.
+            mask = ahead._mask()
+            if self._matcher and ahead.failed:  # Or the end that it forces would pass for real.
+                self._matcher.failed = True
+            yield mask
 
     def _mask(self) -> Mask | None:
-        grammar = None if self._awaits_markup else self._grammar
+        matcher = None if self._awaits_markup else self._matcher
         if self._thinking:
             if self._thinking_tokens_left <= 0:
                 return self._compiler.only_end_think
-            return self._compiler.no_end if grammar else None  # An answer has to follow.
-        if grammar is None:
+            return self._compiler.no_end if matcher else None  # An answer has to follow.
+        if matcher is None:
             return None
-        mask = self._use(grammar, grammar.mask)
-        return ~self._compiler.no_end if self.failed else np.frombuffer(mask, np.uint32)
-
-    def _use(self, grammar: CompiledGrammar, call: Callable[[Any], Any]) -> Any:
-        """A lexer can fill up with other replies' states, so that gets one more try."""
-        for _ in range(2):
-            if self.failed or grammar.is_too_slow:
-                break
-            if (start := grammar.start()) is not self._start:
-                self._start, self._matcher = start, grammar.replayed(self._tokens)
-            result = call(self._matcher)
-            if not self._matcher.is_error():
-                return result
-            grammar.is_worn = True
-            if "too many states" not in self._matcher.get_error():
-                break
-        self.failed = True
-        return None
+        mask = matcher.mask()
+        return ~self._compiler.no_end if mask is None else np.frombuffer(mask, np.uint32)

@@ -32,7 +32,7 @@ def parameter_lists(
 ) -> list[Parameters]:
     """A call fits the schema if it fits one of these. `path` is the references being followed."""
     check_limit(len(path), limits.MAX_DEPTH, "levels of nesting")
-    support.budget.read(1)
+    support.budget.read(8)
     if isinstance(schema, bool):
         return [Parameters({})] * schema
     if "object" not in schema.get("type", "object"):
@@ -41,7 +41,7 @@ def parameter_lists(
         if key in schema:
             support.skip(f"{key} at the top", "it ties a call's parameters together")
     lists = [Parameters({})]
-    for key, value in {**schema, "properties": None}.items():
+    for key in {**schema, "properties": None}:
         if key == "properties":
             factors = [[_own(schema)]]
         elif key == "$ref" and (name := target_of(schema)) in path:
@@ -49,7 +49,7 @@ def parameter_lists(
         elif key == "$ref":
             factors = [parameter_lists(definitions[name], definitions, support, (*path, name))]
         elif key in ("allOf", "anyOf", "oneOf"):
-            factors = [parameter_lists(part, definitions, support, path) for part in value]
+            factors = [parameter_lists(part, definitions, support, path) for part in schema[key]]
             if key != "allOf":
                 _check_count(sum(map(len, factors)))
                 factors = _exclusive(factors, definitions, support) if key == "oneOf" else factors
@@ -115,9 +115,10 @@ def _exclusive(
         if any(a.schema_of(name) is False for name in missing):
             return a
         # A call that lacks a name which the other branch requires cannot fit that branch.
-        unknown = sorted(name for name in missing if name not in a.declared)
-        if unknown and (support.strict or len(missing) == 1):
-            return a._replace(declared=a.declared | {unknown[0]: False})
+        if missing and (support.strict or len(missing) == 1):
+            name = min(missing, key=lambda name: (name in a.declared, name))
+            if name not in a.declared or not b.declared:
+                return a._replace(declared=a.declared | {name: False})
         support.skip("oneOf at the top", "its branches overlap")
         return a
 

@@ -141,10 +141,9 @@ def allows(llm, tools, choice, reply):
     return len(list(state.masks(tokens))) > len(tokens)
 
 
-def tool(**schema):
-    return [
-        {"type": "function", "function": {"name": "f", "parameters": {"type": "object", **schema}}}
-    ]
+def tool(strict=False, **schema):
+    function = {"name": "f", "parameters": {"type": "object", **schema}, "strict": strict}
+    return [{"type": "function", "function": function}]
 
 
 NUMBER = {"type": "integer"}
@@ -180,8 +179,8 @@ def test_a_parameter_carries_only_the_definitions_that_it_uses(llm):
     [
         (None, {}, "tool_choice"),
         (tool(), {"regex": "a"}, "drop one"),
-        (tool(anyOf=[{"required": ["a"]}]), {}, "anyOf at the top"),
-        (tool(properties={"a": {"$ref": "#/absent"}}), {}, "/absent"),
+        (tool(strict=True, minProperties=1), {}, "minProperties at the top"),
+        (tool(strict=True, properties={"a": {"$ref": "#/absent"}}), {}, "/absent"),
     ],
 )
 def test_a_required_call_that_cannot_be_enforced_is_refused(
