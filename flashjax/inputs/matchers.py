@@ -23,7 +23,8 @@ CACHE_BYTES, CACHE_ENTRIES = 256 * 2**20, 64
 _BYTES_PER_SECOND = 300e6
 _GROWTH_BYTES, _CHECK_SECONDS = 48 * 2**20, 0.05
 # A grammar's masks may take this long on average, and may run this far ahead of that.
-MASK_SECONDS, MASK_CREDIT_SECONDS = 0.01, 1.0
+# A pattern with a maxLength takes up to 7 ms at a vocabulary of 129,280.
+MASK_SECONDS, MASK_CREDIT_SECONDS = 0.02, 1.0
 _TRIAL_TOKENS = 48
 _BYTES_PER_TOKEN, _REPLAY_SECONDS_PER_TOKEN = 1024, 20e-6  # More than an ordinary reply takes.
 
