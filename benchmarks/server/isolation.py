@@ -29,7 +29,7 @@ from load import demo_server, metric
 
 import flashjax
 
-CAP_BYTES, ROUNDS, QUIET_SECONDS = 4 * 2**30, 3, 10
+CAP_BYTES, QUIET_SECONDS = 4 * 2**30, 5
 FLAGS = "--max-queued-requests=64", "--served-model-name=demo"
 STREAM = {"prompt": "Hi", "max_tokens": 1000, "ignore_eos": True, "stream": True, "logprobs": 0}
 
@@ -102,11 +102,10 @@ def send_in_turn(url: str) -> list[tuple[str, float, float]]:
     """Each phase's name, start and end. It runs in a process of its own."""
     cases = {name: (case := make(1), encoded(case)) for name, make in FAULTS.items()}
     phases = []
-    for _, (name, (case, body)) in itertools.product(range(ROUNDS), cases.items()):
-        if name == next(iter(cases)):
-            time.sleep(2)
-            phases.append(("quiet", time.monotonic(), time.monotonic() + QUIET_SECONDS))
-            time.sleep(QUIET_SECONDS)
+    for name, (case, body) in cases.items():
+        time.sleep(1)
+        phases.append(("quiet", time.monotonic(), time.monotonic() + QUIET_SECONDS))
+        time.sleep(QUIET_SECONDS)
         start = time.monotonic()
         asyncio.run(send(url, case, body))
         phases.append((name, start, time.monotonic()))

@@ -1,7 +1,6 @@
 """Grammars for structured output and tool calls, in llguidance's dialect of Lark."""
 
 import json
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,23 +40,15 @@ class Grammar(NamedTuple):
     on_markup: bool = False  # The reply is free until the model opens a block of calls.
 
 
-_answers: dict[int, Grammar] = {}  # By the id of living parameters, which prompts share.
-
-
 def grammar_for(params: SamplingParams, use: ToolUse | None) -> Grammar | None:
     if use is None and params.json_schema is None and not params.choices and params.regex is None:
         return None
-    if use is None and (known := _answers.get(id(params))):
-        return known
     try:
         grammar = _Writer(repair=False).grammar(params, use)
         if try_grammar(grammar.lark).error:
             grammar = _Writer(repair=True).grammar(params, use)
     except RecursionError:
         raise FlashjaxError("the schema is over the limit on nesting; simplify it") from None
-    if use is None:
-        _answers[id(params)] = grammar
-        weakref.finalize(params, _answers.pop, id(params), None)
     return grammar
 
 

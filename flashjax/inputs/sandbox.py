@@ -1,8 +1,7 @@
-"""Calls that hand a client's schema to a native library, which could take the process down.
+"""Trying a client's grammar in a worker process, since compiling it could take this one down.
 
-llguidance and deepseek-recipe both follow `$ref` by recursion, and a small regex can cost them
-gigabytes. Python cannot catch either. So each such call is tried in a worker process first, under
-limits, and is made here only if the worker survives it.
+llguidance follows `$ref` by recursion, and a small regex can cost it gigabytes. Python can catch
+neither. So a grammar is compiled here only if a worker, under limits, has survived it.
 """
 
 import atexit
@@ -19,7 +18,7 @@ from typing import NamedTuple
 
 from flashjax.errors import FlashjaxError
 from flashjax.inputs import sandbox_worker
-from flashjax.inputs.sandbox_worker import CPU_SECONDS, GRAMMAR, MEMORY_BYTES, STACK_BYTES
+from flashjax.inputs.sandbox_worker import CPU_SECONDS, MEMORY_BYTES, STACK_BYTES
 
 type _Worker = subprocess.Popen[bytes]
 
@@ -39,30 +38,24 @@ _MOST_TRIALS = 4096
 _trials: dict[bytes, Trial] = {}  # Agents send the same tools, and so the same parts, on each turn.
 
 
-def guarded[T](job: str, text: str, call: Callable[[], T]) -> T:
-    """Try `job` on `text` in a worker, then return `call()`, which must do the same work."""
-    _try_in_worker(job, text)
-    return on_a_large_stack(call)
-
-
 def try_grammar(lark: str) -> Trial:
     key = hashlib.sha256(lark.encode()).digest()
     if (trial := _trials.get(key)) is None:
         if len(_trials) >= _MOST_TRIALS:
             _trials.clear()
-        trial = _trials[key] = _try_in_worker(GRAMMAR, lark)
+        trial = _trials[key] = _try_in_worker(lark)
     return trial
 
 
-def _try_in_worker(job: str, text: str) -> Trial:
-    """Waits for a free worker. A job that ends its worker is refused."""
-    data, answer = text.encode(), b""
+def _try_in_worker(lark: str) -> Trial:
+    """Waits for a free worker. A grammar that ends its worker is refused."""
+    data, answer = lark.encode(), b""
     with _turns:
         worker = _take_worker()
         assert worker.stdin is not None
         assert worker.stdout is not None
         try:
-            worker.stdin.writelines([f"{job} {len(data)}\n".encode(), data])
+            worker.stdin.writelines([f"{len(data)}\n".encode(), data])
             worker.stdin.flush()
             answer = worker.stdout.readline()
         except BrokenPipeError:

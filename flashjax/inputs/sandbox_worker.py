@@ -1,7 +1,7 @@
-"""The process that `sandbox.py` tries calls in. It is a script that imports nothing of ours.
+"""The process that `sandbox.py` tries grammars in. It is a script that imports nothing of ours.
 
-It reads a line with a job's name and a length, and then that many bytes. If it is still alive, it
-answers with a line of JSON: the CPU time that the job took, and a grammar's error.
+It reads a line with a length, and then a grammar of that many bytes. If it is still alive, it
+answers with a line of JSON: the CPU time that compiling took, and the grammar's error.
 """
 
 import contextlib
@@ -16,9 +16,6 @@ from typing import Any
 import psutil
 
 STACK_BYTES, MEMORY_BYTES, CPU_SECONDS = 4 * 2**20, 96 * 2**20, 3
-GRAMMAR = "grammar"  # Any other job is the name of one of deepseek-recipe's protocols.
-_RECIPE_BYTES, _RECIPE_SECONDS = 2**30, 10
-_COPIES = 8  # Of a request's text, which may be mostly images.
 # A mask's work is bounded by the fuel and the items of a step. The limit on a row is checked only
 # after the work is done, so it would end replies and save nothing.
 _PARSER_LIMITS: dict[str, Any] = {
@@ -39,27 +36,16 @@ def new_matcher(vocabulary: Any, lark: str) -> Any:
 
 
 def _serve() -> None:
-    import deepseek_recipe
     import llguidance
 
     vocabulary = llguidance.LLTokenizer("byte")
     at_rest = getattr(psutil.Process().memory_info(), "data", 0)  # Only Linux has the limit.
     print(flush=True)
     while line := sys.stdin.buffer.readline():
-        job, length = line.decode().split()
-        memory, seconds = MEMORY_BYTES, CPU_SECONDS
-        if job != GRAMMAR:
-            memory, seconds = _RECIPE_BYTES + _COPIES * int(length), _RECIPE_SECONDS
-        _limit(resource.RLIMIT_DATA, at_rest + memory)
-        text, error = sys.stdin.buffer.read(int(length)).decode(), ""
+        _limit(resource.RLIMIT_DATA, at_rest + MEMORY_BYTES)
         start = time.process_time()
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
-        if job == GRAMMAR:
-            error = _grammar_error(vocabulary, text)
-        else:
-            with contextlib.suppress(deepseek_recipe.ConversionError, TypeError, ValueError):
-                getattr(deepseek_recipe, job)(text).convert(deepseek_recipe.ConversionOptions())
-        del text
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal ends the process.
+        error = _grammar_error(vocabulary, sys.stdin.buffer.read(int(line)).decode())
         print(json.dumps([time.process_time() - start, error[:1000]]), flush=True)
 
 

@@ -11,6 +11,14 @@ type Schema = dict[str, Any] | bool
 BRANCHES = ("allOf", "anyOf", "oneOf")
 DEFINITIONS = "#/$defs/"
 _HOLD_DATA = ("const", "enum", "default", "examples")
+_HOLD_SCHEMAS = {*BRANCHES, "items", "prefixItems", "additionalProperties", "not"}
+_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+_NEVER_NULL = {
+    *(*_HOLD_SCHEMAS, *_HOLD_NAMED_SCHEMAS, "type", "title", "description", "enum", "examples"),
+    *("required", "format", "pattern", "$ref", "$schema", "uniqueItems", "deprecated"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *(end + what for what in ("Length", "Items", "Properties") for end in ("min", "max")),
+}
 _LONGEST_CHAIN = 16
 
 
@@ -57,6 +65,21 @@ class References:
                 if isinstance(name := node.get("$anchor", node.get("$dynamicAnchor")), str):
                     named[f"#{name}"] = node
         return named
+
+
+def without_nulls(schema: Any) -> Any:
+    """A schema as the client wrote it, less the keywords that its generator left as null."""
+    if isinstance(schema, list):
+        return [without_nulls(each) if isinstance(each, dict) else each for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {k: value for k, value in schema.items() if value is not None or k not in _NEVER_NULL}
+    for key in kept.keys() & _HOLD_SCHEMAS:
+        kept[key] = without_nulls(kept[key])
+    for key in kept.keys() & _HOLD_NAMED_SCHEMAS:
+        if isinstance(named := kept[key], dict):
+            kept[key] = {name: without_nulls(each) for name, each in named.items()}
+    return kept
 
 
 def map_parts(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:

@@ -13,9 +13,10 @@ from jaxtyping import UInt32
 from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
+from flashjax.inputs.detokenizer import Vocabulary
 from flashjax.inputs.grammars import MARKUP_TOKEN, Grammar
 from flashjax.inputs.matchers import GrammarCache, Matcher
-from flashjax.inputs.tokenizer import encode, token_bytes
+from flashjax.inputs.tokenizer import encode
 
 type Mask = UInt32[np.ndarray, " words"]
 """A bit for each token, the first in the lowest place; set if the token is allowed."""
@@ -83,9 +84,9 @@ class _Spellings:
             for token, each in added.items()
             if (name := each.content)[0] + name[-1] == "<>" or each.special
         }
+        spelling = Vocabulary(tokenizer).token_bytes
         self.tokens = [  # llguidance knows a special token by this first byte.
-            b"\xff" * (token in special) + token_bytes(tokenizer, token, token in added)
-            for token in range(config.vocab_size)
+            b"\xff" * (token in special) + spelling(token) for token in range(config.vocab_size)
         ]
         self._special = set(special)
         self._names = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
@@ -117,13 +118,10 @@ class GrammarState:
         return dataclasses.replace(self, _matcher=self._matcher and self._matcher.fork())
 
     @property
-    def failed(self) -> bool:
-        """The grammar has run into a limit."""
-        return bool(self._matcher and self._matcher.failed)
-
-    @property
     def failure(self) -> str | None:
-        return "its grammar grew too complex; simplify it" if self.failed else None
+        """Why the reply cannot go on, if the grammar has run into a limit."""
+        failed = self._matcher and self._matcher.failed
+        return "its grammar grew too complex; simplify it" if failed else None
 
     def accept(self, token: int) -> None:
         if self._thinking:
@@ -143,7 +141,7 @@ class GrammarState:
                 return
             ahead.accept(token)
             mask = ahead._mask()
-            if self._matcher and ahead.failed:  # Or the end that it forces would pass for real.
+            if self._matcher and ahead.failure:  # Or the end that it forces would pass for real.
                 self._matcher.failed = True
             yield mask
 

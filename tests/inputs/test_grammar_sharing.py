@@ -69,7 +69,7 @@ def test_a_reply_that_exhausts_the_lexer_fails_alone(monkeypatch):
     for _ in range(402):
         state.accept(letter("b"))
         list(state.masks(()))
-    assert state.failed
+    assert state.failure
     assert allows(bystander, "a" * 8)
 
 
@@ -78,7 +78,7 @@ def test_a_grammar_whose_masks_are_slow_is_refused_or_given_up(monkeypatch):
     monkeypatch.setattr(matchers, "MASK_SECONDS", -1)
     for _ in range(3):
         list(state.masks(()))
-    assert state.failed
+    assert state.failure
     with pytest.raises(FlashjaxError, match="ms a token"):
         answering(regex="[a-z]+", using=using)
 

@@ -56,7 +56,7 @@ def allows(state, text, tokenizer=TOKENIZER):
         state.accept(token)
         left = left[len(token_bytes(tokenizer, token, token in _added(tokenizer))) :]
     (mask,) = state.masks(())
-    assert not state.failed
+    assert not state.failure
     return not left and END in allowed(mask)
 
 
@@ -81,7 +81,7 @@ def random_reply(state, chance, length):
         options = allowed(mask)
         likely = [token for token in closers if token in options and chance.random() < 0.3]
         state.accept(token := int(chance.choice(likely or options)))
-        assert not state.failed, TOKENIZER.decode(tokens)
+        assert not state.failure, TOKENIZER.decode(tokens)
         if token == END:
             return TOKENIZER.decode(tokens)
         tokens.append(token)

@@ -22,6 +22,7 @@ from flashjax.inputs.conversation.types import (
     type_of,
 )
 from flashjax.inputs.json_text import load_json
+from flashjax.inputs.schemas import without_nulls
 from flashjax.utils.log import warn_once
 
 MODEL_NAME = "DeepSeek-V4.1-Flash"
@@ -190,7 +191,3 @@ def _apply_patch() -> ToolDefinition:
     request = recipe.ResponsesRequest(json.dumps(body)).convert(recipe.ConversionOptions())
     (tool,) = request.conversation.tools
     return ToolDefinition(tool.name, tool.description or "", tool.parameters, True, kind="custom")
-
-
-def without_nulls(schema):
-    return schema
