@@ -5,15 +5,15 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from flashjax.engine.core import Engine
 from flashjax.engine.output_processor import RequestState
-from flashjax.engine.request import Request
 from flashjax.errors import first_line
 from flashjax.runtime.profiling import profile
 from flashjax.utils.log import logger
 from serving.errors import ApiError, where_raised
+from serving.fair_share import FairShare, RequestGroup
 from serving.kv_transfer.connector import KVConnector
 from serving.metrics import Metrics, RequestStats
 from serving.protocols.served_model import ServedModel
@@ -22,15 +22,6 @@ from serving.settings import ServerConfig
 _WATCH_SECONDS = 0.5
 _LINGER_SECONDS = 3  # So that probes and routers see a dead engine's 503.
 _STILL_LOADING = "the model is still loading; try again once /health answers 200"
-
-
-class RequestGroup:
-    """The sequences of one HTTP request."""
-
-    def __init__(self, requests: Sequence[Request], streams: bool, arrived: float) -> None:
-        self.requests, self.streams, self.arrived = requests, streams, arrived
-        self.num_unfinished = len(requests)
-        self.changed = asyncio.Event()
 
 
 class AsyncEngine:
@@ -44,7 +35,7 @@ class AsyncEngine:
         self.settings, self.metrics = settings, Metrics(settings.names[0])
         self.connector: KVConnector | None = None
         self._served: ServedModel | None = None
-        # By request id. The event loop adds to it, and the engine thread removes.
+        # By request id. The event loop adds to it, and the engine thread removes what it has run.
         self._unfinished: dict[int, tuple[RequestGroup, RequestStats]] = {}
         self._open: set[RequestGroup] = set()  # Only the event loop touches this.
         self._wake, self._stopping = threading.Event(), False
@@ -65,6 +56,7 @@ class AsyncEngine:
         self.metrics.observe_engine(engine.stats())
         if engine.offload:
             self.metrics.watch_offload(engine.offload)
+        self._fair_share = FairShare(engine)
         self._served, self._loop = ServedModel(engine, self.settings), asyncio.get_running_loop()
         thread = threading.Thread(target=self._step_loop, name="engine", daemon=True)
         thread.start()
@@ -116,13 +108,12 @@ class AsyncEngine:
             self._unfinished[request.id] = group, RequestStats(request.prompt_length, group.arrived)
         self._open.add(group)
         try:
-            states = self.served.engine.add_requests(group.requests)
+            self._fair_share.open(group)
             self._wake.set()
-            yield states
+            yield group.states
         finally:
             self._open.discard(group)
-            if group.num_unfinished:
-                self.served.engine.abort(request.id for request in group.requests)
+            self._fair_share.close(group)
 
     async def set_profiling(self, on: bool) -> None:
         assert self.settings.profile_dir is not None
@@ -159,7 +150,7 @@ class AsyncEngine:
         self._step_began = began = time.monotonic()
         outputs = engine.step()
         self._step_began, now = None, time.monotonic()
-        stats, changed = engine.stats(), set()
+        stats, num_held, changed = engine.stats(), self._fair_share.num_held, set()
         for output in outputs:
             if output.id not in self._unfinished:  # It was added before this server started.
                 continue
@@ -172,7 +163,8 @@ class AsyncEngine:
                 changed.add(group)
         # Only now, or finished sequences would count as waiting, and idle gauges precede counters.
         self._num_running = stats.total.num_running
-        self.metrics.observe_engine(stats)
+        self._fair_share.refill()
+        self.metrics.observe_engine(stats, num_held)
         if changed and not self._stopping:
             self._loop.call_soon_threadsafe(_notify, changed)
 

@@ -149,13 +149,14 @@ class Metrics:
                 if stats.tokens > 1:
                     own.tpot.observe((now - stats.first_token) / (stats.tokens - 1))
 
-    def observe_engine(self, stats: EngineStats) -> None:
+    def observe_engine(self, stats: EngineStats, num_held: int = 0) -> None:
+        """Sequences that the engine has not been given yet count as waiting on the first rank."""
         for rank, each in enumerate(stats.ranks):
             if rank == len(self._ranks):
                 self._ranks.append(_RankMetrics(functools.partial(self._family, rank=rank)))
             own = self._ranks[rank]
             own.running.set(each.num_running)
-            own.waiting.set(each.num_waiting)
+            own.waiting.set(each.num_waiting + (0 if rank else num_held))
             own.pages.set(each.num_pages)
             own.usage.set(each.num_used_pages / each.num_pages)
             own.preemptions.inc(each.num_preemptions - own.preempted)

@@ -40,7 +40,9 @@ def _past_call(arguments: str) -> Case:
 
 
 def _newlines(count: int) -> Case:
-    return _chat(thinking=False, max_tokens=count, logit_bias={NEWLINE: 100})
+    """The penalty cancels the bias after this many, and then comes a word."""
+    bias = {NEWLINE: 2 * count}
+    return _chat(thinking=False, max_tokens=count + 20, logit_bias=bias, frequency_penalty=2)
 
 
 _PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}

@@ -74,7 +74,7 @@ def measure_memory(words: str) -> None:
         for name, make in (
             (name, make) for name, make in (FAULTS | OTHERS).items() if words in name
         ):
-            with demo_server(folder, *FLAGS) as url:
+            with demo_server(folder, *FLAGS, "--speculative-method=ngram") as url:
                 (server,) = psutil.Process().children()
                 cap = status_bytes(server.pid, "VmData") + CAP_BYTES
                 resource.prlimit(server.pid, resource.RLIMIT_DATA, (cap, cap))

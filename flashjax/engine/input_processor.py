@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
@@ -126,6 +126,8 @@ class InputProcessor:
         """As `expand`, cut as `params` asks, and with room for the reply."""
         least = max(params.min_tokens, 1)
         if (kept := params.truncate_prompt_tokens) is None:
+            if is_list(prompt):  # Before each of perhaps millions of ids is looked at.
+                self._check_length(prompt, bool(images), name, least)
             ids, spans = self.expand(prompt, images, name)
             self._check_length(ids, len(spans) < len(images), name, least)
             return ids, spans
@@ -138,7 +140,7 @@ class InputProcessor:
         self._check_length(ids := ids[-kept:], False, name, least)
         return ids, spans
 
-    def _check_length(self, ids: list[int], is_part: bool, name: str, reply_length: int) -> None:
+    def _check_length(self, ids: Sized, is_part: bool, name: str, reply_length: int) -> None:
         if len(ids) + reply_length > self.max_model_len:
             reply = f" and its reply at least {reply_length}" if reply_length else ""
             raise PromptTooLong(

@@ -10,8 +10,9 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from serving.async_engine import AsyncEngine, RequestGroup
+from serving.async_engine import AsyncEngine
 from serving.errors import ApiError
+from serving.fair_share import RequestGroup
 from serving.kv_transfer.connector import FinishHook
 from serving.protocols import RequestHandler
 from serving.protocols.json_writer import json_pieces

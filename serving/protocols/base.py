@@ -32,7 +32,7 @@ class RequestHandler(abc.ABC):
         self.model = served.name_for(self.body.model)
         self.id, self.created = self.id_prefix + secrets.token_hex(12), int(time.time())
         self.requests = self.prepare(self.body)
-        self.states: list[RequestState] = []  # Set by whoever adds the requests to the engine.
+        self.states: list[RequestState] = []  # Grows as the requests are added to the engine.
 
     @abc.abstractmethod
     def prepare(self, body: Any) -> list[Request]: ...
@@ -50,7 +50,8 @@ class RequestHandler(abc.ABC):
 
     @property
     def ended(self) -> bool:
-        return all(state.is_read_to_end for state in self.states)
+        has_all = len(self.states) == len(self.requests)
+        return has_all and all(state.is_read_to_end for state in self.states)
 
     def deltas(self) -> Iterator[tuple[int, OutputDelta]]:
         for index, state in enumerate(self.states):

@@ -30,7 +30,7 @@ _REFUSED = {
         "use_beam_search best_of length_penalty"
     ),
     "this way of sampling is not implemented": (
-        "typical_p top_a repetition_detection stop_regex sampling_params vllm_xargs"
+        "typical_p top_a repetition_detection stop_regex sampling_params vllm_xargs truncation_side"
     ),
     "the server runs no code of a client's": "logits_processors custom_logit_processor",
     "a format is a JSON schema, a regex or a list of choices": (
@@ -63,6 +63,7 @@ _NEUTRAL: dict[str, Any] = {
     "chat_template_kwargs.add_generation_prompt": True,
     "modalities": ["text"],
     "truncation": "disabled",
+    "truncation_side": "left",
 }
 # Nearly every client sends some of these, and they ask nothing of the answer.
 _BOOKKEEPING = {

@@ -25,7 +25,6 @@ def compiles(monkeypatch):
 
 def test_one_schema_for_many_prompts_is_compiled_once_and_not_copied(compiles):
     using, params = new_compiler(), SamplingParams(json_schema={"enum": ["ab", "cd"]})
-    assert grammar_for(params, None) is grammar_for(params, None)
     with ThreadPoolExecutor(8) as pool:
         states = pool.map(lambda _: using.make([0], grammar_for(params, None), None), range(2000))
     forks = [state.fork() for state in states]

@@ -17,7 +17,6 @@ from PIL import Image
 pytest.importorskip("openai")
 from servers import CHAT, COMPLETIONS, MESSAGES, PRODUCT, markup, script, serving, wait_until
 
-from flashjax import SamplingParams
 from flashjax.inputs import images
 from flashjax.inputs.stop_strings import StopChecker
 from serving.protocols import reply_stream
@@ -75,15 +74,6 @@ def test_each_limit_is_named(demo):
         ]:
             reply = server.ask(route, **fields)
             assert (reply.status_code, cause in reply.text) == (400, True), reply.text
-
-
-def test_one_schema_for_many_prompts_is_compiled_once(demo, monkeypatch):
-    import llguidance
-
-    made, matcher = [], llguidance.LLMatcher
-    monkeypatch.setattr(llguidance, "LLMatcher", lambda *a, **k: made.append(1) or matcher(*a, **k))
-    replies = demo.generate(["a"] * 20, SamplingParams(json_schema={"const": 8191}))
-    assert ({reply.text for reply in replies}, len(made)) == ({"8191"}, 1)
 
 
 def test_a_run_of_newlines_is_scanned_once(demo, monkeypatch):
@@ -155,6 +145,35 @@ def test_of_large_requests_that_come_at_once_only_the_first_is_queued(demo, monk
         wait_until(lambda: sum(reply.done() for reply in replies) == 3)
         opened.set()
         assert sorted(reply.result().status_code for reply in replies) == [200, 429, 429, 429]
+
+
+def test_a_request_with_many_sequences_leaves_room_for_others(demo, monkeypatch):
+    """The engine has 8 slots. Each step waits for its permit."""
+    permits, sizes, run = threading.Semaphore(0), [], demo.engine.step
+
+    def step():
+        sizes.append(len(demo.engine.scheduler.requests))
+        assert permits.acquire(timeout=60)
+        return run()
+
+    script(demo, monkeypatch, "a" * 40)
+    monkeypatch.setattr(demo.engine, "step", step)
+    with serving(demo) as server, ThreadPoolExecutor(2) as pool:
+        engine = server.uvicorn.async_engine
+        many = pool.submit(server.ask, COMPLETIONS, n=24, max_tokens=4)
+        wait_until(lambda: engine.num_waiting == 24 and sizes)
+        stream = pool.submit(server.events, COMPLETIONS, max_tokens=20)
+        wait_until(lambda: engine.num_waiting == 25)
+        permits.release(1000)
+        assert [choice["text"] for choice in many.result().json()["choices"]] == ["aaaa"] * 24
+        assert "".join(event["choices"][0]["text"] for event in stream.result()) == "a" * 20
+        assert max(sizes) == 9  # The stream waited for one window, and not for three.
+        assert max(sizes[8:22]) == 3  # Beside it, the others had a quarter of the slots.
+        monkeypatch.setattr(demo.engine, "step", run)
+        connect(server, COMPLETIONS, {"prompt": "a", "n": 128, "max_tokens": 30}).close()
+        assert len(server.ask(COMPLETIONS, max_tokens=1).json()["choices"]) == 1
+        wait_until(lambda: engine.num_waiting == 0)
+        server.wait_until_idle()
 
 
 def test_a_shutdown_ends_the_stream_of_a_client_that_has_stopped_reading(demo, monkeypatch, caplog):

@@ -169,7 +169,7 @@ def test_hints_are_logged_once_and_stay_text(server, notices):
 def test_the_docs_list_exactly_the_fields_that_are_refused():
     page = (Path(__file__).parents[2] / "docs/from-vllm.md").read_text()
     table = page.split("### Refused fields")[1].split("\n#")[0]
-    rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| `")]
+    rows = [line.split(" | ") for line in table.splitlines() if "`" in line and line[0] == "|"]
     listed = {name: reason for names, reason in rows for name in re.findall("`(.*?)`", names)}
     assert {name for name in listed if not name.startswith("structured_outputs.")} == set(REASONS)
     assert all(

@@ -8,9 +8,10 @@ import numpy as np
 from conformance import TINY
 
 from flashjax import SamplingParams
+from flashjax.inputs.detokenizer import Vocabulary
 from flashjax.inputs.grammars import Tool, ToolUse, grammar_for
 from flashjax.inputs.structured_output import GrammarCompiler
-from flashjax.inputs.tokenizer import read_tokenizer, token_bytes
+from flashjax.inputs.tokenizer import read_tokenizer
 
 TOKENIZER = read_tokenizer(TINY / "tokenizer.json")
 END = 1
@@ -54,19 +55,19 @@ def allows(state, text, tokenizer=TOKENIZER):
         if token is None:
             break
         state.accept(token)
-        left = left[len(token_bytes(tokenizer, token, token in _added(tokenizer))) :]
+        left = left[len(_vocabulary(tokenizer).token_bytes(token)) :]
     (mask,) = state.masks(())
     assert not state.failure
     return not left and END in allowed(mask)
 
 
-_added = functools.cache(lambda tokenizer: set(tokenizer.get_added_tokens_decoder()))
+_vocabulary = functools.cache(Vocabulary)
 
 
 @functools.cache
 def _spellings(tokenizer):
     tokens = range(tokenizer.get_vocab_size())
-    return {token_bytes(tokenizer, token, token in _added(tokenizer)): token for token in tokens}
+    return {_vocabulary(tokenizer).token_bytes(token): token for token in tokens}
 
 
 def allowed(mask):
