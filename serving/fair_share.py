@@ -33,7 +33,7 @@ class FairShare:
         self._slots = engine.limits.ranks * engine.limits.max_num_seqs
         self._share = max(int(self._slots * _SHARE_BESIDE_A_STREAM), 1)
         self._holding: set[RequestGroup] = set()
-        self._num_streams = 0
+        self._streams: set[RequestGroup] = set()
 
     @property
     def num_held(self) -> int:
@@ -42,7 +42,8 @@ class FairShare:
 
     def open(self, group: RequestGroup) -> None:
         with self._lock:
-            self._num_streams += self._is_ordinary_stream(group)
+            if group.streams and len(group.requests) <= self._share:
+                self._streams.add(group)
             self._feed(group)
 
     def refill(self) -> None:
@@ -53,18 +54,15 @@ class FairShare:
     def close(self, group: RequestGroup) -> None:
         """Abort its unfinished sequences. The engine reports each, those that were held too."""
         with self._lock:
-            self._num_streams -= self._is_ordinary_stream(group)
+            self._streams.discard(group)
             if group in self._holding:
                 self._holding.remove(group)
                 group.states += self._engine.add_requests(group.requests[len(group.states) :])
         if group.num_unfinished:
             self._engine.abort(state.id for state in group.states)
 
-    def _is_ordinary_stream(self, group: RequestGroup) -> bool:
-        return group.streams and len(group.requests) <= self._share
-
     def _feed(self, group: RequestGroup) -> None:
-        window = self._share if self._num_streams else self._slots
+        window = self._share if any(each.num_unfinished for each in self._streams) else self._slots
         start, end = len(group.states), len(group.requests) - group.num_unfinished + window
         if start < end:
             group.states += self._engine.add_requests(group.requests[start:end])

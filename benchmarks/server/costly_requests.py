@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,16 +80,29 @@ FAULTS: dict[str, Callable[[int], Case]] = {
 OTHERS: dict[str, Callable[[int], Case]] = {
     "a PNG of 8,000 by 8,000": lambda x: _pictures(8000, 8000, "RGB", x),
     "empty lists": lambda x: _chat(metadata=[[]] * 1_600_000 * x),
-    "empty messages": lambda x: _chat(messages=[{"role": "user"}] * 249_000 * x),
     "short messages": lambda x: _chat(
-        messages=[*HI, {"role": "assistant", "content": "a"}] * 75_000 * x
+        messages=[*HI, {"role": "assistant", "content": "a"}] * 49_000 * x
     ),
     "unknown fields": lambda x: _chat(**{f"{n:x}": 0 for n in range(490_000 * x)}),
     "logit_bias": lambda x: _chat(logit_bias={str(n): 1 for n in range(450_000 * x)}),
     "a tool with a long enum": lambda x: _chat(
         tools=[{"name": "f", "parameters": {"enum": [0] * 2_400_000 * x}}]
     ),
-    "many tools": lambda x: _chat(tools=[{"name": f"f{n}"} for n in range(240_000 * x)]),
+    "many tools": lambda x: _chat(tools=[{"name": f"f{n}"} for n in range(19_000 * x)]),
+    "many calls": lambda x: _chat(
+        messages=[{"role": "assistant", "tool_calls": [{"name": "f"}] * 49_000 * x}]
+    ),
+    "many parameters": lambda x: _past_call(json.dumps(dict.fromkeys(range(99_000 * x), 0))),
+    "a namespace's description": lambda x: _chat(
+        tools=[
+            {
+                "type": "namespace",
+                "name": "n",
+                "description": "word " * 20_000,
+                "tools": [{"name": f"f{n}"} for n in range(19 * x)],
+            }
+        ]
+    ),
     "a past call's long list": lambda x: _past_call('{"a": [' + "0," * 2_400_000 * x + "0]}"),
     "a text to tokenize": lambda x: Case(
         "/tokenize", {"prompt": "The cat saw it. " * 300_000 * x, "return_token_strs": True}

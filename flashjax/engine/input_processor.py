@@ -17,7 +17,7 @@ from flashjax.inputs.grammars import ToolUse, grammar_for
 from flashjax.inputs.images import ImageSource, Span, place_images, place_last_images
 from flashjax.inputs.structured_output import GrammarCompiler
 from flashjax.inputs.token_filter import TokenFilter
-from flashjax.inputs.tokenizer import encode
+from flashjax.inputs.tokenizer import MOST_TOKENS_TO_TRUNCATE, encode
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.sampling_params import SamplingParams
@@ -51,7 +51,9 @@ class InputProcessor:
         self, messages: Any, params: SamplingParams, *options: Any, **named: Any
     ) -> "tuple[Request, ChatPrompt]":
         """For one reply. The options are those of `ChatTemplate.render`."""
-        prompt = self.chat_template.render(messages, *options, **named)
+        prompt = self.chat_template.render(
+            messages, *options, **named, is_truncated=params.truncate_prompt_tokens is not None
+        )
         (request,) = self.process(prompt.token_ids, params, prompt.images, prompt.tool_use)
         return request, prompt
 
@@ -77,7 +79,7 @@ class InputProcessor:
         sequences = [self._truncated(each, images, name, params) for name, each in prompts.items()]
         for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
             self.config.check_token_ids(name, getattr(params, name) or ())
-        token_filter = TokenFilter.of(params, self.tokenizer, self.config.vocab_size)
+        token_filter = TokenFilter.of(params, self.tokenizer, self.config)
         grammar = grammar_for(params, tool_use)
         # Nothing can follow the end of a grammar.
         goes_on = params.ignore_eos and (grammar is None or grammar.on_markup)
@@ -111,6 +113,10 @@ class InputProcessor:
         self._check_length(ids, len(spans) < len(images), "the prompt", reply_length=0)
         return Request(ids, SamplingParams(), len(ids), images=spans, capture=capture)
 
+    def encode(self, text: str, add_special: bool = False, is_truncated: bool = False) -> list[int]:
+        limit = max(self.most_tokenized, MOST_TOKENS_TO_TRUNCATE if is_truncated else 0)
+        return encode(self.tokenizer, text, add_special, limit)
+
     def expand(
         self, prompt: Prompt, images: Sequence[ImageSource], name: str
     ) -> tuple[list[int], list[Span]]:
@@ -132,9 +138,9 @@ class InputProcessor:
             self._check_length(ids, len(spans) < len(images), name, least)
             return ids, spans
         if kept == -1:
-            kept = self.max_model_len - (params.max_tokens or least)
-            require(kept > 0, "max_tokens", params.max_tokens, "less than max_model_len")
-        ids, spans = self._token_ids(prompt, name), []
+            room = self.max_model_len - (params.max_tokens or least)
+            kept = room if room > 0 else self.max_model_len // 2
+        ids, spans = self._token_ids(prompt, name, is_truncated=True), []
         if images:
             ids, spans = place_last_images(ids, images, *self._vision(), kept)
         self._check_length(ids := ids[-kept:], False, name, least)
@@ -156,10 +162,10 @@ class InputProcessor:
                 f"{MAX_PROMPT_LOGPROBS:,}; ask for fewer, or get an array from `logits`"
             )
 
-    def _token_ids(self, prompt: Prompt, name: str) -> list[int]:
+    def _token_ids(self, prompt: Prompt, name: str, is_truncated: bool = False) -> list[int]:
         ids = as_list(prompt)
         if isinstance(prompt, str):
-            ids = encode(self.tokenizer, prompt, limit=self.most_tokenized)
+            ids = self.encode(prompt, is_truncated=is_truncated)
         require(is_list(ids) and are_integers(ids), name, prompt, "text or a list of token ids")
         if not ids:
             raise FlashjaxError(f"{name} is empty; give it at least one token")

@@ -14,12 +14,13 @@ from tokenizers import Tokenizer
 
 from flashjax.errors import FlashjaxError, explaining, is_integer, require
 from flashjax.inputs.conversation import normalize
+from flashjax.inputs.conversation.arguments import json_text
 from flashjax.inputs.conversation.tools import ToolChoice, read_tool_choice
 from flashjax.inputs.conversation.types import Conversation, Message, ToolDefinition, list_field
 from flashjax.inputs.grammars import Tool, ToolUse
 from flashjax.inputs.images import ChatImage
 from flashjax.inputs.stand_ins import Marker, StandIns
-from flashjax.inputs.tokenizer import IMAGE_TOKEN, encode
+from flashjax.inputs.tokenizer import IMAGE_TOKEN, MOST_TOKENS_TO_TRUNCATE, encode
 
 _EFFORT = re.compile(r"(?<=Reasoning Effort: )\d+")
 # Each name of an effort, and the library's level for it.
@@ -48,6 +49,9 @@ class ChatOptions:
     schema: Mapping[str, Any] | None = None  # Shown in the prompt; {} asks for any JSON.
     continues: bool = False  # The last message is the start of the reply.
     add_generation_prompt: bool = True
+    is_truncated: bool = (
+        False  # Only its end will be kept, so it may be far longer than the context.
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,7 @@ class ChatPrompt:
     tool_use: ToolUse | None
     thinking: bool
     parsing: recipe.ParsingOptions
-    continues_answer: bool
+    begun_answer: str  # What a continued message has said so far.
 
     @property
     def request(self) -> recipe.ConversationRequest:
@@ -90,6 +94,8 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         schema: Mapping[str, Any] | None = None,
+        *,
+        is_truncated: bool = False,
     ) -> ChatPrompt:
         listed = isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)
         require(listed and messages, "messages", messages, "a list of {'role', 'content'} dicts")
@@ -98,7 +104,11 @@ class ChatTemplate:
             declared = list_field({"tools": json.loads(json.dumps(tools))}, "tools")
         choice = read_tool_choice(tool_choice)
         options = ChatOptions(
-            thinking=thinking, effort=reasoning_effort, tool_choice=choice, schema=schema
+            thinking=thinking,
+            effort=reasoning_effort,
+            tool_choice=choice,
+            schema=schema,
+            is_truncated=is_truncated,
         )
         with explaining("the messages are nested too deeply", "flatten them", RecursionError):
             return self.compose(normalize(messages, declared), options)
@@ -132,11 +142,15 @@ class ChatTemplate:
                 tool_choice="required" if opened else "auto",
                 reasoning_effort=_EFFORTS[effort] if isinstance(effort, str) else "high",
                 response_format="json_object" if options.schema == {} else "text",
-                response_schema=writer.stand_ins.json(options.schema) if options.schema else None,
+                response_schema=writer.stand_ins.json(json_text(options.schema))
+                if options.schema
+                else None,
             )
         # The library knows efforts by name only, so a number is put in afterwards.
         number = str(effort) if is_integer(effort) and thinking else None
-        ids = self._encode(self._encoding.render_conversation(written), writer.stand_ins, number)
+        limit = max(self._limit, MOST_TOKENS_TO_TRUNCATE if options.is_truncated else 0)
+        rendered = self._encoding.render_conversation(written)
+        ids = self._encode(rendered, writer.stand_ins, number, limit)
 
         stages = recipe.ThinkingInitialStage
         stage = stages.ReasoningStart if thinking and opens_turn else None
@@ -146,11 +160,11 @@ class ChatTemplate:
             del ids[-2:]  # The assistant's marker, and the one for thinking or not.
         # Markup is parsed even with no tools, so that it never reaches an answer.
         parsing = recipe.ParsingOptions(starts_in_tool_calls=opened, thinking_initial_stage=stage)
-        begun = continues and bool(last.text)
+        begun = last.text if continues else ""
         return ChatPrompt(ids, writer.images, allowed, use, thinking, parsing, begun)
 
     def _encode(
-        self, rendered: recipe.RenderedPrompt, stand_ins: StandIns, effort: str | None
+        self, rendered: recipe.RenderedPrompt, stand_ins: StandIns, effort: str | None, limit: float
     ) -> list[int]:
         """Only the template's own markers become special tokens; typed ones stay text."""
         prompt, done = rendered.prompt, 0
@@ -161,7 +175,7 @@ class ChatTemplate:
                 text, effort = _EFFORT.sub(effort, text, count=1), None
             for each in *stand_ins.resolve(text), Marker(marker):
                 if isinstance(each, str):
-                    ids += encode(self._plain, each, limit=self._limit - len(ids)) if each else ()
+                    ids += encode(self._plain, each, limit=limit - len(ids))
                 elif each.text:
                     ids[len(ids) - each.replaces_last :] = [self._token_for(each.text)]
         return ids
@@ -193,7 +207,7 @@ class _Writer:
         self._shows_tools, self._restores_reasoning = shows_tools, restores_reasoning
 
     def tool(self, tool: ToolDefinition) -> recipe.ToolDefinition:
-        parameters = self.stand_ins.json(tool.parameters)
+        parameters = self.stand_ins.json(json_text(tool.parameters))
         return recipe.ToolDefinition(tool.name, tool.description, parameters, None, tool.deferred)
 
     def messages(self, messages: Sequence[Message]) -> Iterator[recipe.Message]:

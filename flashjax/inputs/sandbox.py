@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from flashjax.errors import FlashjaxError
 from flashjax.inputs import sandbox_worker
+from flashjax.inputs.costly_work import run_costly
 from flashjax.inputs.sandbox_worker import CPU_SECONDS, MEMORY_BYTES, STACK_BYTES
 
 type _Worker = subprocess.Popen[bytes]
@@ -51,7 +52,7 @@ def _try_in_worker(lark: str) -> Trial:
     """Waits for a free worker. A grammar that ends its worker is refused."""
     data, answer = lark.encode(), b""
     with _turns:
-        worker = _take_worker()
+        worker = run_costly(_take_worker, is_large=False)  # Its client may have left meanwhile.
         assert worker.stdin is not None
         assert worker.stdout is not None
         try:

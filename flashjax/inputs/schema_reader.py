@@ -193,6 +193,10 @@ class _Reader:
         )
         if values and not writable:
             self._skip(key, "its numbers are too large or too small")
+        elif len(writable) < len(values):
+            warn_once("an enum has numbers beyond 2**53, which the model cannot choose")
+        elif node.get(key) == []:
+            self._skip(key, "it has no values")
         return {"enum": writable} if writable else {}
 
     def _is_writable(self, value: Any, depth: int) -> bool:

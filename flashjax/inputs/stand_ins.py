@@ -4,13 +4,12 @@ It rounds large integers to floats, and takes 100 times a JSON value's size in m
 no way to keep past reasoning without tools, or to close the reasoning before an empty answer.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from flashjax.errors import explaining
+from flashjax.inputs.conversation.types import JsonText
 
 
 class Marker(NamedTuple):
@@ -33,11 +32,9 @@ class StandIns:
         self._meanings.append(meaning)
         return f"{self._word}{len(self._meanings) - 1};"
 
-    def json(self, value: Any) -> list[str]:
+    def json(self, value: JsonText) -> list[str]:
         """It is no string, so that the library takes it for a parameter that is JSON."""
-        failures = TypeError, ValueError, RecursionError
-        with explaining("a schema or a call's arguments are not JSON", "fix them", *failures):
-            return [self.text(json.dumps(value, ensure_ascii=False, allow_nan=False)) + self._word]
+        return [self.text(value.text) + self._word]
 
     def resolve(self, rendered: str) -> Iterator[str | Marker]:
         """The texts and markers that this stands for. No two texts are neighbours."""

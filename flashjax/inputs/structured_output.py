@@ -24,6 +24,12 @@ type Mask = UInt32[np.ndarray, " words"]
 _SCAN = 2**14  # Tokens that are searched in one call, during which no other thread runs.
 
 
+def mask_of(tokens: Sequence[int], vocab_size: int) -> Mask:
+    allowed = np.zeros(math.ceil(vocab_size / 32) * 32, bool)
+    allowed[list(tokens)] = True
+    return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+
 class GrammarCompiler:
     """Compiles grammars for one vocabulary. The input processor owns it; any thread may call it."""
 
@@ -32,8 +38,10 @@ class GrammarCompiler:
         self.think, self.end_think, self.markup = map(
             tokenizer.token_to_id, ("<think>", "</think>", MARKUP_TOKEN)
         )
-        self.only_end_think = self._mask([] if self.end_think is None else [self.end_think])
-        self.no_end = ~self._mask(config.eos_token_id)
+        self.only_end_think = mask_of(
+            [] if self.end_think is None else [self.end_think], config.vocab_size
+        )
+        self.no_end = ~mask_of(config.eos_token_id, config.vocab_size)
         self._cache, self._lock = GrammarCache(), threading.Lock()
         self._vocabulary: Any = None
 
@@ -64,11 +72,6 @@ class GrammarCompiler:
                 ends = list(self._config.eos_token_id)
                 self._vocabulary = llguidance.LLTokenizer(wrapped, eos_token=ends)
         return self._vocabulary
-
-    def _mask(self, tokens: Sequence[int]) -> Mask:
-        allowed = np.zeros(math.ceil(self._config.vocab_size / 32) * 32, bool)
-        allowed[list(tokens)] = True
-        return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
 class _Spellings:

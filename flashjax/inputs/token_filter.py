@@ -1,15 +1,15 @@
 """`allowed_token_ids` and `bad_words`, as bitmasks on top of those of a grammar."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
-from flashjax.inputs.structured_output import GrammarState, Mask
+from flashjax.inputs.structured_output import GrammarState, Mask, mask_of
 from flashjax.inputs.tokenizer import encode
 from flashjax.sampling_params import SamplingParams
 
@@ -30,29 +30,34 @@ class TokenFilter:
 
     _allowed: Mask  # Shared by every reply, as the trie is.
     _root: _Prefix
+    _endings: (
+        Mask  # A grammar or a thinking budget may force the end of the answer or the reasoning.
+    )
     _grammar: GrammarState | None = None
     _begun: Sequence[_Prefix] = ()  # The words that the reply's last tokens begin.
     _is_stuck: bool = False
 
     @classmethod
-    def of(cls, params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> Self | None:
+    def of(cls, params: SamplingParams, tokenizer: Tokenizer, config: ModelConfig) -> Self | None:
         if params.allowed_token_ids is None and not params.bad_words:
             return None
         if sum(map(len, params.bad_words)) > MAX_BAD_WORD_CHARACTERS:
             limit = f"{MAX_BAD_WORD_CHARACTERS:,} characters"
             raise FlashjaxError(f"bad_words is over the limit of {limit} in all; send fewer")
-        root, allowed = _Prefix([], {}), np.zeros(math.ceil(vocab_size / 32) * 32, bool)
-        allowed[list(params.allowed_token_ids or range(vocab_size))] = True
+        root, size = _Prefix([], {}), config.vocab_size
         # A word has other tokens after a space than at the start of a line.
         for text in {space + word.lstrip() for word in params.bad_words for space in ("", " ")}:
             node, ids = root, encode(tokenizer, text)
             for token in ids[:-1]:
                 node = node.longer.setdefault(token, _Prefix([], {}))
             node.banned.extend(ids[-1:])
-        allowed[root.banned] = False
+        allowed = mask_of(params.allowed_token_ids or range(size), size) & ~mask_of(
+            root.banned, size
+        )
         if not allowed.any():
             raise FlashjaxError("bad_words rules out all of allowed_token_ids; loosen them")
-        return cls(np.packbits(allowed, bitorder="little").view(np.uint32), root)
+        endings = *config.eos_token_id, tokenizer.token_to_id("</think>")
+        return cls(allowed, root, mask_of([each for each in endings if each is not None], size))
 
     def over(self, grammar: GrammarState | None) -> Self:
         """A new reply's filter, which also applies this grammar."""
@@ -65,7 +70,9 @@ class TokenFilter:
         return self._grammar.failure if self._grammar else None
 
     def accept(self, token: int) -> None:
-        self._is_stuck = not _allows(self._mask(self._begun), token)
+        self._is_stuck = not (
+            _allows(self._mask(self._begun), token) or _allows(self._endings, token)
+        )
         self._begun = self._after(self._begun, token)
         if self._grammar:
             self._grammar.accept(token)
@@ -76,7 +83,8 @@ class TokenFilter:
         others = self._grammar.masks(drafts) if self._grammar else [None] * (len(drafts) + 1)
         for other, token in zip(others, [*drafts, None], strict=False):
             mask = self._mask(begun)
-            mask = mask if other is None else mask & other[: len(mask)]
+            if other is not None and not (mask := mask & other[: len(mask)]).any():
+                mask = self._endings & other[: len(mask)]
             yield mask if mask.any() else other
             if token is None or not _allows(mask, token):
                 return

@@ -11,6 +11,7 @@ from flashjax.errors import FlashjaxError, PromptTooLong, explaining
 from flashjax.inputs.costly_work import run_costly
 
 IMAGE_TOKEN = "<｜deepseek_image｜>"
+MOST_TOKENS_TO_TRUNCATE = 2**21
 _LONG_TEXT, _PIECE, _OVERLAP = 2000, 2**16, 2**11  # Characters.
 
 
@@ -30,6 +31,8 @@ def encode(
     """The text's ids. `add_special` adds whatever the tokenizer's file says, such as a BOS."""
     check_unicode(text)
     _check_count(0, limit)
+    if not (text or add_special):
+        return []
     if len(text) < _LONG_TEXT:
         return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
     if len(text) <= _PIECE or (ids := _in_pieces(tokenizer, text, limit)) is None:

@@ -17,7 +17,7 @@ from serving.errors import ApiError
 from serving.http.responses import watching_for_disconnect
 
 _AT_ONCE = 8
-_HEAD_START_SECONDS = 0.05  # After this long, a small body makes way for the next.
+_SMALL_SECONDS, _LARGE_SECONDS = 0.05, 1  # After this long, a body makes way for the next.
 _LARGE_BODY_BYTES = 2**20
 _MOST_THREADS = 1024
 
@@ -57,7 +57,7 @@ class InputThreads:
                 result = asyncio.wrap_future(
                     self._threads.submit(contextvars.Context().run, run_job)
                 )
-                await asyncio.wait([result], timeout=None if is_large else _HEAD_START_SECONDS)
+                await asyncio.wait([result], timeout=_LARGE_SECONDS if is_large else _SMALL_SECONDS)
             return await result
 
 

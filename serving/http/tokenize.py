@@ -17,7 +17,7 @@ def tokenize(served: ServedModel, content: Object) -> Object:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError(400, "give either prompt or messages")
     if body.prompt is not None:
-        ids = served.encode(body.prompt, body.add_special_tokens)
+        ids = served.inputs.encode(body.prompt, body.add_special_tokens)
     else:
         chat = {name: value for name, value in content.items() if name != "return_token_strs"}
         ids = _expanded(served, ChatHandler.render(served, ChatBody.read(chat)))

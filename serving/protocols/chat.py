@@ -36,9 +36,12 @@ class ChatHandler(ConversationHandler):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         self._writer = LogprobsWriter(self.served.vocabulary, body.return_tokens_as_token_ids)
         self._num_reported = [0] * body.n  # Tokens whose ids and logprobs have been sent.
+        prompt = self.render(self.served, body)
+        self._echo = prompt.begun_answer if body.echo else ""
         newer, scored = body.max_completion_tokens, prompt_logprobs_of(body)
         return self.process(
-            *(self.render(self.served, body), body.response_format),
+            prompt,
+            body.response_format,
             max_tokens=body.max_tokens if newer is None else newer,
             n=body.n,
             logprobs=body.top_logprobs if body.logprobs else None,
@@ -77,6 +80,8 @@ class ChatHandler(ConversationHandler):
         message = choice[key] = {k: v for k, v in choice[key].items() if v is not None}
         if body.reasoning.exclude or not body.include_reasoning:
             message.pop("reasoning_content", None)
+        if self._echo and "role" in message:
+            message["content"] = self._echo + message.get("content", "")
         if "reasoning_content" in message:
             message["reasoning"] = message["reasoning_content"]
         if "tool_calls" in message:

@@ -37,9 +37,10 @@ class CompletionHandler(RequestHandler):
             logprobs=body.logprobs,
             prompt_logprobs=scored,
         )
+        cuts = body.truncate_prompt_tokens is not None
         named = {
             f"prompt {index}" if len(prompts) > 1 else "the prompt": (
-                served.encode(prompt, body.add_special_tokens)
+                served.inputs.encode(prompt, body.add_special_tokens, cuts)
                 if isinstance(prompt, str)
                 else prompt
             )

@@ -44,6 +44,8 @@ class ConversationHandler(RequestHandler):
     ) -> list[Request]:
         """The engine's requests. `others` are the parameters that only this protocol has."""
         served, budget = self.served, thinking_budget(self.body)
+        if prompt.tool_use and prompt.tool_use.required:  # There will be no text to format.
+            format = None
         params = sampling_params(
             served.settings, self.body, format, max_tokens, thinking_budget=budget, **others
         )
@@ -92,11 +94,12 @@ def chat_options(
         schema=schema_of(format),
         continues=continues or body.continue_final_message,
         add_generation_prompt=body.add_generation_prompt,
+        is_truncated=body.truncate_prompt_tokens is not None,
     )
 
 
 def _check_continuation(prompt: ChatPrompt, params: SamplingParams) -> None:
     use = prompt.tool_use
     rules = params.json_schema, params.regex, params.choices, (use and use.required) or None
-    if prompt.continues_answer and any(rule is not None for rule in rules):
+    if prompt.begun_answer and any(rule is not None for rule in rules):
         raise ApiError(400, "a reply that is continued cannot be held to a format; drop one")

@@ -17,7 +17,7 @@ _SPELLINGS = {
     "random_seed": ("seed",),
     "regex": ("guided_regex",),
     "json_schema": ("guided_json",),
-    "thinking_budget": ("thinking_token_budget",),
+    **dict.fromkeys(("thinking_budget", "reasoning_budget"), ("thinking_token_budget",)),
     "chat_template_args": ("chat_template_kwargs",),
 }
 
@@ -85,16 +85,26 @@ def without_unset(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_our_names(given: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
+    if isinstance(given.get("extra_body"), dict):  # OpenAI's client would have merged it.
+        given = without_unset(given.pop("extra_body")) | given
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
     for name in [name for name in _SPELLINGS if name in given and name not in ours]:
         if own := next((each for each in _SPELLINGS[name] if each in ours), None):
             value = given.pop(name)
             if value not in ("", [], {}) and given.setdefault(own, value) != value:
                 raise ApiError(400, f"{name} and {own} mean the same, but differ; keep one", name)
-    if "thinking" in ours and "think" in given:  # Ollama's is a switch or an effort.
-        think = given.pop("think")
-        given.setdefault(
-            "enable_thinking" if isinstance(think, bool) else "reasoning_effort", think
-        )
+    # Each of these may be a switch or an effort.
+    for name in ("think", "reasoning", "thinking") if "thinking" in ours else ():
+        if isinstance(value := given.get(name), str) or (
+            name != "thinking" and type(value) is bool
+        ):
+            value = {"enabled": True, "adaptive": True, "disabled": False}.get(
+                given.pop(name), value
+            )
+            given.setdefault(
+                "enable_thinking" if type(value) is bool else "reasoning_effort", value
+            )
     return given
 
 

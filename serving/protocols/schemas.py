@@ -110,6 +110,14 @@ class TemplateKeywords(_Hints):
     clear_thinking: bool = True
     preserve_thinking: bool = False
 
+    model_config = ConfigDict(strict=False)  # A Jinja template would take 0 for false.
+
+    @classmethod
+    def respelt(cls, given: Object) -> Object:
+        if isinstance(switch := given.get("thinking"), dict):
+            return given | {"thinking": switch.get("type") != "disabled"}
+        return given
+
 
 class StructuredOutputs(_Closed):
     json_: Object | str | None = Field(default=None, alias="json")
@@ -223,6 +231,7 @@ class ChatBody(OpenAIGeneration, Conversational):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     include_reasoning: bool = True
+    echo: bool = False
 
 
 class TextOptions(_Hints):

@@ -7,7 +7,6 @@ from PIL import Image
 
 from flashjax.engine.core import Engine
 from flashjax.errors import FlashjaxError
-from flashjax.inputs.tokenizer import encode
 from flashjax.sampling_params import SamplingParams
 from serving.errors import ApiError
 from serving.protocols.schemas import TemplateKeywords
@@ -32,9 +31,6 @@ class ServedModel:
             message = f"there is no model {asked[:200]!r}; this server has {', '.join(names)}"
             raise ApiError(404, message, "model", "model_not_found")
         return asked or names[0]
-
-    def encode(self, text: str, add_special: bool) -> list[int]:
-        return encode(self.tokenizer, text, add_special, self.inputs.most_tokenized)
 
 
 def warm_up_inputs(engine: Engine) -> None:

@@ -13,18 +13,17 @@ from serving.protocols.served_model import ServedModel
 def render_to_fit(
     served: ServedModel, conversation: Conversation, options: ChatOptions, reply_length: int
 ) -> ChatPrompt:
-    """System messages and the last turn always stay. An image counts as the largest possible."""
+    """System messages stay, and so does what the user asked last. Images count as the largest."""
     messages, vision = conversation.messages, served.inputs.config.vision
-    roles = itertools.pairwise(message.role for message in messages)
-    turns = [
-        0,
-        *(i for i, pair in enumerate(roles, 1) if pair[1] == "user" and pair[0] != "system"),
-    ]
+    roles = enumerate(itertools.pairwise(message.role for message in messages), 1)
+    turns = [0, *(index for index, (_, role) in roles if role in ("user", "assistant"))]
     image_tokens = vision.max_image_tokens if vision else 0
     room = served.inputs.max_model_len - min(reply_length, served.inputs.max_model_len // 2)
 
     def render(start: int) -> ChatPrompt:
-        kept = [each for i, each in enumerate(messages) if i >= start or each.role == "system"]
+        # An agent's turns may be cut in the middle of a task, which must still be there.
+        task = next((i for i in range(start, -1, -1) if messages[i].role == "user"), start)
+        kept = [m for i, m in enumerate(messages) if i >= start or i == task or m.role == "system"]
         return served.template.compose(dataclasses.replace(conversation, messages=kept), options)
 
     def fitting(start: int) -> ChatPrompt | None:

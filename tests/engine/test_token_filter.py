@@ -7,11 +7,13 @@ import pytest
 from conformance import CASES, TINY, assert_idle, greedy, prompt_of
 
 from flashjax import FlashjaxError, SamplingParams
+from flashjax.checkpoint.config_file import read_config
 from flashjax.engine.token_ids import TokenIds
 from flashjax.inputs.token_filter import TokenFilter
 from flashjax.inputs.tokenizer import read_tokenizer
 
 TOKENIZER, PROMPT = read_tokenizer(TINY / "tokenizer.json"), prompt_of("short")
+CONFIG = read_config(TINY / "config.json")
 PRODUCT = [{"role": "user", "content": "What is 12*14?"}]
 
 
@@ -38,7 +40,7 @@ def test_masks_equal_a_search_of_the_reply():
         words = ["".join(rng.choices("qz", k=rng.randint(2, 4))) for _ in range(3)]
         banned = [TOKENIZER.encode(space + word).ids for word in words for space in ("", " ")]
         letters, reply = sorted({token for ids in banned for token in ids}), []
-        state = TokenFilter.of(SamplingParams(bad_words=words), TOKENIZER, 768).over(None)
+        state = TokenFilter.of(SamplingParams(bad_words=words), TOKENIZER, CONFIG).over(None)
         for _ in range(12):
             drafts, wanted = rng.choices(letters, k=3), []
             for count in range(4):
@@ -57,6 +59,9 @@ def test_masks_equal_a_search_of_the_reply():
 def test_a_filter_and_a_grammar_apply_together(llm):
     (reply,) = llm.generate([PROMPT], greedy(9, regex="[qz]", bad_words=["q"]))
     assert reply.text == "z"
+    only = {"allowed_token_ids": TOKENIZER.encode("z").ids, "thinking_budget": 1}
+    reply = llm.chat(PRODUCT, greedy(9, regex="z", **only))  # Both endings are forced.
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("z", "z", "stop")
     (reply,) = llm.generate([PROMPT], greedy(9, regex="q", bad_words=["q"]))
     assert reply.finish_reason == "abort"
     assert_idle(llm)
@@ -84,6 +89,10 @@ def test_a_prompt_is_truncated_from_its_start(llm):
     assert (reply.text, reply.prompt_tokens) == (CASES["short"]["greedy_text"], len(PROMPT))
     (request,) = llm.engine.input_processor.process(long, greedy(6, truncate_prompt_tokens=-1))
     assert request.prompt_token_ids == long[-250:]
+    (request,) = llm.engine.input_processor.process(
+        " a" * 150_000, greedy(999, truncate_prompt_tokens=-1)
+    )
+    assert request.prompt_length == 128
 
 
 def test_all_logprobs_of_a_long_prompt_are_refused(llm, monkeypatch):

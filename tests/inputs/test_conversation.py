@@ -136,6 +136,43 @@ def test_a_garbled_history_is_read_or_refused_by_its_place(protocol):
             [calling("a"), HI, said("assistant", "Soon"), result("a", "1")],
             "A:[run] U:{none} Hi A:Soon U:{1}",
         ),
+        (
+            [calling("a"), result("a", [{"type": "file", "n": 1}])],
+            'A:[run] U:{[{"type":"file", "n":1}]}',
+        ),
+        (
+            [calling("a"), result("a", {"type": "text", "n": 1})],
+            'A:[run] U:{{"type":"text", "n":1}}',
+        ),
+        (
+            [calling("a"), result("a", [{"type": "input_image", "file_id": "f"}])],
+            "A:[run] U:{[Unsupported content:input_image]}",
+        ),
+        (
+            [
+                calling("a", content=[{"type": "tool_use", "id": "a", "name": "run"}]),
+                result("a", "1"),
+            ],
+            "A:[run] U:{1}",
+        ),
+        (
+            [
+                {
+                    "role": "model",
+                    "parts": [
+                        {"type": "step-start"},
+                        {"functionCall": {"name": "run", "args": {"a": 1}}},
+                    ],
+                },
+                {"type": "ghost_snapshot"},
+                said(
+                    "user",
+                    {"functionResponse": {"name": "run", "response": "1"}},
+                    {"cachePoint": {}},
+                ),
+            ],
+            "A:[run a=1] U:{1}",
+        ),
         ([calling("a"), result("a", None)], "A:[run] U:{}"),
         ([calling("a"), result("a", [{"t": 1}, 2])], 'A:[run] U:{[{"t":1}, 2]}'),
         (
@@ -184,6 +221,7 @@ def test_histories_as_agents_leave_them(entries, wanted):
             '{"a": [1919191919191919191919191919191919191]}',
             " a=[1919191919191919191919191919191919191]",
         ),
+        ('{"a": 1e999}', ' arguments={"a":1e999}'),
         ('{"a": "cut', ' arguments={"a":"cut'),
     ],
 )
@@ -206,6 +244,7 @@ NOTES = base64.b64encode(b"Notes").decode()
         },
         {"type": "input_file", "file_data": f"data:text/plain;base64,{NOTES}"},
         {"type": "file", "file": {"file_data": f"data:text/csv;base64,{NOTES}"}},
+        {"type": "file", "source_type": "base64", "mime_type": "text/plain", "data": NOTES},
         {"type": "resource", "resource": {"uri": "file:///notes", "text": "Notes"}},
         {"type": "search_result", "content": [{"type": "text", "text": "Notes"}]},
     ],
@@ -248,12 +287,36 @@ PDF = {
         ({"type": "item_reference", "id": "r"}, "item_reference"),
         ({"type": "compaction", "encrypted_content": "x"}, "compaction"),
         ({"role": "cat", "content": "x"}, "'cat'"),
-        ({"role": "assistant", "tool_calls": [{"function": {}}]}, "name"),
+        ({"role": "assistant", "tool_calls": [{"function": {"name": 7}}]}, "name"),
     ],
 )
 def test_what_would_change_the_meaning_is_refused_by_name_and_index(entry, cause):
     with pytest.raises(FlashjaxError, match=rf"messages\[1\]: .*{cause}"):
         render([HI, entry])
+
+
+LONG = {"name": "long", "description": "word " * 20_000, "defer_loading": True}
+
+
+@pytest.mark.parametrize(
+    ("entries", "tools", "limit"),
+    [
+        ([HI] * 100_001, [], "100,000 messages"),
+        ([calling(*range(50_001))], [], "100,000 messages"),
+        ([calling("a", arguments=dict.fromkeys(range(100_000)))], [], "100,000 messages"),
+        ([HI], RUN * 20_001, "20,000 tool definitions"),
+        ([HI], [LONG | {"type": "namespace", "tools": RUN * 50}], "4,000,000 characters"),
+        (
+            [result("a", [{"type": "tool_reference", "tool_name": "long"}] * 50)],
+            [LONG],
+            "4,000,000",
+        ),
+    ],
+    ids=["messages", "calls", "parameters", "tools", "a namespace", "references"],
+)
+def test_a_small_request_cannot_make_a_huge_conversation(entries, tools, limit):
+    with pytest.raises(FlashjaxError, match=f"over the limit of {limit}"):
+        normalize(entries, tools, "messages")
 
 
 def test_a_tool_that_returns_a_pdf_does_not_end_the_conversation():
@@ -266,6 +329,8 @@ def test_a_tool_that_returns_a_pdf_does_not_end_the_conversation():
     "system",
     [
         f"{BILLING}\nBe brief.",
+        f"\n{BILLING} Be brief.",
+        "X-Anthropic-Billing-Header: any other value\nBe brief.",
         [{"type": "text", "text": f"{BILLING}\r\nBe brief."}],
         [{"type": "text", "text": BILLING}, {"type": "text", "text": "Be brief."}],
         [{"type": "text", "text": "Be brief."}, {"type": "text", "text": BILLING}],
@@ -318,6 +383,9 @@ def test_tools_that_are_hosted_deferred_predefined_or_added_later():
 
     added = {"type": "additional_tools", "role": "developer", "tools": RUN}
     assert text_of([added, HI], (), "responses") == text_of([HI], RUN)
+    assert text_of([{"role": "system", "tools": RUN}, HI], [{"googleSearch": {}}]) == text_of(
+        [HI], RUN
+    )
     assert re.search(
         r'Hi<｜System｜>\s+### Updated Tool Schemas\s+{"name": "run"', text_of([HI, added])
     )

@@ -20,6 +20,8 @@ REQUESTS = {each["name"]: each for each in json.loads((DATA / "requests.json").r
 CHATS = CHAT, RESPONSES, MESSAGES
 DIRECT = {"chat_template_kwargs": {"thinking": False}, "temperature": 0}
 RESULT = "</｜DSML｜ calls><｜end▁of▁sentence｜><｜User｜><tool_result>"
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = json.dumps({"name": "get_weather", "description": "", "parameters": CITY})
 # What the prompt must hold, where the reply alone does not show that a request was understood.
 IN_THE_PROMPT = {
     "root_without_type": '{"type": "object", "properties": {}, "additionalProperties": false}',
@@ -37,9 +39,9 @@ IN_THE_PROMPT = {
     "text_document": "<｜User｜>Some notes.\n\nWhat is 12*14?",
     "hosted_tool_beside_own": 'Schemas\n\n{"name": "get_weather"',
     "custom_tool": '{"name": "exec", "description": "Run a script."',
-    "image_generation_beside_own": '"required": ["city"]}}\n\nYou MUST',
+    "image_generation_beside_own": f"Schemas\n\n{WEATHER}\n\nYou MUST",
     "additional_tools": '### Available Tool Schemas\n\n{"name": "get_weather"',
-    "same_tool_twice": '"required": ["city"]}}\n\nYou MUST',
+    "same_tool_twice": f"Schemas\n\n{WEATHER}\n\nYou MUST",
     "call_id_reused_in_a_later_turn": f"{RESULT}rainy</tool_result><｜Assistant｜>",
     "text_after_tool_use": "One moment.\n\n<｜DSML｜ calls>",
     "tool_search_items_in_history": 'invoke name="tool_search"',
@@ -124,6 +126,8 @@ def test_each_spelling_of_thinking(server, demo, seen, monkeypatch, route):
         *({"reasoning": inner} for inner in ({"effort": "none"}, {"enabled": False})),
         {"thinking": {"type": "disabled"}},
         {"reasoning_effort": "None"},
+        *({name: value} for name in ("thinking", "reasoning") for value in ("disabled", False)),
+        {"extra_body": {"chat_template_kwargs": {"enable_thinking": 0}}},
         {"chat_template_kwargs": {"thinking_mode": "chat"}},
     ]:
         assert server.ask(route, **fields).status_code == 200
@@ -255,6 +259,16 @@ def test_a_stop_string_in_the_reasoning(server, demo, caplog):
     assert answer_of(server.ask(MESSAGES, **fields, stop_in_reasoning=False)) == "168"
 
 
+def test_a_continued_message_may_be_echoed(server):
+    question = {"role": "user", "content": "What is 17*19? Answer in JSON."}
+    fields = {
+        "messages": [question, {"role": "assistant", "content": '{"answer": ', "prefix": True}]
+    }
+    assert answer_of(server.ask(CHAT, **fields, **DIRECT, echo=True)) == '{"answer": 323}'
+    events = server.events(CHAT, **fields, **DIRECT, echo=True)
+    assert "".join(e["choices"][0]["delta"].get("content", "") for e in events) == '{"answer": 323}'
+
+
 def test_reasoning_may_be_left_out_of_a_chat(server):
     for fields in {"include_reasoning": False}, {"reasoning": {"exclude": True}}:
         (choice,) = server.ask(CHAT, temperature=0, **fields).json()["choices"]
@@ -277,7 +291,6 @@ def calls_of(server, route, **fields):
 
 
 HUGE = int("19" * 18 + "1")
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
 @pytest.mark.parametrize("route", CHATS)
@@ -390,6 +403,10 @@ def test_truncation_drops_the_oldest_turns(server, demo, seen, monkeypatch):
     assert server.ask(RESPONSES, **fields, truncation="auto").status_code == 200
     assert "Be brief.<｜User｜>14: a" in prompt_of(demo, *seen)
     assert 4096 - 100 - 610 < seen[0].prompt_length <= 4096 - 100
+    call = {"type": "function_call", "name": "f", "call_id": "a"}
+    rounds = [call, {"type": "function_call_output", "call_id": "a", "output": " a" * 300}] * 30
+    assert server.ask(RESPONSES, input=[*PRODUCT, *rounds], truncation="auto").status_code == 200
+    assert "17*19" in prompt_of(demo, seen[-1])
 
 
 def test_no_tokens_only_fills_the_prefix_cache(server):

@@ -24,6 +24,7 @@ def normalize(
     if system is not None:
         with located("system"):
             reader.read({"role": "system", "content": system}, "system")
+    reader.count(len(entries))
     for index, entry in enumerate(entries):
         with located(where := f"{field}[{index}]"):
             reader.read(entry, where)

@@ -1,13 +1,19 @@
 """Reading a history's messages, blocks and items, from any of the protocols, in their own order."""
 
-import contextlib
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from flashjax.errors import FlashjaxError, is_integer, require
-from flashjax.inputs.conversation.parts import as_parts, is_part, read_part, read_result_part
+from flashjax.inputs.conversation.arguments import read_arguments
+from flashjax.inputs.conversation.parts import (
+    UnreadablePart,
+    as_parts,
+    is_part,
+    read_part,
+    read_result_part,
+)
 from flashjax.inputs.conversation.tools import ToolSet, qualified_name
 from flashjax.inputs.conversation.types import (
     Message,
@@ -15,12 +21,12 @@ from flashjax.inputs.conversation.types import (
     Protocol,
     Role,
     ToolCall,
+    check_size,
     list_field,
     object_field,
     text_field,
     type_of,
 )
-from flashjax.inputs.json_text import load_json
 from flashjax.utils.log import warn_once
 
 _ROLES: dict[str, Role] = {
@@ -36,12 +42,25 @@ _BUILT_IN_CALLS = [
 _CLIENT_CALLS = ("function_call", "custom_tool_call", *_BUILT_IN_CALLS)
 _CALLS = ("tool_use", "tool_call", *_CLIENT_CALLS)
 _RESULTS = ("tool_result", "tool_search_output", *(f"{kind}_output" for kind in _CLIENT_CALLS))
-_THOUGHTS = ("thinking", "reasoning")
+_THOUGHTS = ("thinking", "reasoning", "reasoning_content")
 # What a provider's own tools did, and what only the provider can read.
-_HOSTED = re.compile(r".*_(tool_use|tool_result|call|call_output)|mcp_.*|redacted_.*|container_.*")
-_CALL_IDS = "call_id", "tool_call_id", "tool_use_id", "toolCallId"
-# It changes with each request, so nothing after it could be cached. Some leave out its newline.
-_BILLING_LINE = re.compile(r"x-anthropic-billing-header.*?(?=(?-i:You are)|\n|\Z)\s*", re.I)
+_HOSTED = re.compile(
+    r".*_(tool_use|tool_result|call|call_output)|(mcp|redacted|container)_.*|cache_point"
+)
+_CALL_IDS = "call_id", "tool_call_id", "tool_use_id", "toolCallId", "toolUseId"
+_UNTYPED = {
+    **dict.fromkeys(("functionCall", "toolUse"), "tool_use"),
+    **dict.fromkeys(("functionResponse", "toolResult"), "tool_result"),
+    "reasoningContent": "thinking",
+    "cachePoint": "cache_point",
+}
+# It changes with each request, so nothing after it could be cached. The prompt may go on in the
+# same line, after the header's `key=value;` pairs.
+_BILLING_LINE = re.compile(
+    r"\s*+x-anthropic-billing-header:(?:(?:[ \t]*+[\w.-]++=[^;\s]*+;?)++|.*)\s*", re.I
+)
+_LEFT_OUT = "%s is left out of a history, since its provider alone can read it"
+MAX_HISTORY_ITEMS = 100_000
 _IMAGE_NOTICE = "[Unsupported Image]"  # DeepSeek's API gives the model the same.
 
 
@@ -52,14 +71,18 @@ class HistoryReader:
         self.messages: list[Message] = []
         self._protocol, self._tools = protocol, tools
         self._current: Message | None = None  # The message that the entry being read adds to.
-        self._where, self._has_begun = "", False
+        self._where, self._has_begun, self._num_items = "", False, 0
+
+    def count(self, more: int) -> None:
+        """Each takes a few bytes to send, and about a kilobyte to render."""
+        self._num_items += more
+        check_size(self._num_items, MAX_HISTORY_ITEMS, "messages, calls, results and parameters")
 
     def read(self, entry: Object, where: str) -> None:
         self._current, self._where, kind = None, where, _kind_of(entry)
         has_role = "role" in entry and not (self._protocol == "responses" and _is_activity(kind))
         if kind == "additional_tools":
-            added = self._tools.add(list_field(entry, "tools"), deferred=self._has_begun)
-            self.messages += [Message("system", tools=added)] if self._has_begun else []
+            self._add_tools(entry)
         elif has_role or kind in ("", "message"):
             self._message(entry, text_field(entry, "role", required=True))
         elif kind in ("item_reference", "compaction") and not entry.get("content"):
@@ -68,10 +91,13 @@ class HistoryReader:
                 f"an item of type {kind} is not supported, as nothing is stored; {fix}"
             )
         elif not _is_activity(kind):  # Such as a message from another agent.
-            self._message({"content": entry.get("content", [entry])}, "user")
+            if entry.get("content") or is_part(entry) or isinstance(entry.get("text"), str):
+                self._message({"content": entry.get("content") or [entry]}, "user")
+            else:
+                warn_once(_LEFT_OUT, kind)
         else:
             last = self.messages[-1] if self.messages else None
-            if last and last.role == "assistant" and not (kind in _THOUGHTS and any(last.parts)):
+            if last and last.role == "assistant" and (last.is_empty or kind not in _THOUGHTS):
                 self._current = last
             self._activity(entry, kind, separator="\n")
 
@@ -82,24 +108,37 @@ class HistoryReader:
         content, first = entry.get("content"), len(self.messages)
         if content is None and "parts" in entry:
             content = entry["parts"]
-        parts = as_parts(content)
+        parts = list(map(_in_a_known_form, as_parts(content)))
         if role == "tool" and not any(_kind_of(part) in _RESULTS for part in parts):
             return self._result(entry, content)
         if role == "assistant":
-            reasoning = entry.get("reasoning_content") or entry.get("reasoning")
+            reasoning = (
+                entry.get("reasoning_content") or entry.get("reasoning") or entry.get("thinking")
+            )
             self._turn(role).thoughts += filter(None, [_texts_of(reasoning, "\n\n")])
-            parts = parts if any(parts) else as_parts(entry.get("refusal"))
+            parts = [*filter(None, parts), *filter(None, [entry.get("refusal")])]
         for part in [*parts, *(_ollama_images(entry) if role == "user" else ())]:
             self._block(part, role)
         if role == "assistant":
             legacy = (
                 [entry["function_call"]] if isinstance(entry.get("function_call"), dict) else []
             )
+            # LangChain keeps a call both as a block and in the list.
+            in_blocks = {call.id for each in self.messages[first:] for call in each.calls} - {""}
             for call in list_field(entry, "tool_calls") or legacy:
-                self._call(call, type_of(call))
+                if _id_of(call, "id") not in in_blocks:
+                    self._call(call, type_of(call))
         if len(self.messages) == first and role != "tool":
             self._turn(role)
         self._finish(role, first, entry)
+        if role == "system":
+            self._add_tools(entry)
+
+    def _add_tools(self, entry: Object) -> None:
+        """Before anyone has spoken they are ordinary tools. Later ones are shown in place."""
+        added = self._tools.add(list_field(entry, "tools"), deferred=self._has_begun)
+        if added and self._has_begun:
+            self.messages.append(Message("system", tools=added))
 
     def _block(self, part: Any, role: Role) -> None:
         kind = _kind_of(part)
@@ -109,7 +148,14 @@ class HistoryReader:
             name = text_field(object_field(part, "tool"), "name", "tool_name")
             return self._turn("system").tools.extend(self._tools.named(name))
         role = "user" if role == "tool" else role
-        for each in read_part(part, self._where):
+        try:
+            read = list(read_part(part, self._where))
+        except UnreadablePart as unreadable:
+            if role != "assistant" and kind != "encrypted_content":
+                raise
+            warn_once(_LEFT_OUT, kind)
+            read = [] if role == "assistant" and not is_part(part) else [unreadable.notice]
+        for each in read:
             turn = self._turn(role)
             if not isinstance(each, str) and role in ("assistant", "latest_reminder"):
                 warn_once("an image in a past reply is left out, since the model writes none")
@@ -129,7 +175,7 @@ class HistoryReader:
         if len(added) != 1 or (own := added[0]).role != role:
             return
         if self._protocol == "chat" and role == "system":
-            self.messages[first:] = [own] if own.tools or own.parts not in ([], [""]) else []
+            self.messages[first:] = [own] if own.tools or not own.is_empty else []
         elif self._protocol == "responses" and before:
             is_notice = isinstance(entry.get("content"), list) and _is_resize_notice(own)
             if is_notice and before.role == "tool" and not before.notice:
@@ -142,12 +188,11 @@ class HistoryReader:
         if kind == "tool_search_output":
             return self._search_result(entry)
         if kind not in (*_THOUGHTS, *_CALLS, *_RESULTS) or entry.get("execution") == "server":
-            return warn_once(
-                "%s is left out of a history, since its provider alone can read it", kind
-            )
+            return warn_once(_LEFT_OUT, kind)
         if kind in _RESULTS:
-            names = [name for name in ("output", "content", "result") if name in entry]
-            self._result(entry, entry[names[0]] if names else None)
+            outputs = (entry.get(name) for name in ("output", "content", "result", "response"))
+            otherwise = "failed" if entry.get("status") == "failed" else None
+            self._result(entry, next((each for each in outputs if each is not None), otherwise))
         elif kind in _CALLS:
             self._call(entry, kind)
         elif (thought := _texts_of(entry, "\n")) or kind == "thinking":
@@ -155,18 +200,18 @@ class HistoryReader:
 
     def _call(self, entry: Object, kind: str) -> None:
         given = object_field(entry, "function", "custom")
-        is_built_in = kind in _BUILT_IN_CALLS
-        name = text_field(given, "name", "toolName", required=not is_built_in)
-        name = name or kind.removesuffix("_call")
+        built_in = kind.removesuffix("_call") if kind in _BUILT_IN_CALLS else ""
+        name = text_field(given, "name", "toolName") or built_in
         names = "arguments", "input", "args", "action", "operation"
         value = next((given[name] for name in names if given.get(name) is not None), None)
-        arguments = {"input": value or ""} if kind.startswith("custom") else _arguments(value)
+        self.count(2)
+        value = {"input": value or ""} if kind.startswith("custom") else value
+        arguments = read_arguments(value, self.count)
         call = ToolCall(_id_of(entry, *_CALL_IDS, "id"), qualified_name(entry, name), arguments)
         self._turn("assistant").calls.append(call)
 
     def _result(self, entry: Object, content: Any) -> None:
-        self._current, self._has_begun = Message("tool", call_id=_id_of(entry, *_CALL_IDS)), True
-        self.messages.append(result := self._current)
+        self._start(result := Message("tool", call_id=_id_of(entry, *_CALL_IDS)))
         parts = as_parts(content)
         holds_data = any(not (isinstance(part, str) or is_part(part)) for part in parts)
         if holds_data and not any(is_part(p) or _kind_of(p) == "tool_reference" for p in parts):
@@ -189,9 +234,14 @@ class HistoryReader:
 
     def _turn(self, role: Role) -> Message:
         if not self._current or self._current.role != role:
-            self.messages.append(Message(role))
-            self._current, self._has_begun = self.messages[-1], self._has_begun or role != "system"
+            return self._start(Message(role))
         return self._current
+
+    def _start(self, message: Message) -> Message:
+        self.count(self._current is not None)  # An entry's first message has been counted.
+        self.messages.append(message)
+        self._current, self._has_begun = message, self._has_begun or message.role != "system"
+        return message
 
 
 def _is_activity(kind: str) -> bool:
@@ -210,31 +260,20 @@ def _id_of(entry: Object, *names: str) -> str:
 def _texts_of(thought: Any, separator: str) -> str:
     """A thought's text, however it is wrapped. A summary is not the model's own reasoning."""
     if isinstance(thought, Mapping):
-        inner = (thought.get(name) for name in ("thinking", "text", "reasoning", "content"))
+        inner = map(thought.get, (*_THOUGHTS, "text", "reasoningText", "content"))
         return _texts_of(next(filter(None, inner), None), separator)
     if isinstance(thought, list | tuple):
         return separator.join(_texts_of(each, separator) for each in thought)
     return thought if isinstance(thought, str) else ""
 
 
-def _arguments(given: Any) -> Object:
-    """Text that is no JSON object is one parameter, `arguments`, as in DeepSeek's own renderer."""
-    value = given
-    for _ in range(2):  # Some clients encode them twice.
-        if isinstance(value, str) and value.strip():
-            try:
-                value = load_json(value, allows_raw_newlines=True)
-            except FlashjaxError:
-                raise
-            except ValueError:
-                break
-    if isinstance(value, Mapping):
-        return value
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-        return {}
-    with contextlib.suppress(TypeError, ValueError):
-        given = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    return {"arguments": given}
+def _in_a_known_form(part: Any) -> Any:
+    """Gemini and Bedrock put a block under its name, where the others give it a type."""
+    if isinstance(part, Mapping) and "type" not in part:
+        for name, kind in _UNTYPED.items():
+            if isinstance(inner := part.get(name), Mapping):
+                return {**inner, "type": kind}
+    return part
 
 
 def _ollama_images(entry: Object) -> list[Any]:

@@ -1,7 +1,9 @@
 """Content parts, from any of the protocols and from MCP, as texts and images."""
 
 import json
+import mimetypes
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +17,8 @@ _TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _IMAGES = ("image_url", "image", "image_pil", "input_image", "output_image", "computer_screenshot")
 _FILES = ("document", "file", "input_file", "resource")
 _RECORDINGS = ("audio", "input_audio", "output_audio", "audio_url", "video", "video_url")
+_PAYLOADS = ("source", "image_url", "data", "base64", "blob", "file_data", "file_id", "file_url")
+_IMAGE_MEDIA = re.compile(r"data:image/(png|jpe?g|webp|gif)[;,]", re.I)
 _TEXT_MEDIA = ("text/", "application/json", "application/xml", "application/yaml")
 _LOCAL_IMAGE = (os.PathLike, bytes, Image.Image)
 
@@ -52,18 +56,29 @@ def read_result_part(part: Any, where: str) -> list[Part]:
             return list(read_part(part, where))
         except UnreadablePart as unreadable:
             return [unreadable.notice]
+        except FlashjaxError:
+            return [f"[Unsupported content: {part['type']}]"]
     with explaining("a tool's result is not JSON", "give it as text", TypeError, ValueError):
         return [json.dumps(part, ensure_ascii=False)]
 
 
 def is_part(value: Any) -> bool:
-    kinds = *_TEXTS, *_IMAGES, *_FILES, *_RECORDINGS, "search_result"
-    return isinstance(value, Mapping) and value.get("type") in kinds
+    """It has a part's type and its payload too. A tool's own data may have a `type` of "file"."""
+    if not isinstance(value, Mapping):
+        return False
+    if (kind := value.get("type")) in _TEXTS:
+        return isinstance(value.get("text", value.get("value")), str)
+    if kind == "search_result":
+        return "content" in value
+    is_media = kind in (*_IMAGES, *_FILES, *_RECORDINGS)
+    return is_media and (kind == "input_file" or not {kind, *_PAYLOADS}.isdisjoint(value))
 
 
 def _read_object(part: Object, kind: str, where: str) -> Iterator[Part]:
     if kind in _TEXTS:
-        yield text_field(part, "text", "value")
+        yield text_field(object_field(part, "text"), "text", "value", "content")
+    elif kind == "resource_link":
+        yield from filter(None, (text_field(part, name) for name in ("name", "uri", "description")))
     elif kind in _IMAGES or (not kind and "image_url" in part):
         yield _image(part, kind or "image_url", where)
     elif kind in _FILES:
@@ -83,8 +98,10 @@ def _read_object(part: Object, kind: str, where: str) -> Iterator[Part]:
 def _image(part: Object, kind: str, where: str) -> ChatImage:
     inner = object_field(part, kind, "image_url", "source")
     data = next((inner[name] for name in ("url", "image_url", kind) if inner.get(name)), None)
-    if data is None and isinstance(inner.get("data"), str):
-        data = f"data:;base64,{inner['data']}"
+    if data is None and (encoded := text_field(inner, "data", "base64")):
+        data = f"data:{_media_of(inner)};base64,{encoded}"
+    if isinstance(data, str) and data.startswith("data:image/svg"):
+        raise UnreadablePart("image/svg+xml", "[Unsupported Image]")
     if data is None and inner.get("file_id"):
         raise FlashjaxError(
             "an image's file_id is not supported, as nothing is stored; send its data"
@@ -94,20 +111,24 @@ def _image(part: Object, kind: str, where: str) -> ChatImage:
     return ChatImage(data, where)  # type: ignore[arg-type]
 
 
+def _media_of(source: Object) -> str:
+    named = text_field(source, "media_type", "mediaType", "mimeType", "mime_type")
+    return named or mimetypes.guess_type(text_field(source, "filename")[-99:])[0] or ""
+
+
 def _file(part: Object, kind: str, where: str) -> Iterator[Part]:
     """A file that is text, or an image, is read as that."""
     source = object_field(part, "source", kind)
-    media = text_field(source, "media_type", "mediaType", "mimeType")
-    data = text_field(source, "file_data", "data", "blob")
+    media, data = _media_of(source), text_field(source, "file_data", "data", "blob", "base64")
     url = data if data.startswith("data:") else f"data:{media};base64,{data}"
-    if data and url.startswith("data:image/"):
+    if data and _IMAGE_MEDIA.match(url):
         yield ChatImage(url, where)
         return
     if source.get("type") == "content":
         body = [
             each for inner in as_parts(source.get("content")) for each in read_part(inner, where)
         ]
-    elif source.get("type") == "text" or "text" in source:
+    elif "text" in (source.get("type"), source.get("source_type")) or "text" in source:
         body = [text_field(source, "text", "data")]
     elif data and url.removeprefix("data:").startswith(_TEXT_MEDIA):
         with explaining(f"cannot read the {kind}", "send UTF-8 in base64", ValueError):

@@ -15,6 +15,7 @@ from flashjax.inputs.conversation.types import (
     Object,
     Protocol,
     ToolDefinition,
+    check_size,
     list_field,
     located,
     object_field,
@@ -27,6 +28,9 @@ from flashjax.utils.log import warn_once
 
 MODEL_NAME = "DeepSeek-V4.1-Flash"
 _NAME = re.compile(r'[^"<>｜\x00-\x1f]{1,256}')  # The others would end a call's markup.
+MAX_TOOL_DEFINITIONS = 20_000  # A history's searches list the same ones again and again.
+# A namespace's description goes with each of its tools, and a tool with each reference to it.
+MAX_REPEATED_CHARACTERS = 4_000_000
 _TEXT, _COUNT = {"type": "string"}, {"type": "integer"}
 _EDITS = {"type": "string", "enum": ["view", "create", "str_replace", "insert"]}
 # Anthropic's clients name these by a dated type, and send no schema: what each does, and takes.
@@ -89,6 +93,7 @@ class ToolSet:
         self.tools: list[ToolDefinition] = []
         self._protocol, self._by_name = protocol, dict[str, list[ToolDefinition]]()
         self._by_content: dict[tuple[Any, ...], ToolDefinition] = {}
+        self._num_read = self._num_repeated = 0
         read: list[ToolDefinition] = []
         for index, entry in enumerate(listed):
             with located(f"tools[{index}]"):
@@ -104,7 +109,14 @@ class ToolSet:
         return [self._add(dataclasses.replace(tool, deferred=deferred)) for tool in read]
 
     def named(self, name: str) -> list[ToolDefinition]:
-        return self._by_name.get(name, [])[-1:]
+        """For a message that loads it, and so shows it once more."""
+        for tool in (found := self._by_name.get(name, [])[-1:]):
+            self._repeat(len(tool.description) + len(repr(tool.parameters)))
+        return found
+
+    def _repeat(self, length: int) -> None:
+        self._num_repeated += length
+        check_size(self._num_repeated, MAX_REPEATED_CHARACTERS, "characters that tools repeat")
 
     def _add(self, tool: ToolDefinition) -> ToolDefinition:
         """A repeated tool counts once. Two that differ are both kept, under their one name."""
@@ -116,7 +128,10 @@ class ToolSet:
 
     def _read(self, entry: Object) -> Iterator[ToolDefinition]:
         kind, given = type_of(entry), object_field(entry, "function", "custom")
-        family = re.sub(r"_\d{8}$", "", kind)
+        family, self._num_read = re.sub(r"_\d{8}$", "", kind), self._num_read + 1
+        check_size(self._num_read, MAX_TOOL_DEFINITIONS, "tool definitions")
+        if not kind and len(entry) == 1 and given is entry and "name" not in entry:
+            family = kind = next(iter(entry))  # As Gemini names its hosted tools.
         if kind == "namespace":
             yield from self._namespace(entry)
         elif kind == "custom" and "input_schema" not in given:
@@ -138,7 +153,9 @@ class ToolSet:
     def _namespace(self, entry: Object) -> Iterator[ToolDefinition]:
         space, about = _name(entry), text_field(entry, "description")
         for inner in list_field(entry, "tools"):
+            self._repeat(len(space) + len(about))
             for tool in self._read(inner):
+                self._repeat(len(space) + len(about))
                 name, description = f"{space}::{tool.name}", f"{about}\n" * bool(about)
                 description += tool.description
                 yield dataclasses.replace(tool, name=name, description=description, namespace=space)

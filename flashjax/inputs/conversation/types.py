@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.images import ChatImage
@@ -27,11 +27,17 @@ class ToolDefinition:
     namespace: str | None = None
 
 
+class JsonText(NamedTuple):
+    """A value as the prompt spells it, which is far smaller than its Python objects."""
+
+    text: str
+
+
 @dataclasses.dataclass(eq=False)
 class ToolCall:
     id: str
     name: str
-    arguments: Object
+    arguments: Mapping[str, str | JsonText]
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +56,10 @@ class Message:
         return "\n\n".join(part for part in self.parts if isinstance(part, str))
 
     @property
+    def is_empty(self) -> bool:
+        return self.parts in ([], [""])
+
+    @property
     def reasoning(self) -> str:
         return "".join(self.thoughts)
 
@@ -59,7 +69,7 @@ class Message:
     def absorb(self, other: "Message") -> None:
         """Make one turn of two of the assistant's. An empty text leaves no empty paragraph."""
         if text := other.text:
-            self.parts = [] if self.parts == [""] else self.parts
+            self.parts = [] if self.is_empty else self.parts
             self.parts.append(text)
         if other.reasoning:
             self.add_thought(other.reasoning, "\n")
@@ -82,6 +92,11 @@ def located(where: str) -> Iterator[None]:
         yield
     except FlashjaxError as error:
         raise FlashjaxError(f"{where}: {error}") from None
+
+
+def check_size(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise FlashjaxError(f"the conversation is over the limit of {limit:,} {what}; shorten it")
 
 
 def text_field(entry: Object, *names: str, required: bool = False) -> str:
