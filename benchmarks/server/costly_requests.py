@@ -76,12 +76,12 @@ FAULTS: dict[str, Callable[[int], Case]] = {
     ),
 }
 
-# At a scale of 1, each of these is just under 5 MB, or at the largest size that is accepted.
+# At a scale of 1, each of these is just under 5 MB, or just under a limit.
 OTHERS: dict[str, Callable[[int], Case]] = {
     "a PNG of 8,000 by 8,000": lambda x: _pictures(8000, 8000, "RGB", x),
     "empty lists": lambda x: _chat(metadata=[[]] * 1_600_000 * x),
     "short messages": lambda x: _chat(
-        messages=[*HI, {"role": "assistant", "content": "a"}] * 49_000 * x
+        messages=[*HI, {"role": "assistant", "content": "a"}] * 29_000 * x
     ),
     "unknown fields": lambda x: _chat(**{f"{n:x}": 0 for n in range(490_000 * x)}),
     "logit_bias": lambda x: _chat(logit_bias={str(n): 1 for n in range(450_000 * x)}),
@@ -90,9 +90,11 @@ OTHERS: dict[str, Callable[[int], Case]] = {
     ),
     "many tools": lambda x: _chat(tools=[{"name": f"f{n}"} for n in range(19_000 * x)]),
     "many calls": lambda x: _chat(
-        messages=[{"role": "assistant", "tool_calls": [{"name": "f"}] * 49_000 * x}]
+        messages=[{"role": "assistant", "tool_calls": [{"name": "f"}] * 29_000 * x}]
     ),
-    "many parameters": lambda x: _past_call(json.dumps(dict.fromkeys(range(99_000 * x), 0))),
+    "many parameters": lambda x: _past_call(
+        json.dumps({f"{n:>70}": 0 for n in range(59_000 * x)} | {"\U0001f642": 0})
+    ),
     "a namespace's description": lambda x: _chat(
         tools=[
             {

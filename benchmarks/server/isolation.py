@@ -81,7 +81,7 @@ def measure_memory(words: str) -> None:
                 at_rest = status_bytes(server.pid, "VmRSS")
                 for scale in 1, 10:
                     case = make(scale)
-                    body, case = encoded(case), case._replace(patience=min(case.patience, 60))
+                    body, case = encoded(case), case._replace(patience=min(case.patience, 40))
                     Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
                     start, statuses = time.perf_counter(), asyncio.run(send(url, case, body))
                     seconds = time.perf_counter() - start

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-type Runner = Callable[[Callable[[], Any], bool], Any]
+type Runner = Callable[[Callable[[], Any], float], Any]
 
 RUNNER: ContextVar[Runner] = ContextVar("runner", default=lambda work, _: work())
 
 
-def run_costly[T](work: Callable[[], T], is_large: bool = True) -> T:
-    """Work that is not large does not wait for a turn."""
-    return RUNNER.get()(work, is_large)
+def run_costly[T](work: Callable[[], T], seconds: float = 0) -> T:
+    """`seconds` is a guess at its CPU time in this process. Work that only waits has none."""
+    return RUNNER.get()(work, seconds)

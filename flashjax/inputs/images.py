@@ -24,7 +24,7 @@ from flashjax.inputs.costly_work import run_costly
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 250_000  # Resizing takes memory by the length of a side, however thin the image.
-_LARGE_PIXELS = 2_000_000
+_SECONDS_PER_IMAGE, _SECONDS_PER_PIXEL = 0.02, 20e-9
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _GREY = (127, 127, 127)
 
@@ -173,7 +173,7 @@ def _span(sources: Sequence[ImageSource], index: int, start: int, config: Vision
                 data = stack.enter_context(Image.open(_file(data, name), formats=_FORMATS))
         _check_size(*data.size, name)  # Known from the header, before any decoding.
         work = functools.partial(_decode, data, is_own, name, start, config)
-        return run_costly(work, is_large=data.width * data.height > _LARGE_PIXELS)
+        return run_costly(work, _SECONDS_PER_IMAGE + data.width * data.height * _SECONDS_PER_PIXEL)
 
 
 def _decode(

@@ -52,7 +52,7 @@ def _try_in_worker(lark: str) -> Trial:
     """Waits for a free worker. A grammar that ends its worker is refused."""
     data, answer = lark.encode(), b""
     with _turns:
-        worker = run_costly(_take_worker, is_large=False)  # Its client may have left meanwhile.
+        worker = run_costly(_take_worker)  # Its client may have left meanwhile.
         assert worker.stdin is not None
         assert worker.stdout is not None
         try:

@@ -12,7 +12,9 @@ from flashjax.inputs.costly_work import run_costly
 
 IMAGE_TOKEN = "<｜deepseek_image｜>"
 MOST_TOKENS_TO_TRUNCATE = 2**21
+_SECONDS_PER_CHARACTER = 0.3e-6
 _LONG_TEXT, _PIECE, _OVERLAP = 2000, 2**16, 2**11  # Characters.
+_shared = functools.cache(int)  # One object for each id, so that a token takes 8 bytes and not 40.
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -34,10 +36,11 @@ def encode(
     if not (text or add_special):
         return []
     if len(text) < _LONG_TEXT:
-        return list(tokenizer.encode(text, add_special_tokens=add_special).ids)
+        return list(map(_shared, tokenizer.encode(text, add_special_tokens=add_special).ids))
     if len(text) <= _PIECE or (ids := _in_pieces(tokenizer, text, limit)) is None:
         # Only the forms for batches let other threads run meanwhile.
-        return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special)
+        return list(map(_shared, encoding.ids))
     if add_special:
         around = tokenizer.encode("a")
         own = [index for index, part in enumerate(around.sequence_ids) if part is not None]
@@ -56,13 +59,13 @@ def _in_pieces(tokenizer: Tokenizer, text: str, limit: float) -> list[int] | Non
     while True:
         piece = text[start : start + _PIECE]
         work = functools.partial(tokenizer.encode_batch, [piece], add_special_tokens=False)
-        (encoding,) = run_costly(work, is_large=start > 0)
+        (encoding,) = run_costly(work, len(piece) * _SECONDS_PER_CHARACTER)
         found, is_last = encoding.ids, start + _PIECE >= len(text)
         if found[: len(expected)] != expected:
             _check_count(len(ids) * len(text) // start, limit)
             return None
         cut = len(found) if is_last else _first_token_from(encoding, _PIECE - _OVERLAP)
-        ids += found[:cut]
+        ids += map(_shared, found[:cut])
         _check_count(len(ids), limit)
         if is_last:
             return ids

@@ -17,13 +17,14 @@ from serving.errors import ApiError
 from serving.http.responses import watching_for_disconnect
 
 _AT_ONCE = 8
-_SMALL_SECONDS, _LARGE_SECONDS = 0.05, 1  # After this long, a body makes way for the next.
+_PATIENCE_SECONDS = 0.5  # After this long, a request that is being read makes way for the next.
+_FREE_SECONDS = 0.3  # Of a request's costly parts: a few screenshots, or a megabyte of text.
 _LARGE_BODY_BYTES = 2**20
 _MOST_THREADS = 1024
 
 
 class InputThreads:
-    """Each request gets a thread, and its costly parts take turns with those of the others.
+    """Each request gets a thread. Past an allowance, its costly parts take turns with others'.
 
     Those parts run at a low priority, on at most half of the cores, to leave the engine its share.
     """
@@ -36,7 +37,7 @@ class InputThreads:
 
     async def run[T](self, job: Callable[[], T], size: int, receive: Receive) -> T:
         """`size` is the body's. If the client leaves, the job ends at its next costly part."""
-        is_large = size > _LARGE_BODY_BYTES
+        loop, makes_way, spent = asyncio.get_running_loop(), asyncio.Event(), 0.0
         with watching_for_disconnect(receive) as client_left:
 
             def unless_left[R](work: Callable[[], R]) -> R:
@@ -44,20 +45,26 @@ class InputThreads:
                     raise ApiError(499, "the client has left")
                 return work()
 
-            def run_costly(work: Callable[[], Any], takes_a_turn: bool) -> Any:
-                if takes_a_turn:
-                    return self._costly.submit(unless_left, work).result()
-                return unless_left(work)
+            def run_costly(work: Callable[[], Any], seconds: float) -> Any:
+                nonlocal spent
+                spent += seconds
+                if not seconds or spent <= _FREE_SECONDS:
+                    return unless_left(work)
+                loop.call_soon_threadsafe(makes_way.set)
+                return self._costly.submit(unless_left, work).result()
 
             def run_job() -> T:
                 RUNNER.set(run_costly)
                 return unless_left(job)
 
-            async with self._large if is_large else self._small:
+            async with self._large if size > _LARGE_BODY_BYTES else self._small:
                 result = asyncio.wrap_future(
                     self._threads.submit(contextvars.Context().run, run_job)
                 )
-                await asyncio.wait([result], timeout=_LARGE_SECONDS if is_large else _SMALL_SECONDS)
+                result.add_done_callback(lambda _: makes_way.set())
+                timer = loop.call_later(_PATIENCE_SECONDS, makes_way.set)
+                await makes_way.wait()
+                timer.cancel()
             return await result
 
 

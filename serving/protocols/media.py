@@ -43,7 +43,7 @@ class Media:
         url = str(image.data)
         read = decode_data_url if url[:5].lower() == "data:" else self._fetch
         with explaining(failure, "send it as a base64 data URL", *errors):
-            return image._replace(data=run_costly(lambda: read(url), is_large=False))
+            return image._replace(data=run_costly(lambda: read(url)))
 
     def _fetch(self, url: str) -> bytes:
         """Redirects are followed here, so that each one's host is checked before any connection."""

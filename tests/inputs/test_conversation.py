@@ -301,9 +301,9 @@ LONG = {"name": "long", "description": "word " * 20_000, "defer_loading": True}
 @pytest.mark.parametrize(
     ("entries", "tools", "limit"),
     [
-        ([HI] * 100_001, [], "100,000 messages"),
-        ([calling(*range(50_001))], [], "100,000 messages"),
-        ([calling("a", arguments=dict.fromkeys(range(100_000)))], [], "100,000 messages"),
+        ([HI] * 60_001, [], "60,000 messages"),
+        ([calling(*range(30_001))], [], "60,000 messages"),
+        ([calling("a", arguments=dict.fromkeys(range(60_000)))], [], "60,000 messages"),
         ([HI], RUN * 20_001, "20,000 tool definitions"),
         ([HI], [LONG | {"type": "namespace", "tools": RUN * 50}], "4,000,000 characters"),
         (

@@ -103,7 +103,7 @@ def test_long_stop_strings_cost_a_few_lookups_for_each_character(monkeypatch):
 
 
 def test_the_work_of_clients_that_leave_stops_and_small_requests_go_first(demo, monkeypatch):
-    Image.new("1", (2000, 2000)).save(file := io.BytesIO(), "PNG")
+    Image.new("1", (4000, 4000)).save(file := io.BytesIO(), "PNG")
     part = {"type": "image", "data": base64.b64encode(file.getvalue()).decode()}
     opened, checked, decoded, turn = [], images._check_size, [], threading.Event()
     monkeypatch.setattr(images, "_check_size", lambda *a: opened.append(1) or checked(*a))

@@ -60,7 +60,7 @@ _BILLING_LINE = re.compile(
     r"\s*+x-anthropic-billing-header:(?:(?:[ \t]*+[\w.-]++=[^;\s]*+;?)++|.*)\s*", re.I
 )
 _LEFT_OUT = "%s is left out of a history, since its provider alone can read it"
-MAX_HISTORY_ITEMS = 100_000
+MAX_HISTORY_ITEMS = 60_000
 _IMAGE_NOTICE = "[Unsupported Image]"  # DeepSeek's API gives the model the same.
 
 
