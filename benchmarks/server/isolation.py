@@ -1,7 +1,7 @@
 """What costly requests take from the demo's server, and from another client's stream. Linux only.
 
     python benchmarks/server/isolation.py memory [WORDS]    # Only the cases with these words.
-    python benchmarks/server/isolation.py gaps
+    python benchmarks/server/isolation.py gaps [WORDS]
 
 `memory` starts a server for each case, with the full checkpoint's context and a cap on its memory.
 `gaps` times a stream's tokens, in turns on a quiet server and while the costly requests come.
@@ -99,9 +99,11 @@ def measure_memory(words: str) -> None:
                     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def send_in_turn(url: str) -> list[tuple[str, float, float]]:
+def send_in_turn(url: str, words: str) -> list[tuple[str, float, float]]:
     """Each phase's name, start and end. It runs in a process of its own."""
-    cases = {name: (case := make(1), encoded(case)) for name, make in FAULTS.items()}
+    cases = {
+        name: (case := make(1), encoded(case)) for name, make in FAULTS.items() if words in name
+    }
     phases = []
     for name, (case, body) in cases.items():
         time.sleep(1)
@@ -113,10 +115,10 @@ def send_in_turn(url: str) -> list[tuple[str, float, float]]:
     return phases
 
 
-async def measure_gaps(url: str) -> None:
+async def measure_gaps(url: str, words: str) -> None:
     gaps: list[tuple[float, float]] = []  # When each began, and its length.
     with ProcessPoolExecutor(1) as pool:
-        sender = asyncio.wrap_future(pool.submit(send_in_turn, url))
+        sender = asyncio.wrap_future(pool.submit(send_in_turn, url, words))
         async with aiohttp.ClientSession() as session:
             while not sender.done():
                 async with session.post(f"{url}/v1/completions", json=STREAM) as reply:
@@ -145,4 +147,4 @@ if __name__ == "__main__":
         measure_memory(" ".join(sys.argv[2:]))
     else:
         with demo_server(*FLAGS) as address:
-            asyncio.run(measure_gaps(address))
+            asyncio.run(measure_gaps(address, " ".join(sys.argv[2:])))

@@ -1,6 +1,8 @@
 """The FastAPI app and its endpoints."""
 
+import asyncio
 import functools
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from importlib import metadata
@@ -17,7 +19,7 @@ from serving.http import tokenize
 from serving.http.auth import ApiKeyMiddleware, read_body
 from serving.http.input_threads import InputThreads
 from serving.http.responses import GenerationResponse, JsonResponse, error_response
-from serving.protocols import ROUTES, RequestHandler, handler_for_body, schemas
+from serving.protocols import ROUTES, RequestHandler, handler_for_body, num_sequences, schemas
 from serving.protocols.schemas import Object, parse_json
 from serving.protocols.served_model import ServedModel
 
@@ -37,22 +39,29 @@ class Endpoints:
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine, self._settings = engine, engine.settings
         self._input_threads = InputThreads()
-        self._num_preparing = 0
+        self._preparing: dict[object, int] = {}  # The sequences of each request that is being read.
+        self._lock = threading.Lock()
         self._started = int(time.time())
 
     async def generate(self, protocol: Reader[RequestHandler], request: Request) -> Response:
         engine, arrived = self._engine, time.monotonic()
         engine.check_health()
-        engine.check_room(self._num_preparing)
-        self._num_preparing += 1
+        self._reserve(key := object(), 1)
+
+        def read(served: ServedModel, content: Object) -> RequestHandler:
+            if (count := num_sequences(content)) > 1:  # Before thousands of them are made.
+                self._reserve(key, count)
+            return protocol(served, content)
+
         try:
-            handler, params = await self._read(request, protocol, generates=True)
+            handler, params = await self._read(request, read, generates=True)
             hook = None
             if engine.connector and params:
                 hook = await engine.connector.begin(handler.requests, params, handler.body.stream)
             return GenerationResponse(handler, engine, arrived, hook)
         finally:
-            self._num_preparing -= 1
+            # Only once the response has queued them, which it does before the loop's next turn.
+            asyncio.get_running_loop().call_soon(self._release, key)
 
     async def tokenizer(self, read: Reader[Object], request: Request) -> Response:
         response, _ = await self._read(request, lambda *given: JsonResponse(read(*given)))
@@ -78,6 +87,17 @@ class Endpoints:
     async def set_profiling(self, on: bool, _: Request) -> Response:
         await self._engine.set_profiling(on)
         return Response()
+
+    def _reserve(self, key: object, count: int) -> None:
+        """Take places in the queue, unless the others have filled it. Input threads call it too."""
+        with self._lock:
+            self._engine.check_room(sum(self._preparing.values()) - self._preparing.get(key, 0))
+            if count == 1 or key in self._preparing:
+                self._preparing[key] = count
+
+    def _release(self, key: object) -> None:
+        with self._lock:
+            del self._preparing[key]
 
     def _card(self, name: str) -> Object:
         card = {"id": name, "object": "model", "owned_by": "flashjax", "created": self._started}

@@ -43,6 +43,8 @@ def test_a_tokenizer_that_adds_a_space_and_special_tokens():
 
 def test_json_is_limited_by_its_structure_and_not_by_its_strings():
     assert load_json('["' + '{[:\\"' * 200_000 + '"]') == ['{[:"' * 200_000]
+    ids = load_json(str([300, -(10**30)] * 100_001))
+    assert (ids[-2:], len(set(map(id, ids)))) == ([300, -(10**30)], 2)
     with pytest.raises(FlashjaxError, match="500,000 objects, arrays and keys"):
         load_json("[" + "[]," * 500_000 + "0]")
     assert load_json('{"\\ud83c": "\\ud83d\\ude42 \\ude42"}') == {"\ufffd": "🙂 \ufffd"}

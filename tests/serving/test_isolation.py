@@ -19,6 +19,7 @@ from servers import CHAT, COMPLETIONS, MESSAGES, PRODUCT, markup, script, servin
 
 from flashjax.inputs import images
 from flashjax.inputs.stop_strings import StopChecker
+from serving.http import app
 from serving.protocols import reply_stream
 from serving.protocols.json_writer import Lazy, LazyText, Verbatim, json_pieces
 from serving.protocols.schemas import ChatBody, CompletionBody
@@ -134,17 +135,19 @@ def test_the_work_of_clients_that_leave_stops_and_small_requests_go_first(demo, 
 
 
 def test_of_large_requests_that_come_at_once_only_the_first_is_queued(demo, monkeypatch):
-    opened, together = threading.Event(), threading.Barrier(4)
+    opened, together, made = threading.Event(), threading.Barrier(4), []
     run, inputs = demo.engine.runner.execute, demo.engine.input_processor
     process = inputs.process_all
     monkeypatch.setattr(demo.engine.runner, "execute", lambda *a: opened.wait(60) and run(*a))
-    monkeypatch.setattr(inputs, "process_all", lambda *a: (together.wait(60), process(*a))[1])
+    monkeypatch.setattr(inputs, "process_all", lambda *a: made.append(1) or process(*a))
+    monkeypatch.setattr(app, "parse_json", lambda raw: (together.wait(60), json.loads(raw))[1])
     with serving(demo, max_queued_requests=8) as server, ThreadPoolExecutor(4) as pool:
         body = {"prompt": ["a"] * 2, "n": 8, "max_tokens": 1}
         replies = [pool.submit(server.post, COMPLETIONS, body) for _ in range(4)]
         wait_until(lambda: sum(reply.done() for reply in replies) == 3)
         opened.set()
         assert sorted(reply.result().status_code for reply in replies) == [200, 429, 429, 429]
+    assert len(made) == 1
 
 
 def test_a_request_with_many_sequences_leaves_room_for_others(demo, monkeypatch):
