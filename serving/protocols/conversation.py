@@ -87,7 +87,7 @@ def chat_options(
     effort: str | int | None = None,
     continues: bool = False,
 ) -> ChatOptions:
-    choice = read_tool_choice(body.tool_choice)
+    choice = read_tool_choice(body.model_dump(include={"tool_choice"})["tool_choice"])
     return ChatOptions(
         **thinking_options(body, effort, served.template_defaults),
         tool_choice=choice._replace(single=choice.single or not body.parallel_tool_calls),

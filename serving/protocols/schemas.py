@@ -206,9 +206,17 @@ class CompletionBody(OpenAIGeneration):
     add_special_tokens: bool = True
 
 
+class ToolChoice(_Open):
+    """Anthropic's fields. `read_tool_choice` knows those of the other protocols too."""
+
+    type: str | None = None
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
 class Conversational(Generation):
     tools: Objects = []
-    tool_choice: str | Object | None = None
+    tool_choice: str | ToolChoice | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateKeywords = TemplateKeywords()
     thinking: bool | Thinking | None = None

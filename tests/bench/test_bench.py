@@ -136,7 +136,7 @@ class FakeEngine:
         self.now, self.states, self.input_processor = 0, {}, inputs
 
     def add_requests(self, requests):
-        states = [RequestState(request, self.input_processor.tokenizer) for request in requests]
+        states = [RequestState(request, self.input_processor.vocabulary) for request in requests]
         self.states |= dict(zip(states, requests, strict=True))
         return states
 

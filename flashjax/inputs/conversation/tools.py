@@ -70,6 +70,7 @@ def read_tool_choice(choice: Any) -> ToolChoice:
             require(mode in ("auto", "required"), "mode", mode, "auto or required")
             names = dict.fromkeys(map(_chosen_name, list_field(allowed, "tools"))).keys()
             return ToolChoice(not names and mode == "auto", mode == "required", names)
+        kind = kind or ("tool" if _chosen_name(choice) else "auto")
         if kind in ("auto", "none", "required", "any"):
             return ToolChoice(kind == "none", kind in ("required", "any"), single=single)
         name = _chosen_name(choice)
