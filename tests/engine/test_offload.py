@@ -154,7 +154,10 @@ def test_a_preempted_request_resumes_from_the_host(llm, monkeypatch):
     execute = server.engine.runner.execute
 
     def record(plan):
-        starts.extend((len(new.token_ids), new.replay_plan.start) for new in plan.new_requests)
+        starts.extend(
+            (len(new.prompt_token_ids) + len(new.output_token_ids), new.replay_plan.start)
+            for new in plan.new_requests
+        )
         execute(plan)
 
     with monkeypatch.context() as patch:

@@ -101,7 +101,7 @@ def starts(monkeypatch):
     def record(runner, plan):
         for new in plan.new_requests:
             seen.setdefault(runner, {}).setdefault(
-                new.id, new.prompt_length - new.replay_plan.start
+                new.id, len(new.prompt_token_ids) - new.replay_plan.start
             )
         execute(runner, plan)
 
@@ -234,7 +234,7 @@ def test_past_reasoning_survives_the_router(demo, monkeypatch):
         monkeypatch.setattr(
             decode.llm.engine,
             "add_requests",
-            lambda rs: prompts.append(list(rs[0].token_ids)) or add(rs),
+            lambda rs: prompts.append(rs[0].prompt_token_ids) or add(rs),
         )
         for name in "reasoning", "reasoning_content":
             messages = [
