@@ -49,9 +49,7 @@ class ChatOptions:
     schema: Mapping[str, Any] | None = None  # Shown in the prompt; {} asks for any JSON.
     continues: bool = False  # The last message is the start of the reply.
     add_generation_prompt: bool = True
-    is_truncated: bool = (
-        False  # Only its end will be kept, so it may be far longer than the context.
-    )
+    is_truncated: bool = False  # Only its end will be kept, so it may be far too long.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,10 +125,8 @@ class ChatTemplate:
         opened = choice.required and not thinking and opens_turn
         declared = [] if choice.none else conversation.tools
         allowed = [tool for tool in declared if choice.allows(tool.name)]
-        use, shown = (
-            _tool_use(allowed, choice, opened),
-            allowed if opened and choice.is_named else declared,
-        )
+        use = _tool_use(allowed, choice, opened)
+        shown = allowed if opened and choice.is_named else declared
 
         writer = _Writer(bool(shown), thinking and options.keeps_reasoning and not shown)
         with explaining("the prompt is not valid Unicode", "pass it as UTF-8", UnicodeError):

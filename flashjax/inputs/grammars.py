@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs import grammar_limits as limits
 from flashjax.inputs.grammar_limits import Budget, check_limit
+from flashjax.inputs.json_text import well_formed
 from flashjax.inputs.sandbox import try_grammar
 from flashjax.inputs.schema_reader import read_schema
-from flashjax.inputs.schema_support import Support, well_formed
+from flashjax.inputs.schema_support import Support
 from flashjax.inputs.schemas import Schema, standalone, target_of
 from flashjax.inputs.tokenizer import check_unicode
 from flashjax.inputs.tool_parameters import Parameters, parameter_lists

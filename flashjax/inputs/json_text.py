@@ -41,8 +41,13 @@ def load_json(text: str, allows_raw_newlines: bool = False) -> Any:
     if _SURROGATE_ESCAPE.search(text) or not (text.isascii() or _is_unicode(text)):
         written = json.dumps(value, ensure_ascii=False)
         if not _is_unicode(written):
-            return json.loads(_SURROGATE.sub("\ufffd", written))
+            return json.loads(well_formed(written))
     return value
+
+
+def well_formed(text: str) -> str:
+    """Half a surrogate pair is no character, so it becomes U+FFFD."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def _integer_reader() -> Callable[[str], int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from flashjax.errors import FlashjaxError
 from flashjax.inputs.grammar_limits import MAX_LENGTH, Budget, check_limit
+from flashjax.inputs.json_text import well_formed
 from flashjax.inputs.schemas import (
     BRANCHES,
     DEFINITIONS,
@@ -122,11 +123,6 @@ class Support:
         )
         check_limit(len(text), MAX_LENGTH, "characters")
         return f"%json {well_formed(text)}"
-
-
-def well_formed(text: str) -> str:
-    """Half a surrogate pair is no character, so the model can write only its replacement."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def without_dead_ends(

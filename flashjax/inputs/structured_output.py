@@ -30,6 +30,10 @@ def mask_of(tokens: Sequence[int], vocab_size: int) -> Mask:
     return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
+def mask_allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
 class GrammarCompiler:
     """Compiles grammars for one vocabulary. The input processor owns it; any thread may call it."""
 
@@ -140,7 +144,7 @@ class GrammarState:
         yield (mask := self._mask())
         ahead = self.fork() if drafts else self
         for token in drafts:
-            if mask is not None and not mask[token // 32] >> token % 32 & 1:
+            if mask is not None and not mask_allows(mask, token):
                 return
             ahead.accept(token)
             mask = ahead._mask()

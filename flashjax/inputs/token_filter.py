@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
-from flashjax.inputs.structured_output import GrammarState, Mask, mask_of
+from flashjax.inputs.structured_output import GrammarState, Mask, mask_allows, mask_of
 from flashjax.inputs.tokenizer import encode
 from flashjax.sampling_params import SamplingParams
 
@@ -30,9 +30,7 @@ class TokenFilter:
 
     _allowed: Mask  # Shared by every reply, as the trie is.
     _root: _Prefix
-    _endings: (
-        Mask  # A grammar or a thinking budget may force the end of the answer or the reasoning.
-    )
+    _endings: Mask  # A grammar or a budget may force the end of the answer or the reasoning.
     _grammar: GrammarState | None = None
     _begun: Sequence[_Prefix] = ()  # The words that the reply's last tokens begin.
     _is_stuck: bool = False
@@ -71,7 +69,7 @@ class TokenFilter:
 
     def accept(self, token: int) -> None:
         self._is_stuck = not (
-            _allows(self._mask(self._begun), token) or _allows(self._endings, token)
+            mask_allows(self._mask(self._begun), token) or mask_allows(self._endings, token)
         )
         self._begun = self._after(self._begun, token)
         if self._grammar:
@@ -86,7 +84,7 @@ class TokenFilter:
             if other is not None and not (mask := mask & other[: len(mask)]).any():
                 mask = self._endings & other[: len(mask)]
             yield mask if mask.any() else other
-            if token is None or not _allows(mask, token):
+            if token is None or not mask_allows(mask, token):
                 return
             begun = self._after(begun, token)
 
@@ -99,7 +97,3 @@ class TokenFilter:
         mask, (words, bits) = self._allowed.copy(), np.divmod(np.array(banned, np.uint32), 32)
         np.bitwise_and.at(mask, words, ~(np.uint32(1) << bits))
         return mask
-
-
-def _allows(mask: Mask, token: int) -> bool:
-    return bool(mask[token // 32] >> token % 32 & 1)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from flashjax.inputs.schemas import resolve
+from flashjax.inputs.schemas import BRANCHES, resolve
 
 _WRAPPERS = ("arguments", "input", "parameters", "args")
 _TYPES: dict[str, Any] = {
@@ -40,7 +40,7 @@ class _Fit:
 
     def knows(self, name: str, schema: Any) -> bool:
         schema = self._resolved(schema)
-        branches = (each for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key) or ())
+        branches = (each for key in BRANCHES for each in schema.get(key) or ())
         return name in (schema.get("properties") or ()) or any(
             self.knows(name, b) for b in branches
         )

@@ -8,6 +8,7 @@ from typing import Any
 from flashjax.errors import FlashjaxError, is_integer, require
 from flashjax.inputs.conversation.arguments import read_arguments
 from flashjax.inputs.conversation.parts import (
+    IMAGE_NOTICE,
     UnreadablePart,
     as_parts,
     is_part,
@@ -61,7 +62,6 @@ _BILLING_LINE = re.compile(
 )
 _LEFT_OUT = "%s is left out of a history, since its provider alone can read it"
 MAX_HISTORY_ITEMS = 60_000
-_IMAGE_NOTICE = "[Unsupported Image]"  # DeepSeek's API gives the model the same.
 
 
 class HistoryReader:
@@ -159,7 +159,7 @@ class HistoryReader:
             turn = self._turn(role)
             if not isinstance(each, str) and role in ("assistant", "latest_reminder"):
                 warn_once("an image in a past reply is left out, since the model writes none")
-                each = _IMAGE_NOTICE
+                each = IMAGE_NOTICE
             if role == "system" and isinstance(each, str) and (line := _BILLING_LINE.match(each)):
                 turn.parts += filter(None, [each[line.end() :]])
             elif each or turn.parts or (role, self._protocol) != ("assistant", "messages"):

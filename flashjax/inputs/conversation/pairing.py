@@ -23,10 +23,10 @@ def pair_calls(messages: list[Message], sorts_by_id: bool) -> list[Message]:
         late = [call for call, index in answers.items() if index > last_kept]
         moved -= {answers.pop(call) for call in late}
     paired: list[Message] = []
+    missing = Message("tool", [NO_RESULT])
     for message in (message for index, message in enumerate(messages) if index not in moved):
         if sorts_by_id:
             message.calls.sort(key=lambda call: call.id)
-        missing = Message("tool", [NO_RESULT])
         results = [messages[answers[c]] if c in answers else missing for c in message.calls]
         paired += _with_their_notices([message, *results])
     return paired

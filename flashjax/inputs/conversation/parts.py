@@ -13,6 +13,7 @@ from flashjax.errors import FlashjaxError, explaining, require
 from flashjax.inputs.conversation.types import Object, Part, object_field, text_field, type_of
 from flashjax.inputs.images import ChatImage, decode_data_url
 
+IMAGE_NOTICE = "[Unsupported Image]"  # DeepSeek's API gives the model the same.
 _TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _IMAGES = ("image_url", "image", "image_pil", "input_image", "output_image", "computer_screenshot")
 _FILES = ("document", "file", "input_file", "resource")
@@ -101,7 +102,7 @@ def _image(part: Object, kind: str, where: str) -> ChatImage:
     if data is None and (encoded := text_field(inner, "data", "base64")):
         data = f"data:{_media_of(inner)};base64,{encoded}"
     if isinstance(data, str) and data.startswith("data:image/svg"):
-        raise UnreadablePart("image/svg+xml", "[Unsupported Image]")
+        raise UnreadablePart("image/svg+xml", IMAGE_NOTICE)
     if data is None and inner.get("file_id"):
         raise FlashjaxError(
             "an image's file_id is not supported, as nothing is stored; send its data"
