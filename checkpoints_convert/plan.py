@@ -79,7 +79,7 @@ def plan_for(model: Transformer, gpu: Gpu, layout: ParallelConfig) -> Plan | Non
     except FlashjaxError:
         return None
     pages = size_in_bytes(memory.cache_layout(model, limits).abstract().pages) // limits.ranks
-    slots = memory.slot_bytes(model, limits)
+    slots = memory.slot_bytes(model, limits, layout)
     scratch = memory.scratch_estimate(model, limits, layout)
     on_host = 0 if on_device else tables
     return Plan(layout, limits, weights, on_device, on_host, slots, pages, scratch)

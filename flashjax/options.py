@@ -46,6 +46,9 @@ class Options:
     max_num_batched_tokens: int | None = None
     """The most tokens in one step. By default, 4096 on a GPU and 512 on a CPU."""
 
+    async_scheduling: bool = True
+    """Schedule and launch each step before the tokens of the one before it are read."""
+
     long_prefill_token_threshold: int = 0
     """For chunked prefill: the most tokens of one prompt in one step; 0 for no limit."""
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from flashjax.engine.core import Engine
 from flashjax.engine.output_processor import RequestState
+from flashjax.engine.step import StepOutput
 from flashjax.errors import first_line
 from flashjax.runtime.profiling import profile
 from flashjax.utils.log import logger
@@ -148,11 +149,28 @@ class AsyncEngine:
 
     def _step(self, engine: Engine) -> None:
         self._step_began = began = time.monotonic()
-        outputs = engine.step()
+        steps = engine.step()
         self._step_began, now = None, time.monotonic()
-        stats, num_held, changed = engine.stats(), self._fair_share.num_held, set()
-        for output in outputs:
-            if output.id not in self._unfinished:  # It was added before this server started.
+        stats, num_held, changed = engine.stats(), self._fair_share.num_held, set[RequestGroup]()
+        for step in steps:
+            self._observe(step, began, now, changed)
+        # Only now, or finished sequences would count as waiting, and idle gauges precede counters.
+        self._num_running = stats.total.num_running
+        self._fair_share.refill()
+        self.metrics.observe_engine(stats, num_held)
+        if changed and not self._stopping:
+            self._loop.call_soon_threadsafe(_notify, changed)
+
+    def _observe(
+        self, step: StepOutput, began: float, now: float, changed: set[RequestGroup]
+    ) -> None:
+        """Count a step's outputs, and add the groups that have something to send to `changed`."""
+        # A request has no entry if it was added before this server started.
+        entries = [*map(self._unfinished.get, step.decoded.ids)]
+        self.metrics.observe_decoded([each and each[1] for each in entries], step.decoded, now)
+        changed.update([each[0] for each in entries if each and each[0].streams])
+        for output in step.others:
+            if output.id not in self._unfinished:
                 continue
             group, request_stats = self._unfinished[output.id]
             self.metrics.observe(request_stats, output, began, now)
@@ -161,12 +179,6 @@ class AsyncEngine:
                 group.num_unfinished -= 1
             if output.finish_reason or (group.streams and output.token_ids):
                 changed.add(group)
-        # Only now, or finished sequences would count as waiting, and idle gauges precede counters.
-        self._num_running = stats.total.num_running
-        self._fair_share.refill()
-        self.metrics.observe_engine(stats, num_held)
-        if changed and not self._stopping:
-            self._loop.call_soon_threadsafe(_notify, changed)
 
 
 def _notify(groups: set[RequestGroup]) -> None:

@@ -1,9 +1,10 @@
 """Prometheus metrics, under vLLM's names wherever it has them."""
 
+import collections
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.monitoring
@@ -11,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from flashjax.cache.offload.manager import Offload
 from flashjax.engine.core import EngineStats
-from flashjax.engine.step import RequestOutput
+from flashjax.engine.step import DecodedTokens, RequestOutput
 from flashjax.utils.log import logger
 
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
@@ -82,6 +83,14 @@ class _RankMetrics:
         for reason in _FINISH_REASONS:  # An alert on a rate misses a series that starts at 1.
             self.finished(reason)
 
+    def count_drafts(self, drafted: int, accepted: int, sequences: int = 1) -> None:
+        if drafted:
+            self.drafts.inc(sequences)
+            self.drafted.inc(drafted * sequences)
+            self.accepted.inc(accepted * sequences)
+            for position in range(accepted):
+                self.accepted_at(str(position)).inc(sequences)
+
 
 class Metrics:
     """Owns the Prometheus registry. The engine thread records, and the event loop reads."""
@@ -133,12 +142,7 @@ class Metrics:
             else:
                 own.itl.observe(now - stats.last_token)
             stats.tokens, stats.last_token = stats.tokens + gained, now
-        if output.num_draft_tokens:
-            own.drafts.inc()
-            own.drafted.inc(output.num_draft_tokens)
-            own.accepted.inc(output.num_accepted_tokens)
-            for position in range(output.num_accepted_tokens):
-                own.accepted_at(str(position)).inc()
+        own.count_drafts(output.num_draft_tokens, output.num_accepted_tokens)
         if output.finish_reason:
             own.finished(output.finish_reason).inc()
             own.e2e.observe(now - stats.arrived)
@@ -148,6 +152,20 @@ class Metrics:
                 own.decode.observe(now - stats.first_token)
                 if stats.tokens > 1:
                     own.tpot.observe((now - stats.first_token) / (stats.tokens - 1))
+
+    def observe_decoded(
+        self, each: Sequence[RequestStats | None], decoded: DecodedTokens, now: float
+    ) -> None:
+        """As `observe`, with each counter raised once for all the sequences that fared alike."""
+        alike = []
+        for stats, _, rank, tokens, drafted in zip(each, *decoded, strict=True):
+            if stats:
+                self._ranks[rank].itl.observe(now - stats.last_token)
+                stats.tokens, stats.last_token = stats.tokens + len(tokens), now
+                alike.append((rank, len(tokens), drafted))
+        for (rank, gained, drafted), sequences in collections.Counter(alike).items():
+            self._ranks[rank].generated.inc(gained * sequences)
+            self._ranks[rank].count_drafts(drafted, gained - 1, sequences)
 
     def observe_engine(self, stats: EngineStats, num_held: int = 0) -> None:
         """Sequences that the engine has not been given yet count as waiting on the first rank."""

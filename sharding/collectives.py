@@ -16,8 +16,31 @@ def all_reduce(parallel: ParallelConfig, partial: Array) -> Array:
     return lax.psum(partial, TENSOR) if parallel.tensor > 1 else partial
 
 
-def all_gather_logits(parallel: ParallelConfig, logits: Array) -> Float32[Array, "rows vocab"]:
-    return lax.all_gather(logits, TENSOR, axis=1, tiled=True) if parallel.tensor > 1 else logits
+def vocab_start(parallel: ParallelConfig, shard_size: int) -> Array | int:
+    """The first token of this device's part of the vocabulary."""
+    return lax.axis_index(TENSOR) * shard_size if parallel.tensor > 1 else 0
+
+
+def exchange(parallel: ParallelConfig, *arrays: Array) -> list[Array]:
+    """What each device of a rank has, along a new first axis, in one all-gather.
+
+    The arrays have one shape, and types of 32 bits.
+    """
+    if parallel.tensor == 1:
+        return [array[None] for array in arrays]
+    words = jnp.stack([lax.bitcast_convert_type(array, jnp.int32) for array in arrays])
+    pairs = zip(lax.all_gather(words, TENSOR, axis=1), arrays, strict=True)
+    return [lax.bitcast_convert_type(every, own.dtype) for every, own in pairs]
+
+
+def own_rank(parallel: ParallelConfig, every: Array) -> Array:
+    """This rank's entry in an array that has one for each."""
+    return every[lax.axis_index(DATA) if parallel.data > 1 else 0]
+
+
+def every_rank(parallel: ParallelConfig, own: Array) -> Array:
+    """The inverse of `own_rank`."""
+    return _all_gather(parallel, own[None])
 
 
 def sharded_gather(

@@ -2,7 +2,7 @@
 
 Every function of a step is written for one device, and runs under `shard_map`. A weight is sharded
 as its logical axes say. Any other array holds the ranks' values end to end along its first axis,
-and is the same on all the devices of a rank.
+and is the same on all the devices of a rank, unless it is marked `Replicated` or `ByVocab`.
 """
 
 import dataclasses
@@ -17,15 +17,25 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding.parallel_config import DATA, EVERY, Axes, ParallelConfig
+from sharding.parallel_config import DATA, EVERY, TENSOR, Axes, ParallelConfig
 
 _MOST_GATHERED = 2**28  # Bytes.
+BY_RANK, BY_VOCAB, WHOLE = PartitionSpec(DATA), PartitionSpec(DATA, TENSOR), PartitionSpec()
 
 
 class Replicated(NamedTuple):
     """Marks an argument that is the same for every rank."""
 
     value: Any
+
+
+class ByVocab(NamedTuple):
+    """Marks [rows, vocab] arguments, of whose columns each device of a rank has its own part."""
+
+    value: Any
+
+
+_MARKS = {Replicated: WHOLE, ByVocab: BY_VOCAB}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,42 +74,51 @@ class DeviceMesh:
 
     @property
     def by_rank(self) -> Any:
-        return self.sharding(PartitionSpec(DATA))
+        return self.sharding(BY_RANK)
 
-    def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run the function on each device's shard of the arguments."""
+    def map(self, function: Callable[..., Any], *arguments: Any, out: Any = BY_RANK) -> Any:
+        """Run the function on each device's shard of the arguments. `out` is its results' specs."""
         if self.devices is None:
             return function(*arguments)
         specs: list[PartitionSpec] = []
-        for node in jax.tree.leaves(arguments, lambda x: isinstance(x, nnx.Variable | Replicated)):
+        for node in jax.tree.leaves(arguments, lambda x: isinstance(x, (nnx.Variable, *_MARKS))):
             if isinstance(node, nnx.Variable):
                 specs.append(self.spec(node.weight_spec.axes))
-            elif isinstance(node, Replicated):
-                specs += [PartitionSpec()] * len(jax.tree.leaves(node))
+            elif type(node) in _MARKS:
+                specs += [_MARKS[type(node)]] * len(jax.tree.leaves(node))
             else:
-                specs.append(PartitionSpec(DATA))
+                specs.append(BY_RANK)
         leaves, structure = jax.tree.flatten(arguments)
         return jax.shard_map(
             lambda *shards: function(*jax.tree.unflatten(structure, shards)),
             mesh=self.devices,
             in_specs=tuple(specs),
-            out_specs=PartitionSpec(DATA),
+            out_specs=out,
             check_vma=False,  # Pallas kernels do not declare how their results vary.
         )(*leaves)
 
-    def put(self, arrays: Any) -> Any:
+    def put(self, arrays: Any, spec: PartitionSpec = BY_RANK) -> Any:
         """Copy arrays to the devices. Every host passes all the ranks' values."""
         if self.devices is None:
             return jax.device_put(arrays)
         return jax.tree.map(
-            lambda a: jax.make_array_from_callback(a.shape, self.by_rank, a.__getitem__), arrays
+            lambda a: jax.make_array_from_callback(a.shape, self.sharding(spec), a.__getitem__),
+            arrays,
         )
 
     def fetch[T](self, arrays: T) -> T:
         """Copy arrays to the host. Every host must call it."""
+        return self.fetch_later(arrays)()
+
+    def fetch_later[T](self, arrays: T) -> Callable[[], T]:
+        """Start `fetch`, so that it does not queue behind later work. The result waits for it."""
         if self.devices is not None and self.devices.is_multi_process:
             arrays = jax.tree.map(self._from_every_host, arrays)
-        return jax.device_get(arrays)
+        leaves, structure = jax.tree.flatten(arrays)
+        for leaf in leaves:
+            if not isinstance(leaf, np.ndarray):
+                leaf.copy_to_host_async()
+        return lambda: jax.tree.unflatten(structure, map(np.asarray, leaves))
 
     def start_fetching(self, array: jax.Array, rank: int) -> Any:
         """Start copying a rank's rows to the host; `np.asarray` waits. Every host must call it."""
@@ -113,7 +132,9 @@ class DeviceMesh:
 
     def _from_every_host(self, array: jax.Array) -> Any:
         """All-gather, in pieces if it is large: all ranks' logits would not fit on one device."""
-        copy, rows = _copier(self.sharding(PartitionSpec())), len(array) // self.data
+        if isinstance(array, np.ndarray) or array.is_fully_replicated:
+            return array
+        copy, rows = _copier(self.sharding(WHOLE)), len(array) // self.data
         if array.nbytes <= _MOST_GATHERED:
             return copy(array)
         step = math.gcd(rows, 32)
@@ -122,8 +143,15 @@ class DeviceMesh:
         by_rank = [part.reshape(self.data, step, -1) for part in parts]
         return np.concatenate(by_rank, 1).reshape(array.shape)
 
-    def zeros[T](self, abstract: T) -> T:
-        return jax.tree.map(lambda a: _filler(self.by_rank)(a.shape, a.dtype), abstract)
+    def abstract[T](self, arrays: T, spec: PartitionSpec = BY_RANK) -> T:
+        """Stand-ins with these arrays' shapes, to compile for."""
+        sharding = self.sharding(spec)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
+        )
+
+    def zeros[T](self, abstract: T, spec: PartitionSpec = BY_RANK) -> T:
+        return jax.tree.map(lambda a: _filler(self.sharding(spec))(a.shape, a.dtype), abstract)
 
 
 @functools.cache
@@ -144,11 +172,13 @@ ONE_DEVICE = DeviceMesh()
 class PerRank:
     """A compiled function of one rank's arrays. It is called with the mesh first.
 
-    Keyword arguments are static.
+    Keyword arguments are static. `out` has the specs of its results.
     """
 
-    def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
-        self._function, self._options = function, jit_options
+    def __init__(
+        self, function: Callable[..., Any], out: Any = BY_RANK, **jit_options: Any
+    ) -> None:
+        self._function, self._out, self._options = function, out, jit_options
         self.compiled = functools.cache(self._compile)
 
     def __call__(self, mesh: DeviceMesh, /, *arrays: Any, **static: Any) -> Any:
@@ -156,10 +186,11 @@ class PerRank:
 
     def _compile(self, mesh: DeviceMesh, /, **static: Any) -> Any:
         def mapped(*arrays: Any) -> Any:
-            return mesh.map(functools.partial(self._function, **static), *arrays)
+            return mesh.map(functools.partial(self._function, **static), *arrays, out=self._out)
 
         mapped.__name__ = self._function.__name__.lstrip("_")
-        return jax.jit(mapped, out_shardings=mesh.by_rank, **self._options)
+        shardings = jax.tree.map(mesh.sharding, self._out) if mesh.devices else None
+        return jax.jit(mapped, out_shardings=shardings, **self._options)
 
 
 def per_rank(**jit_options: Any) -> Callable[[Callable[..., Any]], PerRank]:

@@ -23,13 +23,14 @@ gc.set_threshold(50_000, 20, 20)  # As the command does: tracing makes objects t
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import jax
+import numpy as np
 import pytest
 from conformance import DEMO_ENGINE, FEATURES, SMALL_ENGINE, TINY
 from jax.experimental import pallas as pl
 
 from flashjax import LLM
 from flashjax.engine.runner.drafter import DSparkRunner
-from flashjax.engine.runner.sampler import rows_of
+from flashjax.engine.runner.model_runner import ModelRunner
 from flashjax.runtime import compile_cache
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
@@ -178,19 +179,23 @@ def featured(engine):
 @pytest.fixture
 def drafts_seen(monkeypatch):
     """DSpark's output for each request of each step: (request, tokens known, draft)."""
-    seen, draft = [], DSparkRunner.__call__
+    seen, owners, draft, execute = [], {}, DSparkRunner.__call__, ModelRunner.execute
 
-    def record(self, weights, cache, requests, sampled, size=None):
-        cache, drafts = draft(self, weights, cache, requests, sampled, size)
-        for index, ((request, _), rows) in enumerate(
-            zip(requests, rows_of(requests, 0), strict=True)
-        ):
-            known = len(request.token_ids) + int(jax.device_get(sampled.accepted)[rows].sum())
-            seen.append(
-                (request, known, jax.tree.map(lambda a, i=index: a[i], jax.device_get(drafts)))
-            )
-        return cache, drafts
+    def note_owners(runner, plan):
+        owners.update({(new.rank, new.slot): new for new in plan.new_requests})
+        owners["state"] = runner.slots.state
+        execute(runner, plan)
 
+    def record(*arguments):
+        cache, state, drafts = draft(*arguments)
+        for rank, slots in enumerate(np.asarray(state).view(owners["state"])[..., 0]):
+            first = rank * len(drafts.tokens) // len(state)
+            for row, slot in enumerate(np.flatnonzero(slots["num_tokens"]), first):
+                own = jax.tree.map(lambda array, row=row: np.asarray(array)[row], drafts)
+                seen.append((owners[rank, slot], slots["length"][slot], own))
+        return cache, state, drafts
+
+    monkeypatch.setattr(ModelRunner, "execute", note_owners)
     monkeypatch.setattr(DSparkRunner, "__call__", record)
     return seen
 

@@ -15,11 +15,8 @@ from jax.experimental import topologies
 from checkpoints_convert.plan import GPUS, plan_for
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import RELEASE
-from flashjax.engine.runner.executables import ForwardExecutables, StageProgram
-from flashjax.engine.runner.input_batch import BatchBuilder
-from flashjax.engine.runner.weights import ModelWeights
+from flashjax.engine.runner.abstract import AbstractRunner
 from flashjax.model.transformer import EngramHost, ExecutionConfig, Transformer
-from flashjax.planning.memory import cache_layout
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import QuantizedArray
 from sharding.mesh import DeviceMesh
@@ -58,28 +55,15 @@ class AbstractFullModel:
                 *(np.empty((*ids.shape, n), np.uint8) for n in (256, 8))  # type: ignore[arg-type]
             )
         spread_abstract_weights(model)
-        host = EngramHost(cast(Any, None), tables)  # An empty batch hashes nothing.
-        self.plan, self.pools = plan, cache_layout(model, plan.limits)
-        self.cache = self.by_rank(self.pools.abstract())
-        self.forward = ForwardExecutables(model, plan.limits.block_size, fused=True)
-        self.weights = ModelWeights.of(model)
-        self._builder = BatchBuilder(RELEASE, plan.limits.block_size, host, layout.data)
-
-    def by_rank(self, arrays: Any) -> Any:
-        return jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=self.mesh.by_rank), arrays
-        )
+        model.engram_host = EngramHost(cast(Any, None), tables)  # An empty batch hashes nothing.
+        self.plan, self.runner = plan, AbstractRunner(model, plan.limits)
 
     def on_its_gpus(self) -> contextlib.AbstractContextManager[Any]:
         """Pallas reads the GPU's kind from here."""
         assert self.mesh.devices is not None
         return jax.sharding.use_abstract_mesh(self.mesh.devices.abstract_mesh)
 
-    def lower(self, half: StageProgram, rows: int) -> Any:
-        forward, cache = self.forward, self.cache
-        batch = self.by_rank(self._builder.build([], rows, half is forward.decoder))
+    def lower(self, rows: int) -> list[Any]:
+        """The executables of a forward pass."""
         with self.on_its_gpus():
-            embedding = self.weights.embedding, cache.page_table, batch.tokens
-            carry = self.by_rank(jax.eval_shape(forward.embed, *embedding)[1])
-            (lower,) = half.executables(self.weights, cache, carry, batch)
-            return lower()
+            return [lower() for lower in self.runner.forward_lowerings(rows)]

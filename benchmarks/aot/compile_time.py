@@ -12,7 +12,6 @@ import time
 import jax
 from absent_gpus import AbstractFullModel
 
-from flashjax.engine.runner.padding import buckets
 from flashjax.runtime.xla_options import compile_at_once
 from sharding.parallel_config import ParallelConfig
 
@@ -20,9 +19,8 @@ from sharding.parallel_config import ParallelConfig
 def main(sizes: list[int]) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     start, full = time.perf_counter(), AbstractFullModel("h100", ParallelConfig(tensor=8))
-    sizes = sizes or buckets(full.plan.limits.max_num_batched_tokens)
-    halves = full.forward.encoder, full.forward.decoder
-    compile_at_once(full.lower(half, size) for size in sizes for half in halves)
+    sizes = sizes or full.runner.buckets
+    compile_at_once(each for size in sizes for each in full.lower(size))
     print(f"{len(sizes)} buckets up to {max(sizes):,} tokens: {time.perf_counter() - start:.0f} s")
 
 

@@ -18,17 +18,8 @@ import jax
 from absent_gpus import AbstractFullModel
 
 from checkpoints_convert.plan import GPUS
-from flashjax.config import RELEASE
-from flashjax.engine.runner.drafter import DSparkRunner
-from flashjax.engine.runner.executables import ForwardExecutables
-from flashjax.engine.runner.input_batch import Batch, BatchBuilder
-from flashjax.engine.runner.logits import Head
-from flashjax.engine.runner.sampler import PenaltyState, _sample, pack_metadata
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
-from flashjax.engine.runner.weights import ModelWeights
 from flashjax.inputs.images import Grid
-from flashjax.model.transformer import Transformer
-from flashjax.planning.limits import SchedulerConfig
 from sharding.parallel_config import ParallelConfig
 
 MACHINES = {
@@ -40,39 +31,10 @@ ROWS = {"decode": 1, "verify": 8, "prefill": 4096}  # Of each rank.
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
 
 
-def sampler_inputs(limits: SchedulerConfig) -> tuple[Any, ...]:
-    """Abstract logits, penalty state and sampling metadata."""
-    rows, slots, vocab = limits.sampled_rows, limits.ranks * limits.max_num_seqs, RELEASE.vocab_size
-    penalties = PenaltyState._make(
-        jax.ShapeDtypeStruct((slots, vocab), t) for t in ("i4", "f4", bool)
-    )
-    metadata = pack_metadata([], rows, vocab, limits.ranks)
-    return jax.ShapeDtypeStruct((limits.ranks * rows, vocab), "f4"), penalties, *metadata
-
-
-def other_parts(
-    model: Transformer,
-    forward: ForwardExecutables,
-    limits: SchedulerConfig,
-    cache: Any,
-    by_rank: Any,
-) -> Iterator[Any]:
-    """The embedding, the head and the drafter at their largest, and for one machine the ViT."""
-    mesh, rows = model.execution.mesh, limits.max_num_seqs * RELEASE.dspark_block_size
-    fields = by_rank(BatchBuilder(RELEASE, 64, None, mesh.data).build([], rows, True)).tokens
-    weights = ModelWeights.of(model)
-    embedding = weights.embedding, cache.page_table, fields
-    yield forward.embed.lower(*embedding)
-    carry, head = (
-        by_rank(jax.eval_shape(forward.embed, *embedding)[1]),
-        Head(model, limits._replace(max_num_seqs=rows, num_drafts=0)),
-    )
-    yield head.project.compiled(mesh, size=rows).lower(weights.head, carry.input)
-    drafter = DSparkRunner(model, limits, fused=True)
-    blocks = drafter.blocks
-    yield blocks.run.lower(blocks.calls, weights.drafter, cache, carry, Batch(fields, {}))
-    metadata = by_rank(pack_metadata([], limits.max_num_seqs, RELEASE.vocab_size, mesh.data))
-    yield drafter.head.lower(weights.draft_head, carry, fields, *metadata)
+def other_parts(full: AbstractFullModel) -> Iterator[Any]:
+    """The drafter at its largest, and for one machine the ViT."""
+    model, mesh, weights = full.model, full.mesh, full.runner.weights
+    yield full.runner.drafter_lowerings()[-1]()
     if mesh.size == 4:
         images = ImageEncoder(model)
         image = images.blank(images.buckets[-1]), images.layout(Grid(1, 1, 1, 1))
@@ -84,34 +46,27 @@ def other_parts(
 
 def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
     start, full = time.perf_counter(), AbstractFullModel(gpu, layout)
-    model, mesh, plan, by_rank = full.model, full.mesh, full.plan, full.by_rank
-    pools, cache, forward = full.pools, full.cache, full.forward
+    model, mesh, plan, runner = full.model, full.mesh, full.plan, full.runner
     scratch, texts = 0, []
     with full.on_its_gpus():
         # Everything that stays on a device, as XLA lays it out.
-        kept = (
-            jax.tree.leaves(model),
-            cache,
-            by_rank((pools.abstract_snapshots(), sampler_inputs(plan.limits)[1])),
-        )
+        snapshots = mesh.abstract(runner.layout.abstract_snapshots())
+        kept = jax.tree.leaves(model), runner.cache, snapshots, runner.penalties, runner.masks
         hold = jax.jit(lambda *_: 0, keep_unused=True, out_shardings=mesh.sharding(jax.P()))
         resident: Any = hold.lower(*kept).compile().memory_analysis()
-        for half in forward.encoder, forward.decoder:
-            compiled = full.lower(half, ROWS[step]).compile()
+        for lowered in full.lower(ROWS[step]):
+            compiled = lowered.compile()
             memory = compiled.memory_analysis()
             carries = 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes)
             scratch = max(scratch, memory.temp_size_in_bytes + carries)
             texts.append(compiled.as_text())
         if step == "verify":
-            for lowered in other_parts(model, forward, plan.limits, cache, by_rank):
+            for lowered in other_parts(full):
                 scratch = max(scratch, lowered.compile().memory_analysis().temp_size_in_bytes)
         if step == "prefill":  # The largest step may also sample for every slot and draft.
-            logits, *others = by_rank(sampler_inputs(plan.limits))
-            sample = _sample.compiled(mesh, max_drafts=RELEASE.max_drafts)
-            memory = sample.lower(others[0], logits, *others[1:]).compile().memory_analysis()
-            scratch = max(
-                scratch, memory.temp_size_in_bytes + 4 * logits.size // layout.data + carries
-            )
+            memory = runner.lower_sampler(plan.limits.sampled_rows).compile().memory_analysis()
+            logits = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            scratch = max(scratch, memory.temp_size_in_bytes + 2 * logits + carries)
 
     collectives = _COLLECTIVE.findall("\n".join(texts))
     gathered = {

@@ -52,9 +52,9 @@ def launches(hlo: str) -> Iterator[Launch]:
 def main(tokens: int) -> None:
     full, steps = AbstractFullModel("h100", ParallelConfig(tensor=8)), list[Launch]()
     outside, scratch = Counter[str](), 0
-    for half in full.forward.encoder, full.forward.decoder:
+    for lowered in full.lower(tokens):
         with tempfile.TemporaryDirectory() as folder:
-            compiled = full.lower(half, tokens).compile({"xla_dump_to": folder})
+            compiled = lowered.compile({"xla_dump_to": folder})
             (thunks,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
             outside.update(re.findall(r"^\d+: k(\w+)", thunks.read_text(), re.MULTILINE))
         steps += launches(compiled.as_text())

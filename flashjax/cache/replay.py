@@ -37,7 +37,7 @@ class Replay(NamedTuple):
         """Plan a prefill of `length` tokens, so that all windows are exact from `exact_from` on."""
         config = self.config
         start, encoder_start, decoder_start = hit.windows_end, 0, hit.decoder_start
-        if (rebuild_from := hit.pages_end - self._reach(config.num_hidden_layers)) > start:
+        if (rebuild_from := hit.pages_end - self.model_reach) > start:
             start = encoder_start = decoder_start = rebuild_from
         decoder_layers = config.num_hidden_layers - config.first_decoder_layer
         decoder_from = {
@@ -49,6 +49,15 @@ class Replay(NamedTuple):
             decoder_start = decoder_from
         decoder_from = max(decoder_from, start)
         return ReplayPlan(start, decoder_from, encoder_start, decoder_start, hit.pages_end)
+
+    @property
+    def window(self) -> int:
+        return self.config.sliding_window
+
+    @property
+    def model_reach(self) -> int:
+        """The positions that must run again to get every window back from pages alone."""
+        return self._reach(self.config.num_hidden_layers)
 
     def _reach(self, layers: int) -> int:
         return layers * (self.config.sliding_window - 1) + 1

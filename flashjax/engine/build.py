@@ -55,6 +55,7 @@ class EngineParts(NamedTuple):
     kv_fingerprint: Callable[[], bytes]
     description: Description
     checkpoint_folder: Path | None  # None for a module.
+    async_scheduling: bool
 
 
 def build_parts(
@@ -86,11 +87,12 @@ def build_parts(
     ]
     proposer = propose_ngram if drafts and options.speculative_method == "ngram" else None
     adapts = drafts and options.adaptive_verification
-    times = StepTimes(model_runner.buckets, limits.ranks) if adapts else None
+    times = StepTimes(model_runner.buckets) if adapts else None
     planner = DraftPlanner(limits, proposer, times)
     scheduler = DataParallelScheduler(limits, kv_caches, planner, TraceAnnotation)
     return EngineParts(
-        inputs, scheduler, runner, offload, layout, fingerprint, description, loader.folder
+        *(inputs, scheduler, runner, offload, layout, fingerprint, description, loader.folder),
+        async_scheduling=options.async_scheduling,
     )
 
 

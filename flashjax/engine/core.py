@@ -1,4 +1,7 @@
-"""The engine loop: schedule, execute, sample, update."""
+"""The engine loop: schedule, execute, sample, update.
+
+With `async_scheduling`, the next step is scheduled and launched before this one's tokens are read.
+"""
 
 import contextlib
 import gc
@@ -16,7 +19,7 @@ from flashjax.engine.output_processor import OutputProcessor, RequestState
 from flashjax.engine.request import Request
 from flashjax.engine.runner.kv_copy import warmup_copies
 from flashjax.engine.scheduler.scheduler import SchedulerStats
-from flashjax.engine.step import RequestOutput, SchedulerOutput
+from flashjax.engine.step import SchedulerOutput, StepOutput
 from flashjax.errors import FlashjaxError
 from flashjax.options import Options
 
@@ -47,7 +50,8 @@ class Engine:
         self._kv_fingerprint = parts.kv_fingerprint
         self._output_processor = OutputProcessor(parts.input_processor.vocabulary)
         self._inbox: deque[Request | int] = deque()  # New requests, and the ids of aborted ones.
-        self._outputs: list[RequestOutput] = []
+        self._outputs: list[StepOutput] = []
+        self._runs_ahead = parts.async_scheduling
         self._lock, self._unlocked = threading.Lock(), threading.Condition()
         self._closing = self._step_was_cut_short = False
 
@@ -101,8 +105,11 @@ class Engine:
                 if locked:  # Otherwise the step that is running frees them.
                     self._process_inbox()
 
-    def step(self) -> list[RequestOutput]:
-        """Take a step. If another thread is taking one, wait for it, and return nothing."""
+    def step(self) -> list[StepOutput]:
+        """Take a step, and return what has been reported since the last, aborts included.
+
+        If another thread is taking one, wait for it, and return nothing.
+        """
         with uninterrupted(), self._try_lock() as locked:
             if locked:
                 try:
@@ -131,6 +138,8 @@ class Engine:
         """Compile the copies between the device and the host."""
         # The runner lifts the inner hold on Ctrl-C, and the outer one must remain.
         with uninterrupted(), self._try_lock(blocking=True), uninterrupted():
+            if self.scheduler.unread:
+                self._run_model(ahead=False)
             self.runner.execute(SchedulerOutput(cache_ops=warmup_copies(self.cache_layout)))
 
     def close(self) -> None:
@@ -145,36 +154,50 @@ class Engine:
         if self._runner and not is_finalizing():
             self.close()
 
-    def _run_model(self) -> list[RequestOutput]:
-        scheduler, runner = self.scheduler, self.runner
-        plan = scheduler.schedule()
-        runner.execute(plan)  # Dispatches, and does not wait.
-        pending = runner.sample(scheduler.grammar_masks(plan))  # Built while the device works.
-        return scheduler.update(plan, pending.result())
+    def _launch(self) -> None:
+        self.runner.execute(self.scheduler.schedule())  # Dispatches, and does not wait.
+
+    def _run_model(self, ahead: bool) -> bool:
+        """Finish one step, and say whether there was any."""
+        scheduler = self.scheduler
+        if not scheduler.unread and scheduler.requests:
+            self._launch()
+        if not scheduler.unread:
+            return False
+        pending = self.runner.sample(scheduler.grammar_masks())  # Built while the device works.
+        if ahead:
+            self._process_inbox()
+            self._launch()
+        self._report(scheduler.update(pending.result()))
+        self._process_inbox()
+        return True
 
     def _step(self) -> None:
         """Ctrl-C can land only inside the runner."""
-        closing = self._closing  # Read first, so that nothing in the inbox is left unaborted.
+        scheduler, closing = self.scheduler, self._closing  # Read first, or a request may be left.
         self._process_inbox()
         if closing:
-            self.scheduler.restart()  # This cancels the pending copies to the host.
+            scheduler.restart()  # This cancels the pending copies to the host.
             was_open, self._runner = self._runner, None
             if was_open and self.offload:
                 self.offload.close()
             return
         if self._step_was_cut_short:  # It donated the KV cache and got none back.
-            self.scheduler.restart()
+            scheduler.restart()
+            scheduler.unread.clear()
             self.runner.reset()
         self._step_was_cut_short = True
-        outputs = self._run_model() if self.scheduler.requests else []
-        self._report(outputs)
-        self._process_inbox()
+        dropped = scheduler.drop_wasted_step()
+        has_run = self._run_model(self._runs_ahead)
         # This may be the last step for some time, and the host may be waiting for a copy.
-        if any(leftovers := self.scheduler.take_cache_ops()):
+        dropped |= scheduler.drop_wasted_step()
+        if not scheduler.requests:
+            self._run_model(ahead=False)
+        if not scheduler.unread and (any(leftovers := scheduler.take_cache_ops()) or dropped):
             with uninterrupted():
                 self.runner.execute(leftovers)
         self._step_was_cut_short = False
-        if self.offload and not outputs:
+        if self.offload and not has_run:
             self.offload.wait(_IDLE_SECONDS)
 
     def _process_inbox(self) -> None:
@@ -184,13 +207,14 @@ class Engine:
                 self.scheduler.add(item)
             if self._closing or isinstance(item, int):
                 aborted.append(item if isinstance(item, int) else item.id)
-        self._report(self.scheduler.abort(aborted))
+        if aborted or self.scheduler.unreported:
+            self._report(StepOutput(others=self.scheduler.abort(aborted)))
         self.scheduler.free_finished()
 
-    def _report(self, outputs: list[RequestOutput]) -> None:
-        processed, stopped = self._output_processor.process(outputs)
+    def _report(self, output: StepOutput) -> None:
+        processed, stopped = self._output_processor.process(output)
         self.scheduler.acknowledge(stopped)
-        self._outputs += processed
+        self._outputs.append(processed)
 
     @contextlib.contextmanager
     def _try_lock(self, blocking: bool = False) -> Iterator[bool]:

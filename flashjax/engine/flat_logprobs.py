@@ -15,8 +15,8 @@ class FlatLogprobs:
 
     def extend(self, rows: Iterable[RankedLogprobs]) -> None:
         for row in rows:
-            self._ids.extend(row)
-            self._values.extend(row.values())
+            self._ids += array("i", row)
+            self._values += array("f", row.values())
             self._starts.append(len(self._ids))
             self._ranks.append(row.rank)  # Last, since it is what makes the row count.
 

@@ -1,11 +1,13 @@
 """Several hosts: the first schedules, and broadcasts each step's inputs to the others' runners."""
 
+import functools
+
 from flashjax.engine.interrupts import uninterrupted
 from flashjax.engine.runner.model_runner import ModelRunner
-from flashjax.engine.step import GrammarMasks, PendingOutput, SchedulerOutput
+from flashjax.engine.step import GrammarMasks, PendingOutput, RunnerOutput, SchedulerOutput
 from sharding.multihost import Hosts
 
-_RESET = "reset"
+_RESET, _READ = "reset", "read"
 
 
 class BroadcastingRunner:
@@ -29,15 +31,23 @@ class BroadcastingRunner:
     @uninterrupted()
     def sample(self, masks: GrammarMasks) -> PendingOutput:
         self._hosts.send(masks)
-        return PendingOutput(uninterrupted()(self._runner.sample(masks).result))
+        return PendingOutput(functools.partial(self._read, self._runner.sample(masks)))
+
+    @uninterrupted()
+    def _read(self, pending: PendingOutput) -> RunnerOutput:
+        self._hosts.send(_READ)
+        return pending.result()
 
 
 def run_follower(runner: ModelRunner, hosts: Hosts) -> None:
     """Make the same calls as the first host's runner, until that host leaves."""
+    pending = PendingOutput(RunnerOutput)
     while (message := hosts.receive()) is not None:
         if isinstance(message, SchedulerOutput):
             runner.execute(message)
         elif message == _RESET:
             runner.reset()
+        elif message == _READ:
+            pending.result()  # Scoring a prompt has collectives.
         else:
-            runner.sample(message).result()  # Reading back is a collective.
+            pending = runner.sample(message)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from flashjax.completion import Completion, FinishReason
 from flashjax.engine.flat_logprobs import FlatLogprobs
 from flashjax.engine.request import Request
-from flashjax.engine.step import RequestOutput
+from flashjax.engine.step import DecodedTokens, RequestOutput, StepOutput
 from flashjax.inputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from flashjax.trace import LayerTrace
 
@@ -104,13 +104,50 @@ class OutputProcessor:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._states: dict[int, RequestState] = {}
+        self._with_stops: set[int] = set()
 
     def add(self, request: Request) -> RequestState:
         state = self._states[request.id] = RequestState(request, self._vocabulary)
+        if request.params.stop:
+            self._with_stops.add(request.id)
         return state
 
-    def process(self, outputs: list[RequestOutput]) -> tuple[list[RequestOutput], dict[int, int]]:
+    def process(self, step: StepOutput) -> tuple[StepOutput, dict[int, int]]:
         """The outputs as merged, and by id the length of each reply that met a stop string."""
-        merged = [self._states[o.id].merge(o) for o in outputs if o.id in self._states]
-        ended = [self._states.pop(output.id) for output in merged if output.finish_reason]
-        return merged, {s.id: len(s.token_ids) for s in ended if s.detokenizer.stopped_by}
+        states, (decoded, others, logprobs) = self._states, self._singling_out_stops(step)
+        for key in logprobs.keys() & decoded.ids if logprobs else ():
+            states[key].logprobs.extend(logprobs[key])
+        # Every decoding request passes through this loop, so it calls nothing but for drafts.
+        for key, _, tokens, drafted in zip(*decoded, strict=True):
+            state = states[key]
+            state.detokenizer.token_ids += tokens
+            state.token_ids += tokens
+            if drafted:
+                state.num_draft_tokens += drafted
+                state.num_accepted_tokens += len(tokens) - 1
+        merged = [states[each.id].merge(each) for each in others if each.id in states]
+        ended = [states.pop(output.id) for output in merged if output.finish_reason]
+        self._with_stops.difference_update(state.id for state in ended)
+        stopped = {s.id: len(s.token_ids) for s in ended if s.detokenizer.stopped_by}
+        return StepOutput(decoded, merged), stopped
+
+    def _singling_out_stops(self, step: StepOutput) -> StepOutput:
+        """Tokens that may complete a stop string have to be decoded now, one at a time."""
+        if not self._with_stops:
+            return step
+        plain, others = [], list(step.others)
+        for row in zip(*step.decoded, strict=True):
+            key, rank, tokens, drafted = row
+            state = self._states[key]
+            if key in self._with_stops and state.detokenizer.may_stop_at(tokens):
+                output = RequestOutput(key, rank, state.num_cached_tokens, tokens)
+                others.append(
+                    output._replace(
+                        logprobs=step.logprobs.get(key, ()),
+                        num_draft_tokens=drafted,
+                        num_accepted_tokens=len(tokens) - 1,
+                    )
+                )
+            else:
+                plain += [row]
+        return StepOutput(DecodedTokens(*zip(*plain, strict=True)), others, step.logprobs)

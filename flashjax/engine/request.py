@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flashjax.cache.serialization import HostKV
 from flashjax.completion import FinishReason
-from flashjax.engine.step import Capture, DraftTokens
+from flashjax.engine.step import Capture
 from flashjax.engine.token_ids import TokenIds
 from flashjax.inputs.images import Span
 from flashjax.inputs.structured_output import GrammarState
@@ -51,12 +51,11 @@ class Request:
     def __post_init__(self) -> None:
         self.id, self.prompt_length = next(_IDS), len(self.prompt_token_ids)
         self.token_ids = TokenIds(self.prompt_token_ids)  # The prompt, and the reply so far.
-        self.drafts = DraftTokens()
         self.rank = 0
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.num_cached_tokens: int | None = None  # As found when it was first admitted.
-        self.num_computed_tokens = 0  # Their keys and values are in the KV cache.
+        self.num_computed_tokens = 0  # In the KV cache, once the scheduled chunks have run.
         self.num_scored_tokens = 0
         self.num_draft_tokens = self.num_accepted_tokens = 0
 
@@ -71,10 +70,10 @@ class Request:
     @property
     def skip_prefix_cache(self) -> bool:
         """Every position's output is wanted, so every layer has to run on every token."""
-        return bool(self.capture or self.positions_to_score(self.prompt_length))
+        return bool(self.capture or self.positions_to_score(0, self.prompt_length))
 
-    def positions_to_score(self, end: int) -> range:
-        """The prompt positions below `end` whose logits or logprobs are still wanted."""
+    def positions_to_score(self, start: int, end: int) -> range:
+        """The prompt positions between these whose logits or logprobs are still wanted."""
         if self.capture != "logits":
             end = min(end, 0 if self.params.prompt_logprobs is None else self.prompt_length - 1)
-        return range(self.num_scored_tokens, end)
+        return range(max(self.num_scored_tokens, start), end)

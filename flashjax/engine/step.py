@@ -1,13 +1,14 @@
 """The records that pass between the scheduler, the model runner and the engine's callers.
 
 They are plain data: they need no JAX, can be pickled for other hosts, and never refer to a
-`Request`.
+`Request`. A slot's index counts over all the ranks: it is `rank * max_num_seqs + slot`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float32, Int32
 
 from flashjax.cache.replay import ReplayPlan
 from flashjax.cache.serialization import HostKV
@@ -24,7 +25,7 @@ type Capture = Literal["logits", "trace", "trace_with_residual"]
 """What a request collects from its prompt, in place of a reply."""
 
 type GrammarMasks = Mapping[int, Sequence[Mask | None]]
-"""By request id: a bitmask for the next token, and one for the token after each draft."""
+"""By slot index: a bitmask for the next token, and one for the token after each draft."""
 
 
 class CopySnapshot(NamedTuple):
@@ -82,19 +83,53 @@ class NewRequest(NamedTuple):
     images: Sequence[Span]
     replay_plan: ReplayPlan
     capture: Capture | None
+    max_length: int
+    pages: Sequence[int]
+
+
+class NewPages(NamedTuple):
+    """Pages that a decoding request has gained."""
+
+    slot_index: int
+    first_entry: int  # In its row of the page table.
+    pages: Sequence[int]
 
 
 class ScheduledRequest(NamedTuple):
-    """The positions of one request that a step runs, and what is new since its last step."""
+    """A chunk of the tokens that a request had when it was admitted."""
 
     id: int
     start: int
     end: int
-    new_token_ids: Sequence[int]
-    new_pages: Sequence[int]
-    draft_token_ids: Sequence[int]  # For the positions past the known tokens.
     samples: bool
     positions_to_score: range
+
+
+class DraftTokens(NamedTuple):
+    """Guesses at a request's next tokens."""
+
+    tokens: Sequence[int] = ()
+    accept_probs: Sequence[float] = ()  # That each is accepted, if those before it are.
+
+
+class HostDrafts(NamedTuple):
+    """Drafts from the host. The device skips those whose positions an unread step has filled."""
+
+    start: int  # The first one's position.
+    tokens: Sequence[int]
+    survival: Sequence[float]
+
+
+class DecodeBatch(NamedTuple):
+    """The slots that go on from what they sampled last, which only the device may know yet.
+
+    The device chooses the likeliest drafts of each rank, as many as the scheduler has room for.
+    """
+
+    slots: Bool[np.ndarray, "ranks slots"]
+    num_sequences: Sequence[int]  # For each rank.
+    num_drafts: Sequence[int]
+    host_drafts: Mapping[int, HostDrafts] = {}  # By slot index, in place of the drafter's.
 
 
 class SchedulerOutput(NamedTuple):
@@ -104,16 +139,8 @@ class SchedulerOutput(NamedTuple):
     scheduled: Sequence[ScheduledRequest] = ()
     released_ids: Sequence[int] = ()
     cache_ops: Sequence[CacheOp] = ()
-
-
-class DraftTokens(NamedTuple):
-    """Guesses at a request's next tokens."""
-
-    tokens: Sequence[int] = ()
-    accept_probs: Sequence[float] = ()  # That each is accepted, if those before it are.
-
-    def first(self, count: int) -> "DraftTokens":
-        return DraftTokens(self.tokens[:count], self.accept_probs[:count])
+    new_pages: Sequence[NewPages] = ()
+    decoding: DecodeBatch | None = None
 
 
 class RankedLogprobs(dict[int, float]):
@@ -123,13 +150,23 @@ class RankedLogprobs(dict[int, float]):
     rank: int  # The token's own, in the whole vocabulary. The likeliest has 1.
 
 
-class RunnerOutput(NamedTuple):
-    """A step's results, by request id."""
+class SampledTokens(NamedTuple):
+    """What each slot sampled, by its index."""
 
-    token_ids: Mapping[int, Sequence[int]] = {}  # The accepted drafts, and then one more.
+    num_tokens: Int32[np.ndarray, " slots"]  # The accepted drafts, and one more.
+    tokens: Int32[np.ndarray, "slots drafts+1"]  # The last one is repeated to fill the row.
+    num_verified: Int32[np.ndarray, " slots"]  # Drafts.
+    # The drafter's next guesses, and the chance that each is accepted with all those before it.
+    drafts: Int32[np.ndarray, "slots drafts"]
+    survival: Float32[np.ndarray, "slots drafts"]
+
+
+class RunnerOutput(NamedTuple):
+    """A step's results. The mappings are by request id."""
+
+    sampled: SampledTokens | None = None
     logprobs: Mapping[int, Sequence[RankedLogprobs]] = {}
     prompt_logprobs: Mapping[int, Sequence[RankedLogprobs | np.ndarray]] = {}  # Or captured logits.
-    drafts: Mapping[int, DraftTokens] = {}
     traces: Mapping[int, list[LayerTrace]] = {}
 
 
@@ -153,3 +190,20 @@ class RequestOutput(NamedTuple):
     num_accepted_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: Exception | None = None  # Why the engine aborted it.
+
+
+class DecodedTokens(NamedTuple):
+    """Requests that gained tokens and go on, as a list for each field. Most outputs are these."""
+
+    ids: Sequence[int] = ()
+    ranks: Sequence[int] = ()
+    token_ids: Sequence[Sequence[int]] = ()  # All but the last of each were accepted drafts.
+    num_draft_tokens: Sequence[int] = ()
+
+
+class StepOutput(NamedTuple):
+    """What a step added to each request."""
+
+    decoded: DecodedTokens = DecodedTokens()
+    others: Sequence[RequestOutput] = ()
+    logprobs: Mapping[int, Sequence[RankedLogprobs]] = {}  # For `decoded`, by request id.

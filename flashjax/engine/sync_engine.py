@@ -38,9 +38,10 @@ def run_requests(engine: Engine, requests: Sequence[Request]) -> list[RequestSta
         uncounted = {state.id for state in states}
         for state in states:
             while not state.finish_reason:
-                ended = {output.id for output in engine.step() if output.finish_reason}
-                advance(len(ended & uncounted))
-                uncounted -= ended
+                ended = [o.id for step in engine.step() for o in step.others if o.finish_reason]
+                if ended:
+                    advance(len(uncounted.intersection(ended)))
+                    uncounted.difference_update(ended)
         advance(len(uncounted))  # Those that ended in another thread's steps.
     return states
 

@@ -54,6 +54,16 @@ class TokenDecoder:
             return self._stream.step(self._vocabulary.tokenizer, token) or ""
         return self._bytes.decode(self._vocabulary.token_bytes(token))
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        """As `step` on each token."""
+        if self._stream:
+            return "".join(map(self.step, tokens))
+        return self._bytes.decode(self.bytes_of(tokens))
+
+    def bytes_of(self, tokens: Sequence[int]) -> bytes:
+        spelling, skipped = self._vocabulary.token_bytes, self._skipped
+        return b"".join([spelling(token) for token in tokens if token not in skipped])
+
     def end(self) -> str:
         return self._bytes.decode(b"", final=True)
 
@@ -62,16 +72,16 @@ def decode_pieces(vocabulary: Vocabulary, ids: Sequence[int]) -> Iterator[str]:
     """The text of a prompt, which may be too long to hold, with its special tokens."""
     decoder = TokenDecoder(vocabulary, skip_special_tokens=False)
     for piece in itertools.batched(ids, 2048):
-        yield "".join(map(decoder.step, piece))
+        yield decoder.decode(piece)
     yield decoder.end()
 
 
 class IncrementalDetokenizer:
     """A reply's text as its tokens arrive, cut at the first stop string.
 
-    The thread that steps the engine pushes tokens. With no stop string, no step has to wait for the
-    text, so the thread that reads it decodes it. Stop strings apply only after the token
-    `stops_after`, if there is one.
+    The thread that steps the engine adds tokens, and the thread that reads the text decodes them.
+    Only a token that may complete a stop string is decoded at once, as the next step depends on
+    it. Stop strings apply only after the token `stops_after`, if there is one.
     """
 
     def __init__(
@@ -80,7 +90,12 @@ class IncrementalDetokenizer:
         self._decoder = TokenDecoder(vocabulary, params.skip_special_tokens)
         self._stops = StopChecker(params.stop, params.include_stop_str_in_output)
         self._has_stops, self._stops_after = bool(params.stop), stops_after
-        self._ids: list[int] = []
+        self._last_bytes = {stop[-1].encode(errors="replace")[-1] for stop in params.stop}
+        # U+FFFD stands for any invalid bytes, and other tokenizers' spelling depends on context.
+        self._any_may_stop = self._has_stops and (
+            not vocabulary.is_byte_level or any(stop[-1] == "\ufffd" for stop in params.stop)
+        )
+        self.token_ids: list[int] = []  # Tokens that fail `may_stop_at` can simply be appended.
         self._pieces: list[str] = []  # No later stop string can take these back.
         self._num_decoded = self._num_read = 0
         self._ending = self._ended = False
@@ -90,15 +105,28 @@ class IncrementalDetokenizer:
     def stopped_by(self) -> str | None:
         return self._stops.stopped_by
 
+    def may_stop_at(self, tokens: Sequence[int]) -> bool:
+        """Whether they hold the last byte of a stop string."""
+        return self._any_may_stop or not self._last_bytes.isdisjoint(self._decoder.bytes_of(tokens))
+
     def push(self, token: int, may_stop: bool) -> bool:
         """Add a token, and say whether it completes a stop string."""
-        self._ids.append(token)
-        return self._has_stops and self._decode(may_stop)
+        if not (self._has_stops and self.may_stop_at([token])):
+            self.token_ids.append(token)
+            return False
+        with self._decoding:
+            self._decode(may_stop=False)
+            self.token_ids.append(token)
+            return self._decode(may_stop)
 
     def end(self, may_stop: bool) -> bool:
         """Add all that was held back; the result is as in `push`."""
-        self._ending = True
-        return self._has_stops and self._decode(may_stop)
+        if not self._any_may_stop:
+            self._ending = True
+            return False
+        with self._decoding:
+            self._ending = True
+            return self._decode(may_stop)
 
     @property
     def text(self) -> str:
@@ -111,21 +139,22 @@ class IncrementalDetokenizer:
         return "".join(new)
 
     def _settled(self) -> list[str]:
-        if not self._has_stops:
+        with self._decoding:
             self._decode(may_stop=False)
         return self._pieces
 
     def _decode(self, may_stop: bool) -> bool:
-        with self._decoding:
-            if self._ended:
-                return False
-            ending, new = self._ending, self._ids[self._num_decoded :]  # Read in this order.
-            self._num_decoded += len(new)
-            piece = "".join(map(self._decoder.step, new)) + (self._decoder.end() if ending else "")
-            if self._has_stops and self._stops_after is None:
-                piece = self._stops.feed(piece, may_stop) + (self._stops.held if ending else "")
-            elif self._stops_after in new:
-                self._stops_after = None
-            self._pieces.append(piece)
-            self._ended = ending or bool(self.stopped_by)
-            return bool(self.stopped_by)
+        ending, new = self._ending, self.token_ids[self._num_decoded :]  # Read in this order.
+        if self._ended or not (new or ending):
+            return False
+        self._num_decoded += len(new)
+        piece = ""
+        if self._stops_after is not None and self._stops_after in new:
+            cut, self._stops_after = new.index(self._stops_after) + 1, None
+            piece, new = self._decoder.decode(new[:cut]), new[cut:]
+        rest = self._decoder.decode(new) + (self._decoder.end() if ending else "")
+        if self._has_stops and self._stops_after is None:
+            rest = self._stops.feed(rest, may_stop) + (self._stops.held if ending else "")
+        self._pieces.append(piece + rest)
+        self._ended = ending or bool(self.stopped_by)
+        return bool(self.stopped_by)

@@ -40,6 +40,20 @@ def bucket_primes(config: ModelConfig) -> Int64[np.ndarray, "layers orders heads
     return np.fromiter(primes, np.int64, math.prod(shape)).reshape(shape)
 
 
+def recent_tokens(
+    token_ids: Sequence[int], start: int, end: int, images: Iterable[range], lookback: int
+) -> Int32[np.ndarray, "tokens lookback"]:
+    """Each position's token and those before it, latest first, or -1 where padding stands in."""
+    ids = np.full(end - start + lookback - 1, -1, np.int32)
+    known = token_ids[max(start - lookback + 1, 0) : end]
+    ids[-len(known) :] = known
+    recent = ids[np.arange(end - start)[:, None] + np.arange(lookback)[::-1]]
+    positions = np.arange(start, end)[:, None]
+    for span in images:  # Looking back stops at an image as it does at the sequence's start.
+        recent[(positions >= span.start) & (positions - np.arange(lookback) < span.stop)] = -1
+    return recent
+
+
 @dataclasses.dataclass(eq=False)
 class NgramHasher:
     classes: Int64[np.ndarray, " vocab"]
@@ -78,15 +92,13 @@ class NgramHasher:
         self, token_ids: Sequence[int], start: int, end: int, images: Iterable[range] = ()
     ) -> Int32[np.ndarray, "tokens layers rows"]:
         """The table rows for positions `start` to `end` of a sequence."""
-        lookback = self.multipliers.shape[1]
-        classes = np.full(end - start + lookback - 1, self.pad_class)
-        known = token_ids[max(start - lookback + 1, 0) : end]
-        classes[-len(known) :] = self.classes[np.asarray(known)]
-        recent = classes[np.arange(end - start)[:, None] + np.arange(lookback)[::-1]]
-        positions = np.arange(start, end)[:, None]
-        for span in images:  # Looking back stops at an image as it does at the sequence's start.
-            hidden = (positions >= span.start) & (positions - np.arange(lookback) < span.stop)
-            recent[hidden] = self.pad_class
+        return self.hash(recent_tokens(token_ids, start, end, images, self.multipliers.shape[1]))
+
+    def hash(
+        self, ids: Int32[np.ndarray, "tokens lookback"]
+    ) -> Int32[np.ndarray, "tokens layers rows"]:
+        """The table rows for what `recent_tokens` gives."""
+        recent = np.where(ids < 0, self.pad_class, self.classes[ids])
         hashes = np.bitwise_xor.accumulate(recent[:, None] * self.multipliers, axis=-1)
-        ids: np.ndarray = hashes[..., 1:, None] % self.primes + self.offsets
-        return ids.reshape(end - start, len(self.primes), -1).astype(np.int32)
+        rows: np.ndarray = hashes[..., 1:, None] % self.primes + self.offsets
+        return rows.reshape(len(ids), len(self.primes), -1).astype(np.int32)

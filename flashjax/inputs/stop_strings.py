@@ -9,6 +9,7 @@ class StopChecker:
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool) -> None:
         self._stops, self._keeps_stop = sorted(stops), keeps_stop
+        self._longest = max(map(len, stops), default=0)
         self.held = ""
         self.stopped_by: str | None = None
 
@@ -25,7 +26,8 @@ class StopChecker:
             self.held = ""
             return text[: end if self._keeps_stop else start]
         # Each position is ruled out once, and is never looked at again.
-        cut = next((at for at in range(len(text)) if self._starts_a_stop(text[at:])), len(text))
+        starts = range(max(len(text) - self._longest, 0), len(text))
+        cut = next((at for at in starts if self._starts_a_stop(text[at:])), len(text))
         self.held = text[cut:]
         return text[:cut]
 

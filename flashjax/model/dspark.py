@@ -19,9 +19,6 @@ from flashjax.model.layers import Linear, Matrix, RMSNorm
 from flashjax.model.paged_context import PagedContext
 from flashjax.model.stages import Stage, stage_kind
 from pallas_kernels.backend import Backend
-from sharding.collectives import all_gather_logits
-from sharding.mesh import ONE_DEVICE
-from sharding.parallel_config import ParallelConfig
 
 
 class DrafterOutput(NamedTuple):
@@ -32,11 +29,11 @@ class DrafterOutput(NamedTuple):
 
 class DraftHead(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        vocab, rank, axes = config.vocab_size, config.dspark_markov_rank, ("markov_vocab", None)
+        vocab, rank = config.vocab_size, config.dspark_markov_rank
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.markov_head: Any = nnx.Dict(
-            embed=Matrix((vocab, rank), axes, "bfloat16"),
-            head=Linear(rank, vocab, axes, "bfloat16"),
+            embed=Matrix((vocab, rank), (None, None), "bfloat16"),
+            head=Linear(rank, vocab, ("vocab", None), "bfloat16"),
         )
         confidence = Linear(config.hidden_size + rank, 1, (None, None), "bfloat16")
         self.confidence_head = nnx.Dict(proj=confidence)
@@ -49,11 +46,13 @@ class DraftHead(nnx.Module):
         first: Int32[Array, " sequences"],
         choose: Callable[[Array, Array], Array],
         backend: Backend,
-        parallel: ParallelConfig = ONE_DEVICE.parallel,
     ) -> DrafterOutput:
-        """`choose(logits, index)` picks each draft, which then biases the next one's logits."""
+        """`choose(logits, index)` picks each draft, which then biases the next one's logits.
+
+        The logits are those of this device's part of the vocabulary.
+        """
         hidden = collapse(carry)
-        rows = hidden, all_gather_logits(parallel, head.in_float32(carry.input, backend))
+        rows = hidden, head.in_float32(carry.input, backend)
         hidden, logits = (a.reshape(len(first), -1, a.shape[1]).swapaxes(0, 1) for a in rows)
 
         def draft(previous: Array, inputs: tuple[Array, ...]) -> tuple[Array, DrafterOutput]:

@@ -1,12 +1,14 @@
 """Engram: rows looked up by hashed n-grams, and added to the residual through a gate."""
 
-from typing import Protocol
+import itertools
+import operator
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float32, Int32, Int64, Integer
+from jaxtyping import Array, Float32, Int32, Int64, Integer, UInt32
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
@@ -67,26 +69,61 @@ class HashConstants(Protocol):
     offsets: Int64[np.ndarray, "layers orders heads"]
 
 
+class HashArrays(NamedTuple):
+    """`HashConstants` in 32 bits, which is all that JAX's integers have."""
+
+    classes: UInt32[Array, " vocab+1"]  # The last is the padding's, which the id -1 finds.
+    multipliers: UInt32[Array, "2 layers lookback"]  # The high halves, and the low.
+    buckets: UInt32[Array, "2 layers orders heads"]  # The primes, and the offsets.
+
+    @classmethod
+    def of(cls, constants: HashConstants) -> Self:
+        classes = np.append(constants.classes, constants.pad_class)
+        arrays = (
+            classes,
+            divmod(constants.multipliers, 2**32),
+            (constants.primes, constants.offsets),
+        )
+        return cls._make(np.asarray(array).astype(np.uint32) for array in arrays)
+
+    @classmethod
+    def abstract(cls, config: ModelConfig) -> Self:
+        layers, lookback = len(config.engram_layer_ids), config.engram_max_ngram_size
+        buckets = 2, layers, lookback - 1, config.engram_n_heads
+        shapes = (config.vocab_size + 1,), (2, layers, lookback), buckets
+        return cls._make(jax.ShapeDtypeStruct(shape, jnp.uint32) for shape in shapes)
+
+    def row_ids(
+        self, recent: Int32[Array, "tokens lookback"], most_rows: int
+    ) -> Int32[Array, "tokens layers rows"]:
+        """From each token and those before it, latest first. No prime is above `most_rows`."""
+        classes = jnp.asarray(self.classes)[recent][:, None]
+        (by_high, by_low), (primes, offsets) = self.multipliers, self.buckets
+        halves = classes * by_high + _high_product(classes, by_low), classes * by_low
+        high, low = (_running_xor(half)[..., 1:, None] for half in halves)
+        remainder, step = high % primes, 32 - most_rows.bit_length()
+        for left in range(32, 0, -step):
+            bits = min(step, left)
+            remainder = (remainder << bits | low >> (left - bits) & (2**bits - 1)) % primes
+        return (remainder + offsets).astype(jnp.int32).reshape(len(recent), len(primes), -1)
+
+
+def _high_product(a: UInt32[Array, "..."], b: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """The upper 32 bits of a 64-bit product."""
+    (a_high, a_low), (b_high, b_low) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
+
+
+def _running_xor(terms: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    return jnp.stack(list(itertools.accumulate(jnp.unstack(terms, axis=-1), operator.xor)), -1)
+
+
 def traced_row_ids(
     constants: HashConstants, token_ids: Integer[Array, " tokens"]
 ) -> Int32[Array, "tokens layers rows"]:
-    """A whole sequence's row ids, for use under `jit`; the engine hashes on the host instead.
-
-    A hash has 63 bits and JAX's integers have 32, so each is held as a high and a low half.
-    """
-    tokens, lookback = len(token_ids), constants.multipliers.shape[1]
-    classes = jnp.asarray(constants.classes.astype(np.int32))[token_ids]
-    classes = jnp.pad(classes, (lookback - 1, 0), constant_values=constants.pad_class)
-    scaled = np.arange(constants.classes.max() + 1)[:, None, None] * constants.multipliers
-    halves = jnp.asarray(np.stack([scaled >> 32, scaled & 0xFFFFFFFF]).astype(np.uint32))
-    terms = [halves[..., i][:, classes[lookback - 1 - i :][:tokens]] for i in range(lookback)]
-    high, low = jnp.bitwise_xor.accumulate(jnp.stack(terms, -1), axis=-1)[..., 1:, None]
-
-    primes = constants.primes.astype(np.uint32)
-
-    def take_bit(i: Array, remainder: Array) -> Array:
-        return (remainder << 1 | (low >> (31 - i).astype(jnp.uint32)) & 1) % primes
-
-    remainder: Array = jax.lax.fori_loop(0, 32, take_bit, high % primes)
-    ids = remainder.astype(jnp.int32) + constants.offsets.astype(np.int32)
-    return ids.reshape(tokens, len(primes), -1)
+    """A whole sequence's row ids, for use under `jit`."""
+    back = jnp.arange(len(token_ids))[:, None] - jnp.arange(constants.multipliers.shape[1])
+    recent = jnp.where(back >= 0, token_ids[jnp.maximum(back, 0)], -1)
+    return HashArrays.of(constants).row_ids(recent, int(constants.primes.max()))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+SAMPLER_CHUNK = 128  # Rows that the sampler works on at once, which bounds its scratch.
+
 
 class SchedulerConfig(NamedTuple):
     """The limits that the scheduler and the model runner share. `choose_limits` sets them."""

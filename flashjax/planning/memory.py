@@ -12,7 +12,7 @@ from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
-from flashjax.planning.limits import SchedulerConfig
+from flashjax.planning.limits import SAMPLER_CHUNK, SchedulerConfig
 from flashjax.planning.placement import footprint
 from flashjax.utils.log import logger, size_text
 from sharding.parallel_config import ParallelConfig
@@ -22,7 +22,8 @@ _SCRATCH_MARGIN = 1.25  # For fragmentation.
 _BLOCK_SIZE = 64
 _CPU_POOL_BYTES = 256 * 2**20
 _LEAST_SNAPSHOTS = 32
-_SAMPLER_BYTES = 9  # The penalty state, for each slot and token of the vocabulary.
+_PENALTY_BYTES = 9  # For each slot and token of the vocabulary. Grammar masks add a bit a row.
+_SAMPLER_TEMPORARIES = 8  # Arrays of the size of the logits that the sampler works on at once.
 
 
 def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConfig:
@@ -53,7 +54,8 @@ def tables_fit_on_device(model: Transformer, options: Options, shards: int, free
     """Whether the Engram tables would leave the engine its slots, a step and a whole context."""
     limits = _limits_without_pages(model, options)
     layout = cache_layout(model, limits)
-    needed = slot_bytes(model, limits) + scratch_estimate(model, limits, options.layout)
+    needed = slot_bytes(model, limits, options.layout)
+    needed += scratch_estimate(model, limits, options.layout)
     needed += layout.bytes_per_page * layout.pages_per_sequence
     return shards <= (free - needed) * TABLE_SHARE
 
@@ -113,7 +115,8 @@ def choose_limits(
     length, block_size = limits.max_model_len, limits.block_size
     layout = cache_layout(model, limits._replace(ranks=1))
     page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
-    fixed = slot_bytes(model, limits) + scratch_estimate(model, limits, options.layout)
+    fixed = slot_bytes(model, limits, options.layout)
+    fixed += scratch_estimate(model, limits, options.layout)
     if (room := (free - fixed) // page) < 1:
         raise FlashjaxError(
             f"the slots and a step need about {size_text(fixed)} of memory, but the weights leave "
@@ -146,8 +149,8 @@ def choose_limits(
 def engine_bytes(model: Transformer, limits: SchedulerConfig) -> int:
     """The bytes that a device needs beside its weights: KV cache, slots and scratch."""
     pages = cache_layout(model, limits._replace(ranks=1)).bytes_per_page * limits.num_pages
-    scratch = scratch_estimate(model, limits, model.execution.mesh.parallel)
-    return pages + slot_bytes(model, limits) + scratch
+    parallel = model.execution.mesh.parallel
+    return pages + slot_bytes(model, limits, parallel) + scratch_estimate(model, limits, parallel)
 
 
 def addressable_pages(layout: CacheLayout, pages: int) -> int:
@@ -183,12 +186,13 @@ def cache_layout(model: Transformer, limits: SchedulerConfig) -> CacheLayout:
     )
 
 
-def slot_bytes(model: Transformer, limits: SchedulerConfig) -> int:
-    """The bytes of per-slot state on a device: windows, snapshots, page table and penalties."""
+def slot_bytes(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:
+    """The bytes of per-slot state on a device: windows, snapshots, page table and sampling."""
     layout = cache_layout(model, limits._replace(ranks=1))
-    penalties = limits.max_num_seqs * model.config.vocab_size * _SAMPLER_BYTES
+    entries = limits.max_num_seqs * model.config.vocab_size
+    sampling = entries * _PENALTY_BYTES // parallel.tensor + entries * (1 + limits.num_drafts) // 8
     without_pages = layout.abstract()._replace(pages={})
-    return size_in_bytes((without_pages, layout.abstract_snapshots())) + penalties
+    return size_in_bytes((without_pages, layout.abstract_snapshots())) + sampling
 
 
 def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:
@@ -206,5 +210,7 @@ def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: Para
     experts = config.num_experts_per_tok * (hidden + width) * size + hidden * (size + 4)
     engram = (config.hc_mult + 1) * hidden * config.engram_rows_per_token * config.engram_head_dim
     layers = max(attention, parallel.data * tokens * experts) + 4 * engram
-    sampler = limits.sampled_rows * 6 * 4 * config.vocab_size
+    # The logits and logprobs of two steps, since one is launched before the other is read.
+    rows = 4 * limits.sampled_rows + _SAMPLER_TEMPORARIES * min(limits.sampled_rows, SAMPLER_CHUNK)
+    sampler = rows * 4 * config.vocab_size // parallel.tensor
     return int(_SCRATCH_MARGIN * (3 * tokens * carry + max(layers, sampler)))

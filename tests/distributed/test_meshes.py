@@ -24,6 +24,8 @@ from conformance import (
     prompt_of,
     whole_case,
 )
+from fuzz import assert_any_mix
+from sampling import assert_equals_the_plain_sampler
 
 import flashjax
 from flashjax import LLM, FlashjaxError, SamplingParams
@@ -31,7 +33,6 @@ from flashjax.checkpoint.manifest import tensor_specs, weights_of
 from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import open_tensors
 from flashjax.engine.loader import Loader
-from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.sync_engine import run_requests
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
@@ -127,20 +128,24 @@ def test_a_folder_serves_another_mesh_and_another_rank(name, tmp_path):
         assert [c.cached_tokens for c in completions] == ([192, 32] if index else [0, 0])
 
 
-def test_the_drafter(meshed, name, monkeypatch):
-    seen, draft = [], DSparkRunner.__call__
-
-    def record(self, weights, cache, blocks, *rest):
-        cache, drafts = draft(self, weights, cache, blocks, *rest)
-        size = len(drafts.logits) // LAYOUTS[name][1]
-        seen.append(np.asarray(drafts.logits)[blocks[0].request.rank * size])
-        return cache, drafts
-
+def test_the_drafter(meshed, drafts_seen):
     meshed.engine.reset_prefix_cache()
-    monkeypatch.setattr(DSparkRunner, "__call__", record)
     # The long one takes the first rank, and is still in its prompt when the other drafts.
     meshed.generate([prompt_of("long"), CASES["short"]["input_ids"][:6]], greedy(1))
-    assert_close(seen[0], expected("exact/short")["dspark.logits"][0])
+    assert_close(drafts_seen[0][2].logits, expected("exact/short")["dspark.logits"][0])
+
+
+@pytest.mark.parametrize("parallel", [ParallelConfig(1, 8), ParallelConfig(2, 2)], ids=str)
+def test_the_sampler_by_shard_equals_the_plain_one(parallel):
+    assert_equals_the_plain_sampler(DeviceMesh.of(parallel, jax.devices()), 150)
+
+
+@pytest.mark.parametrize("runs_ahead", [True, False], ids=["async", "sync"])
+def test_any_mix_gives_the_plain_logits(engine, name, runs_ahead, monkeypatch):
+    if name != "dp2-tp2-ep":
+        pytest.skip("one layout with both axes covers the steps")
+    with LLM(TINY, **ENGINE, **layout(name), async_scheduling=runs_ahead) as server:
+        assert_any_mix(engine(**FEW_SIZES, async_scheduling=False), server, 1, monkeypatch)
 
 
 def test_sampling_with_penalties_and_a_grammar(meshed, name, engine):

@@ -1,5 +1,6 @@
 """The life of an engine and of its requests."""
 
+import functools
 import gc
 import os
 import signal
@@ -30,6 +31,8 @@ from PIL import Image
 from flashjax import LLM, FlashjaxError, SamplingParams
 from flashjax.engine.runner import executables, input_batch
 from flashjax.engine.runner.padding import buckets
+from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
+from flashjax.engine.scheduler.decode_slots import DecodeSlots
 from flashjax.engine.scheduler.scheduler import Scheduler
 
 SHORT = CASES["short"]
@@ -72,13 +75,18 @@ def test_steps_report_what_they_add_and_an_abort_once(llm):
     requests = [engine.input_processor.process(prompt_of("short"), greedy(n))[0] for n in (3, 99)]
     engine.step()  # Whatever earlier callers left unreported.
     short, endless = engine.add_requests(requests)
-    outputs = [output for _ in range(3) for output in engine.step()]
+    steps = [step for _ in range(3) for step in engine.step()]
     engine.abort([short.id, endless.id, endless.id])
-    outputs += engine.step()
+    steps += engine.step()
     for state, reason in (short, "length"), (endless, "abort"):
-        own = [output for output in outputs if output.id == state.id]
-        assert [t for each in own for t in each.token_ids] == SHORT["greedy_ids"][:3]
-        assert [each.finish_reason for each in own if each.finish_reason] == [reason]
+        tokens, reasons = [], []
+        for step in steps:
+            tokens += dict(zip(step.decoded.ids, step.decoded.token_ids, strict=True)).get(
+                state.id, []
+            )
+            for output in (each for each in step.others if each.id == state.id):
+                tokens, reasons = [*tokens, *output.token_ids], [*reasons, output.finish_reason]
+        assert (tokens, list(filter(None, reasons))) == (SHORT["greedy_ids"][:3], [reason])
         assert (state.token_ids, state.finish_reason) == (SHORT["greedy_ids"][:3], reason)
     assert engine.step() == []
     assert_idle(llm)
@@ -118,10 +126,7 @@ def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch
     ("owner", "name"),
     [
         (input_batch.BatchBuilder, "build"),  # Before the step.
-        (
-            executables.StageProgram,
-            "__call__",
-        ),  # With the old cache used up and the new one not yet kept.
+        (executables, "run_calls"),  # With the old cache used up and the new one not yet kept.
         (Scheduler, "update"),  # With one request updated and another not.
     ],
 )
@@ -185,13 +190,13 @@ def test_a_handler_that_raises_waits_for_the_update(featured, number, monkeypatc
 
 
 @pytest.mark.parametrize("tokens", [3, 24], ids=["midway", "at the end"])
-@pytest.mark.parametrize(("owner", "name"), [(Scheduler, "_append"), (Scheduler, "update")])
+@pytest.mark.parametrize("owner", [DecodeSlots, DataParallelScheduler])
 @pytest.mark.slow_if(tokens=24)
 def test_an_error_that_loses_a_steps_tokens_aborts_its_requests(
-    featured, owner, name, tokens, monkeypatch
+    featured, owner, tokens, monkeypatch
 ):
-    def fail(_, request, *__):
-        if len(request.token_ids) - request.prompt_length >= tokens:
+    def fail(*_):
+        if engine.scheduler.decoding.length[slot()] - requests[0].prompt_length >= tokens:
             monkeypatch.undo()
             raise MemoryError
 
@@ -199,7 +204,8 @@ def test_an_error_that_loses_a_steps_tokens_aborts_its_requests(
     engine = llm.engine
     requests = engine.input_processor.process(prompt_of("short"), greedy(24))
     (state,) = engine.add_requests(requests)
-    after_each_call(monkeypatch, owner, name, fail)
+    slot = functools.partial(engine.scheduler.ranks[0].slot_index, requests[0])
+    after_each_call(monkeypatch, owner, "advance" if owner is DecodeSlots else "update", fail)
     with pytest.raises(MemoryError):
         [engine.step() for _ in range(50)]
     engine.step()
@@ -265,7 +271,7 @@ def test_making_and_ending_an_llm_ten_times_keeps_memory_flat(ending):
     for _ in range(10):
         llm = LLM(TINY, engram="host", **SMALL_ENGINE | FEATURES)
         llm.generate([[0]], greedy(2))
-        table = weakref.ref(llm.engine.runner.builder.engram.tables[1])
+        table = weakref.ref(llm.engine.runner.forward.engram.tables[1])
         if ending == "close":
             llm.close()
         else:
@@ -327,7 +333,7 @@ def test_the_runner_holds_every_weight_in_one_tree(featured, monkeypatch):
     """No executable keeps an array of its own, so a change to the tree reaches the logits."""
     llm, ids = featured(), [5, 759, 6]
     runner, before = llm.engine.runner, llm.logits(ids, PICTURES[:1])
-    for part in runner.weights._fields:
+    for part in set(runner.weights._fields) - {"hashing"}:
         doubled = jax.tree.map(
             lambda a: a * 2 if a.dtype == "bfloat16" else a, getattr(runner.weights, part)
         )

@@ -1,5 +1,6 @@
 """A request's answer does not depend on how it was served."""
 
+import functools
 import threading
 
 import jax
@@ -25,9 +26,20 @@ from conformance import (
 )
 
 import flashjax
-from flashjax import LLM, SamplingParams
+from flashjax import SamplingParams
 from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
 from flashjax.model.paged_context import TokenMetadata
+
+
+@pytest.fixture(params=[True, False], ids=["async", "sync"])
+def engine(engine, request):
+    """Each test that takes it runs with `async_scheduling` on and off."""
+    return engine if request.param else functools.partial(engine, async_scheduling=False)
+
+
+@pytest.fixture
+def llm(engine):
+    return engine()
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 15, 16, 17, 31])
@@ -117,7 +129,7 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
         return hash_rows(lookups, request, start, end)
 
     monkeypatch.setattr(EngramPrefetcher, "_hash", record)
-    assert len(llm.engine.runner.builder.engram.tables) == 2
+    assert len(llm.engine.runner.forward.engram.tables) == 2
     assert_case(llm.generate(*whole_case("long"))[0], "long")
     assert hashed == [0]
 
@@ -125,25 +137,28 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("chosen", [SMALL_ENGINE["kernels"], "pallas"])
 @pytest.mark.exhaustive_if(chosen="pallas")
-def test_the_fused_executables_that_a_gpu_runs(llm, chosen):
-    options = SMALL_ENGINE | FEATURES | FEW_SIZES | {"kernels": chosen, "fuse_layers": True}
-    request = [prompt_of("long")], greedy(6, logprobs=-1)
-    with LLM(TINY, **options) as fused:
-        assert_same_reply(fused.generate(*request)[0], llm.generate(*request)[0])
+@pytest.mark.parametrize("engram", ["device", "host"])
+def test_the_fused_executables_that_a_gpu_runs(llm, engine, chosen, engram):
+    fused = engine(**FEATURES | FEW_SIZES, kernels=chosen, fuse_layers=True, engram=engram)
+    prompts = [prompt_of("short"), prompt_of("long")]
+    params = SamplingParams(max_tokens=40, temperature=4, seed=0, logprobs=-1, ignore_eos=True)
+    for actual, wanted in zip(*(e.generate(prompts, params) for e in (fused, llm)), strict=True):
+        assert_same_reply(actual, wanted)
+        assert 0 < actual.accepted_tokens < actual.drafted_tokens
 
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])
 @pytest.mark.slow_if(cache="packed")
 @pytest.mark.exhaustive_if(backend=["pallas", "xla"])
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
-    llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
+    llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache, fuse_layers=False)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]
     runner, embed = llm.engine.runner, llm.engine.runner.forward.embed
 
-    def embed_with_nan_padding(embedding, table, fields):
-        table, carry = embed(embedding, table, fields)
-        padding = TokenMetadata(*fields[0]).position[:, None, None] < 0
-        return table, carry._replace(residual=jnp.where(padding, jnp.nan, carry.residual))
+    def embed_with_nan_padding(*arguments):
+        table, carry, prepared = embed(*arguments)
+        padding = TokenMetadata(*prepared.encoder.tokens[0]).position[:, None, None] < 0
+        return table, carry._replace(residual=jnp.where(padding, jnp.nan, carry.residual)), prepared
 
     def poisoned(array):
         """All ones is NaN as a float32, an E4M3 and an E8M0."""

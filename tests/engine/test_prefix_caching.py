@@ -20,7 +20,7 @@ from PIL import Image
 
 from flashjax.cache.replay import PrefixHit, Replay
 from flashjax.config import RELEASE
-from flashjax.engine.runner.model_runner import ModelRunner
+from flashjax.engine.runner.input_batch import BatchBuilder
 
 PARAMS = greedy(10, logprobs=-1, ignore_eos=True)
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
@@ -29,13 +29,15 @@ ROOMY = {"max_model_len": 1024, "num_pages": 256}
 
 @pytest.fixture
 def decoder_rows(monkeypatch):
-    positions, decode = [], ModelRunner.run_decoder
+    """The positions of prompts that the decoder runs."""
+    positions, build = [], BatchBuilder.build
 
-    def record(runner, carry, segments, size):
-        positions.extend(p for _, start, end in segments for p in range(start, end))
-        return decode(runner, carry, segments, size)
+    def record(*arguments):
+        batch = build(*arguments)
+        positions.extend(p for each in batch.decoder.segments for p in range(each.start, each.end))
+        return batch
 
-    monkeypatch.setattr(ModelRunner, "run_decoder", record)
+    monkeypatch.setattr(BatchBuilder, "build", record)
     return positions
 
 

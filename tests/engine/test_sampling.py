@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import random
 
 import jax
@@ -14,34 +15,36 @@ from conformance import (
     log_softmax,
     prompt_of,
 )
+from sampling import assert_equals_the_plain_sampler
 
 from flashjax import SamplingParams
-from flashjax.cache.replay import ReplayPlan
-from flashjax.engine.runner.request_table import CachedRequestState
-from flashjax.engine.runner.sampler import Sampler, SampleRequest
-from flashjax.engine.step import NewRequest
+from flashjax.engine.runner.token_choice import SamplingMetadata, sample_tokens
 from flashjax.inputs.detokenizer import IncrementalDetokenizer, Vocabulary
 from flashjax.inputs.tokenizer import read_tokenizer
+from sharding.mesh import ONE_DEVICE
+from sharding.parallel_config import ParallelConfig
 
 SHORT, PROMPT = CASES["short"], prompt_of("short")
 LOGITS = np.array([2.0, 1.5, 1.0, 0.2, 0.0, -0.5, -1.0, -3.0], np.float32)
 
 
+SAMPLE = jax.jit(functools.partial(sample_tokens, ParallelConfig()))
+
+
 def draw(params, rows=4096):
     """Half of the rows differ in their seed, and half in their position."""
-    requests = [
-        CachedRequestState(
-            NewRequest(
-                *(row, 0, 0, [0], [0] * (row % 2 * row), params, 0 if row % 2 else row << 20),
-                *(frozenset(), (), ReplayPlan(), None),
-            )
-        )
-        for row in range(rows)
-    ]
-    logits = jax.device_put(np.tile(LOGITS, (rows, 1)))
-    return np.asarray(
-        Sampler(1, len(LOGITS), 5).sample(logits, list(map(SampleRequest, requests)), {}).tokens
-    )
+    row = np.arange(rows, dtype=np.uint32)
+    seeds = np.stack([0 * row, (1 - row % 2) * row << 20], 1)
+    settings = np.float32(params.temperature), np.int32(params.top_k or 0)
+    settings += np.float32(params.top_p), np.float32(params.min_p)
+    metadata = SamplingMetadata(1 + row % 2 * row, seeds, *(np.full(rows, s) for s in settings))
+    return np.asarray(SAMPLE(np.tile(LOGITS, (rows, 1)), metadata))
+
+
+@pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.slow_if(rows=5)
+def test_the_sampler_equals_the_plain_one(rows, platform):
+    assert_equals_the_plain_sampler(ONE_DEVICE, rows)
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,24 @@
 """The scheduler and the allocator, with a stand-in for the device."""
 
 import ast
-import functools
 import pickle
 import random
 import re
+from collections import deque
 from pathlib import Path
 
+import numpy as np
 import pytest
-from fakes import scheduler_for
+from fakes import sampled, scheduler_for
 
 import flashjax
 from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
 from flashjax.cache.pools import PagePool
+from flashjax.config import RELEASE
 from flashjax.engine.request import Request
 from flashjax.engine.runner.request_table import RequestTable
-from flashjax.engine.step import DraftTokens, RunnerOutput
+from flashjax.engine.runner.slots import SlotLayout
 from flashjax.planning.limits import SchedulerConfig
 
 
@@ -24,63 +26,84 @@ def request(prompt, reply, token=0):
     return Request([token] * prompt, SamplingParams(), max_length=prompt + reply)
 
 
-def step(scheduler, check=lambda plan: None):
-    """Half of the drafts are accepted."""
-    plan, tokens, drafts = scheduler.schedule(), {}, {}
-    check(plan)
-    for each in plan.scheduled:
-        if each.samples:
-            request = scheduler.requests[each.id]
-            tokens[each.id] = [0] * (1 + len(each.draft_token_ids) // 2)
-            room = request.max_length - len(request.token_ids) - len(tokens[each.id]) - 1
-            drafts[each.id] = DraftTokens([0] * min(scheduler.limits.num_drafts, room))
-    scheduler.update(plan, RunnerOutput(tokens, drafts=drafts))
-    scheduler.acknowledge({})
-    scheduler.free_finished()
-    return plan.scheduled
+class Device:
+    """Steps a scheduler. Like a follower host, it knows only what it has been sent."""
 
+    def __init__(self, limits, runs_ahead=False, seed=0):
+        self.scheduler, self._runs_ahead = scheduler_for(limits), runs_ahead
+        self._table = RequestTable(SlotLayout.of(RELEASE, limits), limits, 10)
+        self._lengths, self._results, self._rng = {}, deque(), random.Random(seed)
 
-def check_plan(scheduler, table, plan):
-    """`table` is a follower host's: it knows only what it has been sent."""
-    limits, (rank,) = scheduler.limits, scheduler.ranks
-    own = {request.id: rank.kv_cache.allocations[request.id] for request in rank.running}
-    held, stats = [page for each in own.values() for page in each.pages], rank.stats()
-    assert len(set(held)) == stats.num_used_pages
-    assert all(0 <= page < limits.num_pages for page in held)
-    assert len({each.slot for each in own.values()}) == stats.num_running == stats.num_used_slots
-    assert not any(
-        rank.kv_cache.allocations[r.id].pages or r.num_computed_tokens for r in rank.waiting
-    )
-    assert sum(each.end - each.start for each in plan.scheduled) <= limits.max_num_batched_tokens
-    for copy, start, end in table.update(plan):
-        assert copy.token_ids[:] == scheduler.requests[copy.id].token_ids[:]
-        assert (copy.slot, copy.pages) == (own[copy.id].slot, own[copy.id].pages)
-        first = max(start, copy.replay_plan.shared) // limits.block_size
-        assert all(held.count(page) == 1 for page in copy.pages[first:])  # Nobody else writes it.
-        assert start < end <= len(copy.pages) * limits.block_size
-        assert end - start <= (limits.long_prefill_token_threshold or end) + limits.num_drafts
+    def step(self):
+        """Returns the chunks that it scheduled, and the number of decoding rows."""
+        scheduler, plan = self.scheduler, self.scheduler.schedule()
+        self._table.update(plan)
+        rows = sum(map(sum, plan.decoding[1:3])) if plan.decoding else 0
+        self._check(plan, rows)
+        if plan.scheduled or rows:
+            self._results.append(self._run(plan))
+        if len(self._results) > (self._runs_ahead and bool(plan.scheduled or rows)):
+            scheduler.update(self._results.popleft())
+            scheduler.acknowledge({})
+            scheduler.free_finished()
+        return plan.scheduled, rows
+
+    def _run(self, plan):
+        """Any number of a request's drafts may be accepted."""
+        limits, tokens, verified = self.scheduler.limits, {}, {}
+        (budget,) = plan.decoding.num_drafts if plan.decoding else [0]
+        for slot in np.flatnonzero(plan.decoding.slots) if plan.decoding else ():
+            entry, length = self._table.entries[slot], self._lengths[slot]
+            if length < entry["max_length"]:
+                assert length <= entry["limit"]
+                verified[slot] = min(budget, limits.num_drafts, entry["limit"] - length)
+                budget -= verified[slot]
+                pages = self._allocation(self.scheduler.decoding.ids[slot]).pages
+                for page in np.arange(length - 1, length + verified[slot]) // limits.block_size:
+                    assert entry["pages"][page % len(entry["pages"])] == pages[page]
+                tokens[slot] = [0] * self._rng.randint(1, 1 + verified[slot])
+                self._lengths[slot] += len(tokens[slot])
+        for chunk in filter(lambda chunk: chunk.samples, plan.scheduled):
+            slot = self._table[chunk.id].slot
+            tokens[slot], self._lengths[slot] = [0], chunk.end + 1
+        return sampled(limits, tokens, verified)
+
+    def _allocation(self, key):
+        return self.scheduler.ranks[0].kv_cache.allocations[key]
+
+    def _check(self, plan, rows):
+        limits, (rank,) = self.scheduler.limits, self.scheduler.ranks
+        own = [self._allocation(request.id) for request in rank.running]
+        held, stats = [page for each in own for page in each.pages], rank.stats()
+        assert len(set(held)) == stats.num_used_pages
+        assert all(0 <= page < limits.num_pages for page in held)
+        assert len({each.slot for each in own}) == stats.num_running == stats.num_used_slots
+        assert not any(self._allocation(r.id).pages or r.num_computed_tokens for r in rank.waiting)
+        rows += sum(each.end - each.start for each in plan.scheduled)
+        assert rows <= limits.max_num_batched_tokens
+        for key, start, end, _, _ in plan.scheduled:
+            copy, allocation = self._table[key], self._allocation(key)
+            assert copy.token_ids[:] == self.scheduler.requests[key].token_ids[:]
+            assert (copy.slot, list(copy.pages)) == (allocation.slot, allocation.pages)
+            assert copy.replay_plan == allocation.replay_plan
+            first = max(start, copy.replay_plan.shared) // limits.block_size
+            assert all(held.count(page) == 1 for page in copy.pages[first:])  # Nobody else has it.
+            assert start < end <= len(copy.pages) * limits.block_size
+            assert end - start <= (limits.long_prefill_token_threshold or end)
 
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.slow)])
-def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(seeds):
+@pytest.mark.parametrize("runs_ahead", [True, False], ids=["async", "sync"])
+def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(seeds, runs_ahead):
     preemptions = 0
     for seed in seeds:
         rng = random.Random(seed)
         block_size, pages = rng.choice([2, 4, 8]), rng.randint(4, 12)
         length, budget = block_size * pages, rng.randint(1, 24)
-        scheduler = scheduler_for(
-            SchedulerConfig(
-                length,
-                rng.randint(1, 6),
-                budget,
-                rng.choice([0, 3]),
-                block_size,
-                pages,
-                num_snapshots=rng.choice([0, 3]),
-                num_drafts=seed % 4,
-            )
-        )
-        check = functools.partial(check_plan, scheduler, RequestTable())
+        sizes = length, rng.randint(1, 6), budget, rng.choice([0, 3]), block_size, pages
+        limits = SchedulerConfig(*sizes, num_snapshots=rng.choice([0, 3]), num_drafts=seed % 6)
+        device = Device(limits, runs_ahead, seed)
+        scheduler, running = device.scheduler, device.scheduler.ranks[0].running
         live, cancelled, everyone = [], set(), []
         for now in range(10_000):
             while now < 60 and rng.random() < 0.3:
@@ -92,11 +115,12 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(se
                 cancelled.add(victim := live.pop(rng.randrange(len(live))))
                 scheduler.abort([victim.id])
                 scheduler.free_finished()
-            progress = live[0].num_computed_tokens if live else None
-            assert not {each.id for each in step(scheduler, check)} & {r.id for r in cancelled}
-            if live:  # The oldest gains in every step, so each one's wait is bounded.
-                assert live[0].finish_reason or live[0].num_computed_tokens > progress
-            elif now >= 60:
+            oldest = running[0] if running else None
+            progress = oldest and (oldest.num_computed_tokens, len(oldest.token_ids))
+            assert not {each.id for each in device.step()[0]} & {r.id for r in cancelled}
+            if oldest and not oldest.finish_reason:  # It gains in every step, so waits are bounded.
+                assert (oldest.num_computed_tokens, len(oldest.token_ids)) > progress
+            if not live and now >= 60:
                 break
             live = [request for request in live if not request.finish_reason]
         assert not live
@@ -109,24 +133,25 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(se
 
 @pytest.mark.parametrize("long_prompts", [1, 5])
 def test_a_short_request_overtakes_long_prefills(long_prompts):
-    scheduler = scheduler_for(SchedulerConfig(2**17, 16, 512, 0, 64, 2**14))
+    device = Device(SchedulerConfig(2**17, 16, 512, 0, 64, 2**14))
     for _ in range(long_prompts):
-        scheduler.add(request(100_000, 10))
-    step(scheduler)
-    scheduler.add(short := request(300, 10))
-    step(scheduler)
+        device.scheduler.add(request(100_000, 10))
+    device.step()
+    device.scheduler.add(short := request(300, 10))
+    device.step()
     assert short.num_output_tokens == 1
     for generated in range(2, 11):  # And the prefills never hold up its decoding.
-        assert sum(chunk.end - chunk.start for chunk in step(scheduler)) == 512
+        chunks, rows = device.step()
+        assert (sum(chunk.end - chunk.start for chunk in chunks), rows) == (511, 1)
         assert short.num_output_tokens == generated
 
 
 def test_a_stream_of_short_requests_does_not_stall_a_long_prefill():
-    scheduler = scheduler_for(SchedulerConfig(2048, 64, 64, 0, 16, 1024))
-    scheduler.add(long := request(1000, 1))
+    device = Device(SchedulerConfig(2048, 64, 64, 0, 16, 1024))
+    device.scheduler.add(long := request(1000, 1))
     for _ in range(70):
-        scheduler.add(request(48, 1))
-        step(scheduler)
+        device.scheduler.add(request(48, 1))
+        device.step()
     assert long.finish_reason == "length"
 
 

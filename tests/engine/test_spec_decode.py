@@ -20,13 +20,13 @@ from conformance import (
     prompt_of,
     random_tokens,
 )
+from fakes import scheduler_for, step_without_a_model
 
 import flashjax
 from flashjax import SamplingParams
 from flashjax.cache.allocator import Allocator
 from flashjax.engine.request import Request
-from flashjax.engine.runner import executables
-from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
+from flashjax.engine.scheduler.spec_decode import StepTimes, propose_ngram
 from flashjax.engine.step import DraftTokens
 from flashjax.engine.sync_engine import run_requests
 from flashjax.model.dense_context import DenseContext
@@ -67,7 +67,7 @@ def test_drafts_match_the_reference(featured, drafts_seen, case, platform):
 
 
 def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, monkeypatch):
-    llm, wanted, carries = featured(), expected("exact/odd"), []
+    llm, wanted, carries = featured(fuse_layers=False), expected("exact/odd"), []
     program = llm.engine.runner.drafter.blocks
 
     def recording(function):
@@ -80,7 +80,6 @@ def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, 
 
     calls = tuple(call._replace(function=recording(call.function)) for call in program.calls)
     monkeypatch.setattr(program, "calls", calls)
-    monkeypatch.setattr(program, "run", executables.run_calls)
     module = flashjax.load(TINY, dtype="float32")
     context = DenseContext(module.execution.backend, False, 5)
     for index, position in enumerate(wanted["dspark.positions"]):
@@ -136,7 +135,7 @@ def test_the_state_after_any_number_of_accepted_drafts(
         greedy(1 + 5 * (accepted + 1), logprobs=-1, ignore_eos=True),
     )
     (plain,) = llm.generate([prompt], params)
-    server = featured()
+    server = featured(async_scheduling=False)
     drafter = oracle({length: plain.token_ids}, lambda _: accepted)
     monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
     (completion,) = server.generate([prompt], params)
@@ -157,7 +156,11 @@ def test_drafts_after_a_hit_and_after_a_preemption_equal_a_cold_runs(featured, d
         completion = llm.generate(
             [*others, prompt], [*[greedy(30, ignore_eos=True)] * len(others), params]
         )[-1]
-        ours = [draft.logits for request, _, draft in drafts_seen if request.prompt_length == 200]
+        ours = [
+            draft.logits
+            for request, _, draft in drafts_seen
+            if len(request.prompt_token_ids) == 200
+        ]
         return completion, np.array(ours)
 
     _, cold = drafts_of(featured(decoder_replay="off", enable_prefix_caching=False))
@@ -181,6 +184,7 @@ def test_requests_that_come_and_go_equal_their_solo_runs(llm, featured, monkeypa
         SamplingParams(max_tokens=n, seed=n, logprobs=-1, ignore_eos=True) for n in (45, 6, 46, 20)
     ]
     plain = llm.generate(prompts, params)
+    featured = functools.partial(featured, async_scheduling=False)  # Or the oracle would be late.
     server = featured()
     replies = {reply.prompt_tokens: reply.token_ids for reply in plain}
     for drafter in None, oracle(replies, lambda request: request.num_output_tokens % 6):
@@ -294,40 +298,52 @@ def test_the_lookup_finds_the_latest_longest_match():
 
 
 @pytest.mark.parametrize(
-    ("seconds_a_row", "kept"),
-    [(0.0, [5, 5]), (0.1, [5, 1]), (10.0, [0, 0])],
-    ids=["free", "cheap", "dear"],
+    ("seconds_a_row", "kept"), [(0.0, 10), (0.1, 6), (10.0, 0)], ids=["free", "cheap", "dear"]
 )
 def test_adaptive_verification_keeps_the_drafts_that_pay(seconds_a_row, kept):
-    times = StepTimes([1, 2, 4, 8, 16])
+    scheduler = scheduler_for(SchedulerConfig(99, 2, 16, 0, 8, 99, num_drafts=5))
+    for token in range(2):
+        scheduler.add(Request([token], SamplingParams(), 99))
+    step_without_a_model(scheduler)
+    planner = scheduler.draft_planner
+    planner.drafter = lambda r, n: DraftTokens([0] * n, [[0.9, 0.3][r.prompt_token_ids[0]]] * n)
+    planner.times = StepTimes([1, 2, 4, 8, 16])
     for rows in [1, 2, 4, 8, 16] * 9:
-        times.record(rows, 1 + seconds_a_row * rows)
-    requests = [Request([0], SamplingParams(), 99) for _ in range(2)]
-    for request, chance in zip(requests, [0.9, 0.3], strict=True):
-        request.token_ids.output, request.num_computed_tokens = [0], 1
-        request.drafts = DraftTokens([0] * 5, [chance] * 5)
-    DraftPlanner(SchedulerConfig(99, 2, 16, 0, 8, 99, num_drafts=5), None, times).plan(requests)
-    assert [len(request.drafts.tokens) for request in requests] == kept
+        planner.times.record(rows, 1 + seconds_a_row * rows)
+    assert scheduler.schedule().decoding.num_drafts == [kept]
+
+
+def test_the_device_verifies_the_likeliest_drafts(featured, monkeypatch):
+    """Three requests have 15 drafts, and the budget has room for 5."""
+    server, params = featured(**FEW_SIZES, async_scheduling=False), greedy(9, ignore_eos=True)
+    chances = {3: 0.1, 4: 0.95, 5: 0.9}
+
+    def drafter(request, count):
+        return DraftTokens([767] * count, [chances[request.prompt_token_ids[0]]] * count)
+
+    monkeypatch.setattr(server.engine.scheduler.draft_planner, "drafter", drafter)
+    completions = server.generate([[3], [4], [5]], params)
+    assert [each.drafted_tokens for each in completions] == [0, 8 * 4, 8 * 1]
 
 
 def test_a_size_that_was_dropped_in_a_slow_spell_is_tried_again():
     times = StepTimes([1, 8])
     for rows, seconds in [(8, 30.0)] * 9 + [(1, 1.0)] * 9:
         times.record(rows, seconds)
-    assert times.estimate(8) == 30
+    assert times.estimates()[1] == 30
     for _ in range(600):
         times.record(1, 1.0)
-    assert times.estimate(8) == 1
+    assert times.estimates()[1] == 1
 
 
 def test_one_slow_step_does_not_rule_a_size_out():
     times = StepTimes([1, 8])
     for rows, seconds in [(1, 1.0)] * 9 + [(8, 30.0)] * 2:
         times.record(rows, seconds)
-    assert times.estimate(8) == 1
+    assert times.estimates()[1] == 1
     for _ in range(2):
         times.record(8, 2.0)
-    assert times.estimate(8) == 2
+    assert times.estimates()[1] == 2
 
 
 @pytest.mark.slow

@@ -23,9 +23,8 @@ from flashjax.checkpoint.weights import EngramTable
 from flashjax.checkpoint.writer import encode_header
 from flashjax.config import RELEASE
 from flashjax.engine.runner import kv_copy
-from flashjax.engine.runner.executables import ForwardExecutables
-from flashjax.engine.runner.input_batch import BatchBuilder
-from flashjax.engine.runner.weights import ModelWeights
+from flashjax.engine.runner.abstract import AbstractRunner
+from flashjax.engine.runner.executables import run_calls
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.model.context import IndexQueries
@@ -33,6 +32,7 @@ from flashjax.model.engram import traced_row_ids
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.rope import Rope
 from flashjax.model.transformer import ExecutionConfig, Transformer
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import addressable_pages
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import FP4_16, QuantizedArray
@@ -173,12 +173,13 @@ def test_the_last_engram_row_of_a_sparse_file(tmp_path):
 
 def abstract_step(backend, tokens, pages, fused):
     model = Transformer(RELEASE, ExecutionConfig("bfloat16", True, backend))
-    forward = ForwardExecutables(model, 64, fused)
-    cache = CacheLayout(RELEASE, True, 64, pages, 256, MILLION, drafts=True).abstract()
-    batch = BatchBuilder(RELEASE, 64).build([], tokens, decoder=False)
-    weights = ModelWeights.of(model)
-    _, carry = jax.eval_shape(forward.embed, weights.embedding, cache.page_table, batch.tokens)
-    return forward, weights, cache, carry, batch
+    runner = AbstractRunner(model, SchedulerConfig(MILLION, 256, tokens, 0, 64, pages), fused)
+    carry, prepared = runner.stage_inputs(tokens)
+    halves = [
+        (getattr(runner.forward, part).calls, getattr(runner.weights, part))
+        for part in ("encoder", "decoder")
+    ]
+    return halves, runner.cache, carry, prepared.encoder
 
 
 @pytest.mark.parametrize("pages", [2**18 + 1, 2**19 + 1, 2**22, 2**22 + 1])
@@ -192,11 +193,9 @@ def test_no_kernel_operand_overflows_signed_offsets(pages, monkeypatch):
         "pallas_kernels.pallas_triton.launch.check_addressable",
         lambda shape, itemsize: seen.append(shape) or check_addressable(shape, itemsize),
     )
-    forward, weights, cache, carry, batch = abstract_step(
-        Backend("pallas", "gpu"), 4096, pages, fused=True
-    )
-    for half in forward.encoder, forward.decoder:
-        half.run.trace(half.calls, getattr(weights, half.part), cache, carry, batch)
+    halves, *operands = abstract_step(Backend("pallas", "gpu"), 4096, pages, fused=True)
+    for calls, weights in halves:
+        jax.jit(run_calls, static_argnums=0).trace(calls, weights, *operands)
     assert (pages * 64, 16) in seen
 
 
@@ -233,10 +232,10 @@ def test_a_kernel_refuses_an_operand_that_would_overflow():
 def test_a_long_chunk_at_a_million_tokens_has_bounded_scratch_and_copies_no_pool():
     """Layer 20 scans every key and ranks the blocks; layer 24 scores candidates."""
     backend = Backend("xla", jax.default_backend())
-    forward, weights, cache, carry, batch = abstract_step(backend, 4096, pages=2**18, fused=False)
+    halves, cache, carry, batch = abstract_step(backend, 4096, pages=2**18, fused=False)
     compiled = []
-    for half in forward.encoder, forward.decoder:
-        for call, leaves in zip(half.calls, getattr(weights, half.part), strict=True):
+    for calls, weights in halves:
+        for call, leaves in zip(calls, weights, strict=True):
             name = call.function.__name__
             if (name, call.layer) in [("compressor", 20), ("indexer", 20), ("indexer", 24)]:
                 owned = LayerCache(pages=cache.pages[20])

@@ -125,14 +125,12 @@ def test_logits_that_are_not_finite_fail_that_request_alone(demo, monkeypatch):
     sampler = type(demo.engine.runner.sampler)
     sample, together = sampler.sample, []
 
-    def poison(self, logits, requests, masks):
-        row = 0
-        for request, drafts in requests:
-            if request.params.cache_salt == "doomed":
-                logits = logits.at[row, 5].set(jnp.nan)
-                together.append(len(requests))
-            row += 1 + len(drafts)
-        return sample(self, logits, requests, masks)
+    def poison(self, head, hidden, inputs, batch, masks):
+        for row, segment in enumerate(batch.ending, batch.decode_rows[0]):
+            if segment.request.params.cache_salt == "doomed":
+                hidden = hidden.at[row].set(jnp.nan)
+                together.append(batch.sampled_sequences)
+        return sample(self, head, hidden, inputs, batch, masks)
 
     monkeypatch.setattr(sampler, "sample", poison)
     with serving(demo) as server:

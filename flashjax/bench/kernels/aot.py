@@ -10,16 +10,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import jax
-
 from flashjax.bench.metrics import Row
-from flashjax.cache.layout import CacheLayout
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.executables import ForwardExecutables, StageProgram, run_calls
-from flashjax.engine.runner.input_batch import BatchBuilder
-from flashjax.engine.runner.weights import ModelWeights
+from flashjax.engine.runner.abstract import AbstractRunner
+from flashjax.engine.runner.executables import StageProgram, run_calls
 from flashjax.model.transformer import ExecutionConfig, Transformer
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.placement import check_layout
 from flashjax.utils.log import progress
 from pallas_kernels.backend import Backend
@@ -39,14 +36,14 @@ def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list
     check_layout(model, parallel)
     spread_abstract_weights(model)
     block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
-    length, drafts = config.max_position_embeddings, bool(config.draft_layers)
-    cache = CacheLayout(config, True, block_size, _PAGES, _SLOTS, length, drafts=drafts).abstract()
-    forward, weights = ForwardExecutables(model, block_size, fused=True), ModelWeights.of(model)
-    found, kernel_mesh = [], devices if tensor > 1 else aot.abstract_mesh(target)
     drafted = min(tokens, _SLOTS) * config.dspark_block_size
-    for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted):
-        batch = BatchBuilder(config, block_size).build([], rows, decoder=part != "encoder")
-        _, carry = jax.eval_shape(forward.embed, weights.embedding, cache.page_table, batch.tokens)
+    sizes = config.max_position_embeddings, _SLOTS, max(tokens, drafted), 0, block_size, _PAGES
+    runner = AbstractRunner(model, SchedulerConfig(*sizes))
+    weights, cache = runner.weights, runner.cache
+    found, kernel_mesh = [], devices if tensor > 1 else aot.abstract_mesh(target)
+    for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted or tokens):
+        carry, prepared = runner.stage_inputs(rows)
+        batch = prepared.encoder if part == "encoder" else prepared.decoder
         # Stages of one kind differ only in their weights' values.
         pairs = zip(StageProgram(model, part, True).calls, getattr(weights, part), strict=True)
         for call, own in {call.function: (call, own) for call, own in pairs}.values():

@@ -1,23 +1,22 @@
-"""Running the DSpark drafter straight after the sampler, from its results on the device."""
+"""Running the DSpark drafter straight after the sampler, from the slots' state on the device."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
-from flashjax.engine.runner import padding, sampler
-from flashjax.engine.runner.executables import StageProgram
-from flashjax.engine.runner.input_batch import Batch
-from flashjax.engine.runner.padding import bucket_for, buckets, fields_by_rank, row_offsets
-from flashjax.engine.runner.sampler import SampleRequest, SamplerOutput, rows_of
-from flashjax.engine.runner.weights import ModelWeights
-from flashjax.engine.step import DraftTokens
+from flashjax.engine.runner.executables import StageProgram, run_calls
+from flashjax.engine.runner.padding import bucket_for, buckets
+from flashjax.engine.runner.prepare import Batch
+from flashjax.engine.runner.sampler import sampling_metadata
+from flashjax.engine.runner.slots import SlotLayout, pack, unpack
+from flashjax.engine.runner.token_choice import sample_tokens
+from flashjax.engine.runner.weights import ModelWeights, StageWeights
 from flashjax.model import stages
 from flashjax.model.context import Carry
 from flashjax.model.dspark import DrafterOutput
@@ -26,117 +25,141 @@ from flashjax.model.transformer import Transformer
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import Backend
-from sharding.mesh import DeviceMesh, per_rank
+from sharding.collectives import every_rank, own_rank
+from sharding.mesh import BY_RANK, WHOLE, DeviceMesh, Replicated, per_rank
+from sharding.parallel_config import DATA, TENSOR, ParallelConfig
+
+_SPECS = WHOLE, DrafterOutput._make([BY_RANK, BY_RANK, jax.P(DATA, None, TENSOR)])
+
+type State = Int32[Array, "ranks slots words"]
 
 
 class DSparkRunner:
-    def __init__(self, model: Transformer, limits: SchedulerConfig, fused: bool) -> None:
+    def __init__(
+        self, model: Transformer, layout: SlotLayout, limits: SchedulerConfig, fused: bool
+    ) -> None:
         assert model.drafter is not None
-        self._config, self._dtype = model.config, model.execution.dtype
+        execution, mesh = model.execution, model.execution.mesh
         seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-        self.buckets, self._mesh = buckets(seqs, limits.bucket_ratio), model.execution.mesh
+        self.buckets = buckets(seqs, limits.bucket_ratio)
         self.blocks = StageProgram(model, "drafter", fused)
         structure = jax.tree.structure((model.drafter.head, model.head))
-        self.head = _compiled_head(structure, model.execution.backend, self._mesh)
+        self._head = _compiled_head(structure, layout, execution.backend, mesh, fused)
+        static = {"layout": layout, "config": model.config, "dtype": execution.dtype}
+        self._embeds = {
+            size: _draft_blocks.compiled(mesh, size=size, parallel=mesh.parallel, **static)
+            for size in self.buckets
+        }
+        self._fused = {
+            size: self.blocks.fused_with(_drafter, embed, self._head, out=(BY_RANK, *_SPECS))
+            for size, embed in self._embeds.items()
+            if fused
+        }
 
     def __call__(
-        self,
-        weights: ModelWeights,
-        cache: Cache,
-        requests: Sequence[SampleRequest],
-        sampled: SamplerOutput,
-        size: int | None = None,
-    ) -> tuple[Cache, DrafterOutput]:
-        """Draft on from the last token that each request is about to get.
+        self, weights: ModelWeights, cache: Cache, table: Array, state: State, sequences: int
+    ) -> tuple[Cache, State, DrafterOutput]:
+        """Draft on from each slot that has just sampled. No rank has more than `sequences`.
 
-        The result has a row for each request, laid out by rank.
+        The drafts go into the state. The last result has them too, in the order of the slots.
         """
-        mesh, config, capacity = self._mesh, self._config, self.buckets[-1]
-        plain = [SampleRequest(request) for request, _ in requests]
-        each = len(sampled.tokens) // mesh.data
-        most = padding.max_rows_per_rank(sampler.sampled_rows(plain))
-        size = size or bucket_for(most, self.buckets)
-        sequences = np.zeros((5, mesh.data * capacity), np.int32)
-        places = zip(requests, rows_of(plain, capacity), rows_of(requests, each), strict=True)
-        for (request, drafts), column, rows in places:
-            first = rows.start % each
-            place = request.slot, request.replay_plan.decoder_start, len(request.token_ids)
-            sequences[:, column.start] = (*place, first, first + len(drafts) + 1)
-        latest = _latest_tokens(mesh, sampled, fields_by_rank(sequences, mesh.data))
-        fields, carry = _draft_blocks(
-            mesh, weights.embedding, latest, size=size, config=config, dtype=self._dtype, mesh=mesh
-        )
-        cache, carry = self.blocks(weights, cache, carry, Batch(fields, {}))
-        metadata = sampler.pack_metadata(plain, size, config.vocab_size, mesh.data)
-        return cache, self.head(weights.draft_head, carry, fields, *metadata)
+        size, others = bucket_for(sequences, self.buckets), (weights.embedding, weights.draft_head)
+        if self._fused:
+            return self._fused[size](weights.drafter, cache, others, table, state)
+        batch, carry, slots = self._embeds[size](weights.embedding, table, Replicated(state))
+        *_, (cache, carry) = self.blocks.run(weights.drafter, cache, carry, batch)
+        state, drafts = self._head(weights.draft_head, carry, slots, table, Replicated(state))
+        return cache, state, drafts
 
-    def draft_tokens(
-        self, requests: Sequence[SampleRequest], tokens: np.ndarray, confidence: np.ndarray
-    ) -> dict[int, DraftTokens]:
-        """On the host, from what a call gave for these requests."""
-        probs = np.nan_to_num((1 + np.tanh(confidence / 2)) / 2)  # The sigmoid, with no overflow.
-        rows = row_offsets([(r.rank, 1) for r, _ in requests], len(tokens) // self._mesh.data)
-        pairs = zip(requests, tokens[rows].tolist(), probs[rows].tolist(), strict=True)
-        return {request.id: DraftTokens(*own) for (request, _), *own in pairs}
+    def lowerings(
+        self, weights: ModelWeights, cache: Cache, table: Any, state: Any
+    ) -> dict[Any, Callable[[], Any]]:
+        """For each bucket, if the layers are fused. The arrays may be abstract."""
+        operands = weights.drafter, cache, (weights.embedding, weights.draft_head), table, state
+        return {each: functools.partial(each.lower, *operands) for each in self._fused.values()}
 
 
-@per_rank()
-def _latest_tokens(
-    sampled: SamplerOutput, sequences: Int32[Array, "5 capacity"]
-) -> Int32[Array, "4 capacity"]:
-    """At one fixed size, which avoids a compile for each pair of row and sequence buckets."""
-    slot, window_start, length, first_row, end_row = sequences
-    row = jnp.arange(len(sampled.tokens))
-    own = (first_row[:, None] <= row) & (row < end_row[:, None])
-    accepted = (own & sampled.accepted).sum(1) - 1
-    position = jnp.where(accepted >= 0, length + accepted, -1)
-    token = sampled.tokens[first_row + jnp.maximum(accepted, 0)]
-    return jnp.stack([slot, window_start, position, token])
+def _drafter(
+    embed: Any,
+    head: Any,
+    calls: Any,
+    weights: StageWeights,
+    cache: Cache,
+    others: Any,
+    table: Array,
+    state: State,
+) -> tuple[Cache, State, DrafterOutput]:
+    embedding, head_weights = others
+    batch, carry, slots = embed(embedding, table, Replicated(state))
+    cache, carry = run_calls(calls, weights, cache, carry, batch)
+    state, drafts = head(head_weights, carry, slots, table, Replicated(state))
+    return cache, state, drafts
 
 
 @per_rank()
 def _draft_blocks(
     embedding: Any,
-    latest: Int32[Array, "4 capacity"],
+    table_words: Int32[Array, "slots words"],
+    every_state: Replicated,
     size: int,
+    layout: SlotLayout,
     config: ModelConfig,
     dtype: str,
-    mesh: DeviceMesh,
-) -> tuple[Int32[Array, "ranks fields tokens"], Carry]:
-    """Each sequence's latest token, followed by noise."""
+    parallel: ParallelConfig,
+) -> tuple[Batch, Carry, Int32[Array, " size"]]:
+    """Each sequence's latest token, followed by noise; and each one's slot, or -1."""
+    state = unpack(own_rank(parallel, every_state.value), layout.state)
+    before = (state["num_tokens"] > 0).cumsum()
+    slots = (jnp.arange(size)[:, None] >= before).sum(1)
+    slots = jnp.where(slots < layout.num_slots, slots, -1)
+
     block = config.dspark_block_size
-    slot, window_start, start, token = latest[:, :size].repeat(block, 1)
-    index, zeros = jnp.arange(size * block) % block, jnp.zeros_like(slot)
+    is_real, slot = (slots >= 0).repeat(block), jnp.maximum(slots, 0).repeat(block)
+    start, index = state["length"][slot] - 1, jnp.arange(size * block) % block
     tokens = TokenMetadata(
-        id=jnp.where(index == 0, token, config.dspark_noise_token_id),
-        position=jnp.where(start >= 0, start + index, -1),
+        id=jnp.where(index == 0, state["history"][slot, 0], config.dspark_noise_token_id),
+        position=jnp.where(is_real, start + index, -1),
         slot=slot,
-        page=zeros,
+        page=jnp.zeros_like(slot),
         chunk_start=start,
         chunk_end=start + block,
-        window_start=window_start,
-        in_image=zeros,
+        window_start=unpack(table_words, layout.table)["decoder_start"][slot],
+        in_image=jnp.zeros_like(slot),
     )
-    carry = stages.embed(embedding[...], tokens.id, config, dtype, mesh.parallel)
-    return jnp.stack(tokens).astype(jnp.int32)[None], carry
+    carry = stages.embed(embedding[...], tokens.id, config, dtype, parallel)
+    return Batch(jnp.stack(tokens).astype(jnp.int32)[None], {}), carry, slots
 
 
 @functools.cache
-def _compiled_head(structure: Any, backend: Backend, mesh: DeviceMesh) -> Any:
-    def draft(heads: Any, carry: Carry, fields: Array, ints: Array, floats: Array) -> DrafterOutput:
+def _compiled_head(
+    structure: Any, layout: SlotLayout, backend: Backend, mesh: DeviceMesh, fused: bool
+) -> Any:
+    parallel = mesh.parallel
+
+    def draft(
+        heads: Any, carry: Carry, slots: Array, table_words: Array, every_state: Replicated
+    ) -> tuple[State, DrafterOutput]:
         own, shared = heads
-        metadata = sampler.SamplingMetadata(*ints, *floats)
-        first = TokenMetadata(*fields[0].reshape(len(fields[0]), len(metadata.slot), -1)[..., 0])
+        state = unpack(own_rank(parallel, every_state.value), layout.state)
+        table, length = unpack(table_words[slots], layout.table), state["length"][slots]
 
         def with_the_samplers_noise(logits: Array, index: Array) -> Array:
-            return sampler.sample_tokens(
-                logits, metadata._replace(position=first.position + 1 + index)
+            metadata = sampling_metadata(table, length + index, slots >= 0)
+            return jnp.maximum(sample_tokens(parallel, logits, metadata), 0)
+
+        drafts = own(carry, shared, state["history"][slots, 0], with_the_samplers_noise, backend)
+        survival = jnp.nan_to_num(jax.nn.sigmoid(drafts.confidence)).cumprod(1)
+        for name, new in ("drafts", drafts.tokens), ("survival", survival):
+            state[name] = (
+                state[name]
+                .at[slots]
+                .set(new[:, : layout.num_drafts], mode="drop", wrap_negative_indices=False)
             )
+        return every_rank(parallel, pack(state, layout.state)), drafts
 
-        return own(carry, shared, first.id, with_the_samplers_noise, backend, mesh.parallel)
+    def draft_head(weights: list[Array], *arrays: Any) -> tuple[State, DrafterOutput]:
+        return mesh.map(draft, jax.tree.unflatten(structure, weights), *arrays, out=_SPECS)
 
-    def draft_head(weights: list[Array], *arrays: Any) -> DrafterOutput:
-        return mesh.map(draft, jax.tree.unflatten(structure, weights), *arrays)
-
-    options = compiler_options(backend)
-    return jax.jit(draft_head, out_shardings=mesh.by_rank, compiler_options=options)
+    shardings = jax.tree.map(mesh.sharding, _SPECS) if mesh.devices else None
+    options = None if fused else compiler_options(backend)
+    return jax.jit(draft_head, out_shardings=shardings, compiler_options=options)

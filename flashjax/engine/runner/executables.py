@@ -1,33 +1,32 @@
 """The layers of a step, as compiled functions that update the KV cache in place.
 
-With `fuse_layers`, as on a GPU, the encoder and the decoder are one executable each. On a CPU a
-launch costs little, so each stage is its own, and all the stages of one kind share one compile.
+With `fuse_layers`, as on a GPU, many stages share an executable. On a CPU a launch costs little, so
+each stage is its own, and all the stages of one kind share one compile.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from jaxtyping import Array, Int32
+from jaxtyping import Array
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.input_batch import Batch
+from flashjax.engine.runner.prepare import Batch
 from flashjax.engine.runner.trace_capture import Watcher
-from flashjax.engine.runner.weights import ModelWeights, stages_in
-from flashjax.model import stages
+from flashjax.engine.runner.weights import StageWeights, stages_in
 from flashjax.model.context import Carry
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.stages import Stage, StageKind
 from flashjax.model.transformer import Transformer
 from flashjax.runtime.xla_options import compiler_options, options_for_layers
 from pallas_kernels.backend import Backend
-from pallas_kernels.norm_rope_store.reference import scatter
-from sharding.mesh import DeviceMesh, per_rank
+from sharding.mesh import BY_RANK, DeviceMesh, per_rank
+
+_BY_LAYER = "pages", "windows", "open_groups"  # The fields of `Cache` that are dicts.
 
 
 class _Call(NamedTuple):
@@ -40,105 +39,140 @@ class _Call(NamedTuple):
     uses: tuple[tuple[str, str, int], ...]  # A field of LayerCache, and its field and key in Cache.
 
 
+class Fused:
+    """`function(calls, weights, cache, *arguments)` as one executable. It returns the cache first.
+
+    Each array that passes in or out costs time at every launch, so only the parts of the KV cache
+    that the calls use do.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        calls: tuple[_Call, ...],
+        backend: Backend,
+        mesh: DeviceMesh,
+        out: Any = BY_RANK,
+    ) -> None:
+        def fused(*arguments: Any) -> Any:
+            return function(calls, *arguments)
+
+        fused.__name__ = getattr(function, "func", function).__name__.lstrip("_")
+        shardings = jax.tree.map(mesh.sharding, out) if mesh.devices else None
+        self._jitted = jax.jit(
+            fused,
+            donate_argnums=1,
+            out_shardings=shardings,
+            compiler_options=options_for_layers(backend),
+        )
+        used = [(field, key) for call in calls for _, field, key in call.uses]
+        self._keys = {name: {key for field, key in used if field == name} for name in _BY_LAYER}
+
+    def __call__(self, weights: StageWeights, cache: Cache, *arguments: Any) -> Any:
+        part, *results = self._jitted(weights, self._part_of(cache), *arguments)
+        merged = {name: getattr(cache, name) | getattr(part, name) for name in _BY_LAYER}
+        return Cache(part.page_table, **merged), *results
+
+    def lower(self, weights: StageWeights, cache: Cache, *arguments: Any) -> Any:
+        return self._jitted.lower(weights, self._part_of(cache), *arguments)
+
+    def _part_of(self, cache: Cache) -> Cache:
+        fields = ((name, getattr(cache, name), keys) for name, keys in self._keys.items())
+        parts = {name: {key: field[key] for key in keys} for name, field, keys in fields}
+        return Cache(cache.page_table, **parts)
+
+
 class StageProgram:
     """The encoder, the decoder or the drafter, compiled. It takes its weights on each call."""
 
     def __init__(self, model: Transformer, part: str, fused: bool) -> None:
-        self.part, self._fused = part, fused
-        backend, self._mesh = model.execution.backend, model.execution.mesh
+        self._backend, self._mesh = model.execution.backend, model.execution.mesh
         draft_block = model.config.dspark_block_size if part == "drafter" else 0
-        self._compile = functools.partial(_compiled_stage, backend, self._mesh, draft_block)
+        self._compile = functools.partial(_compiled_stage, self._backend, self._mesh, draft_block)
         calls = []
         for kind, modules, layer, _ in stages_in(model, part):
             structure, uses = jax.tree.structure(modules), _uses(model.config, kind, layer)
             calls.append(_Call(self._compile(kind, structure, fused), kind, structure, layer, uses))
-        self.calls = tuple(calls)
-        self.run: Any = _fused_calls(self._mesh, backend) if fused else run_calls
+        self.calls, self._is_fused = tuple(calls), fused
+        # A stage that needs rows from the host starts an executable, so those before it can run.
+        tables = model.engram_host.tables if model.engram_host else {}
+        self._host_layers = {c.layer for c in calls if c.kind.takes_lookup and c.layer in tables}
+        starts = (i for i, call in enumerate(calls) if not (i and fused) or self._waits(call))
+        self._groups = [slice(*pair) for pair in itertools.pairwise([*starts, len(calls)])]
 
-    def __call__(
+    @property
+    def can_be_one_executable(self) -> bool:
+        return self._is_fused and not self._host_layers
+
+    def fused_with(self, function: Callable[..., Any], *static: Any, out: Any = BY_RANK) -> Fused:
+        """All its stages, inside a function that does more. That takes `static` first."""
+        return _fused(function, static, self.calls, self._backend, self._mesh, out)
+
+    def run(
         self,
-        weights: ModelWeights,
+        weights: StageWeights,
         cache: Cache,
         carry: Carry,
         batch: Batch,
+        read_rows: Callable[[int], Any] | None = None,
         watch: Watcher | None = None,
-    ) -> tuple[Cache, Carry]:
-        """The KV cache and the carry are donated."""
-        own = getattr(weights, self.part)
-        if watch is None:
-            return self.run(self.calls, own, cache, carry, batch)
-        for call, leaves in zip(self.calls, own, strict=True):
-            alone = call._replace(function=self._compile(call.kind, call.structure, False))
-            cache, after = run_calls((alone,), [leaves], cache, _copy(self._mesh, carry), batch)
-            modules = jax.tree.unflatten(call.structure, leaves)
-            watch(Stage(call.kind, modules, call.layer), carry, after, batch)
-            carry = after
-        return cache, carry
+    ) -> Iterator[tuple[Cache, Carry]]:
+        """Launch an executable for each item. The KV cache and the carry are donated."""
+        groups = [slice(i, i + 1) for i in range(len(self.calls))] if watch else self._groups
+        for group in groups:
+            first, own = self.calls[group.start], weights[group]
+            if read_rows and self._waits(first):
+                rows = self._mesh.put(read_rows(first.layer))
+                batch = batch._replace(lookups=batch.lookups | {first.layer: rows})
+            if watch:
+                alone = first._replace(function=self._compile(first.kind, first.structure, False))
+                cache, after = run_calls((alone,), own, cache, _copy(self._mesh, carry), batch)
+                modules = jax.tree.unflatten(first.structure, own[0])
+                watch(Stage(first.kind, modules, first.layer), carry, after, batch)
+                carry = after
+            elif self._is_fused:
+                cache, carry = self._executable(group)(own, cache, carry, self._part(batch, group))
+            else:
+                cache, carry = run_calls((first,), own, cache, carry, batch)
+            yield cache, carry
 
-    def executables(
-        self, weights: ModelWeights, cache: Cache, carry: Carry, batch: Batch
-    ) -> list[Callable[[], Any]]:
-        """For each one that such a call runs, a function that lowers it."""
-        own, distinct = getattr(weights, self.part), {}
-        if self._fused:
-            return [functools.partial(self.run.lower, self.calls, own, cache, carry, batch)]
-        for call, arrays in zip(self.calls, own, strict=True):
-            operands = _operands(call, arrays, cache, carry, batch)
+    def lowerings(
+        self, weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
+    ) -> dict[Any, Callable[[], Any]]:
+        """A function that lowers each executable of `run`, under a key that tells them apart."""
+        distinct: dict[Any, Callable[[], Any]] = {}
+        for group in self._groups:
+            call, own = self.calls[group.start], weights[group]
+            function, operands = call.function, _operands(call, own[0], cache, carry, batch)
+            if self._is_fused:
+                function, operands = (
+                    self._executable(group),
+                    (own, cache, carry, self._part(batch, group)),
+                )
             leaves, structure = jax.tree.flatten(operands)
-            key = call.function, structure, *(leaf.shape for leaf in leaves)
-            distinct[key] = functools.partial(call.function.lower, *operands)
-        return list(distinct.values())
+            key = function, structure, *(leaf.shape for leaf in leaves)
+            distinct[key] = functools.partial(function.lower, *operands)
+        return distinct
+
+    def _waits(self, call: _Call) -> bool:
+        return call.kind.takes_lookup and call.layer in self._host_layers
+
+    def _executable(self, group: slice) -> Fused:
+        return _fused(run_calls, (), self.calls[group], self._backend, self._mesh, BY_RANK)
+
+    def _part(self, batch: Batch, group: slice) -> Batch:
+        layers = (call.layer for call in self.calls[group] if call.kind.takes_lookup)
+        return Batch(batch.tokens, {layer: batch.lookups[layer] for layer in layers})
 
 
-class ForwardExecutables:
-    def __init__(self, model: Transformer, block_size: int, fused: bool) -> None:
-        mesh, dtype = model.execution.mesh, model.execution.dtype
-        # From the embedding, the page table and a batch's tokens, to the new table and a carry.
-        self.embed = _embed.compiled(
-            mesh, block_size=block_size, config=model.config, dtype=dtype, mesh=mesh
-        )
-        self.encoder = StageProgram(model, "encoder", fused)
-        self.decoder = StageProgram(model, "decoder", fused)
-
-
-def take_rows(
-    mesh: DeviceMesh, carry: Carry, rows: Int32[np.ndarray, " size"], largest: int
-) -> Carry:
-    """By way of a buffer of one size, which avoids a compile for each pair of buckets."""
-    return _take(mesh, _pad(mesh, carry, size=largest), rows)
+@functools.cache
+def _fused(function: Callable[..., Any], static: Sequence[Any], *others: Any) -> Fused:
+    return Fused(functools.partial(function, *static), *others)
 
 
 @per_rank()
 def _copy(carry: Carry) -> Carry:
     return jax.tree.map(jnp.copy, carry)
-
-
-@per_rank()
-def _pad(carry: Carry, size: int) -> Carry:
-    return jax.tree.map(lambda a: jnp.pad(a, [(0, size - len(a))] + [(0, 0)] * (a.ndim - 1)), carry)
-
-
-@per_rank()
-def _take(carry: Carry, rows: Int32[Array, " size"]) -> Carry:
-    return jax.tree.map(lambda array: array[rows], carry)
-
-
-@per_rank(donate_argnums=1)
-def _embed(
-    embedding: nnx.Variable[Array],
-    page_table: Int32[Array, "ranks slots pages"],
-    fields: Int32[Array, "ranks fields tokens"],
-    block_size: int,
-    config: ModelConfig,
-    dtype: str,
-    mesh: DeviceMesh,
-) -> tuple[Array, Carry]:
-    """A page's first token also writes the page's id to the page table (vLLM's `block_table`)."""
-    tokens = TokenMetadata(*fields[0])
-    opens_page = (tokens.position >= 0) & (tokens.page >= 0) & (tokens.position % block_size == 0)
-    entry = tokens.slot * page_table.shape[2] + tokens.position // block_size
-    table = scatter(page_table[0], jnp.where(opens_page, entry, -1), tokens.page)
-    return table[None], stages.embed(embedding[...], tokens.id, config, dtype, mesh.parallel)
 
 
 def _uses(config: ModelConfig, kind: StageKind, layer: int) -> tuple[tuple[str, str, int], ...]:
@@ -188,7 +222,7 @@ def _compiled_stage(
 
 
 def run_calls(
-    calls: tuple[_Call, ...], weights: list[list[Array]], cache: Cache, carry: Carry, batch: Batch
+    calls: tuple[_Call, ...], weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
 ) -> tuple[Cache, Carry]:
     for call, leaves in zip(calls, weights, strict=True):
         with jax.named_scope(f"layer_{call.layer}"):
@@ -205,14 +239,3 @@ def _operands(
     table = None if owned.pages is None else cache.page_table
     lookup = batch.lookups[call.layer] if call.kind.takes_lookup else None
     return weights, owned, table, carry, (batch.tokens, lookup)
-
-
-@functools.cache
-def _fused_calls(mesh: DeviceMesh, backend: Backend) -> Any:
-    return jax.jit(
-        run_calls,
-        static_argnums=0,
-        donate_argnums=2,
-        out_shardings=mesh.by_rank,
-        compiler_options=options_for_layers(backend),
-    )

@@ -1,272 +1,156 @@
-"""The sampler, and draft acceptance (the work of vLLM's rejection sampler), on the device.
+"""The head, the sampler and draft acceptance (vLLM's rejection sampler), as one executable.
 
-The token at position p is the argmax of the processed logits plus Gumbel noise keyed by the
-request's seed and p. Nothing else enters, so a seeded sample does not depend on how it is served.
-A draft is accepted when it equals that token, so speculative decoding changes no reply.
+A draft is accepted when it equals the token that is sampled in its place, so speculative decoding
+changes no reply. The results go into the slots' state, from which the next step starts.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32, UInt32
+from jaxtyping import Array, Bool, Float, Int32
 
-from flashjax.engine.runner.padding import RankRows, fields_by_rank, for_one_rank, row_offsets
-from flashjax.engine.runner.request_table import CachedRequestState
-from flashjax.engine.step import NO_TOKEN, GrammarMasks
-from flashjax.inputs.structured_output import Mask
-from sharding.mesh import ONE_DEVICE, DeviceMesh, Replicated, per_rank
-
-_GREEDY_BELOW = 1e-5
-_LARGEST = 1e30  # Logits and settings are kept inside this, so that their differences are finite.
-
-
-class PenaltyState(NamedTuple):
-    """What a slot's request adds to its logits. It is filled only for requests that use it."""
-
-    token_counts: Int32[Array, "slots vocab"]  # 2 for each use in the reply, 1 for the prompt.
-    bias: Float32[Array, "slots vocab"]
-    ends: Bool[Array, "slots vocab"]  # Tokens that would end the reply.
-
-
-class SamplingMetadata(NamedTuple):
-    """An entry for each row of logits."""
-
-    slot: Int32[Array, " rows"]  # -1 if the row has no penalty state.
-    position: Int32[Array, " rows"]
-    depth: Int32[Array, " rows"]  # How many drafts of its own request come before the row.
-    draft: Int32[Array, " rows"]  # The guess at the row's token; -1 in a request's last row.
-    top_k: Int32[Array, " rows"]
-    may_end: Int32[Array, " rows"]
-    seed_high: Int32[Array, " rows"]
-    seed_low: Int32[Array, " rows"]
-    temperature: Float32[Array, " rows"]
-    top_p: Float32[Array, " rows"]
-    min_p: Float32[Array, " rows"]
-    presence: Float32[Array, " rows"]
-    frequency: Float32[Array, " rows"]
-    repetition: Float32[Array, " rows"]
-
-
-_INTEGERS = SamplingMetadata._fields.index("temperature")
+from flashjax.engine.runner.input_batch import InputBatch
+from flashjax.engine.runner.logits import project
+from flashjax.engine.runner.logits_processing import MaskBuffer, Masks, PenaltyState, penalize
+from flashjax.engine.runner.padding import bucket_for, buckets
+from flashjax.engine.runner.prepare import SamplerInputs
+from flashjax.engine.runner.slots import Fields, SlotLayout, pack, unpack
+from flashjax.engine.runner.token_choice import (
+    Logits,
+    LogitsProcessor,
+    SamplingMetadata,
+    Tokens,
+    sample_tokens,
+)
+from flashjax.engine.step import GrammarMasks
+from flashjax.model.transformer import ExecutionConfig
+from flashjax.runtime.xla_options import compiler_options
+from pallas_kernels.backend import Backend
+from sharding.collectives import every_rank
+from sharding.mesh import BY_RANK, BY_VOCAB, WHOLE, ByVocab, PerRank
+from sharding.parallel_config import ParallelConfig
 
 
 class SamplerOutput(NamedTuple):
-    tokens: Int32[Array, " rows"]
-    accepted: Bool[Array, " rows"]  # Every draft before the row was accepted.
-
-
-class SampleRequest(NamedTuple):
-    """A request's rows of logits: after its last token, and after each draft."""
-
-    request: CachedRequestState
-    drafts: Sequence[int] = ()
-
-
-def pack_metadata(
-    requests: Sequence[SampleRequest], size: int, vocab_size: int, ranks: int = 1
-) -> tuple[np.ndarray, np.ndarray]:
-    """The integer and the float fields of `SamplingMetadata`. Spare rows are padding."""
-    integers = np.zeros((_INTEGERS, ranks * size), np.int32)
-    floats = np.zeros((len(SamplingMetadata._fields) - _INTEGERS, ranks * size), np.float32)
-    metadata: Any = SamplingMetadata(*integers, *floats)
-    metadata.slot[:], metadata.draft[:], metadata.top_p[:] = -1, -1, 1
-    for (request, drafts), rows in zip(requests, rows_of(requests, size), strict=True):
-        params, depth = request.params, np.arange(len(drafts) + 1)
-        metadata.slot[rows] = request.slot if request.has_penalty_state else -1
-        metadata.position[rows] = positions = len(request.token_ids) + depth
-        metadata.depth[rows], metadata.draft[rows] = depth, [*drafts, -1]
-        metadata.top_k[rows] = min(params.top_k or 0, vocab_size)
-        metadata.may_end[rows] = positions >= request.prompt_length + params.min_tokens
-        seed = np.array(divmod(request.seed % 2**64, 2**32), np.uint32).view(np.int32)
-        metadata.seed_high[rows], metadata.seed_low[rows] = seed
-        metadata.temperature[rows] = min(params.temperature, _LARGEST)
-        metadata.top_p[rows], metadata.min_p[rows] = params.top_p, params.min_p
-        metadata.presence[rows] = params.presence_penalty
-        metadata.frequency[rows] = params.frequency_penalty
-        metadata.repetition[rows] = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
-    return fields_by_rank(integers, ranks), fields_by_rank(floats, ranks)
-
-
-def sampled_rows(requests: Sequence[SampleRequest]) -> list[RankRows]:
-    return [(each.request.rank, len(each.drafts) + 1) for each in requests]
-
-
-def rows_of(requests: Sequence[SampleRequest], size: int) -> list[slice]:
-    starts = row_offsets(sampled_rows(requests), size)
-    return [slice(at, at + len(r.drafts) + 1) for at, r in zip(starts, requests, strict=True)]
+    state: Int32[Array, "ranks slots words"]  # Every device has every rank's.
+    logits: Logits  # Before any processing.
+    tokens: Tokens
 
 
 class Sampler:
     """Owns each slot's penalty state on the device. The model runner calls it once a step."""
 
     def __init__(
-        self, slots: int, vocab_size: int, max_drafts: int, mesh: DeviceMesh = ONE_DEVICE
+        self, layout: SlotLayout, vocab_size: int, execution: ExecutionConfig, bucket_ratio: int
     ) -> None:
-        self._vocab_size, self._max_drafts, self._mesh = vocab_size, max_drafts, mesh
-        shape, types = (mesh.data * slots, vocab_size), ("int32", "float32", bool)
-        abstract = PenaltyState._make(jax.ShapeDtypeStruct(shape, t) for t in types)
-        self._penalties = mesh.zeros(abstract)
+        self._mesh = mesh = execution.mesh
+        self.buckets = buckets(layout.sampled_rows, bucket_ratio)
+        self._compiled = {size: compiled_sampler(layout, execution, size) for size in self.buckets}
+        abstract = PenaltyState.abstract(mesh.data * layout.num_slots, vocab_size)
+        self._penalties = mesh.zeros(abstract, BY_VOCAB)
+        self._masks = MaskBuffer(layout, vocab_size, mesh)
 
     def sample(
         self,
-        logits: Float32[Array, "rows vocab"],
-        requests: Sequence[SampleRequest],
-        grammar_masks: GrammarMasks,
+        head: Any,
+        hidden: Float[Array, "capacity hidden"],
+        inputs: SamplerInputs,
+        batch: InputBatch,
+        masks: GrammarMasks,
     ) -> SamplerOutput:
-        mesh, size = self._mesh, len(logits) // self._mesh.data
-        masks: dict[int, Mask] = {}
-        for (request, _), rows in zip(requests, rows_of(requests, size), strict=True):
-            self._load_penalty_state(request)
-            own = enumerate(grammar_masks.get(request.id, ()), rows.start)
-            masks |= {row: mask for row, mask in own if mask is not None}
-        if masks:
-            logits = self.apply_grammar_mask(logits, masks)
-        metadata = pack_metadata(requests, size, self._vocab_size, mesh.data)
-        self._penalties, sampled = _sample(
-            mesh, self._penalties, logits, *metadata, max_drafts=self._max_drafts
+        for segment in batch.ending:
+            if segment.request.has_penalties:
+                self._penalties = self._penalties.loaded(self._mesh, segment.request)
+        counts, *fixed = self._penalties
+        counts, sampled = self._compiled[bucket_for(batch.sampled_rows, self.buckets)](
+            ByVocab(counts), ByVocab(fixed), self._masks.holding(masks), head, hidden, inputs
         )
+        self._penalties = PenaltyState(counts, *fixed)
         return sampled
 
-    def apply_grammar_mask(
-        self, logits: Float32[Array, "rows vocab"], masks: Mapping[int, Mask]
-    ) -> Array:
-        words = np.full((len(logits), math.ceil(self._vocab_size / 32)), 2**32 - 1, np.uint32)
-        for row, mask in masks.items():
-            words[row] = mask[: words.shape[1]]
-        return _apply_grammar_mask(self._mesh, logits, words)
-
     def warm_up(self) -> None:
-        self._upload(0, 0, self._blank_row())
-
-    def _load_penalty_state(self, request: CachedRequestState) -> None:
-        params = request.params
-        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty - 1
-        needed = any(penalties) or params.logit_bias or params.min_tokens
-        if needed and not request.has_penalty_state:
-            row = self._blank_row()
-            row.token_counts[request.token_ids[: request.prompt_length]] = 1
-            np.add.at(row.token_counts, request.token_ids[request.prompt_length :], 2)
-            bias = params.logit_bias or {}
-            row.bias[list(bias)] = np.clip(list(bias.values()), -_LARGEST, _LARGEST)
-            row.ends[list(request.end_tokens)] = True
-            self._upload(request.rank, request.slot, row)
-            request.has_penalty_state = True
-
-    def _blank_row(self) -> Any:
-        return jax.tree.map(lambda array: np.zeros(self._vocab_size, array.dtype), self._penalties)
-
-    def _upload(self, rank: int, slot: int, row: PenaltyState) -> None:
-        index = for_one_rank([slot], rank, self._mesh.data)
-        self._penalties = _set_row(self._mesh, self._penalties, index, Replicated(row))
+        self._penalties = self._penalties.loaded(self._mesh, None)
+        self._masks.warm_up()
 
 
-@per_rank(donate_argnums=0)
-def _set_row(penalties: PenaltyState, slot: Int32[Array, " 1"], row: Replicated) -> PenaltyState:
-    return jax.tree.map(lambda array, new: array.at[slot[0]].set(new), penalties, row.value)
+def compiled_sampler(layout: SlotLayout, execution: ExecutionConfig, size: int) -> Any:
+    backend, mesh = execution.backend, execution.mesh
+    static = {"layout": layout, "size": size, "backend": backend, "parallel": mesh.parallel}
+    return _for_backend(backend).compiled(mesh, **static)
 
 
-@per_rank()
-@jax.named_scope("grammar")
-def _apply_grammar_mask(
-    logits: Float32[Array, "rows vocab"], words: UInt32[Array, "rows words"]
-) -> Array:
-    bits = (words[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
-    return jnp.where(bits.reshape(len(words), -1)[:, : logits.shape[1]], logits, -jnp.inf)
+@functools.cache
+def _for_backend(backend: Backend) -> PerRank:
+    out = BY_VOCAB, SamplerOutput._make([WHOLE, BY_VOCAB, BY_RANK])
+    return PerRank(_sample, out, donate_argnums=0, compiler_options=compiler_options(backend))
 
 
-@per_rank(donate_argnums=0)
-@jax.named_scope("sampler")
+def sampling_metadata(
+    table: Fields, position: Int32[Array, " rows"], samples: Array
+) -> SamplingMetadata:
+    """From each row's entry of the table. Padding is greedy, which costs the least."""
+    temperature = jnp.where(samples, table["temperature"], 0)
+    cuts = table["top_k"], table["top_p"], table["min_p"]
+    return SamplingMetadata(position, table["seed"], temperature, *cuts)
+
+
 def _sample(
-    penalties: PenaltyState, logits: Array, integers: Array, floats: Array, max_drafts: int
-) -> tuple[PenaltyState, SamplerOutput]:
-    metadata, row = SamplingMetadata(*integers, *floats), jnp.arange(len(logits))[:, None]
-    back = jnp.arange(1, max_drafts + 1)
-    earlier, in_block = jnp.maximum(row - back, 0), back <= metadata.depth[:, None]
+    token_counts: ByVocab,
+    fixed_penalties: ByVocab,
+    masks: Masks,
+    head: Any,
+    hidden: Float[Array, "capacity hidden"],
+    inputs: SamplerInputs,
+    layout: SlotLayout,
+    size: int,
+    backend: Backend,
+    parallel: ParallelConfig,
+) -> tuple[Array, SamplerOutput]:
+    logits = project(head, hidden[:size], backend)
+    with jax.named_scope("sampler"):
+        penalties = PenaltyState(token_counts.value, *fixed_penalties.value)
+        state, (slot, depth, _) = unpack(inputs.state, layout.state), inputs.rows[:size].T
+        samples, slot = slot >= 0, jnp.maximum(slot, 0)
+        entries, position = inputs.table[slot], state["length"][slot] + depth
+        table, mask_row = unpack(entries, layout.table), slot * (layout.num_drafts + 1) + depth
 
-    token_counts, bias, ends = (array[metadata.slot] for array in penalties)
-    token_counts = token_counts.at[row, jnp.maximum(metadata.draft[earlier], 0)].add(2 * in_block)
-    penalized = _penalize(logits, PenaltyState(token_counts, bias, ends), metadata)
-    tokens = sample_tokens(jnp.where(metadata.slot[:, None] >= 0, penalized, logits), metadata)
-    # A NaN or +inf must fail its request, and not pass for a token.
-    finite = (logits < jnp.inf).all(1) & (logits > -jnp.inf).any(1)
-    tokens = jnp.where(finite, tokens, NO_TOKEN)
+        def penalized(some: Logits, rows: Int32[Array, " rows"]) -> Logits:
+            own = PenaltyState._make(array[slot[rows]] for array in penalties)
+            is_before = jnp.arange(layout.num_drafts) < depth[rows, None]
+            own = own.counting(parallel, state["drafts"][slot[rows]], is_before)
+            may_end = (position >= table["min_length"])[rows]
+            return penalize(parallel, some, own, unpack(entries[rows], layout.table), may_end)
 
-    # Draft acceptance: a row counts if every draft before it equals the token sampled there.
-    accepted = ((tokens == metadata.draft)[earlier] | ~in_block).all(1)
-    where = (metadata.slot, tokens)
-    token_counts = penalties.token_counts.at[where].add(
-        2 * accepted, mode="drop", wrap_negative_indices=False
-    )
-    return penalties._replace(token_counts=token_counts), SamplerOutput(tokens, accepted)
+        def process(some: Logits, rows: Int32[Array, " rows"]) -> Logits:
+            return jax.lax.cond(
+                applies[rows].any(),
+                lambda: penalized(masks.apply(parallel, some, mask_row[rows]), rows),
+                lambda: some,
+            )
 
-
-def sample_tokens(
-    logits: Float32[Array, "rows vocab"], metadata: SamplingMetadata
-) -> Int32[Array, " rows"]:
-    likeliest, greedy = logits.argmax(1).astype(jnp.int32), metadata.temperature < _GREEDY_BELOW
-    return lax.cond(
-        greedy.all(),
-        lambda: likeliest,
-        lambda: jnp.where(greedy, likeliest, _draw(logits, metadata)),
-    )
-
-
-def _penalize(
-    logits: Float32[Array, "rows vocab"], penalties: PenaltyState, metadata: SamplingMetadata
-) -> Array:
-    columns: SamplingMetadata = jax.tree.map(lambda array: array[:, None], metadata)
-    token_counts, masked = penalties.token_counts, logits == -jnp.inf
-    logits += penalties.bias
-    weakened = jnp.where(logits > 0, logits / columns.repetition, logits * columns.repetition)
-    logits = jnp.where(token_counts > 0, weakened, logits).clip(-_LARGEST, _LARGEST)
-    logits -= columns.frequency * (token_counts // 2) + columns.presence * (token_counts > 1)
-    too_early = masked | (penalties.ends & (columns.may_end == 0))
-    # A grammar that can only end overrules min_tokens.
-    return jnp.where(
-        jnp.where(too_early.all(1, keepdims=True), masked, too_early), -jnp.inf, logits
-    )
+        applies = samples & ((table["has_penalties"] != 0) | masks.applies[mask_row])
+        metadata = sampling_metadata(table, position, samples)
+        tokens = sample_tokens(parallel, logits, metadata, LogitsProcessor(applies, process))
+        state, is_kept = _accept(state, tokens)
+        has_penalties = unpack(inputs.table, layout.table)["has_penalties"][:, None] != 0
+        penalties = penalties.counting(parallel, state["tokens"], is_kept & has_penalties)
+        every_state = every_rank(parallel, pack(state, layout.state))
+        return penalties.token_counts, SamplerOutput(every_state, logits, tokens)
 
 
-def _draw(
-    logits: Float32[Array, "rows vocab"], metadata: SamplingMetadata
-) -> Int32[Array, " rows"]:
-    """Temperature, then min-p, top-k and top-p, each on what the one before has left."""
-    temperature = jnp.maximum(metadata.temperature, _GREEDY_BELOW)[:, None]
-    gaps = jnp.abs(logits.max(1, keepdims=True) - logits) / temperature
-    gaps = jnp.where(jnp.exp(-gaps) >= metadata.min_p[:, None], gaps, jnp.inf)
-    gaps = _keep_nearest(gaps, jnp.ones_like(gaps), metadata.top_k, metadata.top_k > 0)
-    mass = jnp.exp(-gaps)
-    gaps = _keep_nearest(gaps, mass, metadata.top_p * mass.sum(1), metadata.top_p < 1)
-
-    def noise(seed: UInt32[Array, " 2"], position: Array) -> Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
-
-    seeds = lax.bitcast_convert_type(
-        jnp.stack([metadata.seed_high, metadata.seed_low], 1), jnp.uint32
-    )
-    return (jax.vmap(noise)(seeds, metadata.position) - gaps).argmax(1).astype(jnp.int32)
-
-
-def _keep_nearest(
-    gaps: Float32[Array, "rows vocab"], weights: Array, enough: Array, applies: Bool[Array, " rows"]
-) -> Float32[Array, "rows vocab"]:
-    """Keep the smallest gaps whose weights add up to `enough`, and any that tie with the last.
-
-    Non-negative floats order as their bits do, so the cut is found a bit at a time, with no sort.
-    """
-    bits = lax.bitcast_convert_type(gaps, jnp.int32)
-
-    def refine(step: Array, cut: Array) -> Array:
-        trial = cut | 1 << (30 - step).astype(jnp.int32)
-        below = jnp.where(bits < trial[:, None], weights, 0).sum(1)
-        return jnp.where(below < enough, trial, cut)
-
-    steps = jnp.where(applies.any(), 31, 0)
-    cut = lax.fori_loop(0, steps, refine, jnp.zeros(len(gaps), jnp.int32))
-    return jnp.where(applies[:, None] & (bits > cut[:, None]), jnp.inf, gaps)
+def _accept(state: Fields, sampled: Tokens) -> tuple[Fields, Bool[Array, "slots drafts+1"]]:
+    """A row's token counts if every draft before it equals the token that was sampled there."""
+    depth, lookback = jnp.arange(state["tokens"].shape[1]), state["history"].shape[1]
+    tokens = sampled.at[state["first_row"][:, None] + depth].get(mode="clip")
+    is_right = (tokens[:, :-1] == state["drafts"]) & (depth[:-1] < state["num_verified"][:, None])
+    accepted = jnp.where(is_right, len(depth) - 1, depth[:-1]).min(1, initial=len(depth) - 1)
+    count = (state["first_row"] >= 0) * (1 + accepted)
+    latest = count[:, None] + jnp.arange(lookback)[::-1]
+    return state | {
+        "length": state["length"] + count,
+        "history": jnp.take_along_axis(jnp.hstack([state["history"][:, ::-1], tokens]), latest, 1),
+        "num_tokens": count,
+        "tokens": jnp.take_along_axis(tokens, jnp.minimum(depth, accepted[:, None]), 1),
+    }, depth < count[:, None]

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.input_batch import Batch
-from flashjax.engine.runner.request_table import Segment, first_rows
+from flashjax.engine.runner.prepare import Batch
+from flashjax.engine.runner.request_table import Segment
 from flashjax.model.context import Carry
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.stages import Stage
@@ -26,14 +26,12 @@ type Watcher = Callable[[Stage, Carry, Carry, Batch], None]
 
 
 def watcher(
-    segments: Sequence[Segment], size: int, config: ModelConfig, execution: ExecutionConfig
+    segments: Sequence[Segment], config: ModelConfig, execution: ExecutionConfig
 ) -> Watcher | None:
     """For one half of a step, if any of its requests is being traced."""
-    if not any(request.capture in _TRACES for request, _, _ in segments):
+    if not (traced := [segment for segment in segments if segment.request.capture in _TRACES]):
         return None
-    placed = zip(segments, first_rows(segments, size), strict=True)
-    traced = [(segment, first) for segment, first in placed if segment.request.capture in _TRACES]
-    keeps_residual = any(s.request.capture == "trace_with_residual" for s, _ in traced)
+    keeps_residual = any(s.request.capture == "trace_with_residual" for s in traced)
     mesh, after_moe = execution.mesh, False
     static = {"backend": execution.backend, "mesh": mesh}
 
@@ -54,8 +52,8 @@ def watcher(
             if after_moe and keeps_residual:
                 found["stream"] = mesh.fetch(after.residual).astype(np.float32)
         after_moe, found = name == "moe", mesh.fetch(found)
-        for segment, first in traced:
-            _write(segment, first, layer, found)
+        for segment in traced:
+            _write(segment, layer, found)
 
     return watch
 
@@ -68,14 +66,14 @@ def finished_traces(
             LayerTrace(ratio=config.role(layer).ratio, **request.trace[layer])
             for layer in range(config.num_hidden_layers)
         ]
-        for request, _, end in segments
+        for request, _, end, _ in segments
         if request.trace and end == len(request.token_ids)
     }
 
 
-def _write(segment: Segment, first_row: int, layer: int, found: dict[str, Any]) -> None:
+def _write(segment: Segment, layer: int, found: dict[str, Any]) -> None:
     """A request's arrays are filled in a segment at a time."""
-    request, start, end = segment
+    request, start, end, first_row = segment
 
     def fill(array: np.ndarray, rows: np.ndarray) -> None:
         array[start:end] = rows[first_row:][: end - start]

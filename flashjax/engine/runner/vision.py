@@ -1,8 +1,7 @@
-"""Running the vision tower, and merging its embeddings into a step's."""
+"""Running the vision tower, and laying out its embeddings for a step's rows."""
 
 import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from flashjax.engine.runner.input_batch import Half
 from flashjax.engine.runner.padding import bucket_for, buckets
-from flashjax.engine.runner.request_table import Segment, first_rows
+from flashjax.engine.runner.request_table import Segment
 from flashjax.inputs.images import Grid, Span, spans_in
-from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
 from flashjax.model.vision import Patches, Tower, aligned_span, span_vectors
 from flashjax.runtime.xla_options import compile_at_once
@@ -26,42 +25,47 @@ _START, _NEWLINE, _END, _FIRST_CELL = range(4)  # Rows of the table that a span 
 
 
 class ImageEncoder:
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: Transformer, most_tokens: int = 1) -> None:
         assert model.config.vision is not None
         self._execution, self._hidden_size = model.execution, model.config.hidden_size
         self._config = config = model.config.vision
         most = config.max_image_tokens * config.downsample_ratio**2
         least = min(config.min_pixels // config.patch_size**2, most)
         self.buckets = [size for size in buckets(most) if size >= least]
-        self._mesh = model.execution.mesh
+        self._mesh, self._most_tokens = model.execution.mesh, most_tokens
 
-    def merge_image_embeddings(
-        self, tower: Tower, carry: Carry, segments: Sequence[Segment]
-    ) -> Carry:
-        firsts = first_rows(segments, len(carry.residual) // self._mesh.data)
+    @functools.cached_property
+    def no_embeddings(self) -> Float[Array, "ranks*most_tokens hidden"]:
+        shape = self._mesh.data * self._most_tokens, self._hidden_size
+        zeros: Any = jax.ShapeDtypeStruct(shape, self._execution.dtype)
+        return self._mesh.zeros(zeros)
+
+    def embeddings(self, tower: Tower, half: Half) -> Float[Array, "ranks*most_tokens hidden"]:
+        """For a step's rows that are in an image. The shape is the same for every batch bucket."""
+        merged = self.no_embeddings
         known: dict[bytes, tuple[Array, int]] = {}  # By digest: vectors, and the image's first row.
-        wanted: dict[bytes, list[tuple[Span, Segment, int]]] = {}
-        for segment, first in zip(segments, firsts, strict=True):
-            request, start, end = segment
+        wanted: dict[bytes, list[tuple[Span, Segment]]] = {}
+        for segment in half.segments:
+            request, start, end, _ = segment
             known |= request.open_images
             request.open_images = {}
             for span in spans_in(request.images, start, end):
-                wanted.setdefault(span.digest, []).append((span, segment, first))
+                wanted.setdefault(span.digest, []).append((span, segment))
         # An image is run once, however many of the step's requests have it.
         new = [uses[0][0] for digest, uses in wanted.items() if digest not in known]
         for group in itertools.batched(new, self._mesh.size):
             vectors, most = self.encode(tower, *group), self._config.max_image_tokens
             known |= {span.digest: (vectors, index * most) for index, span in enumerate(group)}
         for digest, uses in wanted.items():
-            (vectors, offset), source = known[digest], np.full(len(carry.residual), -1, np.int32)
-            for span, (request, start, end), first in uses:
+            (vectors, offset), source = known[digest], np.full(len(merged), -1, np.int32)
+            for span, (request, start, end, row) in uses:
+                first = request.rank * self._most_tokens + row % half.size
                 positions = np.arange(max(span.start, start), min(span.end, end))
                 source[first + positions - start] = offset + positions - span.start
                 if span.end > end:  # Its next step starts inside this image.
                     request.open_images = {digest: known[digest]}
-            merged = _merge_embeddings(self._mesh, carry.residual, Replicated(vectors), source)
-            carry = carry._replace(residual=merged)
-        return carry
+            merged = _merge_embeddings(self._mesh, merged, Replicated(vectors), source)
+        return merged
 
     @functools.partial(jax.profiler.annotate_function, name="vision")
     def encode(self, tower: Tower, *spans: Span) -> Float[Array, "devices*max_image_tokens hidden"]:
@@ -75,7 +79,7 @@ class ImageEncoder:
             return _on_every_device(self._mesh, backend)(tower, patches, layout)
         return span_vectors(tower, patches, layout, backend)
 
-    def warm_up(self, tower: Tower, carries: Sequence[Carry]) -> None:
+    def warm_up(self, tower: Tower) -> None:
         """The tower is only compiled. On a CPU, one large image takes minutes."""
         mesh, execution = self._mesh, self._execution
         lowered = [each for size in self.buckets for each in self._lowered(tower, size)]
@@ -83,9 +87,8 @@ class ImageEncoder:
             compile_at_once(lowered, advance)
         shape = mesh.size * self._config.max_image_tokens, self._hidden_size
         vectors = jnp.zeros(shape, execution.dtype, device=mesh.sharding(jax.P()))
-        for carry in carries:
-            source = np.zeros(len(carry.residual), np.int32)
-            _merge_embeddings(mesh, carry.residual, Replicated(vectors), source)
+        source = np.zeros(len(self.no_embeddings), np.int32)
+        _merge_embeddings(mesh, self.no_embeddings, Replicated(vectors), source)
 
     def _lowered(self, tower: Tower, size: int) -> list[Any]:
         mesh, backend = self._mesh, self._execution.backend
@@ -144,7 +147,5 @@ def _on_every_device(mesh: DeviceMesh, backend: Backend) -> Any:
 
 
 @per_rank()
-def _merge_embeddings(
-    residual: Array, vectors: Replicated, source: Int32[Array, " tokens"]
-) -> Array:
-    return jnp.where(source[:, None, None] >= 0, vectors.value[source][:, None], residual)
+def _merge_embeddings(merged: Array, vectors: Replicated, source: Int32[Array, " tokens"]) -> Array:
+    return jnp.where(source[:, None] >= 0, vectors.value[source], merged)

@@ -1,12 +1,11 @@
 """Compiling everything that a step can call, before the first request."""
 
-import itertools
+from typing import Any
 
 import jax
 import numpy as np
 
-from flashjax.engine.runner.executables import take_rows
-from flashjax.engine.runner.logits import compute_logprobs
+from flashjax.engine.runner.logits import fetch_logprobs
 from flashjax.engine.runner.model_runner import ModelRunner
 from flashjax.engine.step import CopySnapshot, SchedulerOutput, SetPageTable
 from flashjax.runtime.xla_options import compile_at_once
@@ -15,31 +14,38 @@ from flashjax.utils.log import progress
 
 def warm_up(runner: ModelRunner) -> None:
     """Only what is cheap on padding is run."""
-    drafter, head, sampler, mesh = runner.drafter, runner.head, runner.sampler, runner.mesh
+    drafter, scorer, sampler, mesh = runner.drafter, runner.scorer, runner.sampler, runner.mesh
     weights, draft_buckets = runner.weights, drafter.buckets if drafter else []
     _compile_layers(runner)
-    with progress("Warming up", len(runner.buckets + head.buckets + draft_buckets)) as advance:
-        carries = []
+    with progress("Warming up", len(runner.buckets + sampler.buckets + draft_buckets)) as advance:
         for size in runner.buckets:
-            rows = np.zeros(mesh.data * size, np.int32)
-            carry = take_rows(mesh, runner.run_encoder([], size), rows, runner.buckets[-1])
-            carries.append(carry := runner.run_decoder(carry, [], size))
-            head.logits(weights.head, carry, [0])
+            batch = runner.builder.blank(size)
+            # As if a row decoded and the decoder skipped some, so that all that may run does.
+            batch = batch._replace(
+                decode_rows=[1] * mesh.data, decoder_sources=np.full(mesh.data * size, -1, np.int32)
+            )
+            runner.finish(step := runner.start(SchedulerOutput(), batch), {}).result()
+            rows, hidden, inputs = step.hidden
+            scorer.logits(weights.head, rows, 0, 0, scorer.buckets[0])
             advance(1)
-        for size in head.buckets:
-            logits = sampler.apply_grammar_mask(head.logits(weights.head, carry, [0] * size), {})
-            sampled = sampler.sample(logits, [], {})
-            mesh.fetch((sampled, compute_logprobs(mesh, logits, sampled.tokens, [-1])))
-            if drafter:
-                runner.cache, _ = drafter(weights, runner.cache, [], sampled)
+        for size in sampler.buckets:
+            sampled = sampler.sample(
+                weights.head, hidden, inputs, batch._replace(sampled_rows=size), {}
+            )
+            fetch_logprobs(mesh, sampled.logits, sampled.tokens, [-1])()
             advance(1)
+        for size in scorer.buckets:
+            logits = scorer.logits(weights.head, rows, 0, 0, size)
+            fetch_logprobs(mesh, logits, mesh.put(np.zeros(len(logits), np.int32)), [-1])()
         for size in draft_buckets:
             assert drafter is not None
-            runner.cache, draft = drafter(weights, runner.cache, [], sampled, size)
-            mesh.fetch((draft.tokens, draft.confidence))
+            runner.cache, state, _ = drafter(
+                weights, runner.cache, inputs.table, runner.state, size
+            )
+            state.block_until_ready()
             advance(1)
     if runner.images and weights.vision:
-        runner.images.warm_up(weights.vision, carries)
+        runner.images.warm_up(weights.vision)
     sampler.warm_up()
     if runner.layout.num_snapshots:
         copies = [CopySnapshot(0, 0, 0, 0, saves) for saves in (True, False)]
@@ -47,12 +53,15 @@ def warm_up(runner: ModelRunner) -> None:
 
 
 def _compile_layers(runner: ModelRunner) -> None:
-    """The embedding has an all-reduce, and a collective that runs while XLA autotunes can hang."""
-    forward, inputs, lowerings = runner.forward, [], []
-    for size, half in itertools.product(runner.buckets, (forward.encoder, forward.decoder)):
-        batch = runner.mesh.put(runner.builder.build([], size, half is forward.decoder))
-        inputs.append((half, jax.block_until_ready(runner.embed(batch)), batch))
-    for half, carry, batch in inputs:
-        lowerings += half.executables(runner.weights, runner.cache, carry, batch)
+    """Nothing runs meanwhile, since a collective that runs while XLA autotunes can hang."""
+    weights, cache, state, slots = runner.weights, runner.cache, runner.state, runner.slots
+    images, lowerings = runner.images and runner.images.no_embeddings, dict[Any, Any]()
+    for size in runner.buckets:
+        batch = runner.builder.blank(size)
+        lowerings |= runner.forward.lowerings(weights, cache, state, batch, images)
+    if runner.drafter:
+        table = runner.mesh.abstract(slots.abstract_table(runner.mesh.data))
+        lowerings |= runner.drafter.lowerings(weights, cache, table, state)
+    jax.block_until_ready((cache, state, images))
     with progress("Compiling the layers", len(lowerings)) as advance:
-        compile_at_once((lower() for lower in lowerings), advance)
+        compile_at_once((lower() for lower in lowerings.values()), advance)

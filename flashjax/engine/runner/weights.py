@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, Self
 import jax
 from jaxtyping import Array
 
+from flashjax.model.engram import HashArrays
 from flashjax.model.stages import Stage, by_executable
 from flashjax.model.transformer import Transformer
 from flashjax.model.vision import Tower
+from sharding.mesh import WHOLE
 
 type StageWeights = list[list[Array]]
 """Each stage's arrays. Flat lists are far quicker to pass than modules."""
@@ -31,6 +33,7 @@ class ModelWeights(NamedTuple):
     head: Any
     draft_head: list[Array]
     vision: Tower | None
+    hashing: HashArrays | None
 
     @classmethod
     def of(cls, model: Transformer) -> Self:
@@ -40,4 +43,14 @@ class ModelWeights(NamedTuple):
         )
         heads = jax.tree.leaves((model.drafter.head, model.head)) if model.drafter else []
         vision = Tower.of(model) if model.vision else None
-        return cls(model.embed.weight, encoder, decoder, drafter, model.head.weight, heads, vision)
+        text = model.embed.weight, encoder, decoder, drafter, model.head.weight, heads
+        return cls(*text, vision, _hashing(model))
+
+
+def _hashing(model: Transformer) -> HashArrays | None:
+    """A model that has not been loaded gets shapes alone, as for its weights."""
+    if not model.config.engram_layer_ids:
+        return None
+    if model.engram_host is None or model.engram_host.hasher is None:
+        return HashArrays.abstract(model.config)
+    return model.execution.mesh.put(HashArrays.of(model.engram_host.hasher), WHOLE)

@@ -6,6 +6,7 @@ chat is rendered anew from there), the last one of a reply, and where a request 
 that had none (a shared system prompt). The same KV may also come from, and go to, the host.
 """
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -31,8 +32,11 @@ class Allocation:
 
     page_hashes: list[bytes]
     is_exported: bool = False
+    awaits: tuple[Request, int] | None = None  # Who computes its prefix, and up to where.
+    is_sent: bool = False  # Whether the runner has it.
     slot: int = -1
     pages: list[int] = dataclasses.field(default_factory=list)  # Its row of the block table.
+    hit: PrefixHit = dataclasses.field(default_factory=PrefixHit)
     replay_plan: ReplayPlan = dataclasses.field(default_factory=ReplayPlan)
     pause_at: int = sys.maxsize  # No step may run past this position.
     caches: bool = False  # Whether later requests may reuse what it computes.
@@ -57,7 +61,7 @@ class KVCacheManager:
         offload: Offload | None,
         copy_futures: dict[int, Future[HostKV]],
     ) -> None:
-        self._limits, self._block_size, self._replay = limits, limits.block_size, replay
+        self._limits, self.block_size, self.replay = limits, limits.block_size, replay
         self._rank, self._offload, self._copy_futures = rank, offload, copy_futures
         # No more run than the budget has a token for.
         self.slots = Allocator(min(limits.max_num_seqs, limits.max_num_batched_tokens))
@@ -82,8 +86,8 @@ class KVCacheManager:
 
     def num_cached_tokens(self, request: Request) -> int:
         """Of a request that has not been added, in pages on the device."""
-        hashes = self._reusable_hashes(request, list(request.prompt_page_hashes))
-        return len(self.pages.find(hashes)) * self._block_size
+        hashes = self.reusable_hashes(request, list(request.prompt_page_hashes))
+        return len(self.pages.find(hashes)) * self.block_size
 
     def admit(self, request: Request) -> ReplayPlan | None:
         """Give a request a slot and pages, cached where possible. None means not yet.
@@ -92,9 +96,9 @@ class KVCacheManager:
         """
         if not self.slots.available:
             return None
-        own, block, length = self.allocations[request.id], self._block_size, len(request.token_ids)
+        own, block, length = self.allocations[request.id], self.block_size, len(request.token_ids)
         reuses = not request.skip_prefix_cache
-        hashes = self._reusable_hashes(request, own.page_hashes)
+        hashes = self.reusable_hashes(request, own.page_hashes)
         found = self.pages.find(hashes) if reuses else []
         if not self.pages.has_room(new := math.ceil(length / block) - len(found), found):
             return None
@@ -103,7 +107,7 @@ class KVCacheManager:
         taken = self.pages.take(new, found)
         assert taken is not None  # Room was checked first, so that no disk is read in vain.
         own.pages, (own.slot,) = taken, self.slots.take(1)
-        hit = self._resume(own, hashes, len(found), kv, length)
+        own.hit = hit = self._resume(own, hashes, len(found), kv, length)
         if self._offload and not request.kv_import:
             key = hashes[hit.windows_end // block - 1] if hit.windows_end else None
             self._offload.claim(request, kv, key)
@@ -114,13 +118,29 @@ class KVCacheManager:
         own.boundaries_to_save = sorted(end for end in ends if end > hit.windows_end)
         own.num_cached_pages, own.exact_from = len(found), min(own.boundaries_to_save or [length])
         if reuses:
-            own.replay_plan = self._replay.plan(length, own.exact_from, hit)
+            own.replay_plan = self.replay.plan(length, own.exact_from, hit)
         return own.replay_plan
+
+    def plan_for_windows_at(self, request: Request, boundary: int) -> ReplayPlan:
+        """The replay plan that a running request needs if its windows are to be saved there."""
+        own = self.allocations[request.id]
+        if boundary >= own.exact_from or own.replay_plan == ReplayPlan():
+            return own.replay_plan
+        return self.replay.plan(len(request.token_ids), boundary, own.hit)
+
+    def save_windows_at(self, request: Request, boundary: int) -> None:
+        """Add a boundary that it has yet to reach. Only until it is sent may its plan change."""
+        own = self.allocations[request.id]
+        own.replay_plan = self.plan_for_windows_at(request, boundary)
+        own.exact_from = min(own.exact_from, boundary)
+        if boundary not in own.boundaries_to_save:
+            bisect.insort(own.boundaries_to_save, boundary)
+            own.pause_at = min(own.pause_at, boundary + self.block_size)
 
     def extend(self, request: Request, num_tokens: int) -> bool:
         """Give a running request the pages for this many tokens, if there are enough."""
         pages = self.allocations[request.id].pages
-        if (needed := math.ceil(num_tokens / self._block_size) - len(pages)) <= 0:
+        if (needed := math.ceil(num_tokens / self.block_size) - len(pages)) <= 0:
             return True
         pages += (new := self.pages.take(needed)) or ()
         return new is not None
@@ -128,7 +148,7 @@ class KVCacheManager:
     def cache_computed(self, request: Request) -> None:
         """Cache the pages that a request has filled, and save the windows that it has reached."""
         own, computed = self.allocations[request.id], request.num_computed_tokens
-        end, block = request.prompt_length - 1, self._block_size
+        end, block = request.prompt_length - 1, self.block_size
         if request.kv_export and not own.is_exported and computed >= end:
             pages, own.is_exported = own.pages[: math.ceil(end / block)], True
             self._copy_to_host(own, pages, end, own.replay_plan.decoder_start, request.kv_export)
@@ -147,8 +167,8 @@ class KVCacheManager:
     def release(self, request: Request) -> None:
         """Take back a running request's slot and pages. Its cached pages stay until evicted."""
         own = self.allocations[request.id]
-        boundary = request.num_computed_tokens // self._block_size * self._block_size
-        caches = own.caches and boundary <= own.num_cached_pages * self._block_size
+        boundary = request.num_computed_tokens // self.block_size * self.block_size
+        caches = own.caches and boundary <= own.num_cached_pages * self.block_size
         if caches and boundary >= own.exact_from:
             self._save(own, boundary)
         elif caches and boundary:
@@ -157,9 +177,9 @@ class KVCacheManager:
         self.slots.release([own.slot])
         self.allocations[request.id] = Allocation(own.page_hashes, own.is_exported)
 
-    def _reusable_hashes(self, request: Request, known: list[bytes]) -> list[bytes]:
+    def reusable_hashes(self, request: Request, known: list[bytes]) -> list[bytes]:
         """Never the final token's page, which has to run for its logits."""
-        block = self._block_size
+        block = self.block_size
         count = (len(request.token_ids) - 1) // block if self._limits.num_snapshots else 0
         return extend_page_hashes(known, request, count, block)[:count]
 
@@ -180,12 +200,12 @@ class KVCacheManager:
             self._ops.append(SetPageTable(*place, filled))
         if kv.pages or kv.window:
             self._ops.append(CopyFromHost(*place, filled[held:], kv))
-        pages_end = min(len(filled) * self._block_size, length - 1)
+        pages_end = min(len(filled) * self.block_size, length - 1)
         if kv.window:
             return PrefixHit(pages_end, kv.window.end, kv.window.decoder_start)
         for count in range(min(len(hashes), len(filled)), 0, -1):
             if (key := hashes[count - 1]) in self._snapshots:
-                snapshot, boundary = self._snapshots.use(key), count * self._block_size
+                snapshot, boundary = self._snapshots.use(key), count * self.block_size
                 self._ops.append(CopySnapshot(*place, boundary, snapshot.entry, saves=False))
                 return PrefixHit(pages_end, boundary, snapshot.decoder_start)
         return PrefixHit(pages_end)
@@ -195,12 +215,12 @@ class KVCacheManager:
         self._offload_prefix(own, boundary, with_window=True)
 
     def _snapshot(self, own: Allocation, boundary: int, decoder_start: int) -> None:
-        if (key := own.page_hashes[boundary // self._block_size - 1]) not in self._snapshots:
+        if (key := own.page_hashes[boundary // self.block_size - 1]) not in self._snapshots:
             entry = self._snapshots.add(key, decoder_start).entry
             self._ops.append(CopySnapshot(self._rank, own.slot, boundary, entry, saves=True))
 
     def _offload_prefix(self, own: Allocation, boundary: int, with_window: bool) -> None:
-        count = boundary // self._block_size
+        count = boundary // self.block_size
         if self._offload and (wanted := self._offload.keep(own.page_hashes[:count], with_window)):
             pages = [own.pages[index] for index in wanted.pages]
             end, start = boundary if wanted.window else None, own.replay_plan.decoder_start

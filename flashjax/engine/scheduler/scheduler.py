@@ -1,20 +1,23 @@
 """Continuous batching with chunked prefill and preemption, for one data-parallel rank.
 
 There are no phases: under a token budget, each request's computed tokens catch up with its known
-ones. Requests are admitted in order of arrival and preempted in the reverse, so the oldest always
-makes progress.
+ones. Requests are admitted in order of arrival, but for those that wait for a shared prefix. They
+are preempted in the reverse order, so the oldest always makes progress.
 """
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flashjax.completion import FinishReason
 from flashjax.engine.request import Request
+from flashjax.engine.scheduler.decode_slots import DecodeSlots
 from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
+from flashjax.engine.scheduler.shared_prefill import must_wait
 from flashjax.engine.step import (
     NO_TOKEN,
-    DraftTokens,
+    NewPages,
     NewRequest,
     RequestOutput,
     RunnerOutput,
@@ -41,51 +44,101 @@ class SchedulerStats(NamedTuple):
 class Scheduler:
     """Owns a rank's queues and its requests' status. It runs under the engine's lock."""
 
-    def __init__(self, limits: SchedulerConfig, kv_cache: KVCacheManager) -> None:
-        self.limits, self.kv_cache = limits, kv_cache
+    def __init__(
+        self, limits: SchedulerConfig, kv_cache: KVCacheManager, decoding: DecodeSlots
+    ) -> None:
+        self.limits, self.kv_cache, self._decoding = limits, kv_cache, decoding
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # Oldest first.
+        self.prefilling: dict[Request, None] = {}  # Those of them with chunks left to schedule.
         self._num_preemptions = 0
         self._finished: list[Request] = []
-        # For each request in the runner's table, how many tokens and pages it has been sent.
-        self._sent: dict[int, tuple[int, int]] = {}
         self._released_ids: list[int] = []
+        self._new_pages: list[NewPages] = []
 
     def add(self, request: Request) -> None:
         self.kv_cache.add(request)
         self.waiting.append(request)
 
-    def schedule(self) -> SchedulerOutput:
-        self._grow_or_preempt()
-        self._admit()
-        granted = [(r, tokens) for r, tokens in self._share_budget().items() if tokens]
-        new = [self._new_request(r) for r, _ in granted if r.id not in self._sent]
-        scheduled = [self._scheduled_request(*each) for each in granted]
+    def grow(self, request: Request, num_tokens: int, preempts: bool) -> None:
+        """Give a decoding request pages. If it `preempts`, it gets them or is itself preempted."""
+        own = self.kv_cache.allocations[request.id]
+        held, index = len(own.pages), self.slot_index(request)
+        while not self.kv_cache.extend(request, num_tokens):
+            if not preempts or self.preempt() is request:
+                return
+        if len(own.pages) > held:
+            self._new_pages.append(NewPages(index, held, own.pages[held:]))
+            self._decoding.set_pages(index, len(own.pages))
+
+    def admit(self) -> None:
+        """Requests that wait for a shared prefix are passed over, and slots are left for them."""
+        kv_cache, waiting, passed = self.kv_cache, self.waiting, 0
+        while passed < len(waiting) and passed <= kv_cache.slots.available:
+            if must_wait(kv_cache, request := waiting[passed], self.prefilling, waiting):
+                passed += 1
+                continue
+            if passed == kv_cache.slots.available or not (plan := kv_cache.admit(request)):
+                return
+            del waiting[passed]
+            self.running.append(request)
+            self.prefilling[request] = None
+            if request.num_cached_tokens is None:
+                remote = request.kv_import
+                request.num_cached_tokens = remote.num_cached_tokens if remote else plan.start
+            request.num_computed_tokens, request.kv_import = plan.start, None
+            kv_cache.cache_computed(request)
+
+    def room_for_drafts(self, num_decoding: int) -> int:
+        left = self.limits.max_num_batched_tokens - num_decoding
+        return int(left * _DRAFT_SHARE) if self.prefilling else left
+
+    def schedule(self, decode_rows: int) -> SchedulerOutput:
+        """Chunks of prompts, for the budget that decoding leaves."""
+        granted = self._share_budget(self.limits.max_num_batched_tokens - decode_rows)
+        new = [self._new_request(r) for r in granted if not self.kv_cache.allocations[r.id].is_sent]
+        scheduled = [self._scheduled_request(*each) for each in granted.items()]
         return self.take_cache_ops()._replace(new_requests=new, scheduled=scheduled)
 
+    def advance(self, request: Request, chunk: ScheduledRequest) -> None:
+        """A chunk counts as computed once it is scheduled, since steps run in order."""
+        request.num_computed_tokens = chunk.end
+        self.kv_cache.cache_computed(request)
+        if not request.num_uncomputed_tokens:
+            del self.prefilling[request]
+        if chunk.samples:
+            pages = self.kv_cache.allocations[request.id].pages
+            self._decoding.add(request, self.slot_index(request), len(pages))
+
     def take_cache_ops(self) -> SchedulerOutput:
-        """A step with no tokens: what the runner has yet to release and to copy."""
+        """A step with no tokens: what the runner has yet to release, to copy and to note."""
         released, self._released_ids = self._released_ids, []
-        return SchedulerOutput(released_ids=released, cache_ops=self.kv_cache.take_cache_ops())
+        pages, self._new_pages = self._new_pages, []
+        return SchedulerOutput((), (), released, self.kv_cache.take_cache_ops(), pages)
+
+    def slot_index(self, request: Request) -> int:
+        return request.rank * self.limits.max_num_seqs + self.kv_cache.allocations[request.id].slot
 
     def update(
-        self, request: Request, scheduled: ScheduledRequest, output: RunnerOutput
+        self,
+        request: Request,
+        sampled: Sequence[int],
+        drafted: int,
+        output: RunnerOutput,
+        chunk: ScheduledRequest | None,
     ) -> RequestOutput:
-        """Take in a step's results. Tokens that follow the end of the reply are dropped."""
+        """Take in one request's results. Tokens that follow the end of the reply are dropped."""
         key, known = request.id, len(request.token_ids)
-        sampled, scores = output.token_ids.get(key, ()), output.prompt_logprobs.get(key, ())
-        request.num_computed_tokens = min(scheduled.end, known)
-        request.num_scored_tokens += len(scores)
-        request.drafts = output.drafts.get(key, DraftTokens())
+        request.num_scored_tokens += len(scores := output.prompt_logprobs.get(key, ()))
         for token in sampled:
             if not request.finish_reason:
                 request.num_computed_tokens = len(request.token_ids)
                 self._append(request, token)
-        if not request.num_uncomputed_tokens:
+        if chunk and not chunk.samples and chunk.end == known:
             self.finish(request, "length")
         self.kv_cache.cache_computed(request)
 
-        kept, drafted = request.token_ids[known:], len(scheduled.draft_token_ids)
+        kept = request.token_ids[known:]
         accepted = min(len(kept), max(len(sampled) - 1, 0))
         request.num_draft_tokens += drafted
         request.num_accepted_tokens += accepted
@@ -118,12 +171,13 @@ class Scheduler:
             del self.kv_cache.allocations[request.id]
         return finished
 
-    def preempt(self) -> None:
+    def preempt(self) -> Request:
         """Send the youngest request back to the head of the queue, to be computed again."""
         request = self.running[-1]
         self._evict(request)
         self.waiting.appendleft(request)
         self._num_preemptions += 1
+        return request
 
     def stats(self) -> SchedulerStats:
         pages, slots = self.kv_cache.pages, self.kv_cache.slots
@@ -152,79 +206,47 @@ class Scheduler:
 
     def _evict(self, request: Request) -> None:
         self.running.remove(request)
+        self.prefilling.pop(request, None)
+        self._decoding.remove(request, self.slot_index(request))
+        if self.kv_cache.allocations[request.id].is_sent:
+            self._released_ids.append(request.id)
         self.kv_cache.release(request)
         request.num_computed_tokens = 0
-        if self._sent.pop(request.id, None):
-            self._released_ids.append(request.id)
 
-    def _grow_or_preempt(self) -> None:
-        served = 0
-        while served < len(self.running):
-            request = self.running[served]
-            if self.kv_cache.extend(request, len(request.token_ids)):
-                served += 1
-            else:
-                self.preempt()
-
-    def _admit(self) -> None:
-        while self.waiting and (plan := self.kv_cache.admit(request := self.waiting[0])):
-            self.running.append(self.waiting.popleft())
-            if request.num_cached_tokens is None:
-                remote = request.kv_import
-                request.num_cached_tokens = remote.num_cached_tokens if remote else plan.start
-            request.num_computed_tokens, request.drafts = plan.start, DraftTokens()
-            request.kv_import = None
-            self.kv_cache.cache_computed(request)
-
-    def _share_budget(self) -> dict[Request, int]:
-        """Decoding first, then drafts; a share for the oldest prompt; then the shortest prompts."""
-        budget = self.limits.max_num_batched_tokens
+    def _share_budget(self, budget: int) -> dict[Request, int]:
+        """A share for the oldest prompt, and then first to those with the least left to run."""
         longest_chunk = self.limits.long_prefill_token_threshold or budget
-        decoding = [request for request in self.running if request.num_uncomputed_tokens == 1]
-        prompts = [request for request in self.running if request.num_uncomputed_tokens > 1]
-        granted = dict.fromkeys(self.running, 0) | dict.fromkeys(decoding, 1)
-        budget -= len(decoding)
+        granted = dict.fromkeys(self.prefilling, 0)
 
-        for_drafts = int(budget * _DRAFT_SHARE) if prompts else budget
-        for request in decoding:
-            drafts = min(len(request.drafts.tokens), for_drafts)
-            if drafts and self.kv_cache.extend(request, len(request.token_ids) + drafts):
-                granted[request] += drafts
-                budget, for_drafts = budget - drafts, for_drafts - drafts
+        def runnable(request: Request) -> int:
+            end = min(len(request.token_ids), self.kv_cache.allocations[request.id].pause_at)
+            return end - request.num_computed_tokens
 
         def grant(request: Request, most: int) -> int:
-            end = min(len(request.token_ids), self.kv_cache.allocations[request.id].pause_at)
-            runnable = min(end - request.num_computed_tokens, longest_chunk)
-            granted[request] += (tokens := min(runnable - granted[request], most))
+            tokens = min(min(runnable(request), longest_chunk) - granted[request], most)
+            granted[request] += tokens
             return tokens
 
-        if prompts:
-            budget -= grant(prompts[0], math.ceil(budget * _OLDEST_PROMPT_SHARE))
-        for request in sorted(prompts, key=lambda request: request.num_uncomputed_tokens):
+        if granted:
+            budget -= grant(next(iter(granted)), math.ceil(budget * _OLDEST_PROMPT_SHARE))
+        for request in sorted(granted, key=runnable):
             budget -= grant(request, budget)
-        return granted
+        return {request: tokens for request, tokens in granted.items() if tokens}
 
     def _new_request(self, request: Request) -> NewRequest:
-        allocation = self.kv_cache.allocations[request.id]
-        self._sent[request.id] = len(request.token_ids), 0
+        own = self.kv_cache.allocations[request.id]
+        own.is_sent = True
         return NewRequest(
-            *(request.id, request.rank, allocation.slot, request.prompt_token_ids),
+            *(request.id, request.rank, own.slot, request.prompt_token_ids),
             *(tuple(request.token_ids.output), request.params, request.seed, request.end_tokens),
-            *(request.images, allocation.replay_plan, request.capture),
+            *(request.images, own.replay_plan, request.capture, request.max_length),
+            pages=tuple(own.pages),
         )
 
     def _scheduled_request(self, request: Request, num_tokens: int) -> ScheduledRequest:
-        pages, known = self.kv_cache.allocations[request.id].pages, len(request.token_ids)
-        sent_tokens, sent_pages = self._sent[request.id]
-        self._sent[request.id] = known, len(pages)
-        end = request.num_computed_tokens + num_tokens
+        start, known = request.num_computed_tokens, len(request.token_ids)
+        end = start + num_tokens
+        samples = end == known < request.max_length
         return ScheduledRequest(
-            id=request.id,
-            start=request.num_computed_tokens,
-            end=end,
-            new_token_ids=request.token_ids[sent_tokens:],
-            new_pages=pages[sent_pages:],
-            draft_token_ids=request.drafts.tokens[: max(end - known, 0)],
-            samples=end >= known and known < request.max_length,
-            positions_to_score=request.positions_to_score(end),
+            request.id, start, end, samples, request.positions_to_score(start, end)
         )

@@ -1,6 +1,6 @@
-"""Speculative decoding: which drafts to verify next. This changes speed, never the answer.
+"""Speculative decoding: how many drafts to verify next. This changes speed, never the answer.
 
-Draft acceptance is in `runner/sampler.py`.
+The device chooses which, in `runner/prepare.py`, and accepts them in `runner/sampler.py`.
 """
 
 import bisect
@@ -9,21 +9,28 @@ import operator
 import statistics
 import time
 from array import array
-from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float
 
 from flashjax.engine.request import Request
-from flashjax.engine.step import DraftTokens, ScheduledRequest
+from flashjax.engine.scheduler.decode_slots import DecodeSlots, SlotMask, UnreadStep
+from flashjax.engine.scheduler.scheduler import Scheduler
+from flashjax.engine.step import DecodeBatch, DraftTokens, HostDrafts, SampledTokens
 from flashjax.planning.limits import SchedulerConfig
 
 _LONGEST_NGRAM, _SHORTEST_NGRAM = 4, 2
 _LOOKUP_TOKENS = 65_536
-_STEPS_BEFORE_EXPLORING = (
-    32  # Trying another bucket may compile it, which a short reply would feel.
-)
+# Trying another bucket may compile it, which a short reply would feel.
+_STEPS_BEFORE_EXPLORING = 32
 _TIMINGS_KEPT, _TIMINGS_TRUSTED = 9, 3  # One alone may be a compile of some other part.
 _TIMINGS_LAST = 512  # Steps.
 _WORTH_A_PROMPT_ROW = 0.5  # Beside a prefill, a draft takes the place of a prompt token.
+_WEIGHT_OF_THE_LATEST = (
+    0.25  # Older drafts only hint at the next ones' chances, so they are averaged.
+)
 
 
 def propose_ngram(request: Request, count: int) -> DraftTokens:
@@ -45,92 +52,109 @@ def propose_ngram(request: Request, count: int) -> DraftTokens:
 class StepTimes:
     """How long a decoding step takes, for each batch bucket."""
 
-    def __init__(self, sizes: Sequence[int], ranks: int = 1) -> None:
-        self._sizes = [size * ranks for size in sizes]  # As if the ranks were evenly loaded.
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes, self.sizes, self.steps = sizes, np.array(sizes), 0
         self._seconds: dict[int, deque[float]] = {}
-        self._last_timed: dict[int, int] = {}
-        self.steps = 0
+        self._medians = np.zeros(len(sizes))  # 0 where there are too few timings.
+        self._last_timed = np.zeros(len(sizes), np.int64)
+        self._least_ratios = np.minimum(self.sizes[:, None] / self.sizes, 1)
 
     def record(self, rows: int, seconds: float) -> None:
         self.steps += 1
-        if (size := self._size(rows)) in self._seconds:
-            self._seconds[size].append(seconds)
-        else:  # The first may include a compile.
-            self._seconds[size] = deque(maxlen=_TIMINGS_KEPT)
-        self._last_timed[size] = self.steps
-        for other, step in self._last_timed.items():
-            if (
-                self.steps - step > _TIMINGS_LAST
-            ):  # Or a slow spell would rule a bucket out for good.
-                self._seconds[other].clear()
+        if (bucket := bisect.bisect_left(self._sizes, rows)) not in self._seconds:
+            self._seconds[bucket] = deque(maxlen=_TIMINGS_KEPT)  # The first may include a compile.
+            return
+        timings = self._seconds[bucket]
+        if self.steps - self._last_timed[bucket] > _TIMINGS_LAST:
+            timings.clear()
+        timings.append(seconds)
+        self._last_timed[bucket] = self.steps
+        self._medians[bucket] = statistics.median(timings) * (len(timings) >= _TIMINGS_TRUSTED)
 
-    def estimate(self, rows: int) -> float:
+    def estimates(self) -> Float[np.ndarray, " buckets"]:
         """An untimed bucket gets the best that it could do, so that it is tried if it may win."""
-        size = self._size(rows)
-        trusted = (
-            (s, times) for s, times in self._seconds.items() if len(times) >= _TIMINGS_TRUSTED
-        )
-        medians = {other: statistics.median(times) for other, times in trusted}
-        if size in medians:
-            return medians[size]
-        known = medians.items()
-        return max((seconds * min(size / other, 1) for other, seconds in known), default=1.0)
-
-    def _size(self, rows: int) -> int:
-        return self._sizes[min(bisect.bisect_left(self._sizes, rows), len(self._sizes) - 1)]
+        # Old timings lapse, or a slow spell would rule a bucket out for good.
+        medians = self._medians * (self._last_timed >= self.steps - _TIMINGS_LAST)
+        return np.where(medians, medians, (self._least_ratios * medians).max(1, initial=1e-9))
 
 
 class DraftPlanner:
-    """Chooses, over all the ranks, the drafts to verify. The scheduler calls it in each step."""
+    """Chooses how many drafts each rank verifies. The scheduler calls it in each step."""
 
     def __init__(
         self,
         limits: SchedulerConfig,
-        drafter: Callable[[Request, int], DraftTokens] | None,
+        drafter: Callable[[Request, int], DraftTokens | None] | None,
         times: StepTimes | None,
     ) -> None:
-        """Without a `drafter`, drafts come from the last step. Without `times`, all are kept."""
-        self.count, self._max_model_len = limits.num_drafts, limits.max_model_len
-        self.drafter, self.times = drafter, times
-        self._timed_rows, self._started = 0, 0.0
+        """Where `drafter` gives none, the device's are used. Without `times`, all are kept."""
+        self.count, self.drafter, self.times = limits.num_drafts, drafter, times
+        self._shape = limits.ranks, limits.max_num_seqs
+        self._depths = np.arange(self.count)
+        # What is expected of each slot's next drafts, and the latest that were read.
+        self._survival = np.ones((limits.ranks * limits.max_num_seqs, self.count), np.float32)
+        self._drafts = np.zeros(self._survival.shape, np.int32)
+        self._last_read = 0.0
 
-    def plan(self, running: Sequence[Request]) -> None:
-        """Leave each request with the drafts that it should verify."""
-        decoding = [r for r in running if r.num_uncomputed_tokens == 1 and r.num_output_tokens]
-        for request in decoding:
-            drafts = self.drafter(request, self.count) if self.drafter else request.drafts
-            # Drafts may run past the reply's end: trimming them would call for other batch buckets.
-            room = self._max_model_len - len(request.token_ids)
-            request.drafts = drafts.first(min(self.count, room))
+    def plan(
+        self, decoding: DecodeSlots, going: SlotMask, ranks: Sequence[Scheduler]
+    ) -> DecodeBatch:
+        slots = going.reshape(self._shape)
+        sequences = slots.sum(1).tolist()
+        if not (self.count and any(sequences)):
+            return DecodeBatch(slots, sequences, [0] * len(ranks))
+        room = (decoding.capacity - decoding.length - (decoding.ahead > 0)) * going
+        survival, host_drafts = self._survival, {}
+        if self.drafter:
+            survival = survival.copy()
+            for index in going.nonzero()[0].tolist():
+                request, ahead = decoding.requests[index], int(decoding.ahead[index])
+                if (drafts := self.drafter(request, ahead + self.count)) is not None:
+                    own = [*itertools.accumulate(drafts.accept_probs[: self.count], operator.mul)]
+                    host_drafts[index] = HostDrafts(len(request.token_ids), drafts.tokens, own)
+                    survival[index, : len(own)], room[index] = own, min(room[index], len(own))
+        fits = (self._depths < room[:, None]).reshape(len(ranks), -1)
+        most = np.minimum(fits.sum(1), [*map(Scheduler.room_for_drafts, ranks, sequences)])
         if self.times:
-            self._keep_the_profitable(self.times, decoding, alone=len(decoding) == len(running))
+            survival = survival.reshape(fits.shape) * fits
+            if any(rank.prefilling for rank in ranks):
+                most = np.minimum(most, (survival >= _WORTH_A_PROMPT_ROW).sum(1))
+            elif self.times.steps >= _STEPS_BEFORE_EXPLORING:
+                most = _most_profitable(self.times, survival, np.array(sequences), most)
+        return DecodeBatch(slots, sequences, most.tolist(), host_drafts)
 
-    def start_timing(
-        self, scheduled: Sequence[ScheduledRequest], requests: Mapping[int, Request]
-    ) -> None:
-        """Only steps that do nothing but decode are timed."""
-        decodes = self.times and all(requests[s.id].num_uncomputed_tokens == 1 for s in scheduled)
-        self._timed_rows = sum(s.end - s.start for s in scheduled) if decodes else 0
-        self._started = time.perf_counter()
+    def observe(self, step: UnreadStep, sampled: SampledTokens | None, is_stale: bool) -> None:
+        """A step has been read. Its drafts are stale if the next one is already scheduled."""
+        if sampled:
+            self._drafts = sampled.drafts
+        if not self.times:
+            return
+        began, self._last_read = max(step.scheduled_at, self._last_read), time.monotonic()
+        if step.only_decodes:
+            self.times.record(step.rows, self._last_read - began)
+        if sampled:
+            weights = (sampled.num_tokens > 0) * np.float32(
+                _WEIGHT_OF_THE_LATEST if is_stale else 1
+            )
+            self._survival += weights[:, None] * (sampled.survival - self._survival)
 
-    def stop_timing(self) -> None:
-        if self.times and self._timed_rows:
-            self.times.record(self._timed_rows, time.perf_counter() - self._started)
+    def drafts_of(self, request: Request, index: int, step: UnreadStep) -> Sequence[int]:
+        """All that the oldest unread step may verify for a request."""
+        if own := step.host_drafts.get(index):
+            return own.tokens[len(request.token_ids) - own.start :][: step.most_drafts]
+        return self._drafts[index, : step.most_drafts].tolist()
 
-    def _keep_the_profitable(self, times: StepTimes, requests: list[Request], alone: bool) -> None:
-        """Verify the likeliest drafts, as many as give the most expected tokens a second."""
-        survivals = (
-            (prob, index)
-            for index, request in enumerate(requests)
-            for prob in itertools.accumulate(request.drafts.accept_probs, operator.mul)
-        )
-        ranked = sorted(survivals, key=lambda pair: -pair[0])
-        if not alone:
-            ranked = [pair for pair in ranked if pair[0] >= _WORTH_A_PROMPT_ROW]
-        elif ranked and times.steps >= _STEPS_BEFORE_EXPLORING:
-            gains = list(itertools.accumulate((prob for prob, _ in ranked), initial=len(requests)))
-            rates = [gain / times.estimate(len(requests) + n) for n, gain in enumerate(gains)]
-            ranked = ranked[: rates.index(max(rates))]
-        kept = Counter(index for _, index in ranked)
-        for index, request in enumerate(requests):
-            request.drafts = request.drafts.first(kept[index])
+
+def _most_profitable(
+    times: StepTimes,
+    survival: Float[np.ndarray, "ranks drafts"],
+    sequences: np.ndarray,
+    most: np.ndarray,
+) -> np.ndarray:
+    """Each rank's drafts in the bucket that gives the most expected tokens a second."""
+    gains = np.zeros((len(survival), survival.shape[1] + 1), np.float32)
+    np.sort(survival)[:, ::-1].cumsum(1, out=gains[:, 1:])
+    room = times.sizes[:, None] - sequences
+    drafts = np.maximum(np.minimum(room, most), 0)
+    tokens = (gains[np.arange(len(gains)), drafts] + sequences).sum(1)
+    return drafts[(tokens * (room.min(1) >= 0) / times.estimates()).argmax()]
