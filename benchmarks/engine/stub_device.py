@@ -1,0 +1,201 @@
+"""A stand-in for a GPU, on which a step takes 10 ms and uses neither a core nor the GIL.
+
+Each of the model's stages becomes a custom call that does nothing. The executables still take
+the weights and return the donated KV cache, so dispatch costs the host what it would with the full
+model. The embedding, the head, the sampler and the drafter's head are real, and run on the CPU.
+Only the sampler's noise is replaced, since a CPU is slow to draw it.
+
+A step starts at its embedding, but at most 0.5 ms before its first stage. It ends with a sleep
+until it is 10 ms old: after the drafter's head if there is one, and otherwise after the sampler.
+The decoder also sleeps for 2 ms, so a host that dispatches it very late makes the step late.
+
+This file also runs on release 0.1.0, whose modules have other names.
+"""
+
+import ctypes
+import dataclasses
+import functools
+import importlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flashjax.model import dspark, stages
+from flashjax.model.transformer import Transformer
+from flashjax.options import Options
+from sharding import mesh
+
+STEP_NS, _DECODER_NS = 10_000_000, 2_000_000
+_BALLAST = 4096  # XLA runs a program of under 1,000 operations on the thread that calls it.
+_ODD = 0x9E3779B1
+_IS_RELEASE = not hasattr(stages, "StageKind")
+_RELEASE_STAGES = {
+    stages: ("recall", "tap", "enter", "compress", "select", "attend", "feed_forward", "connect"),
+    dspark: ("summarize", "remember"),
+}
+GPU_OPTIONS: dict[str, Any] = {
+    "kernels": "xla",  # With cpp, the experts would be read in place and not passed as arrays.
+    "engram": "device",
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 4096,
+    "block_size": 64,
+    "max_model_len": 8192,  # A CPU copies the page table in each step, so it must be small.
+    "num_pages": 16_384,
+    "warmup": False,  # Most buckets are never used, and `Meter` waits for compiles to end.
+}
+if "fuse_layers" in {field.name for field in dataclasses.fields(Options)}:
+    GPU_OPTIONS["fuse_layers"] = True
+
+
+class Step(ctypes.Structure):
+    """Times are in nanoseconds. `context` is the sum of the sequences' lengths before the step."""
+
+    _fields_ = [(name, ctypes.c_int64) for name in ("start", "end", "sequences", "rows", "context")]
+
+
+class StubDevice:
+    """Making one changes the model for the whole process, so do that before making an engine."""
+
+    def __init__(self, library: Path) -> None:
+        jax.config.update("jax_platforms", "cpu")
+        self._library = ctypes.PyDLL(str(library))  # Reading a count must not give the GIL away.
+        self._library.stub_step.restype = ctypes.POINTER(Step)
+        for name in "stub_touch", "stub_embed", "stub_start", "stub_hold":
+            handler = jax.ffi.pycapsule(getattr(self._library, name))
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        _stub_stages()
+        _Pacing().install()
+        if "fuse_layers" not in GPU_OPTIONS:
+            _fuse_release()
+
+    @property
+    def started(self) -> int:
+        """The number of steps so far."""
+        return self._library.stub_started()
+
+    @property
+    def inline_calls(self) -> int:
+        """How many operations ran on a Python thread, which would be charged for their time."""
+        return self._library.stub_inline_calls()
+
+    def step(self, index: int) -> Step:
+        return self._library.stub_step(ctypes.c_int64(index)).contents
+
+
+def _call[T](name: str, read: Any, written: T, **attributes: int) -> T:
+    """Return `written` in place, as if it had been computed from itself and `read`."""
+    operands, (results, structure) = jax.tree.leaves(read), jax.tree.flatten(written)
+    operands.append(jnp.square(jax.lax.iota(jnp.float32, _BALLAST)))
+    function = jax.ffi.ffi_call(
+        name,
+        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in results],
+        input_output_aliases={len(operands) + index: index for index in range(len(results))},
+    )
+    return jax.tree.unflatten(structure, function(*operands, *results, **attributes))
+
+
+def _touch(modules: Any, carry: Any, context: Any, lookup: Any) -> Any:
+    """The context's KV cache is left as it is, so the executable takes it and gives it back.
+
+    XLA would copy a whole array to reshape it for a custom call, so only a corner is read.
+    """
+    table = context.cache.page_table
+    corner = None if table is None else table[0, 0]
+    return _call("stub_touch", (modules, lookup, corner, context.positions), carry)
+
+
+def _stub_stages() -> None:
+    for module, names in _RELEASE_STAGES.items():
+        for name, value in list(vars(module).items()):
+            if _IS_RELEASE and name in names:  # It tells stages apart by their functions.
+                setattr(module, name, functools.wraps(value)(functools.partial(_touch)))
+            elif not _IS_RELEASE and isinstance(value, stages.StageKind):
+                setattr(module, name, value._replace(run=_touch))
+
+
+class _Pacing:
+    """It marks a step's start and end in the programs, as JAX traces them."""
+
+    def __init__(self) -> None:
+        self._has_drafter = self._drew_noise = False
+
+    def install(self) -> None:
+        for owner, name, wrapper in [
+            (stages, "embed", _stamped_embed),
+            (Transformer, "stages", self._timed_stages),
+            (dspark.DraftHead, "__call__", _held_draft_head),
+            (type(mesh.ONE_DEVICE), "map", self._mapped),
+            (jax.random, "gumbel", self._cheap_noise),
+        ]:
+            _wrap(owner, name, wrapper)
+
+    def _timed_stages(self, plain: Any, model: Transformer) -> list[Any]:
+        self._has_drafter = getattr(model, "drafter", None) is not None
+        first, *middle, last = plain(model)
+        return [_running(first, _first_stage), *middle, _running(last, _last_stage)]
+
+    def _cheap_noise(self, _: Any, key: Any, shape: tuple[int], dtype: Any) -> Any:
+        """Among 50 tokens, the largest of these are about 1 apart, as Gumbel's are."""
+        self._drew_noise = True
+        bits = (jax.lax.iota(jnp.uint32, *shape) + jax.random.key_data(key)[0]) * jnp.uint32(_ODD)
+        bits = (bits ^ bits >> 15) * jnp.uint32(_ODD)
+        return (bits >> 8).astype(jnp.int32).astype(dtype) * (50 / 2**24)
+
+    def _mapped(self, plain: Any, *arguments: Any) -> Any:
+        """Every function of a step goes through the mesh's `map`. The sampler's draws noise."""
+        self._drew_noise = False
+        results, structure = jax.tree.flatten(outputs := plain(*arguments))
+        if isinstance(outputs, tuple) and any(hasattr(each, "window") for each in outputs):
+            return outputs  # It is a stage, with its part of the KV cache, and has its ballast.
+        # The others include donated arrays, which XLA might copy for a custom call.
+        least = min(result.size for result in results)
+        small = {index: result for index, result in enumerate(results) if result.size == least}
+        ends_step = self._drew_noise and not self._has_drafter
+        small = _end_step(small) if ends_step else _call("stub_touch", (), small)
+        return jax.tree.unflatten(structure, [small.get(*pair) for pair in enumerate(results)])
+
+
+def _running(stage: Any, run: Any) -> Any:
+    if _IS_RELEASE:
+        return stage._replace(run=run)
+    return stage._replace(kind=stage.kind._replace(run=run))
+
+
+def _stamped_embed(plain: Any, table: Any, token_ids: Any, *others: Any, **named: Any) -> Any:
+    return plain(table, _call("stub_embed", (), token_ids), *others, **named)
+
+
+def _first_stage(modules: Any, carry: Any, context: Any, lookup: Any) -> Any:
+    carry = _call("stub_start", (context.positions, context.tokens.chunk_start), carry)
+    return _touch(modules, carry, context, lookup)
+
+
+def _last_stage(*arguments: Any) -> Any:
+    return _call("stub_hold", (), _touch(*arguments), least=_DECODER_NS, until=0)
+
+
+def _held_draft_head(plain: Any, *arguments: Any, **named: Any) -> Any:
+    draft = plain(*arguments, **named)
+    tokens, confidence = _end_step((draft.tokens, draft.confidence))
+    return draft._replace(tokens=tokens, confidence=confidence)
+
+
+def _end_step[T](results: T) -> T:
+    return _call("stub_hold", (), results, least=0, until=STEP_NS)
+
+
+def _fuse_release() -> None:
+    """The release has no `fuse_layers`, and fuses only on a GPU."""
+
+    def fused(plain: Any, program: Any, run: Any, model: Any, _: bool, *others: int) -> None:
+        plain(program, run, model, True, *others)
+
+    _wrap(importlib.import_module("flashjax.engine.forward").Program, "__init__", fused)
+
+
+def _wrap(owner: Any, name: str, wrapper: Any) -> None:
+    """`wrapper` gets the function that it replaces, and then the arguments."""
+    plain = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **named: wrapper(plain, *arguments, **named))
