@@ -121,10 +121,12 @@ class Options:
     """Compile every batch bucket at start-up instead of on first use."""
 
     batch_bucket_ratio: Literal[2, 4, 8, 16] = 2
-    """Steps are padded to powers of this. A larger one compiles less, and pads more."""
+    """With 2, a step of 64 tokens or more is padded by at most a third. With more, steps are padded
+    to powers of it, which compiles less."""
 
     fuse_layers: bool | None = None
-    """Compile the encoder and the decoder as one executable each. By default, only on a GPU."""
+    """Compile the encoder and the decoder as one executable each, but for the largest prefill
+    steps. By default, only on a GPU."""
 
     def __post_init__(self) -> None:
         for name, kind in typing.get_type_hints(type(self)).items():

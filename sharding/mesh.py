@@ -72,6 +72,9 @@ class DeviceMesh:
     def sharding(self, spec: PartitionSpec) -> Any:
         return self.devices and NamedSharding(self.devices, spec)
 
+    def shardings(self, specs: Any) -> Any:
+        return self.devices and jax.tree.map(self.sharding, specs)
+
     @property
     def by_rank(self) -> Any:
         return self.sharding(BY_RANK)
@@ -189,8 +192,7 @@ class PerRank:
             return mesh.map(functools.partial(self._function, **static), *arrays, out=self._out)
 
         mapped.__name__ = self._function.__name__.lstrip("_")
-        shardings = jax.tree.map(mesh.sharding, self._out) if mesh.devices else None
-        return jax.jit(mapped, out_shardings=shardings, **self._options)
+        return jax.jit(mapped, out_shardings=mesh.shardings(self._out), **self._options)
 
 
 def per_rank(**jit_options: Any) -> Callable[[Callable[..., Any]], PerRank]:

@@ -57,7 +57,7 @@ async def through_server(job: Job) -> Result:
 
 
 def main() -> None:
-    arguments = parser_for(__doc__, steps=300).parse_args()
+    arguments = parser_for(__doc__, steps=300, step_ms=10).parse_args()
     results = defaultdict[tuple[str, str, str], list[Result]](list)
     for name, mode, job in turns(arguments, [SEQUENCES]):
         results[name, "LLM.generate", mode].append(through_generate(job))

@@ -17,7 +17,7 @@ def describe(result: Result) -> str:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, steps=128)
+    parser = parser_for(__doc__, steps=128, step_ms=0)
     parser.add_argument("--sequences", type=int, nargs="+", default=[1, 64, 256])
     arguments = parser.parse_args()
     results = defaultdict[tuple[str, str, int], list[Result]](list)

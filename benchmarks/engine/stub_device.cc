@@ -24,7 +24,7 @@ struct Step {
   int64_t start, end, sequences, rows, context;
 };
 
-constexpr int64_t kKept = 1 << 16, kMostEmbeddingNs = 500'000;
+constexpr int64_t kKept = 1 << 16, kMostEmbeddingNs = 2'000'000;
 Step steps[kKept];
 std::atomic<int64_t> started, embedded, inline_calls;
 

@@ -1,13 +1,13 @@
-"""A stand-in for a GPU, on which a step takes 10 ms and uses neither a core nor the GIL.
+"""A stand-in for a GPU, on which a step takes a set time and uses neither a core nor the GIL.
 
-Each of the model's stages becomes a custom call that does nothing. The executables still take
-the weights and return the donated KV cache, so dispatch costs the host what it would with the full
-model. The embedding, the head, the sampler and the drafter's head are real, and run on the CPU.
-Only the sampler's noise is replaced, since a CPU is slow to draw it.
+Each of the model's stages becomes a custom call that does nothing. The executables still return
+the donated KV cache, and with `weights` they take every weight, so that dispatch costs the host what
+it would with the full model. The embedding, the head, the sampler and the drafter's head are real,
+and run on the CPU. Only the sampler's noise is replaced, since a CPU is slow to draw it.
 
-A step starts at its embedding, but at most 0.5 ms before its first stage. It ends with a sleep
-until it is 10 ms old: after the drafter's head if there is one, and otherwise after the sampler.
-The decoder also sleeps for 2 ms, so a host that dispatches it very late makes the step late.
+A step starts when the device reads its inputs, but at most 2 ms before its first stage. It ends with a sleep
+until its time is up: after the drafter's head if there is one, and otherwise after the sampler. The
+decoder also sleeps for a fifth of that, so a host that dispatches it very late makes the step late.
 
 This file also runs on release 0.1.0, whose modules have other names.
 """
@@ -27,7 +27,6 @@ from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from sharding import mesh
 
-STEP_NS, _DECODER_NS = 10_000_000, 2_000_000
 _BALLAST = 4096  # XLA runs a program of under 1,000 operations on the thread that calls it.
 _ODD = 0x9E3779B1
 _IS_RELEASE = not hasattr(stages, "StageKind")
@@ -58,7 +57,8 @@ class Step(ctypes.Structure):
 class StubDevice:
     """Making one changes the model for the whole process, so do that before making an engine."""
 
-    def __init__(self, library: Path) -> None:
+    def __init__(self, library: Path, step_ms: float, weights: bool) -> None:
+        self.step_ns = int(step_ms * 1e6)
         jax.config.update("jax_platforms", "cpu")
         self._library = ctypes.PyDLL(str(library))  # Reading a count must not give the GIL away.
         self._library.stub_step.restype = ctypes.POINTER(Step)
@@ -66,7 +66,7 @@ class StubDevice:
             handler = jax.ffi.pycapsule(getattr(self._library, name))
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
         _stub_stages()
-        _Pacing().install()
+        _Pacing(self.step_ns, weights).install()
         if "fuse_layers" not in GPU_OPTIONS:
             _fuse_release()
 
@@ -118,42 +118,70 @@ def _stub_stages() -> None:
 class _Pacing:
     """It marks a step's start and end in the programs, as JAX traces them."""
 
-    def __init__(self) -> None:
+    def __init__(self, step_ns: int, weights: bool) -> None:
+        self._step_ns, self._weights = step_ns, weights
         self._has_drafter = self._drew_noise = False
 
     def install(self) -> None:
         for owner, name, wrapper in [
-            (stages, "embed", _stamped_embed),
             (Transformer, "stages", self._timed_stages),
-            (dspark.DraftHead, "__call__", _held_draft_head),
+            (dspark.DraftHead, "__call__", self._held_draft_head),
+            (dspark.Drafter, "stages", self._untimed_stages),
             (type(mesh.ONE_DEVICE), "map", self._mapped),
-            (jax.random, "gumbel", self._cheap_noise),
         ]:
             _wrap(owner, name, wrapper)
+        if _IS_RELEASE:
+            _wrap(stages, "embed", _stamped)
+            _wrap(jax.random, "gumbel", self._noise_for_a_key)
+        else:
+            token_choice = importlib.import_module("flashjax.engine.runner.token_choice")
+            _wrap(importlib.import_module("flashjax.engine.runner.prepare"), "_fill_in", _stamped)
+            _wrap(token_choice, "gumbel_noise", self._noise_for_rows)
 
     def _timed_stages(self, plain: Any, model: Transformer) -> list[Any]:
         self._has_drafter = getattr(model, "drafter", None) is not None
-        first, *middle, last = plain(model)
-        return [_running(first, _first_stage), *middle, _running(last, _last_stage)]
+        first, *middle, last = self._untimed_stages(plain, model)
+        return [_running(first, _first_stage), *middle, _running(last, self._last_stage)]
 
-    def _cheap_noise(self, _: Any, key: Any, shape: tuple[int], dtype: Any) -> Any:
+    def _last_stage(self, *arguments: Any) -> Any:
+        return _call("stub_hold", (), _touch(*arguments), least=self._step_ns // 5, until=0)
+
+    def _untimed_stages(self, plain: Any, module: Any) -> list[Any]:
+        return [each if self._weights else each._replace(modules=None) for each in plain(module)]
+
+    def _held_draft_head(self, plain: Any, *arguments: Any, **named: Any) -> Any:
+        draft = plain(*arguments, **named)
+        tokens, confidence = self._end_step((draft.tokens, draft.confidence))
+        return draft._replace(tokens=tokens, confidence=confidence)
+
+    def _end_step[T](self, results: T) -> T:
+        return _call("stub_hold", (), results, least=0, until=max(self._step_ns, 1))
+
+    def _noise_for_a_key(self, _: Any, key: Any, shape: tuple[int], __: Any) -> Any:
+        return self._cheap_noise(jax.random.key_data(key)[0], jnp.arange(*shape))
+
+    def _noise_for_rows(self, _: Any, metadata: Any, token_ids: Any) -> Any:
+        keys = (metadata.seed[:, 1] + metadata.position.astype(jnp.uint32)) * jnp.uint32(_ODD)
+        return self._cheap_noise(keys[:, None], token_ids)
+
+    def _cheap_noise(self, key: Any, token_ids: Any) -> Any:
         """Among 50 tokens, the largest of these are about 1 apart, as Gumbel's are."""
         self._drew_noise = True
-        bits = (jax.lax.iota(jnp.uint32, *shape) + jax.random.key_data(key)[0]) * jnp.uint32(_ODD)
+        bits = (token_ids.astype(jnp.uint32) + key) * jnp.uint32(_ODD)
         bits = (bits ^ bits >> 15) * jnp.uint32(_ODD)
-        return (bits >> 8).astype(jnp.int32).astype(dtype) * (50 / 2**24)
+        return (bits >> 8).astype(jnp.int32).astype(jnp.float32) * (50 / 2**24)
 
-    def _mapped(self, plain: Any, *arguments: Any) -> Any:
+    def _mapped(self, plain: Any, *arguments: Any, **named: Any) -> Any:
         """Every function of a step goes through the mesh's `map`. The sampler's draws noise."""
         self._drew_noise = False
-        results, structure = jax.tree.flatten(outputs := plain(*arguments))
+        results, structure = jax.tree.flatten(outputs := plain(*arguments, **named))
         if isinstance(outputs, tuple) and any(hasattr(each, "window") for each in outputs):
             return outputs  # It is a stage, with its part of the KV cache, and has its ballast.
         # The others include donated arrays, which XLA might copy for a custom call.
         least = min(result.size for result in results)
         small = {index: result for index, result in enumerate(results) if result.size == least}
         ends_step = self._drew_noise and not self._has_drafter
-        small = _end_step(small) if ends_step else _call("stub_touch", (), small)
+        small = self._end_step(small) if ends_step else _call("stub_touch", (), small)
         return jax.tree.unflatten(structure, [small.get(*pair) for pair in enumerate(results)])
 
 
@@ -163,27 +191,13 @@ def _running(stage: Any, run: Any) -> Any:
     return stage._replace(kind=stage.kind._replace(run=run))
 
 
-def _stamped_embed(plain: Any, table: Any, token_ids: Any, *others: Any, **named: Any) -> Any:
-    return plain(table, _call("stub_embed", (), token_ids), *others, **named)
+def _stamped(plain: Any, first: Any, inputs: Any, *others: Any, **named: Any) -> Any:
+    return plain(first, _call("stub_embed", (), inputs), *others, **named)
 
 
 def _first_stage(modules: Any, carry: Any, context: Any, lookup: Any) -> Any:
     carry = _call("stub_start", (context.positions, context.tokens.chunk_start), carry)
     return _touch(modules, carry, context, lookup)
-
-
-def _last_stage(*arguments: Any) -> Any:
-    return _call("stub_hold", (), _touch(*arguments), least=_DECODER_NS, until=0)
-
-
-def _held_draft_head(plain: Any, *arguments: Any, **named: Any) -> Any:
-    draft = plain(*arguments, **named)
-    tokens, confidence = _end_step((draft.tokens, draft.confidence))
-    return draft._replace(tokens=tokens, confidence=confidence)
-
-
-def _end_step[T](results: T) -> T:
-    return _call("stub_hold", (), results, least=0, until=STEP_NS)
 
 
 def _fuse_release() -> None:

@@ -26,6 +26,8 @@ class Job(NamedTuple):
     options: dict[str, Any]
     sequences: Sequence[int]  # One for each case.
     steps: int
+    step_ms: float
+    weights: bool
     serves: bool = False
 
 
@@ -34,7 +36,7 @@ class Result(NamedTuple):
 
     cpu_ms: float  # The engine thread's CPU time for a step.
     wall_ms: float
-    busy: float  # The share of wall time inside steps, with at most 10 ms counted for each.
+    busy: float  # The share of wall time inside steps, with no more than its time counted for each.
     inside: float  # The same with no such limit.
     rows: float  # A sequence's token and its verified drafts.
     tokens: float  # What a sequence gains in a step.
@@ -50,7 +52,7 @@ def prompts(count: int) -> list[list[int]]:
     return [[rng.randrange(3, 56) for _ in range(8 + index % 64)] for index in range(count)]
 
 
-def parser_for(description: str | None, steps: int) -> argparse.ArgumentParser:
+def parser_for(description: str | None, steps: int, step_ms: float) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -59,6 +61,8 @@ def parser_for(description: str | None, steps: int) -> argparse.ArgumentParser:
     add("--against", type=Path, metavar="CHECKOUT", help="another checkout, to run in turns")
     add("--rounds", type=int, default=3, help="the figures are medians of this many")
     add("--steps", type=int, default=steps, help="measured in each case")
+    add("--step-ms", type=float, default=step_ms, help="what a step takes on the device")
+    add("--weights", action="store_true", help="pass the layers' weights to the executables")
     return parser
 
 
@@ -82,7 +86,8 @@ def turns(
     for _ in range(arguments.rounds):
         for mode, drafts in DRAFTS.items():
             for name, path, options in checkouts:
-                job = Job(str(path), folder, options | drafts, sequences, arguments.steps)
+                stub = arguments.steps, arguments.step_ms, arguments.weights
+                job = Job(str(path), folder, options | drafts, sequences, *stub)
                 yield name, mode, job
         checkouts.reverse()
 

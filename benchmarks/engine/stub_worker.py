@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from stub_device import GPU_OPTIONS, STEP_NS, StubDevice
+from stub_device import GPU_OPTIONS, StubDevice
 from stub_runs import RESULT, SAMPLING, Job, Result, prompts
 
 import flashjax
@@ -85,7 +85,8 @@ class Meter:
         return Result(
             cpu_ms=1000 * cpu_seconds / count,
             wall_ms=wall / 1e6 / count,
-            busy=sum(min(step.end - step.start, STEP_NS) for step in steps[:-1]) / wall,
+            busy=sum(min(step.end - step.start, self._device.step_ns) for step in steps[:-1])
+            / wall,
             inside=sum(step.end - step.start for step in steps[:-1]) / wall,
             rows=sum(step.rows for step in steps[:-1]) / count / self._sequences,
             tokens=(steps[-1].context - steps[0].context) / count / self._sequences,
@@ -116,7 +117,7 @@ def serve(job: Job, device: StubDevice, model: Path) -> None:
 def main(job: Job) -> None:
     if not Path(flashjax.__file__).is_relative_to(job.checkout):
         sys.exit(f"flashjax was imported from {flashjax.__file__}, and not from {job.checkout}")
-    device = StubDevice(Path(job.folder, "library.so"))
+    device = StubDevice(Path(job.folder, "library.so"), job.step_ms, job.weights)
     (serve if job.serves else generate)(job, device, Path(job.folder, "model"))
 
 

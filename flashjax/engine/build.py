@@ -19,6 +19,7 @@ from flashjax.engine.loader import Loader
 from flashjax.engine.multihost import BroadcastingRunner, run_follower
 from flashjax.engine.runner.kv_copy import warmup_copies
 from flashjax.engine.runner.model_runner import ModelRunner
+from flashjax.engine.runner.padding import buckets
 from flashjax.engine.runner.warmup import warm_up
 from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
@@ -87,7 +88,9 @@ def build_parts(
     ]
     proposer = propose_ngram if drafts and options.speculative_method == "ngram" else None
     adapts = drafts and options.adaptive_verification
-    times = StepTimes(model_runner.buckets) if adapts else None
+    # Even in one bucket more rows read more experts, so the small sizes are timed apart.
+    sizes = sorted({*model_runner.buckets, *buckets(min(limits.max_num_batched_tokens, 64))})
+    times = StepTimes(sizes) if adapts else None
     planner = DraftPlanner(limits, proposer, times)
     scheduler = DataParallelScheduler(limits, kv_caches, planner, TraceAnnotation)
     return EngineParts(

@@ -1,28 +1,30 @@
 """Choosing where Ctrl-C, an alarm or SIGTERM may raise, so that no update is left half done."""
 
 import contextlib
+import functools
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-_SIGNALS = [each.value for each in signal.Signals if each.name in ("SIGINT", "SIGALRM", "SIGTERM")]
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGALRM", "SIGTERM")]
 
 
-class _Hold:
-    """A signal handler that keeps what it gets for the handlers that it replaced."""
+class _Gate:
+    """Stands in for the main thread's signal handlers, and keeps what comes while it is shut."""
 
-    def __init__(self, replaced: Mapping[int, Callable[..., Any]]) -> None:
-        self.replaced, self.is_lifted = replaced, False
+    def __init__(self) -> None:
+        self.replaced: dict[int, Callable[..., Any]] = {}
+        self.holds = 0
+        self.thread: int | None = None  # The main thread's id, while the gate is in place.
         self._held: dict[int, Any] = {}
 
     def __call__(self, number: int, frame: Any) -> None:
         self._held[number] = frame
-        if self.is_lifted:
-            self.deliver()
+        self.deliver()
 
     def deliver(self) -> None:
-        if self._held:
+        if self._held and self.holds <= 0:
             number, frame = self._held.popitem()
             try:
                 self.replaced[number](number, frame)
@@ -30,46 +32,61 @@ class _Hold:
                 self.deliver()
 
 
-_holds: list[_Hold] = []  # The main thread's, the innermost last.
+_gate = _Gate()
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+@contextlib.contextmanager
+def routing_signals() -> Iterator[None]:
+    """This alone holds nothing back. Inside it, `uninterrupted` needs no system call."""
+    if _gate.thread or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    own = {n: each for n, each in handlers.items() if callable(each) and each is not _gate}
+    _gate.replaced |= own
+    try:
+        _gate.thread, _gate.holds = threading.get_ident(), 0
+        for number in own:
+            signal.signal(number, _gate)
+        yield
+    finally:
+        # A handler that is back may raise before the others are. The gate then stays, and is open.
+        _gate.thread, _gate.holds = None, 0
+        for number in _SIGNALS:
+            if signal.getsignal(number) is _gate:
+                signal.signal(number, _gate.replaced[number])
+        _gate.deliver()
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Hold back those signals until the block ends."""
-    if not _is_main_thread():
-        yield
-        return
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
-    hold = _Hold({number: each for number, each in handlers.items() if callable(each)})
-    depth = len(_holds)
-    try:
-        _holds.append(hold)
-        for number in hold.replaced:
-            signal.signal(number, hold)
-        yield
-    finally:
-        # A handler that is back may raise before the others are, so from here on it passes all on.
-        del _holds[depth:]
-        hold.is_lifted = True
-        for number, handler in hold.replaced.items():
-            signal.signal(number, handler)
-        hold.deliver()
+    with contextlib.nullcontext() if _gate.thread else routing_signals():
+        if _gate.thread != threading.get_ident():
+            yield
+            return
+        before = _gate.holds
+        try:
+            _gate.holds = before + 1
+            yield
+        finally:
+            _gate.holds = before
+            _gate.deliver()
 
 
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
+def interruptible[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Lift the innermost `uninterrupted`, for work that may compile or wait for the device."""
-    if not (_holds and _is_main_thread()):
-        yield
-        return
-    hold, was_lifted = _holds[-1], _holds[-1].is_lifted
-    try:
-        hold.is_lifted = True
-        hold.deliver()
-        yield
-    finally:
-        hold.is_lifted = was_lifted
+
+    @functools.wraps(function)
+    def lifted(*arguments: P.args, **named: P.kwargs) -> T:
+        if _gate.thread != threading.get_ident():
+            return function(*arguments, **named)
+        before = _gate.holds
+        try:
+            _gate.holds = before - 1
+            _gate.deliver()
+            return function(*arguments, **named)
+        finally:
+            _gate.holds = before
+
+    return lifted

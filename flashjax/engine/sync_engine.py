@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from flashjax.completion import Completion
 from flashjax.engine.core import Engine
+from flashjax.engine.interrupts import routing_signals
 from flashjax.engine.output_processor import RequestState
 from flashjax.engine.request import Request
 from flashjax.utils.log import progress
@@ -34,7 +35,11 @@ def running(engine: Engine, requests: Sequence[Request]) -> Iterator[list[Reques
 
 
 def run_requests(engine: Engine, requests: Sequence[Request]) -> list[RequestState]:
-    with running(engine, requests) as states, progress("Generating", len(states)) as advance:
+    with (
+        routing_signals(),
+        running(engine, requests) as states,
+        progress("Generating", len(states)) as advance,
+    ):
         uncounted = {state.id for state in states}
         for state in states:
             while not state.finish_reason:

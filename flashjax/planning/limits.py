@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-SAMPLER_CHUNK = 128  # Rows that the sampler works on at once, which bounds its scratch.
+SAMPLER_CHUNK = 128  # The most rows of a whole vocabulary that the sampler works on at once.
 
 
 class SchedulerConfig(NamedTuple):

@@ -23,7 +23,7 @@ _BLOCK_SIZE = 64
 _CPU_POOL_BYTES = 256 * 2**20
 _LEAST_SNAPSHOTS = 32
 _PENALTY_BYTES = 9  # For each slot and token of the vocabulary. Grammar masks add a bit a row.
-_SAMPLER_TEMPORARIES = 8  # Arrays of the size of the logits that the sampler works on at once.
+_SAMPLER_TEMPORARIES = 4  # Arrays of the size of the logits that the sampler works on at once.
 
 
 def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConfig:
@@ -211,6 +211,9 @@ def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: Para
     engram = (config.hc_mult + 1) * hidden * config.engram_rows_per_token * config.engram_head_dim
     layers = max(attention, parallel.data * tokens * experts) + 4 * engram
     # The logits and logprobs of two steps, since one is launched before the other is read.
-    rows = 4 * limits.sampled_rows + _SAMPLER_TEMPORARIES * min(limits.sampled_rows, SAMPLER_CHUNK)
+    at_once = (
+        limits.sampled_rows if parallel.tensor > 1 else min(limits.sampled_rows, SAMPLER_CHUNK)
+    )
+    rows = 4 * limits.sampled_rows + _SAMPLER_TEMPORARIES * at_once
     sampler = rows * 4 * config.vocab_size // parallel.tensor
     return int(_SCRATCH_MARGIN * (3 * tokens * carry + max(layers, sampler)))

@@ -1,6 +1,7 @@
 """Launching a kernel with Pallas's Triton back end."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,10 @@ from jax.experimental.pallas import triton
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.tuning import Tile
+
+# MLIR searches the disk for this module at each use of a Triton type, unless it finds it here.
+if dialect := sys.modules.get("jaxlib.triton.dialect"):
+    sys.modules.setdefault("jaxlib.mlir.dialects.tt", dialect)
 
 
 def check_addressable(shape: Sequence[int], itemsize: int) -> None:

@@ -176,7 +176,10 @@ def abstract_step(backend, tokens, pages, fused):
     runner = AbstractRunner(model, SchedulerConfig(MILLION, 256, tokens, 0, 64, pages), fused)
     carry, prepared = runner.stage_inputs(tokens)
     halves = [
-        (getattr(runner.forward, part).calls, getattr(runner.weights, part))
+        (
+            getattr(getattr(runner.forward, part), "inner_calls" if fused else "calls"),
+            getattr(runner.weights, part),
+        )
         for part in ("encoder", "decoder")
     ]
     return halves, runner.cache, carry, prepared.encoder

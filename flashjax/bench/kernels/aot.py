@@ -45,7 +45,7 @@ def calls_of(config: ModelConfig, target: str, tensor: int, tokens: int) -> list
         carry, prepared = runner.stage_inputs(rows)
         batch = prepared.encoder if part == "encoder" else prepared.decoder
         # Stages of one kind differ only in their weights' values.
-        pairs = zip(StageProgram(model, part, True).calls, getattr(weights, part), strict=True)
+        pairs = zip(StageProgram(model, part, 0).inner_calls, getattr(weights, part), strict=True)
         for call, own in {call.function: (call, own) for call, own in pairs}.values():
             stage = functools.partial(run_calls, (call,))
             found += aot.triton_calls(stage, [own], cache, carry, batch, mesh=kernel_mesh)

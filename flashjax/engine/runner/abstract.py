@@ -28,7 +28,7 @@ class AbstractRunner:
         self.slots = slots = SlotLayout.of(config, limits)
         self.buckets = token_buckets(limits.max_num_batched_tokens, limits.bucket_ratio)
         self._builder = BatchBuilder(slots, self.buckets, mesh.data)
-        self.forward = ForwardPass(model, slots, self.buckets[-1], fused)
+        self.forward = ForwardPass(model, slots, self.buckets, fused)
         self.drafter = DSparkRunner(model, slots, limits, fused) if model.drafter else None
         self.cache = mesh.abstract(self.layout.abstract())
         self.state = mesh.abstract(slots.abstract_state(mesh.data), WHOLE)

@@ -1,6 +1,7 @@
 """Running the DSpark drafter straight after the sampler, from the slots' state on the device."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Int32
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.runner.executables import StageProgram, run_calls
-from flashjax.engine.runner.padding import bucket_for, buckets
+from flashjax.engine.runner.padding import bucket_for, coarse_buckets
 from flashjax.engine.runner.prepare import Batch
 from flashjax.engine.runner.sampler import sampling_metadata
 from flashjax.engine.runner.slots import SlotLayout, pack, unpack
@@ -23,7 +24,7 @@ from flashjax.model.dspark import DrafterOutput
 from flashjax.model.paged_context import TokenMetadata
 from flashjax.model.transformer import Transformer
 from flashjax.planning.limits import SchedulerConfig
-from flashjax.runtime.xla_options import compiler_options
+from flashjax.runtime.xla_options import step_options
 from pallas_kernels.backend import Backend
 from sharding.collectives import every_rank, own_rank
 from sharding.mesh import BY_RANK, WHOLE, DeviceMesh, Replicated, per_rank
@@ -41,8 +42,8 @@ class DSparkRunner:
         assert model.drafter is not None
         execution, mesh = model.execution, model.execution.mesh
         seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
-        self.buckets = buckets(seqs, limits.bucket_ratio)
-        self.blocks = StageProgram(model, "drafter", fused)
+        self.buckets = coarse_buckets(seqs, limits.bucket_ratio)
+        self.blocks = StageProgram(model, "drafter", math.inf if fused else 0)
         structure = jax.tree.structure((model.drafter.head, model.head))
         self._head = _compiled_head(structure, layout, execution.backend, mesh, fused)
         static = {"layout": layout, "config": model.config, "dtype": execution.dtype}
@@ -65,7 +66,7 @@ class DSparkRunner:
         """
         size, others = bucket_for(sequences, self.buckets), (weights.embedding, weights.draft_head)
         if self._fused:
-            return self._fused[size](weights.drafter, cache, others, table, state)
+            return self._fused[size](size, weights.drafter, cache, others, table, state)
         batch, carry, slots = self._embeds[size](weights.embedding, table, Replicated(state))
         *_, (cache, carry) = self.blocks.run(weights.drafter, cache, carry, batch)
         state, drafts = self._head(weights.draft_head, carry, slots, table, Replicated(state))
@@ -145,7 +146,7 @@ def _compiled_head(
 
         def with_the_samplers_noise(logits: Array, index: Array) -> Array:
             metadata = sampling_metadata(table, length + index, slots >= 0)
-            return jnp.maximum(sample_tokens(parallel, logits, metadata), 0)
+            return jnp.maximum(sample_tokens(parallel, logits, metadata, is_a_guess=True), 0)
 
         drafts = own(carry, shared, state["history"][slots, 0], with_the_samplers_noise, backend)
         survival = jnp.nan_to_num(jax.nn.sigmoid(drafts.confidence)).cumprod(1)
@@ -160,6 +161,5 @@ def _compiled_head(
     def draft_head(weights: list[Array], *arrays: Any) -> tuple[State, DrafterOutput]:
         return mesh.map(draft, jax.tree.unflatten(structure, weights), *arrays, out=_SPECS)
 
-    shardings = jax.tree.map(mesh.sharding, _SPECS) if mesh.devices else None
-    options = None if fused else compiler_options(backend)
-    return jax.jit(draft_head, out_shardings=shardings, compiler_options=options)
+    options = None if fused else step_options(backend)
+    return jax.jit(draft_head, out_shardings=mesh.shardings(_SPECS), compiler_options=options)

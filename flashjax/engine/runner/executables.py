@@ -22,7 +22,8 @@ from flashjax.model.context import Carry
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.stages import Stage, StageKind
 from flashjax.model.transformer import Transformer
-from flashjax.runtime.xla_options import compiler_options, options_for_layers
+from flashjax.runtime.dispatch import BoundCall
+from flashjax.runtime.xla_options import step_options
 from pallas_kernels.backend import Backend
 from sharding.mesh import BY_RANK, DeviceMesh, per_rank
 
@@ -40,40 +41,23 @@ class _Call(NamedTuple):
 
 
 class Fused:
-    """`function(calls, weights, cache, *arguments)` as one executable. It returns the cache first.
+    """`function(*static, calls, weights, cache, *arguments)` as one executable for each size.
 
-    Each array that passes in or out costs time at every launch, so only the parts of the KV cache
-    that the calls use do.
+    It returns the cache first. Each array that passes in or out costs time at every launch, so only
+    the parts of the KV cache that the calls use do.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        calls: tuple[_Call, ...],
-        backend: Backend,
-        mesh: DeviceMesh,
-        out: Any = BY_RANK,
-    ) -> None:
-        def fused(*arguments: Any) -> Any:
-            return function(calls, *arguments)
-
-        fused.__name__ = getattr(function, "func", function).__name__.lstrip("_")
-        shardings = jax.tree.map(mesh.sharding, out) if mesh.devices else None
-        self._jitted = jax.jit(
-            fused,
-            donate_argnums=1,
-            out_shardings=shardings,
-            compiler_options=options_for_layers(backend),
-        )
+    def __init__(self, jitted: Any, calls: tuple[_Call, ...]) -> None:
+        self._jitted, self._call, self.calls = jitted, BoundCall(jitted), calls
         used = [(field, key) for call in calls for _, field, key in call.uses]
         self._keys = {name: {key for field, key in used if field == name} for name in _BY_LAYER}
 
-    def __call__(self, weights: StageWeights, cache: Cache, *arguments: Any) -> Any:
-        part, *results = self._jitted(weights, self._part_of(cache), *arguments)
+    def __call__(self, size: int, weights: Any, cache: Cache, *arguments: Any) -> Any:
+        part, *results = self._call(size, weights, self._part_of(cache), *arguments)
         merged = {name: getattr(cache, name) | getattr(part, name) for name in _BY_LAYER}
         return Cache(part.page_table, **merged), *results
 
-    def lower(self, weights: StageWeights, cache: Cache, *arguments: Any) -> Any:
+    def lower(self, weights: Any, cache: Cache, *arguments: Any) -> Any:
         return self._jitted.lower(weights, self._part_of(cache), *arguments)
 
     def _part_of(self, cache: Cache) -> Cache:
@@ -85,28 +69,33 @@ class Fused:
 class StageProgram:
     """The encoder, the decoder or the drafter, compiled. It takes its weights on each call."""
 
-    def __init__(self, model: Transformer, part: str, fused: bool) -> None:
+    def __init__(self, model: Transformer, part: str, most_fused_rows: float) -> None:
         self._backend, self._mesh = model.execution.backend, model.execution.mesh
         draft_block = model.config.dspark_block_size if part == "drafter" else 0
-        self._compile = functools.partial(_compiled_stage, self._backend, self._mesh, draft_block)
-        calls = []
+        compiled = functools.partial(_compiled_stage, self._backend, self._mesh, draft_block)
+        calls, inner = [], []
         for kind, modules, layer, _ in stages_in(model, part):
             structure, uses = jax.tree.structure(modules), _uses(model.config, kind, layer)
-            calls.append(_Call(self._compile(kind, structure, fused), kind, structure, layer, uses))
-        self.calls, self._is_fused = tuple(calls), fused
+            calls.append(_Call(compiled(kind, structure, False), kind, structure, layer, uses))
+            inner.append(calls[-1]._replace(function=compiled(kind, structure, True)))
+        self.calls, self.inner_calls = tuple(calls), tuple(inner)  # The latter are for fusing.
+        self._sliced: tuple[Any, dict[int, StageWeights]] = None, {}
+        self._most_fused_rows = most_fused_rows * self._mesh.data
         # A stage that needs rows from the host starts an executable, so those before it can run.
         tables = model.engram_host.tables if model.engram_host else {}
         self._host_layers = {c.layer for c in calls if c.kind.takes_lookup and c.layer in tables}
-        starts = (i for i, call in enumerate(calls) if not (i and fused) or self._waits(call))
-        self._groups = [slice(*pair) for pair in itertools.pairwise([*starts, len(calls)])]
+        starts = (index for index, call in enumerate(calls) if not index or self._waits(call))
+        self._groups = {
+            start: self._fuse(run_calls, (), self.inner_calls[start:end], BY_RANK)
+            for start, end in itertools.pairwise([*starts, len(calls)])
+        }
 
-    @property
-    def can_be_one_executable(self) -> bool:
-        return self._is_fused and not self._host_layers
+    def is_one_executable(self, size: int) -> bool:
+        return size * self._mesh.data <= self._most_fused_rows and not self._host_layers
 
     def fused_with(self, function: Callable[..., Any], *static: Any, out: Any = BY_RANK) -> Fused:
         """All its stages, inside a function that does more. That takes `static` first."""
-        return _fused(function, static, self.calls, self._backend, self._mesh, out)
+        return self._fuse(function, static, self.inner_calls, out)
 
     def run(
         self,
@@ -118,56 +107,90 @@ class StageProgram:
         watch: Watcher | None = None,
     ) -> Iterator[tuple[Cache, Carry]]:
         """Launch an executable for each item. The KV cache and the carry are donated."""
-        groups = [slice(i, i + 1) for i in range(len(self.calls))] if watch else self._groups
-        for group in groups:
-            first, own = self.calls[group.start], weights[group]
-            if read_rows and self._waits(first):
-                rows = self._mesh.put(read_rows(first.layer))
-                batch = batch._replace(lookups=batch.lookups | {first.layer: rows})
-            if watch:
-                alone = first._replace(function=self._compile(first.kind, first.structure, False))
-                cache, after = run_calls((alone,), own, cache, _copy(self._mesh, carry), batch)
-                modules = jax.tree.unflatten(first.structure, own[0])
-                watch(Stage(first.kind, modules, first.layer), carry, after, batch)
-                carry = after
-            elif self._is_fused:
-                cache, carry = self._executable(group)(own, cache, carry, self._part(batch, group))
+        index, is_fused = 0, len(carry.pre) <= self._most_fused_rows and not watch
+        while index < len(self.calls):
+            call, count = self.calls[index], 1
+            if read_rows and self._waits(call):
+                rows = self._mesh.put(read_rows(call.layer))
+                batch = batch._replace(lookups=batch.lookups | {call.layer: rows})
+            if is_fused:
+                group, count = self._groups[index], len(self._groups[index].calls)
+                part = _part_for(group.calls, batch)
+                cache, carry = group(
+                    len(carry.pre), self._slice(weights, index), cache, carry, part
+                )
+            elif watch:
+                before, own = carry, weights[index : index + 1]
+                cache, carry = run_calls((call,), own, cache, _copy(self._mesh, carry), batch)
+                modules = jax.tree.unflatten(call.structure, own[0])
+                watch(Stage(call.kind, modules, call.layer), before, carry, batch)
             else:
-                cache, carry = run_calls((first,), own, cache, carry, batch)
+                cache, carry = run_calls((call,), [weights[index]], cache, carry, batch)
+            index += count
             yield cache, carry
 
     def lowerings(
         self, weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
     ) -> dict[Any, Callable[[], Any]]:
         """A function that lowers each executable of `run`, under a key that tells them apart."""
-        distinct: dict[Any, Callable[[], Any]] = {}
-        for group in self._groups:
-            call, own = self.calls[group.start], weights[group]
-            function, operands = call.function, _operands(call, own[0], cache, carry, batch)
-            if self._is_fused:
-                function, operands = (
-                    self._executable(group),
-                    (own, cache, carry, self._part(batch, group)),
+        launches: list[tuple[Any, tuple[Any, ...]]] = []
+        if len(carry.pre) <= self._most_fused_rows:
+            for start, group in self._groups.items():
+                launches.append(
+                    (
+                        group,
+                        (self._slice(weights, start), cache, carry, _part_for(group.calls, batch)),
+                    )
                 )
-            leaves, structure = jax.tree.flatten(operands)
-            key = function, structure, *(leaf.shape for leaf in leaves)
+        else:
+            for call, leaves in zip(self.calls, weights, strict=True):
+                launches.append((call.function, _operands(call, leaves, cache, carry, batch)))
+        distinct: dict[Any, Callable[[], Any]] = {}
+        for function, operands in launches:
+            arrays, structure = jax.tree.flatten(operands)
+            key = function, structure, *(array.shape for array in arrays)
             distinct[key] = functools.partial(function.lower, *operands)
         return distinct
+
+    def _fuse(self, function: Any, static: Any, calls: tuple[_Call, ...], out: Any) -> Fused:
+        return Fused(_fused(function, static, calls, self._backend, self._mesh, out), calls)
+
+    def _slice(self, weights: StageWeights, start: int) -> StageWeights:
+        """A group's part. It stays the same object for as long as the whole does."""
+        if weights is not self._sliced[0]:
+            groups = self._groups.items()
+            self._sliced = weights, {at: weights[at : at + len(own.calls)] for at, own in groups}
+        return self._sliced[1][start]
 
     def _waits(self, call: _Call) -> bool:
         return call.kind.takes_lookup and call.layer in self._host_layers
 
-    def _executable(self, group: slice) -> Fused:
-        return _fused(run_calls, (), self.calls[group], self._backend, self._mesh, BY_RANK)
 
-    def _part(self, batch: Batch, group: slice) -> Batch:
-        layers = (call.layer for call in self.calls[group] if call.kind.takes_lookup)
-        return Batch(batch.tokens, {layer: batch.lookups[layer] for layer in layers})
+def _part_for(calls: Sequence[_Call], batch: Batch) -> Batch:
+    layers = [call.layer for call in calls if call.kind.takes_lookup]
+    return Batch(batch.tokens, {layer: batch.lookups[layer] for layer in layers})
 
 
 @functools.cache
-def _fused(function: Callable[..., Any], static: Sequence[Any], *others: Any) -> Fused:
-    return Fused(functools.partial(function, *static), *others)
+def _fused(
+    function: Callable[..., Any],
+    static: Sequence[Any],
+    calls: tuple[_Call, ...],
+    backend: Backend,
+    mesh: DeviceMesh,
+    out: Any,
+) -> Any:
+    def fused(*arguments: Any) -> Any:
+        return function(*static, calls, *arguments)
+
+    fused.__name__ = function.__name__.lstrip("_")
+    return jax.jit(
+        fused,
+        donate_argnums=1,
+        out_shardings=mesh.shardings(out),
+        compiler_options=step_options(backend),
+        keep_unused=True,
+    )
 
 
 @per_rank()
@@ -211,7 +234,7 @@ def _compiled_stage(
     mapped.__name__ = kind.executable
     if fused:
         return jax.jit(mapped)
-    options = compiler_options(backend)
+    options = step_options(backend)
     return jax.jit(
         mapped,
         donate_argnums=(1, 3),

@@ -1,7 +1,7 @@
 """A step's forward pass, from its upload to the hidden states that are sampled from."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from flashjax.cache.layout import Cache
 from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
 from flashjax.engine.runner.executables import StageProgram, run_calls
 from flashjax.engine.runner.input_batch import Half, InputBatch
+from flashjax.engine.runner.padding import bucket_for
 from flashjax.engine.runner.prepare import Batch, Prepared, SamplerInputs, embed
 from flashjax.engine.runner.slots import SlotLayout
 from flashjax.engine.runner.trace_capture import watcher
@@ -20,7 +21,12 @@ from flashjax.engine.runner.weights import ModelWeights, StageWeights
 from flashjax.model.context import Carry
 from flashjax.model.paged_context import TokenMetadata
 from flashjax.model.transformer import Transformer
+from flashjax.runtime.dispatch import Upload
 from sharding.mesh import Replicated, per_rank
+
+# Steps of more rows are long enough to hide a launch for each stage. Like layers and the two halves
+# then share their executables, which compile in about half the time.
+_MOST_FUSED_ROWS = 1536
 
 
 class Hidden(NamedTuple):
@@ -35,10 +41,10 @@ class ForwardPass:
     """With fused layers it is two executables, as the embedding goes with the encoder."""
 
     def __init__(
-        self, model: Transformer, layout: SlotLayout, most_tokens: int, fused: bool
+        self, model: Transformer, layout: SlotLayout, buckets: Sequence[int], fused: bool
     ) -> None:
         config, execution = model.config, model.execution
-        self._mesh, self._most_tokens = execution.mesh, most_tokens
+        self._mesh, self._most_tokens = execution.mesh, buckets[-1]
         self._watcher = functools.partial(watcher, config=config, execution=execution)
         self.engram = EngramPrefetcher(config, model.engram_host)
         self.embed = embed.compiled(
@@ -48,25 +54,28 @@ class ForwardPass:
             dtype=execution.dtype,
             parallel=self._mesh.parallel,
         )
-        self.encoder = StageProgram(model, "encoder", fused)
-        self.decoder = StageProgram(model, "decoder", fused)
+        self._uploads: dict[int, Upload] = {}
         self._gather = _rows_to_sample.compiled(self._mesh)
-        self._whole_encoder = self._whole_decoder = None
-        if fused and not self.engram.tables:
-            self._whole_encoder = self.encoder.fused_with(_encoder, self.embed)
-        if self.decoder.can_be_one_executable:
-            self._whole_decoder = self.decoder.fused_with(_decoder, self._gather)
+        most = max(_MOST_FUSED_ROWS, layout.sampled_rows)
+        self.most_fused_rows = bucket_for(min(most, buckets[-1]), buckets) if fused else 0
+        self.encoder = StageProgram(model, "encoder", self.most_fused_rows)
+        self.decoder = StageProgram(model, "decoder", self.most_fused_rows)
+        self._whole_encoder = self.encoder.fused_with(_encoder, self.embed)
+        self._whole_decoder = self.decoder.fused_with(_decoder, self._gather)
 
     def run(
         self, weights: ModelWeights, cache: Cache, state: Array, batch: InputBatch, images: Any
     ) -> Iterator[Cache | Hidden]:
         """Launch an executable for each item. Each is the latest KV cache, but for the last."""
-        tables, inputs = self.engram.tables, _embed_inputs(weights, state, batch, images)
+        tables, size = self.engram.tables, batch.encoder.size
+        inputs = _embed_inputs(weights, state, self._upload(batch), images)
         watch = self._watcher(batch.encoder.segments)
         device_ids: Callable[[], Any] = dict
-        if self._whole_encoder and not watch:
+        if self.encoder.is_one_executable(size) and not (tables or watch):
             with TraceAnnotation("encoder"):
-                cache, carry, decoder, sampler = self._whole_encoder(weights.encoder, cache, inputs)
+                cache, carry, decoder, sampler = self._whole_encoder(
+                    size, weights.encoder, cache, inputs
+                )
             yield cache
         else:
             cache, carry, (encoder, decoder, sampler) = _embedded(self.embed, cache, inputs)
@@ -89,10 +98,10 @@ class ForwardPass:
             padded = _pad(self._mesh, carry, decoder, size=self._most_tokens)
             carry, decoder = _take(self._mesh, *padded, batch.decoder_sources)
         watch = self._watcher(batch.decoder.segments)
-        if self._whole_decoder and not watch:
+        if self.decoder.is_one_executable(batch.decoder.size) and not watch:
             with TraceAnnotation("decoder"):
                 cache, *hidden = self._whole_decoder(
-                    weights.decoder, cache, carry, decoder, sampler.rows
+                    batch.decoder.size, weights.decoder, cache, carry, decoder, sampler.rows
                 )
             yield cache
         else:
@@ -107,7 +116,7 @@ class ForwardPass:
         self, weights: ModelWeights, cache: Cache, state: Any, batch: InputBatch, images: Any
     ) -> tuple[Carry, Prepared]:
         """The shapes of what the embedding gives. The arguments' arrays may be abstract too."""
-        inputs = _embed_inputs(weights, state, batch, images)
+        inputs = _embed_inputs(weights, state, self._mesh.abstract(batch.upload), images)
         shapes = jax.eval_shape(functools.partial(_embedded, self.embed), cache, inputs)
         carry, prepared = self._mesh.abstract(shapes[1:])
         for half in prepared.encoder, prepared.decoder:
@@ -120,17 +129,26 @@ class ForwardPass:
         self, weights: ModelWeights, cache: Cache, state: Any, batch: InputBatch, images: Any
     ) -> dict[Any, Callable[[], Any]]:
         """A function that lowers each executable with layers in it, under a key for each."""
-        inputs, size = _embed_inputs(weights, state, batch, images), batch.encoder.size
+        inputs = _embed_inputs(weights, state, self._mesh.abstract(batch.upload), images)
+        size = batch.encoder.size
         carry, (encoder, decoder, sampler) = self.stage_inputs(weights, cache, state, batch, images)
         found: dict[Any, Callable[[], Any]] = {}
-        if whole := self._whole_encoder:
+        if self.encoder.is_one_executable(size) and not self.engram.tables:
+            whole = self._whole_encoder
             found[whole, size] = functools.partial(whole.lower, weights.encoder, cache, inputs)
         else:
             found |= self.encoder.lowerings(weights.encoder, cache, carry, encoder)
-        if whole := self._whole_decoder:
+        if self.decoder.is_one_executable(size):
+            whole = self._whole_decoder
             operands = weights.decoder, cache, carry, decoder, sampler.rows
             return found | {(whole, size): functools.partial(whole.lower, *operands)}
         return found | self.decoder.lowerings(weights.decoder, cache, carry, decoder)
+
+    def _upload(self, batch: InputBatch) -> Array:
+        if upload := self._uploads.get(batch.encoder.size):
+            return upload(batch.upload)
+        self._uploads[batch.encoder.size] = Upload(first := self._mesh.put(batch.upload))
+        return first
 
     def _reader(self, half: Half, batch: InputBatch, device_ids: Callable[[], Any]) -> Any:
         return (
@@ -148,8 +166,8 @@ def _annotated[T](name: str, launches: Iterator[T]) -> Iterator[T]:
         yield item
 
 
-def _embed_inputs(weights: ModelWeights, state: Array, batch: InputBatch, images: Any) -> Any:
-    return weights.embedding, Replicated(weights.hashing), Replicated(state), batch.upload, images
+def _embed_inputs(weights: ModelWeights, state: Array, upload: Array, images: Any) -> Any:
+    return weights.embedding, Replicated(weights.hashing), Replicated(state), upload, images
 
 
 def _embedded(embed: Any, cache: Cache, inputs: Any) -> tuple[Cache, Carry, Prepared]:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from flashjax.engine.runner.padding import bucket_for, buckets, for_one_rank
+from flashjax.engine.runner.padding import bucket_for, coarse_buckets, for_one_rank
 from flashjax.engine.runner.request_table import Segment
 from flashjax.engine.runner.token_choice import Logits, Tokens
 from flashjax.engine.step import RankedLogprobs
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.planning.limits import SchedulerConfig
-from flashjax.runtime.xla_options import compiler_options
+from flashjax.runtime.xla_options import step_options
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import matmul
 from sharding.collectives import exchange, vocab_start
@@ -99,7 +99,7 @@ class PromptScorer:
     """Prompt logprobs, or whole rows of logits for a request that captures them."""
 
     def __init__(self, execution: ExecutionConfig, limits: SchedulerConfig) -> None:
-        sizes = buckets(max(limits.sampled_rows, _LEAST_SCORED), limits.bucket_ratio)
+        sizes = coarse_buckets(max(limits.sampled_rows, _LEAST_SCORED), limits.bucket_ratio)
         self.buckets = [size for size in sizes if size >= _LEAST_SCORED]
         self._mesh, self._project = execution.mesh, _compiled_head(execution.backend)
 
@@ -137,4 +137,4 @@ def _compiled_head(backend: Backend) -> PerRank:
     def head(weight: Any, hidden: Float[Array, "capacity hidden"], size: int) -> Logits:
         return project(weight, hidden[:size], backend)
 
-    return PerRank(head, BY_VOCAB, compiler_options=compiler_options(backend))
+    return PerRank(head, BY_VOCAB, compiler_options=step_options(backend))

@@ -14,7 +14,7 @@ from flashjax.engine.runner.request_table import LARGEST, CachedRequestState
 from flashjax.engine.runner.slots import Fields, SlotLayout
 from flashjax.engine.runner.token_choice import Logits
 from flashjax.engine.step import GrammarMasks
-from sharding.collectives import all_reduce, vocab_start
+from sharding.collectives import vocab_start
 from sharding.mesh import BY_VOCAB, ByVocab, DeviceMesh, Replicated, per_rank
 from sharding.parallel_config import ParallelConfig
 
@@ -73,9 +73,9 @@ def _set_row(
 
 
 def penalize(
-    parallel: ParallelConfig, logits: Logits, state: PenaltyState, table: Fields, may_end: Array
-) -> Logits:
-    """Every argument has an entry for each row."""
+    logits: Logits, state: PenaltyState, table: Fields, may_end: Array
+) -> tuple[Logits, Bool[Array, " rows"]]:
+    """As `LogitsProcessor.run`. Every argument has an entry for each row."""
     presence, frequency, repetition = (
         table[name][:, None] for name in ("presence", "frequency", "repetition")
     )
@@ -85,9 +85,10 @@ def penalize(
     result -= frequency * (token_counts // 2) + presence * (token_counts > 1)
     too_early = masked | (state.ends & ~may_end[:, None])
     # A grammar that can only end overrules min_tokens.
-    has_choice = all_reduce(parallel, (~too_early).sum(1, jnp.int32, keepdims=True)) > 0
-    result = jnp.where(jnp.where(has_choice, too_early, masked), -jnp.inf, result)
-    return jnp.where((table["has_penalties"][:, None] != 0) & (logits < jnp.inf), result, logits)
+    only_ends = too_early.all(1)
+    result = jnp.where(jnp.where(only_ends[:, None], masked, too_early), -jnp.inf, result)
+    applies = table["has_penalties"] != 0
+    return jnp.where(applies[:, None] & (logits < jnp.inf), result, logits), applies & only_ends
 
 
 class Masks(NamedTuple):

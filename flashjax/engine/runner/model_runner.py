@@ -36,8 +36,8 @@ from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import cache_layout
 from sharding.mesh import WHOLE
 
-# XLA's CPU client blocks once a few dozen executables are queued, which would hold back the results
-# of the step before. So where each stage is one, `execute` launches about a layer.
+# A launch blocks once a few dozen executables are queued, which would hold back the results of the
+# step before. So where each stage is one, `execute` launches about a layer.
 _HEAD_START = 5
 
 
@@ -63,11 +63,10 @@ class ModelRunner:
     ) -> None:
         self.weights, self.mesh = ModelWeights.of(model), model.execution.mesh
         self._execution, self._limits, self._take_future = model.execution, limits, take_future
-        self._head_start = None if fused else _HEAD_START
         self.layout, self.slots = cache_layout(model, limits), SlotLayout.of(model.config, limits)
         self.buckets = token_buckets(limits.max_num_batched_tokens, limits.bucket_ratio)
         self.builder = BatchBuilder(self.slots, self.buckets, limits.ranks)
-        self.forward = ForwardPass(model, self.slots, self.buckets[-1], fused)
+        self.forward = ForwardPass(model, self.slots, self.buckets, fused)
         self.scorer = PromptScorer(model.execution, limits)
         self.images = ImageEncoder(model, self.buckets[-1]) if model.vision else None
         self.drafter = DSparkRunner(model, self.slots, limits, fused) if model.drafter else None
@@ -90,7 +89,7 @@ class ModelRunner:
         self._kv_copier = KVCopier(layout, mesh, self._take_future)
         self.sampler = Sampler(self.slots, vocab, self._execution, limits.bucket_ratio)
 
-    @interruptible()
+    @interruptible
     def execute(self, plan: SchedulerOutput) -> None:
         """Dispatch the cache operations, and start on the forward pass."""
         self._step = None
@@ -105,10 +104,11 @@ class ModelRunner:
         if self.images and weights.vision:
             images = self.images.embeddings(weights.vision, batch.encoder)
         step = _Step(plan, batch, self.forward.run(weights, self.cache, self.state, batch, images))
-        self._launch(step, self._head_start)
+        is_fused = batch.encoder.size <= self.forward.most_fused_rows
+        self._launch(step, None if is_fused else _HEAD_START)
         return step
 
-    @interruptible()
+    @interruptible
     def sample(self, masks: GrammarMasks) -> PendingOutput:
         """Dispatch the rest of the forward pass, the sampler, and the drafter after it."""
         step, self._step = self._step, None
@@ -144,7 +144,7 @@ class ModelRunner:
             else:
                 self.cache = item
 
-    @interruptible()
+    @interruptible
     def _read_back(
         self,
         step: _Step,

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from flashjax.engine.runner.input_batch import InputBatch
 from flashjax.engine.runner.logits import project
 from flashjax.engine.runner.logits_processing import MaskBuffer, Masks, PenaltyState, penalize
-from flashjax.engine.runner.padding import bucket_for, buckets
+from flashjax.engine.runner.padding import bucket_for, coarse_buckets
 from flashjax.engine.runner.prepare import SamplerInputs
 from flashjax.engine.runner.slots import Fields, SlotLayout, pack, unpack
 from flashjax.engine.runner.token_choice import (
@@ -26,7 +26,7 @@ from flashjax.engine.runner.token_choice import (
 )
 from flashjax.engine.step import GrammarMasks
 from flashjax.model.transformer import ExecutionConfig
-from flashjax.runtime.xla_options import compiler_options
+from flashjax.runtime.xla_options import step_options
 from pallas_kernels.backend import Backend
 from sharding.collectives import every_rank
 from sharding.mesh import BY_RANK, BY_VOCAB, WHOLE, ByVocab, PerRank
@@ -46,7 +46,7 @@ class Sampler:
         self, layout: SlotLayout, vocab_size: int, execution: ExecutionConfig, bucket_ratio: int
     ) -> None:
         self._mesh = mesh = execution.mesh
-        self.buckets = buckets(layout.sampled_rows, bucket_ratio)
+        self.buckets = coarse_buckets(layout.sampled_rows, bucket_ratio)
         self._compiled = {size: compiled_sampler(layout, execution, size) for size in self.buckets}
         abstract = PenaltyState.abstract(mesh.data * layout.num_slots, vocab_size)
         self._penalties = mesh.zeros(abstract, BY_VOCAB)
@@ -84,7 +84,7 @@ def compiled_sampler(layout: SlotLayout, execution: ExecutionConfig, size: int) 
 @functools.cache
 def _for_backend(backend: Backend) -> PerRank:
     out = BY_VOCAB, SamplerOutput._make([WHOLE, BY_VOCAB, BY_RANK])
-    return PerRank(_sample, out, donate_argnums=0, compiler_options=compiler_options(backend))
+    return PerRank(_sample, out, donate_argnums=0, compiler_options=step_options(backend))
 
 
 def sampling_metadata(
@@ -116,19 +116,15 @@ def _sample(
         entries, position = inputs.table[slot], state["length"][slot] + depth
         table, mask_row = unpack(entries, layout.table), slot * (layout.num_drafts + 1) + depth
 
-        def penalized(some: Logits, rows: Int32[Array, " rows"]) -> Logits:
+        def process(some: Logits, rows: Int32[Array, " rows"]) -> tuple[Logits, Array]:
             own = PenaltyState._make(array[slot[rows]] for array in penalties)
             is_before = jnp.arange(layout.num_drafts) < depth[rows, None]
             own = own.counting(parallel, state["drafts"][slot[rows]], is_before)
-            may_end = (position >= table["min_length"])[rows]
-            return penalize(parallel, some, own, unpack(entries[rows], layout.table), may_end)
-
-        def process(some: Logits, rows: Int32[Array, " rows"]) -> Logits:
-            return jax.lax.cond(
-                applies[rows].any(),
-                lambda: penalized(masks.apply(parallel, some, mask_row[rows]), rows),
-                lambda: some,
+            masked, may_end = (
+                masks.apply(parallel, some, mask_row[rows]),
+                position >= table["min_length"],
             )
+            return penalize(masked, own, unpack(entries[rows], layout.table), may_end[rows])
 
         applies = samples & ((table["has_penalties"] != 0) | masks.applies[mask_row])
         metadata = sampling_metadata(table, position, samples)

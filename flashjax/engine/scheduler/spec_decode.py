@@ -50,7 +50,7 @@ def propose_ngram(request: Request, count: int) -> DraftTokens:
 
 
 class StepTimes:
-    """How long a decoding step takes, for each batch bucket."""
+    """How long a decoding step takes, for each of some numbers of rows."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._sizes, self.sizes, self.steps = sizes, np.array(sizes), 0
