@@ -5,11 +5,11 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from flashjax.engine.core import Engine
 from flashjax.engine.output_processor import RequestState
-from flashjax.engine.step import StepOutput
+from flashjax.engine.step import DecodedTokens, RequestOutput
 from flashjax.errors import first_line
 from flashjax.runtime.profiling import profile
 from flashjax.utils.log import logger
@@ -19,6 +19,7 @@ from serving.kv_transfer.connector import KVConnector
 from serving.metrics import Metrics, RequestStats
 from serving.protocols.served_model import ServedModel
 from serving.settings import ServerConfig
+from serving.stream_pacer import StreamPacer
 
 _WATCH_SECONDS = 0.5
 _LINGER_SECONDS = 3  # So that probes and routers see a dead engine's 503.
@@ -59,6 +60,7 @@ class AsyncEngine:
             self.metrics.watch_offload(engine.offload)
         self._fair_share = FairShare(engine)
         self._served, self._loop = ServedModel(engine, self.settings), asyncio.get_running_loop()
+        self._pacer = StreamPacer(self._loop)
         thread = threading.Thread(target=self._step_loop, name="engine", daemon=True)
         thread.start()
         try:
@@ -132,7 +134,7 @@ class AsyncEngine:
         try:
             self.check_health()
         except ApiError:
-            _notify(self._open)
+            self._pacer.wake(self._open)
 
     def _step_loop(self) -> None:
         try:
@@ -151,25 +153,31 @@ class AsyncEngine:
         self._step_began = began = time.monotonic()
         steps = engine.step()
         self._step_began, now = None, time.monotonic()
-        stats, num_held, changed = engine.stats(), self._fair_share.num_held, set[RequestGroup]()
+        stats, num_held = engine.stats(), self._fair_share.num_held
+        urgent, streams = list[RequestGroup](), list[RequestGroup]()
         for step in steps:
-            self._observe(step, began, now, changed)
+            streams += self._observe_decoded(step.decoded, now)
+            for group, is_urgent in self._observe_others(step.others, began, now):
+                (urgent if is_urgent else streams).append(group)
         # Only now, or finished sequences would count as waiting, and idle gauges precede counters.
         self._num_running = stats.total.num_running
         self._fair_share.refill()
         self.metrics.observe_engine(stats, num_held)
-        if changed and not self._stopping:
-            self._loop.call_soon_threadsafe(_notify, changed)
+        if (urgent or streams) and not self._stopping:
+            self._loop.call_soon_threadsafe(self._pacer.wake, urgent, streams)
 
-    def _observe(
-        self, step: StepOutput, began: float, now: float, changed: set[RequestGroup]
-    ) -> None:
-        """Count a step's outputs, and add the groups that have something to send to `changed`."""
+    def _observe_decoded(self, decoded: DecodedTokens, now: float) -> list[RequestGroup]:
+        """Count these outputs, and return the groups that have something to send."""
         # A request has no entry if it was added before this server started.
-        entries = [*map(self._unfinished.get, step.decoded.ids)]
-        self.metrics.observe_decoded([each and each[1] for each in entries], step.decoded, now)
-        changed.update([each[0] for each in entries if each and each[0].streams])
-        for output in step.others:
+        entries = [*map(self._unfinished.get, decoded.ids)]
+        self.metrics.observe_decoded([each and each[1] for each in entries], decoded, now)
+        return [each[0] for each in entries if each and each[0].streams]
+
+    def _observe_others(
+        self, outputs: Sequence[RequestOutput], began: float, now: float
+    ) -> Iterator[tuple[RequestGroup, bool]]:
+        """The same, and for each group whether it has a first token or an end."""
+        for output in outputs:
             if output.id not in self._unfinished:
                 continue
             group, request_stats = self._unfinished[output.id]
@@ -178,9 +186,4 @@ class AsyncEngine:
                 del self._unfinished[output.id]
                 group.num_unfinished -= 1
             if output.finish_reason or (group.streams and output.token_ids):
-                changed.add(group)
-
-
-def _notify(groups: set[RequestGroup]) -> None:
-    for group in groups:
-        group.changed.set()
+                yield group, bool(output.finish_reason) or request_stats.first_token == now

@@ -9,6 +9,8 @@ It compiles for 8 H100 that are not there, and prints JSON.
 import json
 import math
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from absent_gpus import AbstractFullModel
@@ -23,8 +25,13 @@ _COLLECTIVE = re.compile(
 def compile_sampler(layout: ParallelConfig) -> dict[str, Any]:
     full = AbstractFullModel("h100", layout)
     rows = full.plan.limits.sampled_rows
-    with full.on_its_gpus():
-        compiled = full.runner.lower_sampler(rows).compile()
+    with full.on_its_gpus(), tempfile.TemporaryDirectory() as folder:
+        compiled = full.runner.lower_sampler(rows).compile({"xla_dump_to": folder})
+        (path,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        outside = re.findall(r"^\d+: k(?:While|Conditional)", path.read_text(), re.MULTILINE)
+    # A loop outside a command buffer needs no wait if it is known how often it runs.
+    loops = re.findall(r" while\(.*", compiled.as_text())
+    counted = sum("known_trip_count" in loop for loop in loops)
     memory = compiled.memory_analysis()
     shapes = re.findall(r"\w+\[([\d,]*)\]", " ".join(_COLLECTIVE.findall(compiled.as_text())))
     return {
@@ -34,6 +41,7 @@ def compile_sampler(layout: ParallelConfig) -> dict[str, Any]:
         "most_elements_in_a_collective": max(
             math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes
         ),
+        "loops_that_the_host_waits_for": max(len(outside) - counted, 0),
     }
 
 

@@ -6,8 +6,8 @@ They run through `LLM.generate`, and through the real server on loopback, with t
 64 streaming clients. An engine option such as `adaptive_verification=False` applies to both.
 
 The device is busy for 10 ms from the start of each step. All other time is idle: what a step takes
-beyond 10 ms, XLA's time to launch the next, and anything else that runs between steps. "Inside
-steps" also counts what a step takes beyond 10 ms, so if it is much higher, the cores were too slow
+beyond 10 ms, and the wait for the host to launch the next. "Inside steps"
+also counts what a step takes beyond 10 ms, so if it is much higher, the cores were too slow
 for the stub or the host dispatched late. `stub_device.py` says where a step starts and ends.
 """
 

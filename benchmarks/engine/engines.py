@@ -17,7 +17,8 @@ class Engines:
         self._loader = Loader.from_checkpoint(folder, Options())
 
     def make(self, **options: Any) -> Engine:
-        return Engine.from_options(self._loader, Options(**options))
+        """Engines take turns, so none may go on with its next step during another's."""
+        return Engine.from_options(self._loader, Options(async_scheduling=False, **options))
 
 
 def submit(engine: Engine, prompt: list[int], max_tokens: int, **fields: Any) -> RequestState:

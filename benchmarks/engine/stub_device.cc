@@ -26,7 +26,8 @@ struct Step {
 
 constexpr int64_t kKept = 1 << 16, kMostEmbeddingNs = 2'000'000;
 Step steps[kKept];
-std::atomic<int64_t> started, embedded, inline_calls;
+int64_t launch_times[kKept];
+std::atomic<int64_t> launched, started, embedded, inline_calls;
 
 Step& latest() { return steps[(started + kKept - 1) % kKept]; }
 
@@ -48,6 +49,10 @@ ffi::Error embed(ffi::RemainingArgs arguments, ffi::RemainingRets results) {
 ffi::Error start(ffi::Buffer<ffi::S32> positions, ffi::Buffer<ffi::S32> chunk_starts,
                  ffi::RemainingArgs arguments, ffi::RemainingRets results) {
   Step step{std::max({embedded.load(), now() - kMostEmbeddingNs, latest().end})};
+  // A step that is already queued follows at once, however long this thread waited for a core.
+  if (launched > started) {
+    step.start = std::min(step.start, std::max(launch_times[started % kKept], latest().end));
+  }
   for (size_t row = 0; row < positions.element_count(); ++row) {
     const int32_t position = positions.typed_data()[row];
     if (position < 0) continue;
@@ -66,14 +71,18 @@ ffi::Error hold(ffi::RemainingArgs arguments, ffi::RemainingRets results, int64_
   prctl(PR_SET_TIMERSLACK, 1);  // By default, a sleep may last 50 microseconds too long.
 #endif
   Step& step = latest();
-  std::this_thread::sleep_for(
-      std::chrono::nanoseconds(std::max(least, step.start + until - now())));
-  if (until) step.end = now();
+  const int64_t end = std::max(now() + least, step.start + until);
+  std::this_thread::sleep_for(std::chrono::nanoseconds(end - now()));
+  if (until) step.end = end;
   return touch(arguments, results);
 }
 
 }  // namespace
 
+extern "C" void stub_launched() {
+  launch_times[launched % kKept] = now();
+  ++launched;
+}
 extern "C" int64_t stub_started() { return started; }
 extern "C" int64_t stub_inline_calls() { return inline_calls; }
 extern "C" const Step* stub_step(int64_t index) { return &steps[(index + kKept) % kKept]; }

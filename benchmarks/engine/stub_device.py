@@ -5,9 +5,10 @@ the donated KV cache, and with `weights` they take every weight, so that dispatc
 it would with the full model. The embedding, the head, the sampler and the drafter's head are real,
 and run on the CPU. Only the sampler's noise is replaced, since a CPU is slow to draw it.
 
-A step starts when the device reads its inputs, but at most 2 ms before its first stage. It ends with a sleep
-until its time is up: after the drafter's head if there is one, and otherwise after the sampler. The
-decoder also sleeps for a fifth of that, so a host that dispatches it very late makes the step late.
+A step starts when the one before has ended and the host has launched its layers, or when the device
+reads its inputs if that is sooner. It ends with a sleep until its time is up: after the drafter's
+head if there is one, and otherwise after the sampler. So a host that launches those late makes the
+step late. The decoder also sleeps for a fifth of the time.
 
 This file also runs on release 0.1.0, whose modules have other names.
 """
@@ -69,6 +70,14 @@ class StubDevice:
         _Pacing(self.step_ns, weights).install()
         if "fuse_layers" not in GPU_OPTIONS:
             _fuse_release()
+        if not _IS_RELEASE:  # The release never queues a step behind another.
+            runner = importlib.import_module("flashjax.engine.runner.model_runner").ModelRunner
+            _wrap(runner, "start", self._noting_the_launch)
+
+    def _noting_the_launch(self, plain: Any, *arguments: Any) -> Any:
+        step = plain(*arguments)
+        self._library.stub_launched()
+        return step
 
     @property
     def started(self) -> int:

@@ -136,8 +136,8 @@ def serve(
         gc.freeze()
         return engine
 
-    # The event loop waits this long for each busy thread, whenever it wants the GIL back.
-    sys.setswitchinterval(0.001)
+    # A thread waits this long for a busy one to get the GIL back, and a step gives it up ten times.
+    sys.setswitchinterval(0.0002)
     server = Server(settings, load_and_settle, drain_seconds)
     server.run([listener])
     if server.died:

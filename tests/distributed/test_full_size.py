@@ -39,6 +39,15 @@ def test_the_launches_of_a_decoded_token():
     assert not step["outside_command_buffers"]
 
 
+@pytest.mark.slow
+def test_the_sampler_has_little_scratch_and_gathers_no_logits():
+    for sampler in run_benchmark("benchmarks/aot/sampler.py").values():
+        assert sampler["rows"] == 1536
+        assert sampler["scratch_bytes"] < 500e6
+        assert sampler["most_elements_in_a_collective"] < 1536 * 129_280 / 100
+        assert not sampler["loops_that_the_host_waits_for"]
+
+
 @pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
 @pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp"])
 @pytest.mark.exhaustive

@@ -1,20 +1,23 @@
 """Two processes on loopback, each a host with one CPU device."""
 
 import contextlib
+import random
 import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import servers
-from conformance import CASES, FEATURES, SMALL_ENGINE, TINY, random_tokens
+from conformance import CASES, FEATURES, SMALL_ENGINE, TINY, assert_close, random_tokens
+from fuzz import random_request
 
 pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def two_hosts(folder, models=(TINY, TINY)):
+def two_hosts(folder, models=(TINY, TINY), more_flags=()):
     port = servers.free_port()
     options = SMALL_ENGINE | FEATURES | {"max_num_batched_tokens": 4, "master_port": port}
     flags = servers.flags_for(options | {"kv_offloading_size": 1})
@@ -23,7 +26,16 @@ def two_hosts(folder, models=(TINY, TINY)):
     with contextlib.ExitStack() as stack:
         hosts = []
         for rank, log in enumerate(logs):
-            command = [sys.executable, "-m", "flashjax", "serve", models[rank], *flags, str(rank)]
+            command = [
+                sys.executable,
+                "-m",
+                "flashjax",
+                "serve",
+                models[rank],
+                *more_flags,
+                *flags,
+                str(rank),
+            ]
             hosts.append(subprocess.Popen(command, stderr=stack.enter_context(log.open("w"))))
             stack.callback(hosts[-1].wait)
             stack.callback(hosts[-1].kill)
@@ -37,9 +49,35 @@ def two_hosts(folder, models=(TINY, TINY)):
         yield starts and servers.Client(address()[1]), hosts, logs
 
 
-def test_two_hosts_serve_and_leave_together(tmp_path):
+def assert_a_mix_gives_the_plain_replies(server, llm):
+    """Requests with all sorts of settings arrive together, and do not all fit in the pages."""
+    rng, earlier, bodies, replies = random.Random(0), [], [], []
+    while len(bodies) < 8:
+        ids, images, params = random_request(rng, earlier)
+        if images or params.regex:
+            continue
+        replies += llm.generate([ids], params)
+        earlier.append((ids + replies[-1].token_ids, []))
+        names = "max_tokens seed temperature top_p top_k min_tokens stop stop_token_ids logit_bias"
+        names += " frequency_penalty repetition_penalty"
+        body = {
+            name: value for name in names.split() if (value := getattr(params, name)) is not None
+        }
+        bodies.append(body | {"prompt": ids, "logprobs": 0, "return_token_ids": True})
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        answers = list(pool.map(lambda body: server.post(servers.COMPLETIONS, body).json(), bodies))
+    for answer, reply in zip(answers, replies, strict=True):
+        (choice,) = answer["choices"]
+        assert (choice["token_ids"], choice["text"]) == (reply.token_ids, reply.text)
+        wanted = [row[token] for row, token in zip(reply.logprobs, reply.token_ids, strict=True)]
+        assert_close(choice["logprobs"]["token_logprobs"], wanted)
+    assert server.metric("vllm:spec_decode_num_accepted_tokens_total")
+
+
+@pytest.mark.parametrize("flag", ["--async-scheduling", "--no-async-scheduling"])
+def test_two_hosts_serve_and_leave_together(tmp_path, llm, flag):
     short = {"prompt": CASES["short"]["prompt"], "temperature": 0, "max_tokens": 24}
-    with two_hosts(tmp_path) as (server, hosts, _):
+    with two_hosts(tmp_path, more_flags=[flag]) as (server, hosts, _):
 
         def texts(**fields):
             reply = server.post(servers.COMPLETIONS, short | fields).json()
@@ -62,6 +100,7 @@ def test_two_hosts_serve_and_leave_together(tmp_path):
         cold = texts(prompt=prompts, max_tokens=4)
         assert texts(prompt=prompts[::-1], max_tokens=4) == cold[::-1]
         assert server.metric("flashjax_kv_offload_restored_bytes_total")
+        assert_a_mix_gives_the_plain_replies(server, llm)
         hosts[0].send_signal(signal.SIGTERM)
         assert [host.wait(60) for host in hosts] == [0, 0]
 

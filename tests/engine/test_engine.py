@@ -30,7 +30,7 @@ from PIL import Image
 
 from flashjax import LLM, FlashjaxError, SamplingParams
 from flashjax.engine.runner import executables, input_batch
-from flashjax.engine.runner.padding import buckets
+from flashjax.engine.runner.padding import bucket_for, buckets, token_buckets
 from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.decode_slots import DecodeSlots
 from flashjax.engine.scheduler.scheduler import Scheduler
@@ -216,7 +216,17 @@ def test_an_error_that_loses_a_steps_tokens_aborts_its_requests(
 
 
 @pytest.mark.slow
-def test_nothing_compiles_after_warm_up(monkeypatch):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"fuse_layers": True, "engram": "device"}, {"fuse_layers": True, "engram": "host"}],
+    ids=["by stage", "fused", "fused with host tables"],
+)
+@pytest.mark.exhaustive_if(options={"fuse_layers": True, "engram": "host"})
+def test_nothing_compiles_after_warm_up(options, monkeypatch):
+    """With the shipped buckets. Here, steps of over 32 rows stand in for a GPU's largest."""
+    monkeypatch.setattr("flashjax.engine.runner.forward._MOST_FUSED_ROWS", 32)
+    options = options | {"adaptive_verification": True, "batch_bucket_ratio": 2}
+    options["max_num_batched_tokens"] = 64
     jax.clear_caches()  # Or another test might have compiled what warm-up misses.
     with monkeypatch.context() as patch:
         patch.setattr(
@@ -225,13 +235,13 @@ def test_nothing_compiles_after_warm_up(monkeypatch):
         llm = LLM(
             TINY,
             warmup=True,
-            **SMALL_ENGINE | FEATURES | {"adaptive_verification": True, "batch_bucket_ratio": 2},
+            **SMALL_ENGINE | FEATURES | options,
         )
     compiles = []
 
     def listen(event, _, **details):
         if event.startswith("/jax/core/compile/"):
-            compiles.append(details)
+            compiles.append((event, details))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
@@ -326,6 +336,14 @@ flashjax.LLM({str(TINY)!r}, gpu_memory_utilization=0.5, num_pages=4)
 )
 def test_buckets(most, ratio, sizes):
     assert buckets(most, ratio)[-len(sizes) :] == sizes
+
+
+@pytest.mark.parametrize("most", [100, 512, 1000, 4096, 20_000])
+def test_the_shipped_buckets_pad_little(most):
+    sizes = token_buckets(most)
+    padding = {rows: bucket_for(rows, sizes) / rows - 1 for rows in range(64, most + 1)}
+    assert max(padding.values()) <= 0.35
+    assert all(padding.get(rows, 0) <= 0.15 for rows in (64, 256, 64 * 6, 256 * 6, 2541))
 
 
 @pytest.mark.slow
