@@ -22,16 +22,23 @@ _COLLECTIVE = re.compile(
 )
 
 
+def loops_outside_command_buffers(thunks: str) -> int:
+    """The host waits for the device at each, unless it is known how often the loop runs."""
+    count, buffer_depth = 0, math.inf
+    for indent, kind in re.findall(r"^( *)\d+: k(\w+)", thunks, re.MULTILINE):
+        if len(indent) <= buffer_depth:
+            buffer_depth = len(indent) if kind == "CommandBuffer" else math.inf
+            count += kind in ("While", "Conditional")
+    return count
+
+
 def compile_sampler(layout: ParallelConfig) -> dict[str, Any]:
     full = AbstractFullModel("h100", layout)
     rows = full.plan.limits.sampled_rows
     with full.on_its_gpus(), tempfile.TemporaryDirectory() as folder:
         compiled = full.runner.lower_sampler(rows).compile({"xla_dump_to": folder})
         (path,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
-        outside = re.findall(r"^\d+: k(?:While|Conditional)", path.read_text(), re.MULTILINE)
-    # A loop outside a command buffer needs no wait if it is known how often it runs.
-    loops = re.findall(r" while\(.*", compiled.as_text())
-    counted = sum("known_trip_count" in loop for loop in loops)
+        loops = loops_outside_command_buffers(path.read_text())
     memory = compiled.memory_analysis()
     shapes = re.findall(r"\w+\[([\d,]*)\]", " ".join(_COLLECTIVE.findall(compiled.as_text())))
     return {
@@ -41,7 +48,7 @@ def compile_sampler(layout: ParallelConfig) -> dict[str, Any]:
         "most_elements_in_a_collective": max(
             math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes
         ),
-        "loops_that_the_host_waits_for": max(len(outside) - counted, 0),
+        "loops_outside_command_buffers": loops,
     }
 
 

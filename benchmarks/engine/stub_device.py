@@ -1,9 +1,9 @@
 """A stand-in for a GPU, on which a step takes a set time and uses neither a core nor the GIL.
 
-Each of the model's stages becomes a custom call that does nothing. The executables still return
-the donated KV cache, and with `weights` they take every weight, so that dispatch costs the host what
-it would with the full model. The embedding, the head, the sampler and the drafter's head are real,
-and run on the CPU. Only the sampler's noise is replaced, since a CPU is slow to draw it.
+Each of the model's stages becomes a custom call that does nothing. The executables still return the
+donated KV cache, and with `weights` they take every weight, so that dispatch costs the host what it
+would with the full model. The embedding, the head, the sampler and the drafter's head are real, and
+run on the CPU. Only the sampler's noise is replaced, since a CPU is slow to draw it.
 
 A step starts when the one before has ended and the host has launched its layers, or when the device
 reads its inputs if that is sooner. It ends with a sleep until its time is up: after the drafter's

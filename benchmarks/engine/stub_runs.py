@@ -62,7 +62,7 @@ def parser_for(description: str | None, steps: int, step_ms: float) -> argparse.
     add("--rounds", type=int, default=3, help="the figures are medians of this many")
     add("--steps", type=int, default=steps, help="measured in each case")
     add("--step-ms", type=float, default=step_ms, help="what a step takes on the device")
-    add("--weights", action="store_true", help="pass the layers' weights to the executables")
+    add("--no-weights", dest="weights", action="store_false", help="pass the layers none")
     return parser
 
 

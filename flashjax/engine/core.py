@@ -113,7 +113,7 @@ class Engine:
         with uninterrupted(), self._try_lock() as locked:
             if locked:
                 try:
-                    self._step()
+                    self._step(self._runs_ahead)
                 except BaseException as error:
                     # A notebook keeps its last traceback, which would keep the old KV cache.
                     traceback.clear_frames(error.__traceback__)
@@ -132,14 +132,14 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Forget the device's KV cache. Running requests are preempted."""
         with uninterrupted(), self._try_lock(blocking=True):
+            self._finish_unread_step()  # Or the copies that follow it would be cancelled.
             self.scheduler.restart()
 
     def warm_up_kv_copies(self) -> None:
         """Compile the copies between the device and the host."""
         # The runner lifts the inner hold on Ctrl-C, and the outer one must remain.
         with uninterrupted(), self._try_lock(blocking=True), uninterrupted():
-            if self.scheduler.unread:
-                self._run_model(ahead=False)
+            self._finish_unread_step()
             self.runner.execute(SchedulerOutput(cache_ops=warmup_copies(self.cache_layout)))
 
     def close(self) -> None:
@@ -153,6 +153,10 @@ class Engine:
         # At exit the module's globals may be gone already, so `sys` is bound above.
         if self._runner and not is_finalizing():
             self.close()
+
+    def _finish_unread_step(self) -> None:
+        if self._runner and self.scheduler.unread:
+            self._step(ahead=False)
 
     def _launch(self) -> None:
         self.runner.execute(self.scheduler.schedule())  # Dispatches, and does not wait.
@@ -172,7 +176,7 @@ class Engine:
         self._process_inbox()
         return True
 
-    def _step(self) -> None:
+    def _step(self, ahead: bool) -> None:
         """Ctrl-C can land only inside the runner."""
         scheduler, closing = self.scheduler, self._closing  # Read first, or a request may be left.
         self._process_inbox()
@@ -188,7 +192,7 @@ class Engine:
             self.runner.reset()
         self._step_was_cut_short = True
         dropped = scheduler.drop_wasted_step()
-        has_run = self._run_model(self._runs_ahead)
+        has_run = self._run_model(ahead)
         # This may be the last step for some time, and the host may be waiting for a copy.
         dropped |= scheduler.drop_wasted_step()
         if not scheduler.requests:

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer, decoders
 from flashjax.inputs.stop_strings import StopChecker
 from flashjax.sampling_params import SamplingParams
 
+_ENDING = 8  # The last bytes of a stop string, which are looked for before anything is decoded.
 # Byte-level BPE spells a printable byte as itself, and the others with letters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
@@ -58,11 +60,11 @@ class TokenDecoder:
         """As `step` on each token."""
         if self._stream:
             return "".join(map(self.step, tokens))
-        return self._bytes.decode(self.bytes_of(tokens))
+        return self._bytes.decode(b"".join(self.spellings(tokens)))
 
-    def bytes_of(self, tokens: Sequence[int]) -> bytes:
+    def spellings(self, tokens: Sequence[int]) -> list[bytes]:
         spelling, skipped = self._vocabulary.token_bytes, self._skipped
-        return b"".join([spelling(token) for token in tokens if token not in skipped])
+        return [b"" if token in skipped else spelling(token) for token in tokens]
 
     def end(self) -> str:
         return self._bytes.decode(b"", final=True)
@@ -90,10 +92,11 @@ class IncrementalDetokenizer:
         self._decoder = TokenDecoder(vocabulary, params.skip_special_tokens)
         self._stops = StopChecker(params.stop, params.include_stop_str_in_output)
         self._has_stops, self._stops_after = bool(params.stop), stops_after
-        self._last_bytes = {stop[-1].encode(errors="replace")[-1] for stop in params.stop}
+        endings = [stop[-_ENDING:].encode(errors="replace")[-_ENDING:] for stop in params.stop]
+        self._endings = re.compile(b"|".join(map(re.escape, endings)))
         # U+FFFD stands for any invalid bytes, and other tokenizers' spelling depends on context.
         self._any_may_stop = self._has_stops and (
-            not vocabulary.is_byte_level or any(stop[-1] == "\ufffd" for stop in params.stop)
+            not vocabulary.is_byte_level or any("\ufffd" in stop[-_ENDING:] for stop in params.stop)
         )
         self.token_ids: list[int] = []  # Tokens that fail `may_stop_at` can simply be appended.
         self._pieces: list[str] = []  # No later stop string can take these back.
@@ -106,8 +109,12 @@ class IncrementalDetokenizer:
         return self._stops.stopped_by
 
     def may_stop_at(self, tokens: Sequence[int]) -> bool:
-        """Whether they hold the last byte of a stop string."""
-        return self._any_may_stop or not self._last_bytes.isdisjoint(self._decoder.bytes_of(tokens))
+        """Whether the ending of a stop string may come with them."""
+        spellings = self._decoder.spellings([*(earlier := self.token_ids[-_ENDING:]), *tokens])
+        # If some spell nothing, an ending may have begun before these.
+        if b"" in spellings and len(b"".join(spellings[: len(earlier)])) < _ENDING - 1:
+            return True
+        return self._any_may_stop or self._endings.search(b"".join(spellings)) is not None
 
     def push(self, token: int, may_stop: bool) -> bool:
         """Add a token, and say whether it completes a stop string."""

@@ -60,7 +60,13 @@ def tile_for(
     key = TuningKey(kernel, tokens, shape, jnp.dtype(dtype).name)
     if backend.record_key:
         backend.record_key(key)
-    return dict(backend.tuned).get(key) or default_tile(gpu_of(backend), key)
+    # A tile also serves the batch buckets just below its own.
+    near = {
+        own.tokens: tile
+        for own, tile in backend.tuned
+        if own._replace(tokens=tokens) == key and tokens <= own.tokens < 2 * tokens
+    }
+    return near[min(near)] if near else default_tile(gpu_of(backend), key)
 
 
 def default_tile(gpu: str, key: TuningKey) -> Tile:

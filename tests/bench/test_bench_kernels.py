@@ -213,6 +213,16 @@ def test_tuning_needs_a_gpu(capsys):
     assert "has only a CPU" in capsys.readouterr().err
 
 
+def test_a_tile_serves_the_buckets_down_to_half_its_tokens():
+    backend = Backend("pallas", "gpu", tuned=((KEY._replace(tokens=256), TILE),))
+    served = [
+        n
+        for n in (128, 168, 256, 288)
+        if configs.tile_for(backend, *KEY._replace(tokens=n)) == TILE
+    ]
+    assert served == [168, 256]
+
+
 def test_saved_tiles_reach_one_host_with_that_gpu(monkeypatch, saved, caplog):
     gpu = SimpleNamespace(device_kind=H100, client=SimpleNamespace(platform_version="cuda 13"))
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])

@@ -35,7 +35,7 @@ def test_the_launches_of_a_decoded_token():
     assert step["most_collectives"] == 2
     # Far less than one weight, or the rows that one token attends to.
     assert step["most_floats_written"] < 640 * 512 / 2
-    assert step["command_buffers"] == 2
+    assert step["command_buffers"] == 4  # Each of the two Engram tables on the host adds one.
     assert not step["outside_command_buffers"]
 
 
@@ -45,7 +45,7 @@ def test_the_sampler_has_little_scratch_and_gathers_no_logits():
         assert sampler["rows"] == 1536
         assert sampler["scratch_bytes"] < 500e6
         assert sampler["most_elements_in_a_collective"] < 1536 * 129_280 / 100
-        assert not sampler["loops_that_the_host_waits_for"]
+        assert sampler["loops_outside_command_buffers"] <= 1  # That over the top-k's 8 digits.
 
 
 @pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])

@@ -75,6 +75,7 @@ def assert_a_mix_gives_the_plain_replies(server, llm):
 
 
 @pytest.mark.parametrize("flag", ["--async-scheduling", "--no-async-scheduling"])
+@pytest.mark.exhaustive_if(flag="--no-async-scheduling")
 def test_two_hosts_serve_and_leave_together(tmp_path, llm, flag):
     short = {"prompt": CASES["short"]["prompt"], "temperature": 0, "max_tokens": 24}
     with two_hosts(tmp_path, more_flags=[flag]) as (server, hosts, _):

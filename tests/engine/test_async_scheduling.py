@@ -1,8 +1,10 @@
 """Steps that are launched ahead, and what a step costs the host, counted and not timed."""
 
+import dataclasses
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import Future
 
 import jax
 import numpy as np
@@ -55,7 +57,7 @@ def test_the_step_after_an_end_leaves_no_trace(llm, featured, ending, at):
     text = llm.engine.input_processor.tokenizer.decode(whole.token_ids[: at + 1])
     settings = {
         "stop token": {"stop_token_ids": [whole.token_ids[at]]},
-        "stop string": {"stop": text},
+        "stop string": {"stop": text.rstrip("\ufffd")},
         "length": {"max_tokens": at + 1},
     }[ending]
     params, seen = SamplingParams(**HOT | {"max_tokens": 30, "logprobs": -1} | settings), []
@@ -94,6 +96,25 @@ def test_an_abort_in_a_launched_prefill_leaves_its_cached_pages_right(llm, featu
     assert_same_reply(completion, llm.generate(*request)[0])
 
 
+def test_resetting_the_prefix_cache_loses_no_kv_export(featured):
+    engine = featured().engine
+    (request,) = engine.input_processor.process(random_tokens(0, 50), greedy(1))
+    (state,) = engine.add_requests([dataclasses.replace(request, kv_export=(export := Future()))])
+    engine.step()
+    engine.reset_prefix_cache()
+    while not state.finish_reason:
+        engine.step()
+    assert export.result(60).window.end == 49
+
+
+def test_the_youngest_request_keeps_its_unread_token_when_pages_run_out(llm):
+    """Preempted without it, it would fit again at once, and run its prompt over and over."""
+    before = llm.engine.stats().total.num_preemptions
+    prompts = [random_tokens(0, 153), random_tokens(1, 160)]
+    llm.generate(prompts, greedy(30, ignore_eos=True))
+    assert llm.engine.stats().total.num_preemptions == before + 1
+
+
 def test_ngram_drafts_are_accepted_while_a_step_is_unread(llm, featured):
     request = [[7, 8, 9] * 4], greedy(60, logprobs=-1, logit_bias={7: 100})
     (completion,) = featured(speculative_method="ngram").generate(*request)
@@ -113,8 +134,15 @@ def test_a_decode_step_is_four_executables_one_upload_and_one_download(
     log = []
     log_calls(monkeypatch, log, dispatch, "batched_device_put", "upload")
     log_calls(monkeypatch, log, type(engine.runner.state), "copy_to_host_async", "download")
-    # The guard refuses every other upload, and JAX's profile has an event for each launch.
-    with jax.transfer_guard_host_to_device("disallow"), jax.profiler.trace(tmp_path):
+
+    # JAX's profile has an event for each launch, and its guard refuses an upload by other means.
+    def allowed_upload(*arguments):
+        with jax.transfer_guard_host_to_device("allow"):
+            return upload(*arguments)
+
+    upload = dispatch.batched_device_put
+    monkeypatch.setattr(dispatch, "batched_device_put", allowed_upload)
+    with jax.transfer_guard_host_to_device("disallow_explicit"), jax.profiler.trace(tmp_path):
         for _ in range(10):
             engine.step()
         engine.runner.state.block_until_ready()
@@ -123,7 +151,7 @@ def test_a_decode_step_is_four_executables_one_upload_and_one_download(
     planes = jax.profiler.ProfileData.from_file(str(path)).planes
     events = Counter(e.name for plane in planes for line in plane.lines for e in line.events)
     assert Counter(log) == {"upload": 10, "download": 10}
-    assert events["CommonPjRtLoadedExecutable::Execute"] == 40
+    assert events["CommonPjRtLoadedExecutable::ExecutePrepare"] == 40
 
 
 @pytest.mark.slow
@@ -142,7 +170,7 @@ def test_the_layers_before_a_host_table_are_launched_before_its_rows_are_read(
     assert log == ["layers", 1, "layers", 4, "layers", "layers", "layers"] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_large_steps_run_by_stage_beside_fused_ones(llm, featured, monkeypatch):
     monkeypatch.setattr("flashjax.engine.runner.forward._MOST_FUSED_ROWS", 8)
     server = featured(fuse_layers=True, engram="device", num_speculative_tokens=1)
@@ -177,11 +205,13 @@ def calls_and_tokens(llm, sequences, **settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("drafts", [0, 5])
-@pytest.mark.parametrize("settings", [{}, {"stop": ["\n\n\n", "END"]}, {"logprobs": 0}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"stop": ["e e e e e", " the end "]}, {"logprobs": 0}], ids=str
+)
 def test_one_more_sequence_adds_few_calls_for_each_token(featured, drafts, settings):
     llm = featured(block_size=64, num_pages=16, num_speculative_tokens=drafts, engram="device")
     settings = settings | {"temperature": 1e6}  # Every sequence then takes as many steps.
     calls, tokens = calls_and_tokens(llm, 4, **settings) - calls_and_tokens(llm, 2, **settings)
-    print(calls / tokens)
+    print(calls / tokens)  # `pytest -rP` shows it.
     assert tokens == 500
     assert calls / tokens <= 10

@@ -56,7 +56,8 @@ def test_a_short_request_during_a_long_prefill_starts_within_three_steps(llm):
     llm.engine.step()
     stream = llm.stream(prompt_of("short"), greedy(24))
     first = next(stream)
-    assert request.num_computed_tokens < 3 * SMALL_ENGINE["max_num_batched_tokens"]
+    # A step that has been launched counts as computed.
+    assert request.num_computed_tokens < (3 + 1) * SMALL_ENGINE["max_num_batched_tokens"]
     assert first + "".join(stream) == SHORT["greedy_text"]
     assert long.token_ids == CASES["long"]["greedy_ids"]
 
@@ -221,7 +222,7 @@ def test_an_error_that_loses_a_steps_tokens_aborts_its_requests(
     [{}, {"fuse_layers": True, "engram": "device"}, {"fuse_layers": True, "engram": "host"}],
     ids=["by stage", "fused", "fused with host tables"],
 )
-@pytest.mark.exhaustive_if(options={"fuse_layers": True, "engram": "host"})
+@pytest.mark.exhaustive_if(options=[{"fuse_layers": True, "engram": e} for e in ("device", "host")])
 def test_nothing_compiles_after_warm_up(options, monkeypatch):
     """With the shipped buckets. Here, steps of over 32 rows stand in for a GPU's largest."""
     monkeypatch.setattr("flashjax.engine.runner.forward._MOST_FUSED_ROWS", 32)

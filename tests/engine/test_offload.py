@@ -148,7 +148,7 @@ def test_after_a_restart_the_logits_and_the_drafts_are_a_cold_runs(
 def test_a_preempted_request_resumes_from_the_host(llm, monkeypatch):
     server, starts = start(kv_offloading_size=1), []
     prompts, params = (
-        [random_tokens(n, 150) for n in (1, 2)],
+        [random_tokens(n, 130) for n in (1, 2)],
         greedy(99, logprobs=-1, ignore_eos=True),
     )
     execute = server.engine.runner.execute
@@ -165,7 +165,7 @@ def test_a_preempted_request_resumes_from_the_host(llm, monkeypatch):
         completions = server.generate(prompts, params)
     *_, (known, resumed) = starts
     assert server.engine.stats().total.num_preemptions
-    assert 150 < resumed == (known - 1) // 8 * 8
+    assert 130 < resumed == (known - 1) // 8 * 8
     for pair in zip(completions, llm.generate(prompts, params), strict=True):
         assert_same_reply(*pair)
 

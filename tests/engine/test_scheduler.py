@@ -104,7 +104,7 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(se
         limits = SchedulerConfig(*sizes, num_snapshots=rng.choice([0, 3]), num_drafts=seed % 6)
         device = Device(limits, runs_ahead, seed)
         scheduler, running = device.scheduler, device.scheduler.ranks[0].running
-        live, cancelled, everyone = [], set(), []
+        live, cancelled, everyone, idle_steps = [], set(), [], 0
         for now in range(10_000):
             while now < 60 and rng.random() < 0.3:
                 prompt = rng.randint(1, length - 1)
@@ -118,8 +118,10 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(se
             oldest = running[0] if running else None
             progress = oldest and (oldest.num_computed_tokens, len(oldest.token_ids))
             assert not {each.id for each in device.step()[0]} & {r.id for r in cancelled}
-            if oldest and not oldest.finish_reason:  # It gains in every step, so waits are bounded.
-                assert (oldest.num_computed_tokens, len(oldest.token_ids)) > progress
+            if oldest and not oldest.finish_reason:  # It keeps gaining, so waits are bounded.
+                has_gained = (oldest.num_computed_tokens, len(oldest.token_ids)) > progress
+                idle_steps = 0 if has_gained else idle_steps + 1
+                assert idle_steps <= runs_ahead  # It may have sat out a step while it was youngest.
             if not live and now >= 60:
                 break
             live = [request for request in live if not request.finish_reason]

@@ -7,6 +7,7 @@ from conformance import assert_idle, assert_same_reply, greedy, poison, random_t
 from fakes import scheduler_for, step_without_a_model
 
 from flashjax import SamplingParams
+from flashjax.config import RELEASE
 from flashjax.engine.prefix_hash import extend_page_hashes
 from flashjax.engine.request import Request
 from flashjax.planning.limits import SchedulerConfig
@@ -74,6 +75,11 @@ def test_those_that_wait_go_on_if_the_first_is_aborted(llm, featured):
         assert_same_reply(state.completion(), llm.generate([prompt], PARAMS)[0])
 
 
+def release_scheduler(slots=256, ranks=1, mode="exact"):
+    limits = SchedulerConfig(2**20, slots, 4096, 0, 64, 20_000, 2 * slots, ranks=ranks)
+    return scheduler_for(limits, RELEASE.sliding_window, mode)
+
+
 def requests_for(prompt, n):
     requests = [Request(prompt, SamplingParams(n=n), len(prompt) + 2) for _ in range(n)]
     for request in requests:
@@ -84,7 +90,7 @@ def requests_for(prompt, n):
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_rollouts_of_many_prompts_at_a_gpus_sizes(ranks):
     """A request that shares nothing is not held up by those that wait."""
-    scheduler = scheduler_for(SchedulerConfig(2048, 256, 4096, 0, 64, 9999, 512, ranks=ranks))
+    scheduler = release_scheduler(ranks=ranks)
     groups = [requests_for([token] * 1000, 16) for token in range(4)]
     for request in [*(each for group in groups for each in group), *requests_for([9] * 50, 1)]:
         scheduler.add(request)
@@ -94,3 +100,38 @@ def test_rollouts_of_many_prompts_at_a_gpus_sizes(ranks):
         step_without_a_model(scheduler)
     for group in groups:
         assert [each.num_cached_tokens for each in group] == [0] + [960] * 15
+
+
+@pytest.mark.parametrize("n", [16, 1], ids=["samples", "copies"])
+def test_a_queue_deeper_than_the_slots_keeps_each_prompt_on_one_rank(n):
+    scheduler = release_scheduler(slots=32, ranks=4)
+    requests = [
+        r for token in range(24) for _ in range(16 // n) for r in requests_for([token] * 1000, n)
+    ]
+    for request in requests:
+        scheduler.add(request)
+    assert {len(rank.waiting) for rank in scheduler.ranks} == {96}
+    while scheduler.requests:
+        step_without_a_model(scheduler)
+    assert sum(1000 - each.num_cached_tokens for each in requests) == 24 * (1000 + 15 * 40)
+
+
+def test_a_short_request_does_not_wait_for_a_long_one_that_has_no_budget():
+    scheduler, system = release_scheduler(), [1] * 8000
+    for prompt in [2] * 400_000, system + [3] * 500_000, system + [4] * 20:
+        (request,) = requests_for(prompt, 1)
+        scheduler.add(request)
+    for _ in range(5):
+        step_without_a_model(scheduler)
+    assert request.num_output_tokens
+
+
+def test_bounded_replay_still_runs_a_whole_window():
+    scheduler, system = release_scheduler(mode="bounded"), [1] * 1024
+    for prompt in system + [2] * 500, system + [3] * 500, system + [4] * 5:
+        (request,) = requests_for(prompt, 1)
+        scheduler.add(request)
+    scheduler.schedule()
+    assert (
+        scheduler.ranks[0].kv_cache.allocations[request.id].replay_plan.decoder_from == 1029 - 128
+    )

@@ -156,12 +156,9 @@ def test_drafts_after_a_hit_and_after_a_preemption_equal_a_cold_runs(featured, d
         completion = llm.generate(
             [*others, prompt], [*[greedy(30, ignore_eos=True)] * len(others), params]
         )[-1]
-        ours = [
-            draft.logits
-            for request, _, draft in drafts_seen
-            if len(request.prompt_token_ids) == 200
-        ]
-        return completion, np.array(ours)
+        # A preempted request loses its unread step, and drafts there again.
+        ours = {known: d.logits for r, known, d in drafts_seen if len(r.prompt_token_ids) == 200}
+        return completion, np.array(list(ours.values()))
 
     _, cold = drafts_of(featured(decoder_replay="off", enable_prefix_caching=False))
     llm = featured()

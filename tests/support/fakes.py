@@ -13,8 +13,8 @@ from flashjax.engine.scheduler.spec_decode import DraftPlanner
 from flashjax.engine.step import PendingOutput, RunnerOutput, SampledTokens
 
 
-def scheduler_for(limits):
-    replay, futures = Replay(dataclasses.replace(RELEASE, sliding_window=2), "exact"), {}
+def scheduler_for(limits, window=2, mode="exact"):
+    replay, futures = Replay(dataclasses.replace(RELEASE, sliding_window=window), mode), {}
     caches = [KVCacheManager(limits, replay, rank, None, futures) for rank in range(limits.ranks)]
     return DataParallelScheduler(limits, caches, DraftPlanner(limits, None, None))
 

@@ -186,7 +186,7 @@ def _fused(
     fused.__name__ = function.__name__.lstrip("_")
     return jax.jit(
         fused,
-        donate_argnums=1,
+        donate_argnums=(1, 2) if function is run_calls else 1,  # Only that returns its carry.
         out_shardings=mesh.shardings(out),
         compiler_options=step_options(backend),
         keep_unused=True,

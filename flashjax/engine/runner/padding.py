@@ -13,6 +13,7 @@ _SMALL = (1, 8, 32)
 # From there on no step is padded by over a third. Six rows for each of 64 and of 256 sequences fit
 # exactly, and the 2,541 rows of the full checkpoint's replay nearly do.
 _FINE = (64, 80, 96, 128, 168, 224, 288, 384, 512, 672, 896, 1152, 1536)
+_COARSE = (64, 128, 256, 384)
 
 
 def buckets(most: int, ratio: int = 2) -> list[int]:
@@ -22,11 +23,9 @@ def buckets(most: int, ratio: int = 2) -> list[int]:
 
 def coarse_buckets(most: int, ratio: int = 2) -> list[int]:
     """For the sampler and the drafter, which are a small part of a step."""
-    return [
-        size
-        for size in buckets(most, ratio)
-        if ratio > 2 or size in _SMALL or size >= min(most, 64)
-    ]
+    if ratio > 2:
+        return buckets(most, ratio)
+    return _up_to(most, itertools.chain(_SMALL, _COARSE, (2**n for n in itertools.count(9))))
 
 
 def token_buckets(most: int, ratio: int = 2) -> list[int]:

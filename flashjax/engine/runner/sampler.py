@@ -84,7 +84,7 @@ def compiled_sampler(layout: SlotLayout, execution: ExecutionConfig, size: int) 
 @functools.cache
 def _for_backend(backend: Backend) -> PerRank:
     out = BY_VOCAB, SamplerOutput._make([WHOLE, BY_VOCAB, BY_RANK])
-    return PerRank(_sample, out, donate_argnums=0, compiler_options=step_options(backend))
+    return PerRank(_head, out, donate_argnums=0, compiler_options=step_options(backend))
 
 
 def sampling_metadata(
@@ -96,7 +96,7 @@ def sampling_metadata(
     return SamplingMetadata(position, table["seed"], temperature, *cuts)
 
 
-def _sample(
+def _head(
     token_counts: ByVocab,
     fixed_penalties: ByVocab,
     masks: Masks,

@@ -149,7 +149,7 @@ class DataParallelScheduler:
         for index, needed, wanted in short:
             if wanted > needed and (request := decoding.requests[index]):
                 self.ranks[request.rank].grow(request, wanted, preempts=False)
-        return decoding.going_on() if short else going
+        return decoding.going_on() & decoding.have_pages() if short else going
 
     def _begin(self, plan: SchedulerOutput, batch: DecodeBatch, going: SlotMask, rows: int) -> None:
         most = min(max(batch.num_drafts), self.limits.num_drafts)
@@ -202,10 +202,13 @@ class DataParallelScheduler:
 
         def cost(rank: int) -> tuple[int, int]:
             kv_cache, load = self.ranks[rank].kv_cache, loads[rank]
-            cached = max(kv_cache.num_cached_tokens(request), self._queued_prefix(rank, request))
+            queued = self._queued_prefix(rank, request)
+            cached = max(kv_cache.num_cached_tokens(request), queued)
             allowed_lead = _LEAD + cached // _TOKENS_WORTH_A_REQUEST
-            allowed_lead += min(request.params.n, _SAMPLES_KEPT_TOGETHER) - 1
-            claims = load < kv_cache.slots.capacity and load <= min(loads) + allowed_lead
+            if queued and request.prompt_length - queued <= self.limits.block_size:
+                allowed_lead += _SAMPLES_KEPT_TOGETHER - 1
+            most, slots = min(loads) + allowed_lead, kv_cache.slots.capacity
+            claims = load <= most and (load < slots or (queued and most >= slots))
             return -cached if claims else 0, load
 
         return min(range(len(self.ranks)), key=cost)

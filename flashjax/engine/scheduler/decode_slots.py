@@ -83,11 +83,14 @@ class DecodeSlots:
     def short_of_pages(self, going: SlotMask) -> Iterator[tuple[int, int, int]]:
         """Slot indexes, with the positions that each needs for one token, and with all drafts."""
         limits = self._limits
-        needed = np.minimum(self.length + self.ahead, self.max_length - 1)
+        needed = self._needed()
         # Drafts may run past the reply's end: trimming them would call for other batch buckets.
         wanted = np.minimum(needed + limits.num_drafts, limits.max_model_len)
         (short,) = (going & (wanted > self.capacity)).nonzero()
         return zip(short.tolist(), needed[short].tolist(), wanted[short].tolist(), strict=True)
+
+    def have_pages(self) -> SlotMask:
+        return self._needed() <= self.capacity
 
     def advance(self, step: UnreadStep, sampled: SampledTokens) -> tuple[BySlot, BySlot, BySlot]:
         """Add a step's tokens to the lengths.
@@ -106,6 +109,9 @@ class DecodeSlots:
         masks = is_plain, is_plain & fills_a_page, has_gained & is_special
         plain, filled, special = (mask.nonzero()[0] for mask in masks)
         return plain, filled, special
+
+    def _needed(self) -> BySlot:
+        return np.minimum(self.length + self.ahead, self.max_length - 1)
 
     def _count_ends(self, request: Request, change: int) -> None:
         np.add.at(self._ends, np.fromiter(request.end_tokens, np.int64) % _END_BINS, change)

@@ -33,6 +33,7 @@ class Allocation:
     page_hashes: list[bytes]
     is_exported: bool = False
     awaits: tuple[Request, int] | None = None  # Who computes its prefix, and up to where.
+    awaited_at: int = 0  # The next position at which another request awaits it.
     is_sent: bool = False  # Whether the runner has it.
     slot: int = -1
     pages: list[int] = dataclasses.field(default_factory=list)  # Its row of the block table.

@@ -61,11 +61,15 @@ class Scheduler:
         self.waiting.append(request)
 
     def grow(self, request: Request, num_tokens: int, preempts: bool) -> None:
-        """Give a decoding request pages. If it `preempts`, it gets them or is itself preempted."""
+        """Give a decoding request pages. If it `preempts`, the youngest give up theirs.
+
+        The youngest itself sits out a step if its latest tokens are unread, or it would lose them.
+        """
         own = self.kv_cache.allocations[request.id]
         held, index = len(own.pages), self.slot_index(request)
         while not self.kv_cache.extend(request, num_tokens):
-            if not preempts or self.preempt() is request:
+            sits_out = request is self.running[-1] and self._decoding.ahead[index]
+            if not preempts or sits_out or self.preempt() is request:
                 return
         if len(own.pages) > held:
             self._new_pages.append(NewPages(index, held, own.pages[held:]))
@@ -227,9 +231,14 @@ class Scheduler:
             granted[request] += tokens
             return tokens
 
+        def left(request: Request) -> int:
+            """A prompt that others wait for is as short as the part that they need."""
+            awaited = self.kv_cache.allocations[request.id].awaited_at - request.num_computed_tokens
+            return min(runnable(request), awaited) if awaited > 0 else runnable(request)
+
         if granted:
             budget -= grant(next(iter(granted)), math.ceil(budget * _OLDEST_PROMPT_SHARE))
-        for request in sorted(granted, key=runnable):
+        for request in sorted(granted, key=left):
             budget -= grant(request, budget)
         return {request: tokens for request, tokens in granted.items() if tokens}
 

@@ -31,7 +31,7 @@ def must_wait(
     if own.awaits:
         leader, position = own.awaits
         if leader in prefilling and leader.num_computed_tokens < position:
-            return True
+            return _wait_for(kv_cache, leader, position)
         own.awaits = None
     if not prefilling or request.skip_prefix_cache or request.kv_import:
         return False
@@ -45,8 +45,15 @@ def must_wait(
             common = common_pages(hashes, theirs.page_hashes) * kv_cache.block_size
             if position := _position_to_await(kv_cache, request, leader, common, waiting):
                 own.awaits = leader, position
-                return True
+                return _wait_for(kv_cache, leader, position)
     return False
+
+
+def _wait_for(kv_cache: KVCacheManager, leader: Request, position: int) -> bool:
+    theirs = kv_cache.allocations[leader.id]
+    if not leader.num_computed_tokens < theirs.awaited_at < position:
+        theirs.awaited_at = position
+    return True
 
 
 def _position_to_await(
@@ -58,18 +65,19 @@ def _position_to_await(
 ) -> int:
     """0 if waiting would gain nothing."""
     theirs, replay = kv_cache.allocations[leader.id], kv_cache.replay
-    # Bounded replay would leave the request's decoder less than its one window.
-    is_too_late = replay.mode == "bounded" and len(request.token_ids) - common < replay.window
-    if not is_too_late:
-        # The leader's decoder has to start earlier, if its windows are to be exact there.
-        plan = kv_cache.plan_for_windows_at(leader, common)
-        extra_rows = theirs.replay_plan.decoder_from - plan.decoder_from
-        saved_rows = _DECODER_ROWS_TO_A_TOKEN * min(common - plan.start, replay.model_reach)
-        if not extra_rows or (
-            not theirs.is_sent
-            and extra_rows <= saved_rows * _num_sharing(kv_cache, leader, common, waiting)
-        ):
-            kv_cache.save_windows_at(leader, common)
+    # Bounded replay owes the request's decoder one window, which the leader's may have skipped.
+    decoder_from = len(request.token_ids) - replay.window
+    if replay.mode == "bounded" and decoder_from < min(common, theirs.replay_plan.decoder_start):
+        return 0
+    # The leader's decoder has to start earlier, if its windows are to be exact there.
+    plan = kv_cache.plan_for_windows_at(leader, common)
+    extra_rows = theirs.replay_plan.decoder_from - plan.decoder_from
+    saved_rows = _DECODER_ROWS_TO_A_TOKEN * min(common - plan.start, replay.model_reach)
+    if not extra_rows or (
+        not theirs.is_sent
+        and extra_rows <= saved_rows * _num_sharing(kv_cache, leader, common, waiting)
+    ):
+        kv_cache.save_windows_at(leader, common)
     if common > max(replay.model_reach, theirs.hit.pages_end):  # Even the pages alone save work.
         return common
     return max((each for each in theirs.boundaries_to_save if each <= common), default=0)
