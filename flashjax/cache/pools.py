@@ -1,7 +1,7 @@
 """The prefix cache: pages and window snapshots that outlive their request, by prefix hash."""
 
 import itertools
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class PagePool:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._empty = Allocator(capacity)
-        self._ref_counts: Counter[int] = Counter()
+        self._ref_counts: defaultdict[int, int] = defaultdict(int)
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -45,7 +45,8 @@ class PagePool:
             del self._page_of[self._hash_of.pop(page)]
             self._empty.release([page])
         pages = shared + self._empty.take(count)
-        self._ref_counts.update(pages)
+        for page in pages:
+            self._ref_counts[page] += 1
         return pages
 
     def cache_page(self, page: int, page_hash: bytes) -> None:

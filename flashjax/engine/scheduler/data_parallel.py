@@ -142,7 +142,7 @@ class DataParallelScheduler:
         going = decoding.going_on()
         short = list(decoding.short_of_pages(going))
         for index, needed, _ in short:
-            if request := decoding.requests[index]:
+            if needed > decoding.capacity[index] and (request := decoding.requests[index]):
                 self.ranks[request.rank].grow(request, needed, preempts=True)
         for rank in self.ranks:
             rank.admit()

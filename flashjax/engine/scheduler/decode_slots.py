@@ -100,7 +100,7 @@ class DecodeSlots:
         """
         gained = sampled.num_tokens * (step.most_tokens > 0)
         self.length += gained
-        may_end = self._ends.take(sampled.tokens, mode="wrap").any(1)
+        may_end = self._ends[sampled.tokens % _END_BINS].any(1)
         is_special = may_end | self.has_grammar | self._is_new | (self.length >= self.max_length)
         has_gained = gained > 0
         self._is_new &= ~has_gained
