@@ -41,7 +41,7 @@ def routing_signals() -> Iterator[None]:
     if _gate.thread or threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS}
     own = {n: each for n, each in handlers.items() if callable(each) and each is not _gate}
     _gate.replaced |= own
     try:
@@ -52,9 +52,9 @@ def routing_signals() -> Iterator[None]:
     finally:
         # A handler that is back may raise before the others are. The gate then stays, and is open.
         _gate.thread, _gate.holds = None, 0
-        for number in _SIGNALS:
+        for number, handler in _gate.replaced.items():
             if signal.getsignal(number) is _gate:
-                signal.signal(number, _gate.replaced[number])
+                signal.signal(number, handler)
         _gate.deliver()
 
 

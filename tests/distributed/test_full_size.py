@@ -39,7 +39,7 @@ def test_the_launches_of_a_decoded_token():
     assert not step["outside_command_buffers"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_sampler_has_little_scratch_and_gathers_no_logits():
     for sampler in run_benchmark("benchmarks/aot/sampler.py").values():
         assert sampler["rows"] == 1536
@@ -57,7 +57,7 @@ def test_a_step_fits_and_gathers_only_activations(machine, kind):
     assert step["xla_bytes"] <= step["plan_bytes"] <= 0.9 * step["gpu_bytes"]
     assert step["step"] != "prefill" or step["plan_bytes"] < 1.05 * step["xla_bytes"]
     assert step["scratch_bytes"] < step["plan_scratch_bytes"]
-    assert step["collectives"] >= 80
+    assert step["collectives"] >= (2 if kind == "prefill" else 80)  # Its layers share executables.
     # Only the ranks' tokens are gathered: their inputs, experts, gates and Engram row ids.
     assert bool(step["gathered"]) == ("-dp" in step["layout"])
     for shape in step["gathered"]:

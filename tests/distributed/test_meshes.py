@@ -141,6 +141,7 @@ def test_the_sampler_by_shard_equals_the_plain_one(parallel):
 
 
 @pytest.mark.parametrize("runs_ahead", [True, False], ids=["async", "sync"])
+@pytest.mark.exhaustive
 def test_any_mix_gives_the_plain_logits(engine, name, runs_ahead, monkeypatch):
     if name != "dp2-tp2-ep":
         pytest.skip("one layout with both axes covers the steps")

@@ -154,7 +154,7 @@ def test_a_decode_step_is_four_executables_one_upload_and_one_download(
     assert events["CommonPjRtLoadedExecutable::ExecutePrepare"] == 40
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_layers_before_a_host_table_are_launched_before_its_rows_are_read(
     featured, monkeypatch
 ):
@@ -208,6 +208,7 @@ def calls_and_tokens(llm, sequences, **settings):
 @pytest.mark.parametrize(
     "settings", [{}, {"stop": ["e e e e e", " the end "]}, {"logprobs": 0}], ids=str
 )
+@pytest.mark.exhaustive_if(drafts=5)
 def test_one_more_sequence_adds_few_calls_for_each_token(featured, drafts, settings):
     llm = featured(block_size=64, num_pages=16, num_speculative_tokens=drafts, engram="device")
     settings = settings | {"temperature": 1e6}  # Every sequence then takes as many steps.

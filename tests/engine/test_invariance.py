@@ -138,6 +138,7 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
 @pytest.mark.parametrize("chosen", [SMALL_ENGINE["kernels"], "pallas"])
 @pytest.mark.exhaustive_if(chosen="pallas")
 @pytest.mark.parametrize("engram", ["device", "host"])
+@pytest.mark.exhaustive_if(engram="host")
 def test_the_fused_executables_that_a_gpu_runs(llm, engine, chosen, engram):
     fused = engine(**FEATURES | FEW_SIZES, kernels=chosen, fuse_layers=True, engram=engram)
     prompts = [prompt_of("short"), prompt_of("long")]

@@ -92,7 +92,9 @@ class Device:
             assert end - start <= (limits.long_prefill_token_threshold or end)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize("runs_ahead", [True, False], ids=["async", "sync"])
 def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(seeds, runs_ahead):
     preemptions = 0

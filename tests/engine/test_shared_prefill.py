@@ -33,7 +33,8 @@ def computed(monkeypatch):
 
 
 @pytest.mark.parametrize(("length", "n"), [(100, 4), (96, 6), (97, 3), (1000, 16)])
-@pytest.mark.slow_if(length=[96, 97, 1000])
+@pytest.mark.slow_if(length=[96, 97])
+@pytest.mark.exhaustive_if(length=1000)
 def test_samples_of_one_prompt(engine, featured, computed, length, n):
     size = {"max_model_len": 1024, "num_pages": 256} if length > 200 else {}
     server, prompt = featured(**size), random_tokens(0, length)

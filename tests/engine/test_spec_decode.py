@@ -106,7 +106,8 @@ def plain_replies(llm):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
-@pytest.mark.slow_if(count=[1, 2, 3, 4])
+@pytest.mark.slow_if(count=2)
+@pytest.mark.exhaustive_if(count=[1, 3, 4])
 @pytest.mark.slow_if(settings=["top-p", "penalties"])
 def test_the_reply_equals_plain_decoding_at_any_draft_length(
     plain_replies, featured, settings, count, monkeypatch

@@ -166,7 +166,7 @@ def _annotated[T](name: str, launches: Iterator[T]) -> Iterator[T]:
         yield item
 
 
-def _embed_inputs(weights: ModelWeights, state: Array, upload: Array, images: Any) -> Any:
+def _embed_inputs(weights: ModelWeights, state: Array, upload: Any, images: Any) -> Any:
     return weights.embedding, Replicated(weights.hashing), Replicated(state), upload, images
 
 
