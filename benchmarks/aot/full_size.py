@@ -18,6 +18,7 @@ import jax
 from absent_gpus import AbstractFullModel
 
 from checkpoints_convert.plan import GPUS
+from flashjax.cache.layout import size_in_bytes
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
 from flashjax.inputs.images import Grid
 from sharding.parallel_config import ParallelConfig
@@ -54,10 +55,11 @@ def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
         kept = jax.tree.leaves(model), runner.cache, snapshots, runner.penalties, runner.masks
         hold = jax.jit(lambda *_: 0, keep_unused=True, out_shardings=mesh.sharding(jax.P()))
         resident: Any = hold.lower(*kept).compile().memory_analysis()
+        # The encoder's, and the two copies by which the decoder takes its rows.
+        carries = 3 * size_in_bytes(runner.stage_inputs(ROWS[step])[0]) // layout.data
         for lowered in full.lower(ROWS[step]):
             compiled = lowered.compile()
             memory = compiled.memory_analysis()
-            carries = 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes)
             scratch = max(scratch, memory.temp_size_in_bytes + carries)
             texts.append(compiled.as_text())
         if step == "verify":
