@@ -66,6 +66,15 @@ class DeviceMesh:
     def size(self) -> int:
         return self.parallel.size
 
+    def drain_if_simulated(self, array: jax.Array) -> None:
+        """Wait for the array if the devices are CPUs. Call it before 32 launches can be queued.
+
+        Past that, XLA's launch blocks in the thread pool that also runs the devices. With few
+        cores, one device then waits in a collective for another that never gets a thread.
+        """
+        if self.devices is not None and self.devices.devices.flat[0].platform == "cpu":
+            array.block_until_ready()
+
     def spec(self, axes: Axes) -> PartitionSpec:
         return PartitionSpec(*(self.parallel.mesh_axes(axis) or None for axis in axes))
 

@@ -33,6 +33,7 @@ from flashjax.checkpoint.manifest import tensor_specs, weights_of
 from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import open_tensors
 from flashjax.engine.loader import Loader
+from flashjax.engine.runner import executables
 from flashjax.engine.sync_engine import run_requests
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
@@ -126,6 +127,25 @@ def test_a_folder_serves_another_mesh_and_another_rank(name, tmp_path):
         for completion, case in zip(completions, cases, strict=True):
             assert_reply(completion, case)
         assert [c.cached_tokens for c in completions] == ([192, 32] if index else [0, 0])
+
+
+def test_cpu_devices_never_have_32_stages_queued(meshed, monkeypatch):
+    """With that many, XLA's thread pool can starve a device and hang a collective."""
+    queued, drain, launch = [0], DeviceMesh.drain_if_simulated, executables.run_calls
+
+    def draining(mesh, array):
+        drain(mesh, array)
+        assert array.is_ready()
+        queued.append(0)
+
+    def launching(calls, *arguments):
+        queued[-1] += len(calls)
+        return launch(calls, *arguments)
+
+    monkeypatch.setattr(DeviceMesh, "drain_if_simulated", draining)
+    monkeypatch.setattr(executables, "run_calls", launching)
+    meshed.generate([prompt_of("short")], greedy(4))
+    assert max(queued) < 32 < sum(queued)
 
 
 def test_the_drafter(meshed, drafts_seen):

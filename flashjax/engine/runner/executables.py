@@ -28,6 +28,7 @@ from pallas_kernels.backend import Backend
 from sharding.mesh import BY_RANK, DeviceMesh, per_rank
 
 _BY_LAYER = "pages", "windows", "open_groups"  # The fields of `Cache` that are dicts.
+_MOST_QUEUED = 16  # Stages, on a mesh of CPU devices.
 
 
 class _Call(NamedTuple):
@@ -110,6 +111,8 @@ class StageProgram:
         index, is_fused = 0, len(carry.pre) <= self._most_fused_rows and not watch
         while index < len(self.calls):
             call, count = self.calls[index], 1
+            if not index % _MOST_QUEUED:
+                self._mesh.drain_if_simulated(carry.pre)
             if read_rows and self._waits(call):
                 rows = self._mesh.put(read_rows(call.layer))
                 batch = batch._replace(lookups=batch.lookups | {call.layer: rows})

@@ -95,6 +95,7 @@ class ModelRunner:
         self._step = None
         self.requests.update(plan)
         for op in plan.cache_ops:
+            self.mesh.drain_if_simulated(self.state)
             self.cache = self._kv_copier.apply(self.cache, op)
         if plan.scheduled or plan.decoding:
             self._step = self.start(plan, self.builder.build(self.requests, plan))
