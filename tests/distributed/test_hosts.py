@@ -49,7 +49,9 @@ def two_hosts(folder, models=(TINY, TINY), more_flags=()):
         yield starts and servers.Client(address()[1]), hosts, logs
 
 
-def assert_a_mix_gives_the_plain_replies(server, llm):
+@pytest.mark.parametrize("flag", ["--async-scheduling", "--no-async-scheduling"])
+@pytest.mark.exhaustive
+def test_a_mix_gives_the_plain_replies(tmp_path, llm, flag):
     """Requests with all sorts of settings arrive together, and do not all fit in the pages."""
     rng, earlier, bodies, replies = random.Random(0), [], [], []
     while len(bodies) < 8:
@@ -64,19 +66,19 @@ def assert_a_mix_gives_the_plain_replies(server, llm):
             name: value for name in names.split() if (value := getattr(params, name)) is not None
         }
         bodies.append(body | {"prompt": ids, "logprobs": 0, "return_token_ids": True})
-    with ThreadPoolExecutor(len(bodies)) as pool:
+    with two_hosts(tmp_path, more_flags=[flag]) as (server, _, _), ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(lambda body: server.post(servers.COMPLETIONS, body).json(), bodies))
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total")
     for answer, reply in zip(answers, replies, strict=True):
         (choice,) = answer["choices"]
         assert (choice["token_ids"], choice["text"]) == (reply.token_ids, reply.text)
         wanted = [row[token] for row, token in zip(reply.logprobs, reply.token_ids, strict=True)]
         assert_close(choice["logprobs"]["token_logprobs"], wanted)
-    assert server.metric("vllm:spec_decode_num_accepted_tokens_total")
 
 
 @pytest.mark.parametrize("flag", ["--async-scheduling", "--no-async-scheduling"])
 @pytest.mark.exhaustive_if(flag="--no-async-scheduling")
-def test_two_hosts_serve_and_leave_together(tmp_path, llm, flag):
+def test_two_hosts_serve_and_leave_together(tmp_path, flag):
     short = {"prompt": CASES["short"]["prompt"], "temperature": 0, "max_tokens": 24}
     with two_hosts(tmp_path, more_flags=[flag]) as (server, hosts, _):
 
@@ -101,7 +103,6 @@ def test_two_hosts_serve_and_leave_together(tmp_path, llm, flag):
         cold = texts(prompt=prompts, max_tokens=4)
         assert texts(prompt=prompts[::-1], max_tokens=4) == cold[::-1]
         assert server.metric("flashjax_kv_offload_restored_bytes_total")
-        assert_a_mix_gives_the_plain_replies(server, llm)
         hosts[0].send_signal(signal.SIGTERM)
         assert [host.wait(60) for host in hosts] == [0, 0]
 

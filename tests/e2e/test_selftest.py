@@ -51,6 +51,7 @@ def test_the_demo_passes_against_a_recording_of_itself(server, tmp_path, capsys)
     assert "needs a new file" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_format_1_is_read(demo):
     found = results(demo, read_recording(FORMAT_1))
     assert {name: passed for name, (passed, _) in found.items()} == dict.fromkeys(NAMES, True)

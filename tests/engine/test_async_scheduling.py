@@ -26,6 +26,7 @@ from flashjax.runtime import dispatch
 AS_ON_A_GPU = FEW_SIZES | {"fuse_layers": True, "engram": "device"}
 # The drafter shares the sampler's noise, so at this temperature some drafts are accepted.
 HOT = {"temperature": 6, "seed": 3, "ignore_eos": True}
+STOPS = ["e e e e e", " the end "]
 
 
 def log_calls(monkeypatch, log, owner, name, entry=None):
@@ -49,7 +50,8 @@ def test_the_next_step_is_launched_before_the_tokens_are_read(
 
 @pytest.mark.parametrize("ending", ["stop token", "stop string", "length"])
 @pytest.mark.parametrize("at", [3, 8, 13])
-@pytest.mark.slow_if(at=[3, 13])
+@pytest.mark.slow_if(ending=["stop string", "length"])
+@pytest.mark.exhaustive_if(at=[3, 13])
 def test_the_step_after_an_end_leaves_no_trace(llm, featured, ending, at):
     """Another request keeps the engine going, so that the wasted step does run."""
     prompt, mate = random_tokens(0, 21), SamplingParams(max_tokens=60, **HOT)
@@ -83,6 +85,7 @@ def test_a_reply_of_known_length_wastes_no_step(llm, monkeypatch):
     assert len(log) == 7
 
 
+@pytest.mark.slow
 def test_an_abort_in_a_launched_prefill_leaves_its_cached_pages_right(llm, featured):
     server, request = featured(), ([prompt_of("long")], greedy(4, logprobs=-1))
     (state,) = server.engine.add_requests(
@@ -107,6 +110,7 @@ def test_resetting_the_prefix_cache_loses_no_kv_export(featured):
     assert export.result(60).window.end == 49
 
 
+@pytest.mark.slow
 def test_the_youngest_request_keeps_its_unread_token_when_pages_run_out(llm):
     """Preempted without it, it would fit again at once, and run its prompt over and over."""
     before = llm.engine.stats().total.num_preemptions
@@ -115,6 +119,7 @@ def test_the_youngest_request_keeps_its_unread_token_when_pages_run_out(llm):
     assert llm.engine.stats().total.num_preemptions == before + 1
 
 
+@pytest.mark.slow
 def test_ngram_drafts_are_accepted_while_a_step_is_unread(llm, featured):
     request = [[7, 8, 9] * 4], greedy(60, logprobs=-1, logit_bias={7: 100})
     (completion,) = featured(speculative_method="ngram").generate(*request)
@@ -205,10 +210,9 @@ def calls_and_tokens(llm, sequences, **settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("drafts", [0, 5])
-@pytest.mark.parametrize(
-    "settings", [{}, {"stop": ["e e e e e", " the end "]}, {"logprobs": 0}], ids=str
-)
+@pytest.mark.parametrize("settings", [{}, {"stop": STOPS}, {"logprobs": 0}], ids=str)
 @pytest.mark.exhaustive_if(drafts=5)
+@pytest.mark.exhaustive_if(settings=[{}, {"stop": STOPS}])
 def test_one_more_sequence_adds_few_calls_for_each_token(featured, drafts, settings):
     llm = featured(block_size=64, num_pages=16, num_speculative_tokens=drafts, engram="device")
     settings = settings | {"temperature": 1e6}  # Every sequence then takes as many steps.

@@ -93,6 +93,7 @@ def test_steps_report_what_they_add_and_an_abort_once(llm):
     assert_idle(llm)
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_its_llm():
     stream = LLM(TINY, **SMALL_ENGINE).stream(prompt_of("short"), greedy(24))
     assert "".join(stream) == SHORT["greedy_text"]
@@ -131,7 +132,7 @@ def test_a_request_from_another_thread_joins_the_very_next_step(llm, monkeypatch
         (Scheduler, "update"),  # With one request updated and another not.
     ],
 )
-@pytest.mark.slow_if(name="build")
+@pytest.mark.slow_if(name=["build", "run_calls"])
 def test_ctrl_c_leaves_the_llm_usable_and_other_streams_whole(featured, owner, name, monkeypatch):
     llm = featured()
     bystander = llm.stream(prompt_of("short"), greedy(24))

@@ -120,6 +120,7 @@ def test_a_tokenizer_that_does_not_fit_engram(checkpoint):
         LLM(checkpoint)
 
 
+@pytest.mark.slow
 def test_weights_that_exceed_memory(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config_to_json(RELEASE)))
     for probe in "free_host_memory", "free_device_memory":

@@ -31,7 +31,7 @@ from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
 from flashjax.model.paged_context import TokenMetadata
 
 
-@pytest.fixture(params=[True, False], ids=["async", "sync"])
+@pytest.fixture(params=[True, pytest.param(False, marks=pytest.mark.slow)], ids=["async", "sync"])
 def engine(engine, request):
     """Each test that takes it runs with `async_scheduling` on and off."""
     return engine if request.param else functools.partial(engine, async_scheduling=False)
@@ -43,8 +43,9 @@ def llm(engine):
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 15, 16, 17, 31])
-@pytest.mark.slow_if(chunk=[1, 2, 3, 15, 16])
+@pytest.mark.slow_if(chunk=[1, 2, 3, 7, 15, 16])
 @pytest.mark.exhaustive_if(chunk=2)
+@pytest.mark.exhaustive_if(engine=False, chunk=[1, 3, 15, 16])
 def test_any_chunk_size(engine, chunk):
     logits = engine(max_num_batched_tokens=chunk).logits(CASES["long"]["input_ids"])
     assert_close(logits, expected("exact/long")["logits"])
@@ -58,6 +59,7 @@ def test_decoding_from_odd_and_even_lengths_equals_one_prefill(llm, case, length
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_if(engine=False)
 def test_decoding_past_the_window_the_top_k_and_the_pool(llm):
     """From one token on, so that each of them fills up while decoding."""
     (completion,) = llm.generate(
@@ -139,6 +141,7 @@ def test_engram_tables_off_the_device(engine, place, monkeypatch):
 @pytest.mark.exhaustive_if(chosen="pallas")
 @pytest.mark.parametrize("engram", ["device", "host"])
 @pytest.mark.exhaustive_if(engram="host")
+@pytest.mark.exhaustive_if(engine=False)
 def test_the_fused_executables_that_a_gpu_runs(llm, engine, chosen, engram):
     fused = engine(**FEATURES | FEW_SIZES, kernels=chosen, fuse_layers=True, engram=engram)
     prompts = [prompt_of("short"), prompt_of("long")]
@@ -151,6 +154,7 @@ def test_the_fused_executables_that_a_gpu_runs(llm, engine, chosen, engram):
 @pytest.mark.parametrize("cache", ["float32", "packed"])
 @pytest.mark.slow_if(cache="packed")
 @pytest.mark.exhaustive_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(engine=False, cache="packed")
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache, fuse_layers=False)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]

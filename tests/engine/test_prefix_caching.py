@@ -67,6 +67,7 @@ def test_the_releases_decoder_runs_2541_positions():
     assert Replay(RELEASE, "exact").plan(10_000, 10_000, PrefixHit()).decoder_from == 10_000 - 2541
 
 
+@pytest.mark.slow
 def test_bounded_replay_runs_one_window_and_changes_the_logits(llm, featured, decoder_rows):
     server, request = featured(decoder_replay="bounded"), ([prompt_of("long")], PARAMS)
     poison_windows(server)
@@ -91,7 +92,7 @@ def test_prompt_logprobs_run_every_layer_on_every_token(featured, replay):
 
 
 @pytest.mark.parametrize("length", [7, 8, 9, 15, 16, 17, 95, 96, 97])
-@pytest.mark.slow_if(length=[7, 8, 15, 16, 17, 95, 96])
+@pytest.mark.slow_if(length=[7, 8, 15, 16, 17, 95, 96, 97])
 def test_a_then_b_in_the_same_slot_then_a_again(llm, featured, length):
     server, (a, b) = featured(), (random_tokens(seed, length) for seed in (1, 2))
     for prompt, cached in (a, 0), (b, 0), (a, (length - 1) // 8 * 8):
@@ -130,6 +131,7 @@ def test_a_salt_keeps_prefixes_apart(featured):
     assert [server.generate([prompt], p)[0].cached_tokens for p in salted] == [0, 0, 0, 16, 16]
 
 
+@pytest.mark.slow
 def test_no_page_is_shared_from_a_different_image_on(llm, featured):
     server = featured()
 

@@ -96,6 +96,7 @@ class Device:
     "seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.exhaustive)]
 )
 @pytest.mark.parametrize("runs_ahead", [True, False], ids=["async", "sync"])
+@pytest.mark.slow_if(runs_ahead=False)
 def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(seeds, runs_ahead):
     preemptions = 0
     for seed in seeds:
@@ -136,6 +137,7 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(se
 
 
 @pytest.mark.parametrize("long_prompts", [1, 5])
+@pytest.mark.slow_if(long_prompts=5)
 def test_a_short_request_overtakes_long_prefills(long_prompts):
     device = Device(SchedulerConfig(2**17, 16, 512, 0, 64, 2**14))
     for _ in range(long_prompts):

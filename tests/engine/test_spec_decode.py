@@ -55,6 +55,7 @@ def drafts_after(llm, drafts_seen, ids, images=()):
 
 
 @pytest.mark.parametrize("case", [*TEXT_CASES, "images"])
+@pytest.mark.slow_if(case="long")
 def test_drafts_match_the_reference(featured, drafts_seen, case, platform):
     llm, wanted = featured(**FEW_SIZES, kernels="auto"), expected(f"exact/{case}")
     ids = CASES[case]["prompt_ids_unexpanded"] + CASES[case]["greedy_ids"]
@@ -66,6 +67,7 @@ def test_drafts_match_the_reference(featured, drafts_seen, case, platform):
         assert_close(draft.confidence, wanted["dspark.confidence"][index])
 
 
+@pytest.mark.slow
 def test_each_stage_of_the_drafter_matches_the_reference(featured, drafts_seen, monkeypatch):
     llm, wanted, carries = featured(fuse_layers=False), expected("exact/odd"), []
     program = llm.engine.runner.drafter.blocks
@@ -106,8 +108,7 @@ def plain_replies(llm):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
-@pytest.mark.slow_if(count=2)
-@pytest.mark.exhaustive_if(count=[1, 3, 4])
+@pytest.mark.exhaustive_if(count=[1, 2, 3, 4])
 @pytest.mark.slow_if(settings=["top-p", "penalties"])
 def test_the_reply_equals_plain_decoding_at_any_draft_length(
     plain_replies, featured, settings, count, monkeypatch
@@ -311,6 +312,7 @@ def test_adaptive_verification_keeps_the_drafts_that_pay(seconds_a_row, kept):
     assert scheduler.schedule().decoding.num_drafts == [kept]
 
 
+@pytest.mark.slow
 def test_the_device_verifies_the_likeliest_drafts(featured, monkeypatch):
     """Three requests have 15 drafts, and the budget has room for 5."""
     server, params = featured(**FEW_SIZES, async_scheduling=False), greedy(9, ignore_eos=True)

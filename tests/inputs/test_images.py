@@ -83,7 +83,7 @@ def test_logits(engine, kernels, cache, mode, tolerance):
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 32])
-@pytest.mark.slow_if(chunk=3)
+@pytest.mark.slow_if(chunk=[1, 3])
 def test_spans_cross_chunks(engine, chunk):
     logits = engine(max_num_batched_tokens=chunk).logits(IDS, PICTURES)
     assert_close(logits, expected("exact/images")["logits"])
@@ -203,6 +203,7 @@ def test_placeholders_and_images_must_pair_up(llm):
         llm.logits(IDS, PICTURES[:1])
 
 
+@pytest.mark.slow
 def test_language_model_only(engine):
     llm = engine(language_model_only=True)
     assert llm.engine.runner.images is None

@@ -279,6 +279,7 @@ def names(path):
     return [json.loads(record)["custom_id"] for record in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_lines_that_wait_behind_a_slow_one_survive_ctrl_c(run, tmp_path):
     (tmp_path / "out").touch(0o600)
     interrupt(run, data := behind_a_slow_line(0, 6), finished=5)

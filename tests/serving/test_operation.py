@@ -251,6 +251,7 @@ def test_images_come_only_from_allowed_domains(demo, tmp_path, monkeypatch):
     assert "/refused" not in asked
 
 
+@pytest.mark.slow
 def test_metrics_logs_defaults_and_profiles(demo, tmp_path, caplog):
     settings = {"template_defaults": {"thinking": False}, "profile_dir": tmp_path, "log_seconds": 0}
     with serving(demo, **settings) as server:
