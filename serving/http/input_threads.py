@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import contextvars
 import os
 import sys
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from anyio import CapacityLimiter, to_thread
 from starlette.types import Receive
 
 from flashjax.inputs.costly_work import RUNNER
@@ -30,7 +30,8 @@ class InputThreads:
     """
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_MOST_THREADS, "input")
+        # Not a `ThreadPoolExecutor`: in bursts it loses count of its idle threads, and adds more.
+        self._threads = CapacityLimiter(_MOST_THREADS)
         workers = min(max((os.cpu_count() or 1) // 2, 1), _AT_ONCE)
         self._costly = ThreadPoolExecutor(workers, "costly input", _lower_priority)
         self._small, self._large = asyncio.Semaphore(_AT_ONCE), asyncio.Semaphore(_AT_ONCE)
@@ -58,9 +59,7 @@ class InputThreads:
                 return unless_left(job)
 
             async with self._large if size > _LARGE_BODY_BYTES else self._small:
-                result = asyncio.wrap_future(
-                    self._threads.submit(contextvars.Context().run, run_job)
-                )
+                result = asyncio.create_task(to_thread.run_sync(run_job, limiter=self._threads))
                 result.add_done_callback(lambda _: makes_way.set())
                 timer = loop.call_later(_PATIENCE_SECONDS, makes_way.set)
                 await makes_way.wait()

@@ -1,5 +1,6 @@
 """One request does not hurt the others. `benchmarks/server/isolation.py` measures it."""
 
+import asyncio
 import base64
 import io
 import json
@@ -20,6 +21,7 @@ from servers import CHAT, COMPLETIONS, MESSAGES, PRODUCT, markup, script, servin
 from flashjax.inputs import images
 from flashjax.inputs.stop_strings import StopChecker
 from serving.http import app
+from serving.http.input_threads import InputThreads
 from serving.protocols import reply_stream
 from serving.protocols.json_writer import Lazy, LazyText, Verbatim, json_pieces
 from serving.protocols.schemas import ChatBody, CompletionBody
@@ -148,6 +150,21 @@ def test_of_large_requests_that_come_at_once_only_the_first_is_queued(demo, monk
         opened.set()
         assert sorted(reply.result().status_code for reply in replies) == [200, 429, 429, 429]
     assert len(made) == 1
+
+
+def test_requests_are_read_on_no_more_threads_than_there_are_clients():
+    used, clients = set(), 12
+
+    async def client(threads):
+        for _ in range(200):
+            used.add(await threads.run(threading.current_thread, 0, asyncio.Event().wait))
+
+    async def all_clients():
+        threads = InputThreads()
+        await asyncio.gather(*(client(threads) for _ in range(clients)))
+
+    asyncio.run(all_clients())
+    assert len(used) <= clients
 
 
 def test_a_request_with_many_sequences_leaves_room_for_others(demo, monkeypatch):
