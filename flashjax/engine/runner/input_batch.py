@@ -125,7 +125,8 @@ class BatchBuilder:
         request, start, end, _ = segment
         rows, plan, positions = rows[: end - start], request.replay_plan, np.arange(start, end)
         entries = positions // self._layout.block_size
-        pages = np.array(request.pages[entries[0] : entries[-1] + 1])[entries - entries[0]]
+        first, last = int(entries[0]), int(entries[-1])
+        pages = np.array(request.pages[first : last + 1])[entries - first]
         rows["id"], rows["position"] = request.token_ids[start:end], positions
         rows["slot"], rows["page"] = request.slot, np.where(positions < plan.shared, -1, pages)
         rows["chunk_start"], rows["chunk_end"] = start, end
