@@ -208,10 +208,10 @@ def load(model: Model = DEMO, dequantize: bool = False, **options: Any) -> Trans
     """The model as a plain Flax module: `module(token_ids)` gives logits, with no engine.
 
     `dequantize` makes every weight a float32 parameter, for gradients. The options are `device`,
-    `revision`, `dtype`, `kernels`, `engram` and `kv_cache_dtype`. The module has no KV cache, and
-    quantizes keys and values only if `kv_cache_dtype` is "packed".
+    `revision`, `dtype`, `activations`, `kernels`, `engram` and `kv_cache_dtype`. The module has no
+    KV cache, and quantizes keys and values only if `kv_cache_dtype` is "packed".
     """
-    known = "device", "revision", "dtype", "kv_cache_dtype", "kernels", "engram"
+    known = "device", "revision", "dtype", "activations", "kv_cache_dtype", "kernels", "engram"
     require_known("option of load", options, known)
     settings = Options.from_keywords({"kv_cache_dtype": "float32", **options})
     return Loader.from_checkpoint(model, settings, dequantize, for_engine=False).read()

@@ -23,8 +23,12 @@ class Options:
     """For a Hub id: a branch, a tag or a commit. By default, main."""
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The type of activations. auto is bfloat16 on a GPU. On a CPU it is float32, but the inputs
-    of large matmuls may be rounded to bfloat16; float32 rounds nothing."""
+    """The type of activations. auto is bfloat16 on a GPU. On a CPU it is float32, which
+    `activations` may round."""
+
+    activations: Literal["auto", "full"] = "auto"
+    """With auto, the cpp kernels round the inputs and the dense weights of large matmuls to 8 bits.
+    full rounds neither. A dtype or kv_cache_dtype of float32 implies it."""
 
     kv_cache_dtype: Literal["packed", "float32"] = "packed"
     """packed is the FP8 and FP4 KV cache that the model was trained with; float32 is exact."""

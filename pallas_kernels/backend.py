@@ -27,6 +27,8 @@ class Backend:
     target: str = ""
     tuned: tuple[tuple[TuningKey, Tile], ...] = ()
     replaced: tuple[Operation, ...] = ()  # These run on their reference implementations.
+    # For cpp: a matmul with this many weights may round its inputs. With None, none does.
+    rounds_from: int | None = None
     # Called for each tile that a kernel looks up, which is how the autotuner finds them.
     record_key: Callable[[TuningKey], None] | None = dataclasses.field(default=None, repr=False)
 
@@ -46,6 +48,9 @@ class Backend:
     @property
     def reference(self) -> "Backend":
         return dataclasses.replace(self.xla, replaced=OPERATIONS)
+
+    def rounds(self, weights: int) -> bool:
+        return self.rounds_from is not None and weights >= self.rounds_from
 
     def is_reference(self, operation: Operation) -> bool:
         return self._module_name(operation) == module_name(operation, REFERENCE)

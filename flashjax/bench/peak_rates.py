@@ -16,7 +16,7 @@ from flashjax.planning.flops import Work
 from flashjax.runtime.device import free_device_memory
 from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import einsum_f32
-from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul import cpp, matmul
 
 _PASSES, _SECONDS = 5, 0.4  # Minimums, so that some pass may find the machine quiet.
 _ROW = 4096  # The width of the array that is read.
@@ -81,9 +81,10 @@ def _matmul_rate(execution: ExecutionConfig) -> float:
     # Random values, because a GPU draws less power for zeros and then clocks higher.
     values = np.random.default_rng(0).standard_normal((side, side), np.float32)
     x, weight = jnp.asarray(values, execution.dtype), jnp.asarray(values, jnp.bfloat16)
+    stored = cpp.repack(weight, backend) if cpp.repacks(weight, backend) else weight
     plain = jax.jit(lambda a, b: einsum_f32("ij,jk->ik", a, b), compiler_options=options)
     own = jax.jit(lambda a, b: matmul(a[:, None], b, backend), compiler_options=options)
-    return 2 * side**3 / min(_fastest(lambda: plain(x, x)), _fastest(lambda: own(x, weight)))
+    return 2 * side**3 / min(_fastest(lambda: plain(x, x)), _fastest(lambda: own(x, stored)))
 
 
 def _fastest(call: Callable[[], object]) -> float:

@@ -4,11 +4,13 @@ All the files are mapped end to end as one array. So every layer has operands of
 shares one compile, and JAX keeps the mapping alive for as long as a step may read it.
 """
 
+import contextlib
 import ctypes
 import itertools
 import math
 import mmap
 import os
+import sys
 from collections.abc import Sequence
 
 import jax
@@ -19,6 +21,7 @@ from flashjax.checkpoint.safetensors_format import Tensor, corrupt_file_error
 
 _ROW = 2**21  # A huge page: a file that starts on one can be mapped by them.
 _MAP_FIXED = 0x10
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
 
 class MappedFiles:
@@ -30,7 +33,8 @@ class MappedFiles:
         # Read-only memory is not counted as committed, so this only reserves addresses.
         room = mmap.mmap(-1, (rows + 1) * _ROW, mmap.MAP_PRIVATE, mmap.PROT_READ)
         room_bytes = np.frombuffer(room, np.uint8)
-        whole = room_bytes[-room_bytes.ctypes.data % _ROW :][: rows * _ROW].reshape(rows, _ROW)
+        self._room, self._skipped = room, -room_bytes.ctypes.data % _ROW
+        whole = room_bytes[self._skipped :][: rows * _ROW].reshape(rows, _ROW)
         for path, size in sizes.items():
             try:
                 with path.open("rb") as file:
@@ -46,7 +50,17 @@ class MappedFiles:
 
     def touch(self, tensor: Tensor) -> None:
         """Fault the tensor's pages in now, and not during a request."""
+        self._advise(tensor, _MADV_HUGEPAGE)
         self._bytes[self._start(tensor) :][: tensor.spec.size : mmap.PAGESIZE].max()
+        self._advise(tensor, _MADV_COLLAPSE)
+
+    def _advise(self, tensor: Tensor, advice: int) -> None:
+        """Ask Linux for huge pages, which spare TLB misses. Not every file system has them."""
+        start = self._start(tensor) // _ROW * _ROW
+        size = math.ceil((self._start(tensor) + tensor.spec.size) / _ROW) * _ROW - start
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self._room.madvise(advice, self._skipped + start, size)
 
     def _start(self, tensor: Tensor) -> int:
         return self._first_row[tensor.path] * _ROW + tensor.start

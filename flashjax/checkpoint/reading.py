@@ -14,6 +14,7 @@ from jaxtyping import UInt8
 
 from flashjax.checkpoint.manifest import Weight
 from flashjax.checkpoint.tensors import AnyTensor
+from flashjax.errors import FlashjaxError
 from flashjax.runtime import device
 from sharding.mesh import DeviceMesh
 
@@ -133,6 +134,7 @@ def _read(
     width = stored[0].spec.size // height
     first, last = min(s.rows.start for s in shards), min(max(s.rows.stop for s in shards), height)
     buffers, step = [_aligned_zeros(shard) for shard in shards], max(_READ_SIZE // width, 1)
+    is_fp8_matmul = stored[0].spec.dtype == "F8_E4M3" and ".embed." not in shards[0].names[0]
 
     def read_piece(index: int, start: int) -> None:
         end, whole, done = min(start + step, last), None, 0
@@ -149,11 +151,21 @@ def _read(
                     stored[index].read_into(whole.reshape(-1), start * width)
                 columns = slice(shard.columns.start, shard.columns.stop)
                 target[:] = whole[low - start : high - start, columns]
+            if is_fp8_matmul:
+                _refuse_nan(shard.names[index], target)
             done += target.size
         advance(done)
 
     pieces = itertools.product(range(len(stored)), range(first, last, step))
     return _Reading(buffers, [pool.submit(read_piece, *piece) for piece in pieces])
+
+
+def _refuse_nan(name: str, codes: UInt8[np.ndarray, "rows columns"]) -> None:
+    """The fast matmuls would read E4M3's two NaN codes as numbers. A table's lookup keeps them."""
+    if codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
+        raise FlashjaxError(
+            f"the tensor {name} holds NaN, so the checkpoint is damaged; download or make it again"
+        )
 
 
 def _aligned_zeros(shard: _Shard) -> _Buffer:

@@ -25,6 +25,7 @@ from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
 from flashjax.engine.step import SchedulerOutput
+from flashjax.model.repack import describe_activations
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
@@ -117,6 +118,7 @@ def _describe(loader: Loader, options: Options, limits: SchedulerConfig) -> Desc
         **({"layout": options.layout.flags} if options.layout.size > 1 else {}),
         "kernels": execution.backend,
         "dtype": execution.dtype,
+        "activations": describe_activations(loader.model),
         "kv_cache_dtype": options.kv_cache_dtype,
         "engram": loader.engram,
         "max_model_len": limits.max_model_len,

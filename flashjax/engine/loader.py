@@ -22,6 +22,7 @@ from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.kernel_check.startup import with_checked_kernels
+from flashjax.model.repack import repack_weights
 from flashjax.model.transformer import CheckpointAssets, EngramHost, ExecutionConfig, Transformer
 from flashjax.options import Options
 from flashjax.planning.memory import TABLE_SHARE, expert_bytes, place_weights
@@ -112,8 +113,12 @@ class Loader:
         _give_mesh(model, options)
         spread_weights(model)
         free = device.free_device_memory(model.execution.mesh)
-        check = functools.partial(_check_device, model, options)
-        return cls(f"a module from {assets.name}", model, assets.tokenizer, free, fill=check)
+
+        def fill(engine_bytes: int) -> None:
+            _check_device(model, options, engine_bytes)
+            repack_weights(model)
+
+        return cls(f"a module from {assets.name}", model, assets.tokenizer, free, fill=fill)
 
     @classmethod
     def from_checkpoint(
@@ -164,6 +169,8 @@ class Loader:
             model.assets = CheckpointAssets(source.name, tokenizer, source.small_files())
             if dequantize:
                 model.dequantize()
+            elif for_engine:
+                repack_weights(model)
 
         return cls(source.name, model, tokenizer, left, engram, source.folder, fill)
 

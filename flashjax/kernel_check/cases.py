@@ -22,7 +22,7 @@ from pallas_kernels.hyper_connection import hyper_connection
 from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperSettings, HyperWeights
 from pallas_kernels.indexer import Selector, select
 from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries
-from pallas_kernels.matmul import matmul, matmuls
+from pallas_kernels.matmul import cpp, matmul, matmuls
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.reference import float_experts
 from pallas_kernels.moe.types import ExpertWeights
@@ -62,6 +62,28 @@ def _layer_matmuls(make: Operands) -> dict[str, _Matmul]:
     }
 
 
+class _Repacked(NamedTuple):
+    """A weight as a checkpoint has it, which XLA reads, and as the chosen kernels do."""
+
+    stored: MaybeQuantized
+    repacked: QuantizedArray
+
+
+type _Dense = MaybeQuantized | _Repacked
+
+
+def _as_loaded(make: Operands, stored: MaybeQuantized) -> _Dense:
+    backend = make.execution.backend
+    repacks = cpp.repacks(jax.tree.leaves(stored)[0], backend)
+    return _Repacked(stored, cpp.repack(stored, backend)) if repacks else stored
+
+
+def _read_by(backend: Backend, weight: _Dense) -> MaybeQuantized:
+    if not isinstance(weight, _Repacked):
+        return weight
+    return weight.repacked if backend.kernels == "cpp" else weight.stored
+
+
 def _fp8(name: str, make: Operands, tokens: int) -> Case:
     launches, dtype = _layer_matmuls(make), make.execution.dtype
     heights, inner, groups, after = launches[name]
@@ -73,8 +95,9 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
     # As in the model, only what is summed or gated next stays in float32.
     result_type = dtype if name in ("latents", "queries", "output") else "float32"
 
-    def run(x: SplitKPartials, weights: Sequence[QuantizedArray], backend: Backend) -> list[Array]:
-        return [each.value() for each in matmuls(x, weights, backend, result_type)]
+    def run(x: SplitKPartials, weights: Sequence[_Dense], backend: Backend) -> list[Array]:
+        own = [_read_by(backend, weight) for weight in weights]
+        return [each.value() for each in matmuls(x, own, backend, result_type)]
 
     x = SplitKPartials.of(make.normal(tokens, groups * inner))
     if after:
@@ -86,14 +109,20 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
     copies = make.copies(lambda: [make.fp8(height, inner) for height in heights])
     shape = f"{'+'.join(map(str, heights))} x {inner}" + f" in {groups} groups" * (groups > 1)
     work = Work(size_of(copies[0]), 2 * tokens * sum(heights) * inner)
-    return Case(shape, run, [(x, each) for each in copies], work, size_of(copies))
+    sets = [(x, [_as_loaded(make, weight) for weight in each]) for each in copies]
+    return Case(shape, run, sets, work, size_of(copies))
 
 
 def _head(make: Operands, tokens: int) -> Case:
     out, inner = make.share("vocab", make.config.vocab_size), make.config.hidden_size
     x, weights = make.normal(tokens, 1, inner), make.copies(lambda: make.bf16(out, inner))
     work = Work(size_of(weights[0]), 2 * tokens * out * inner)
-    return Case(f"{out} x {inner}", matmul, [(x, w) for w in weights], work, size_of(weights))
+
+    def run(x: Array, weight: _Dense, backend: Backend) -> Array:
+        return matmul(x, _read_by(backend, weight), backend)
+
+    sets = [(x, _as_loaded(make, weight)) for weight in weights]
+    return Case(f"{out} x {inner}", run, sets, work, size_of(weights))
 
 
 def _experts(make: Operands, tokens: int) -> Case:

@@ -14,7 +14,6 @@ from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.device import free_device_memory
 from flashjax.runtime.xla_options import compiler_options
 from pallas_kernels.backend import Backend
-from pallas_kernels.cpp import library
 from pallas_kernels.table import Operation
 
 _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
@@ -39,16 +38,14 @@ class Comparison(NamedTuple):
     detail: str
 
 
-def jit_case(case: Case, backend: Backend) -> Callable[..., Any]:
+def jit_case(case: Case, backend: Backend) -> Any:
     function = functools.partial(case.function, backend=backend)
     return jax.jit(function, compiler_options=compiler_options(backend))
 
 
 def tolerance(case: Case, execution: ExecutionConfig) -> float:
     """The largest error that a correct kernel has."""
-    backend = execution.backend
-    cpp_rounds = backend.kernels == "cpp" and backend != library.fastest(full_precision=True)
-    rounds = execution.dtype == "bfloat16" or cpp_rounds
+    rounds = execution.dtype == "bfloat16" or execution.backend.rounds_from is not None
     return _BFLOAT16_TOLERANCE if rounds and not case.in_float32 else _FLOAT32_TOLERANCE
 
 

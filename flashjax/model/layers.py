@@ -60,6 +60,14 @@ def declare(stored: str, shape: tuple[int, ...], axes: Axes | None = None) -> nn
     return kind(jax.ShapeDtypeStruct(shape, _TYPES[stored]), weight_spec=weight_spec)
 
 
+def values_of(variables: Any) -> MaybeQuantized:
+    """The arrays in a `Matrix.variables`."""
+    if isinstance(variables, QuantizedArray):
+        parts: Any = variables
+        return QuantizedArray(*(part.get_value() for part in parts))
+    return variables.get_value()
+
+
 class Matrix(nnx.Module):
     """A [..., out, inner] weight in one of the checkpoint's formats."""
 
@@ -78,11 +86,14 @@ class Matrix(nnx.Module):
         self.scale = declare("F8_E8M0", (*rows, math.ceil(inner / BLOCK)), axes)
 
     @property
+    def variables(self) -> Any:
+        """`stored`, with the axes that shard it. It is far quicker to pass than the module."""
+        parts: Any = (self.weight, self.scale) if isinstance(self.weight, Quantized) else None
+        return QuantizedArray(*parts) if parts else self.weight
+
+    @property
     def stored(self) -> MaybeQuantized:
-        weight: Array = self.weight.get_value()
-        if isinstance(self.weight, Quantized):
-            return QuantizedArray(weight, self.scale.get_value())
-        return weight
+        return values_of(self.variables)
 
     def dequantize(self) -> None:
         """Hold the same values as a float32 parameter."""

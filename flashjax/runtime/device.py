@@ -90,7 +90,9 @@ def _cpu_backend(options: Options) -> Backend:
         return Backend(options.kernels, "cpu")
     try:
         exact = "float32" in (options.dtype, options.kv_cache_dtype)
-        return library.fastest(full_precision=exact)
+        return library.fastest(full_precision=exact or options.activations == "full")
+    except ValueError as error:
+        raise FlashjaxError(str(error)) from error
     except library.Unavailable as reason:
         fix = "install a C++ compiler and run `python -m pallas_kernels.cpp.build`"
         if options.kernels == "cpp":

@@ -1,15 +1,15 @@
-// The kernels that read the KV cache: attention and the indexer's scores. Both dequantise a few
-// rows at a time and multiply them by a token's heads, which lie across the lanes, in float32.
+// Attention, in float32. It dequantises a few rows of the KV cache at a time, and multiplies them
+// by a token's heads, which lie across the lanes.
 #pragma once
 
 #include <cmath>
 
-#include "dense_and_moe.h"
+#include "matmul.h"
+#include "parallel.h"
 
 namespace flashjax::INSTRUCTIONS {
 
 constexpr int kCacheRows = 96;  // KV cache rows that are dequantised at a time.
-constexpr int kScoresInATask = 1024;
 
 // Up to kTileColumns of a token's heads, and their scores against rows of the KV cache.
 class Heads {
@@ -139,49 +139,10 @@ inline void attend(const Attention& op, int64_t token, int64_t first_head, int c
 inline void attention(Threads& threads, const Attention& op) {
   const int each = op.tokens < 2 * threads.count() ? 2 * kLanes : kTileColumns;
   const int64_t parts = ceil_div(op.heads, each);
-  const int64_t work = op.tokens * op.heads * op.own.width * (op.window + op.topk);
+  const int64_t work = op.tokens * (2 * op.heads + kToRead) * op.own.width * (op.window + op.topk);
   parallel_for(threads, op.tokens * parts, work, [&](int64_t task) {
     const int64_t first = task % parts * each;
     attend(op, task / parts, first, std::min<int64_t>(each, op.heads - first));
-  });
-}
-
-inline void score_columns(const IndexScores& op, int64_t row, int64_t first, int columns) {
-  int64_t keys[kScoresInATask];
-  int seen[kScoresInATask], count = 0;
-  op.locate(row, first, columns, keys);
-  float* out = op.out + row * op.span + first;
-  for (int i = 0; i < columns; ++i) {
-    out[i] = keys[i] < 0 ? -INFINITY : 0;
-    if (keys[i] >= 0) seen[count++] = i;
-  }
-  thread_local Heads heads;
-  for (int64_t head = 0; count && head < op.heads; head += kTileColumns) {
-    const int own = std::min<int64_t>(kTileColumns, op.heads - head);
-    heads.begin(op.queries + (row * op.heads + head) * op.keys.width, own, op.keys.width);
-    float weights[kTileColumns] = {};
-    std::copy_n(op.weights + row * op.heads + head, own, weights);
-    for (int done = 0; done < count; done += kCacheRows) {
-      const int rows = std::min(kCacheRows, count - done);
-      for (int i = 0; i < rows; ++i) dequantize_row(op.keys, keys[seen[done + i]], heads.rows[i]);
-      heads.score(rows);
-      for (int i = 0; i < rows; ++i) {
-        Floats total = {};
-        for (int h = 0; h < own; h += kLanes) {
-          total += max(load(heads.scores[i] + h), Floats{}) * load(weights + h);
-        }
-        out[seen[done + i]] += sum(total);
-      }
-    }
-  }
-}
-
-inline void index_scores(Threads& threads, const IndexScores& op) {
-  const int64_t parts = ceil_div(op.span, kScoresInATask);
-  const int64_t work = op.rows * op.span * op.heads * op.keys.width;
-  parallel_for(threads, op.rows * parts, work, [&](int64_t task) {
-    const int64_t first = task % parts * kScoresInATask;
-    score_columns(op, task / parts, first, std::min<int64_t>(kScoresInATask, op.span - first));
   });
 }
 

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels.h"
+#include "instruction_sets.h"
 #include "xla/ffi/api/ffi.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
@@ -21,26 +21,6 @@ using ffi::AnyBuffer;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ids = ffi::Buffer<ffi::S32>;
 using Shape = std::initializer_list<int64_t>;
-
-// Slowest first.
-const std::vector<std::pair<std::string_view, const Kernels*>>& supported() {
-  static const auto sets = [] {
-    std::vector<std::pair<std::string_view, const Kernels*>> sets = {
-        {"portable", &portable::kFloat32}};
-#ifdef __x86_64__
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
-    sets.push_back({"avx2", &avx2::kFloat32});
-    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return sets;
-    sets.push_back({"avx512", &avx512::kFloat32});
-    // The gain has been measured on AMD alone, and elsewhere rounding might buy nothing.
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd")) {
-      sets.push_back({"avx512_bf16", &avx512::kBfloat16});
-    }
-#endif
-    return sets;
-  }();
-  return sets;
-}
 
 // The caller works too, and waits for tasks and not for workers, so a busy pool cannot stall it.
 class XlaThreads final : public Threads {
@@ -81,15 +61,16 @@ void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-// Runs body(kernels, threads), and converts what it throws to an error for XLA.
+// Runs body(instruction set, threads), and converts what it throws to an error for XLA.
 template <class Body>
 ffi::Error guarded(ffi::ThreadPool& pool, std::string_view instructions, Body body) {
   try {
-    const auto set = std::find_if(supported().begin(), supported().end(),
-                                  [&](const auto& set) { return set.first == instructions; });
-    require(set != supported().end(), "this CPU lacks the instructions that were asked for");
+    const auto& sets = instruction_sets();
+    const auto set = std::find_if(sets.begin(), sets.end(),
+                                  [&](const auto& set) { return set.name == instructions; });
+    require(set != sets.end(), "this CPU lacks the instructions that were asked for");
     XlaThreads threads(pool);
-    body(*set->second, threads);
+    body(*set, threads);
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(error.what());
@@ -126,6 +107,11 @@ Matrix matrix_of(const AnyBuffer& data, const AnyBuffer& scale, Format packed) {
     matrix.format = Format::kFloat32;
   } else if (data.element_type() == ffi::BF16 && packed == Format::kFp8Tiles) {
     matrix.format = Format::kBfloat16;
+  } else if (scale.element_type() == ffi::BF16 && packed == Format::kFp8Tiles) {
+    matrix.format = Format::kInt8Rows;
+    require(data.element_type() == ffi::U8, "packed data has the wrong type");
+    require(scale.element_count() * kBlock == data.element_count(),
+            "the scales do not match their data");
   } else {
     require(data.element_type() == (fp4 ? ffi::U32 : ffi::U8), "packed data has the wrong type");
     matrix.width *= fp4 ? 8 : 1;
@@ -138,16 +124,36 @@ Matrix matrix_of(const AnyBuffer& data, const AnyBuffer& scale, Format packed) {
   return matrix;
 }
 
+Choice choice_of(const InstructionSet& set, bool rounds) {
+  return [&set, rounds](Format format, int tokens) -> const Arithmetic& {
+    return set.choose(format, tokens, rounds);
+  };
+}
+
+ffi::Error repack(ffi::ThreadPool pool, std::string_view instructions, AnyBuffer data,
+                  AnyBuffer scale, ffi::Result<ffi::Buffer<ffi::U8>> new_data,
+                  ffi::Result<ffi::Buffer<ffi::BF16>> new_scale) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
+    const Matrix weight = matrix_of(data, scale, Format::kFp8Tiles);
+    require(weight.format != Format::kInt8Rows, "the weight has been repacked already");
+    require(has_shape(*new_data, {weight.rows, weight.width}) &&
+                has_shape(*new_scale, {weight.rows, weight.width / kBlock}),
+            "the result has the wrong shape");
+    set.kernels->repack(threads, {weight, new_data->typed_data(), new_scale->typed_data()});
+  });
+}
+
 ffi::Error dense(ffi::ThreadPool pool, std::string_view instructions, Floats x, AnyBuffer data,
-                 AnyBuffer scale, ffi::Result<Floats> out) {
-  return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
+                 AnyBuffer scale, bool rounds, ffi::Result<Floats> out) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
     const Matrix weight = matrix_of(data, scale, Format::kFp8Tiles);
     const int64_t tokens = size_of(x, 0, 3), groups = size_of(x, 1, 3);
     require(size_of(x, 2, 3) == weight.width, "the input is not as wide as the weight");
     require(weight.rows > 0 && groups > 0 && (groups == 1 || weight.rows % (groups * kBlock) == 0),
             "the groups are not whole tiles of the weight");
     require(has_shape(*out, {tokens, weight.rows}), "the result has the wrong shape");
-    kernels.dense(threads, {x.typed_data(), tokens, groups, weight, out->typed_data()});
+    set.kernels->dense(threads, choice_of(set, rounds),
+                       {x.typed_data(), tokens, groups, weight, out->typed_data()});
   });
 }
 
@@ -167,8 +173,8 @@ Experts routing(const Floats& x, const Ids& topk_ids, const Floats& topk_weights
 ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x, Ids topk_ids,
                    Floats topk_weights, AnyBuffer gate, AnyBuffer gate_scale, AnyBuffer up,
                    AnyBuffer up_scale, AnyBuffer down, AnyBuffer down_scale, float limit,
-                   ffi::Result<Floats> out) {
-  return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
+                   bool rounds, ffi::Result<Floats> out) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
     const int64_t count = size_of(gate, 0, 3), width = size_of(gate, 1, 3),
                   hidden = size_of(x, 1, 2);
     const auto stack = [&](const AnyBuffer& data, const AnyBuffer& scale, int64_t rows,
@@ -187,15 +193,16 @@ ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x
                downs = stack(down, down_scale, hidden, width);
     Experts op = routing(x, topk_ids, topk_weights, count, limit, *out);
     op.expert = [&](int id) { return Expert{gates(id), ups(id), downs(id)}; };
-    kernels.experts(threads, op);
+    set.kernels->experts(threads, choice_of(set, rounds), op);
   });
 }
 
 // `places` is [experts, 3 matrices, data and scales, row and column of `files`].
 ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, Floats x,
                           Ids topk_ids, Floats topk_weights, ffi::Buffer<ffi::U8> files, Ids places,
-                          int64_t width, bool read_ahead, float limit, ffi::Result<Floats> out) {
-  return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
+                          int64_t width, bool read_ahead, float limit, bool rounds,
+                          ffi::Result<Floats> out) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
     const int64_t count = size_of(places, 0, 4), hidden = size_of(x, 1, 2),
                   row = size_of(files, 1, 2);
     require(has_shape(places, {count, 3, 2, 2}), "the table of places has the wrong shape");
@@ -219,7 +226,7 @@ ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, F
       };
       return Expert{matrix(0, width, hidden), matrix(1, width, hidden), matrix(2, hidden, width)};
     };
-    kernels.experts(threads, op);
+    set.kernels->experts(threads, choice_of(set, rounds), op);
   });
 }
 
@@ -227,7 +234,7 @@ ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats
                      Floats cos, Floats sin, Floats sink, Ids recent, Ids selected, AnyBuffer ring,
                      AnyBuffer ring_scale, AnyBuffer own, AnyBuffer own_scale, AnyBuffer groups,
                      AnyBuffer groups_scale, ffi::Result<Floats> out) {
-  return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
     const int64_t tokens = size_of(queries, 0, 2), heads = size_of(sink, 0, 1);
     Attention op = {queries.typed_data(), cos.typed_data(), sin.typed_data(), sink.typed_data()};
     op.tokens = tokens;
@@ -252,7 +259,7 @@ ffi::Error attention(ffi::ThreadPool pool, std::string_view instructions, Floats
     require(all_within(recent, -1, op.ring.rows + op.own.rows) &&
                 all_within(selected, -1, op.pool.rows),
             "a row of the KV cache is out of range");
-    kernels.attention(threads, op);
+    set.kernels->attention(threads, op);
   });
 }
 
@@ -261,7 +268,7 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
                         Floats weights, Ids slots, Ids visible, Ids candidates, Ids start,
                         Ids page_table, AnyBuffer keys, AnyBuffer keys_scale, int64_t block_size,
                         ffi::Result<Floats> out) {
-  return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
     const int64_t rows = size_of(queries, 0, 3), heads = size_of(queries, 1, 3);
     const int64_t pages = size_of(keys, 0, 3), page_rows = size_of(keys, 1, 3);
     const int64_t blocks = size_of(candidates, 1, 2), entries = size_of(page_table, 1, 2);
@@ -277,11 +284,16 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
                 all_within(visible, 0, entries * page_rows + 1),
             "a slot or a length is out of range");
     std::atomic<bool> in_range{true};
-    op.locate = [&](int64_t row, int64_t first, int count, int64_t* found) {
+    op.visible = visible.typed_data();
+    op.same_keys = [&](int64_t a, int64_t b) {
+      const int32_t* listed = candidates.typed_data();
+      return slots.typed_data()[a] == slots.typed_data()[b] &&
+             std::equal(listed + a * blocks, listed + (a + 1) * blocks, listed + b * blocks);
+    };
+    op.locate = [&](int64_t row, int64_t first, int count, int64_t* ids, int32_t* groups) {
       const int32_t* table = page_table.typed_data() + slots.typed_data()[row] * entries;
       for (int i = 0; i < count; ++i) {
         int64_t group = *start.typed_data() + first + i;
-        found[i] = -1;
         if (blocks) {
           if (group >= blocks * block_size) continue;
           group = candidates.typed_data()[row * blocks + group / block_size] * block_size +
@@ -290,33 +302,50 @@ ffi::Error index_scores(ffi::ThreadPool pool, std::string_view instructions, Flo
         if (group >= visible.typed_data()[row]) continue;
         const int64_t page = group < 0 ? -1 : table[group / page_rows];
         if (page < 0 || page >= pages) in_range = false;
-        else found[i] = page * page_rows + group % page_rows;
+        else ids[i] = page * page_rows + group % page_rows, groups[i] = group;
       }
     };
-    kernels.index_scores(threads, op);
+    set.kernels->index_scores(threads, op);
     require(in_range, "a page or a candidate is out of range");
   });
 }
 
-ffi::Error mix_residual(ffi::ThreadPool pool, std::string_view instructions, Floats residual,
-                        Floats output, Floats fn, Floats base, Floats scale, float norm_eps,
-                        float eps, int64_t sinkhorn_iters, ffi::Result<Floats> written,
-                        ffi::Result<Floats> pre) {
-  return guarded(pool, instructions, [&](const Kernels& kernels, Threads& threads) {
+ffi::Error top_k(ffi::ThreadPool pool, std::string_view instructions, Floats scores,
+                 ffi::Result<Floats> best, ffi::Result<Ids> columns) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
+    const int64_t rows = size_of(scores, 0, 2), count = size_of(scores, 1, 2),
+                  k = size_of(*best, 1, 2);
+    require(0 < k && k <= count && count <= INT32_MAX, "k is not from 1 to the number of scores");
+    require(has_shape(*best, {rows, k}) && has_shape(*columns, {rows, k}),
+            "the result has the wrong shape");
+    set.kernels->top_k(
+        threads, {scores.typed_data(), rows, count, k, best->typed_data(), columns->typed_data()});
+  });
+}
+
+ffi::Error hyper_connection(ffi::ThreadPool pool, std::string_view instructions, Floats residual,
+                            Floats output, Floats fn, Floats base, Floats scale, Floats norm,
+                            ffi::Buffer<ffi::PRED> valid, float norm_eps, float eps,
+                            float input_eps, int64_t sinkhorn_iters, ffi::Result<Floats> written,
+                            ffi::Result<Floats> pre, ffi::Result<Floats> input) {
+  return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
     const int64_t tokens = size_of(residual, 0, 3), copies = size_of(residual, 1, 3),
                   hidden = size_of(residual, 2, 3);
     const int64_t mixes = copies * (copies + 2);
     require(copies > 0 && hidden > 0 && hidden % kBlock == 0, "a width is not a multiple of 32");
     require(has_shape(output, {tokens, hidden}) && has_shape(fn, {mixes, copies * hidden}) &&
                 has_shape(base, {mixes}) && has_shape(scale, {3}) &&
-                has_shape(*written, {tokens, copies, hidden}) && has_shape(*pre, {tokens, copies}),
+                has_shape(*written, {tokens, copies, hidden}) &&
+                has_shape(*pre, {tokens, copies}) && has_shape(norm, {hidden}) &&
+                has_shape(valid, {tokens}) && has_shape(*input, {tokens, hidden}),
             "the operands of a hyper-connection do not match the residual stream");
     const Matrix weight = {Format::kFloat32, static_cast<const uint8_t*>(fn.untyped_data()),
                            nullptr, mixes, copies * hidden};
-    kernels.mix_residual(
+    set.kernels->hyper_connection(
         threads,
         {residual.typed_data(), output.typed_data(), weight, base.typed_data(), scale.typed_data(),
-         tokens, copies, sinkhorn_iters, norm_eps, eps, written->typed_data(), pre->typed_data()});
+         norm.typed_data(), valid.typed_data(), tokens, copies, sinkhorn_iters, norm_eps, eps,
+         input_eps, written->typed_data(), pre->typed_data(), input->typed_data()});
   });
 }
 
@@ -328,7 +357,7 @@ auto bind() {
 
 // The name of an instruction set that this CPU has, or null past the last.
 EXPORTED const char* flashjax_instructions(size_t index) {
-  return index < supported().size() ? supported()[index].first.data() : nullptr;
+  return index < instruction_sets().size() ? instruction_sets()[index].name.data() : nullptr;
 }
 
 #define F32 Arg<Floats>()
@@ -345,12 +374,19 @@ EXPORTED const char* flashjax_instructions(size_t index) {
     return handler->Call(frame);                                      \
   }
 
-HANDLER(dense, F32.STORED.RESULT)
-HANDLER(experts, F32.IDS.F32.STORED.STORED.STORED.FLOAT(limit).RESULT)
-HANDLER(mapped_experts, F32.IDS.F32.BYTES.IDS.INT(width).BOOL(read_ahead).FLOAT(limit).RESULT)
+HANDLER(repack, STORED.Ret<ffi::Buffer<ffi::U8>>().Ret<ffi::Buffer<ffi::BF16>>())
+HANDLER(dense, F32.STORED.BOOL(rounds).RESULT)
+HANDLER(experts, F32.IDS.F32.STORED.STORED.STORED.FLOAT(limit).BOOL(rounds).RESULT)
+HANDLER(mapped_experts,
+        F32.IDS.F32.BYTES.IDS.INT(width).BOOL(read_ahead).FLOAT(limit).BOOL(rounds).RESULT)
 HANDLER(attention, F32.F32.F32.F32.IDS.IDS.STORED.STORED.STORED.RESULT)
 HANDLER(index_scores, F32.F32.IDS.IDS.IDS.IDS.IDS.STORED.INT(block_size).RESULT)
-HANDLER(mix_residual,
-        F32.F32.F32.F32.F32.FLOAT(norm_eps).FLOAT(eps).INT(sinkhorn_iters).RESULT.RESULT)
+HANDLER(top_k, F32.RESULT.Ret<Ids>())
+HANDLER(hyper_connection, F32.F32.F32.F32.F32.F32.Arg<ffi::Buffer<ffi::PRED>>()
+                              .FLOAT(norm_eps)
+                              .FLOAT(eps)
+                              .FLOAT(input_eps)
+                              .INT(sinkhorn_iters)
+                              .RESULT.RESULT.RESULT)
 
 }  // namespace flashjax

@@ -3,10 +3,10 @@
 The package's build runs this file alone, so it imports nothing of the project.
 """
 
+import contextlib
 import hashlib
 import importlib.util
 import os
-import platform
 import shlex
 import shutil
 import struct
@@ -18,9 +18,20 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-w", "-pthread"]
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-# Plainest first: of the standard library's functions, the linker keeps the first copy.
-_X86_SETS = {"avx2": _AVX2, "avx512": [*_AVX2, "-mavx512bw", "-mavx512vl", "-mavx512bf16"]}
+_AVX2 = "-mavx2 -mfma -mf16c"
+_AVX512 = f"{_AVX2} -mavx512bw -mavx512vl -mavx512bf16"
+# For each processor, the flags and sources of its instruction sets. Plainest first: of the standard
+# library's functions, the linker keeps the first copy.
+_PORTABLE = {"portable": ("", ["kernels.cc", "int8.cc"])}
+_X86 = {
+    "avx2": (_AVX2, ["kernels.cc", "int8.cc"]),
+    "avx_vnni": (f"{_AVX2} -mavxvnni", ["int8.cc"]),
+    "avx512": (_AVX512, ["kernels.cc", "int8.cc"]),
+    "avx512_vnni": (f"{_AVX512} -mavx512vnni", ["int8.cc"]),
+    "amx": (f"{_AVX512} -mamx-tile -mamx-bf16", ["amx.cc"]),
+}
+_ARM = {"neon": ("-march=armv8.2-a+dotprod", ["int8.cc"])}
+_SETS = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
 
 
 class BuildError(Exception):
@@ -43,22 +54,36 @@ def build(library: Path) -> None:
     if jaxlib is None or jaxlib.origin is None:
         raise BuildError("jaxlib, which has XLA's headers, is not installed")
     headers = Path(jaxlib.origin).parent / "include"
-    sets = {"portable": [], **(_X86_SETS if platform.machine() in ("x86_64", "amd64") else {})}
-    units = [["-O2", f"-I{headers}", str(FOLDER / "bindings.cc")]] + [
-        ["-O3", f"-DINSTRUCTIONS={name}", *flags, str(FOLDER / "kernels.cc")]
-        for name, flags in sets.items()
-    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch, "library")
+        link(compiler, FOLDER / "bindings.cc", built, "-shared", f"-I{headers}")
+        _install(built, library)
 
-    def run(*arguments: str) -> None:
-        done = subprocess.run([*compiler, *_FLAGS, *arguments], capture_output=True, text=True)
+
+def link(compiler: list[str], main: Path, result: Path, *options: str) -> None:
+    """Compile `main`, with the kernels of every instruction set that the compiler knows."""
+
+    def run(*arguments: object) -> str:
+        command = [*compiler, *_FLAGS, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise BuildError(f"{compiler[0]} failed:\n{done.stderr[-4000:]}")
+        return done.stdout
 
+    sets = dict(_PORTABLE)
+    for name, (flags, sources) in _SETS.get(run("-dumpmachine").split("-")[0], {}).items():
+        with contextlib.suppress(BuildError):  # An older compiler lacks the newer ones.
+            run(*flags.split(), "-E", "-xc++", os.devnull)
+            sets[name] = flags, sources
+    units = [["-O2", *options, f"-I{FOLDER}", *(f"-DHAS_{name}" for name in sets), main]] + [
+        ["-O3", f"-DINSTRUCTIONS={name}", *flags.split(), FOLDER / source]
+        for name, (flags, sources) in sets.items()
+        for source in sources
+    ]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{scratch}/{index}.o" for index in range(len(units))]
         list(pool.map(lambda unit, target: run("-c", *unit, "-o", target), units, objects))
-        run("-shared", *objects, "-o", f"{scratch}/library")
-        _install(Path(scratch, "library"), library)
+        run(*options, *objects, "-o", result)
 
 
 def is_cut_off(library: Path) -> bool:

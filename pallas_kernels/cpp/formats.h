@@ -1,5 +1,5 @@
 // Reading each number format into registers. `decode(arithmetic, row, block, part)` gives one
-// vector of a block of 32 elements, scaled and in order. Every value is exact in bfloat16.
+// vector of a block of 32 elements, scaled and in order. A checkpoint's are exact in bfloat16.
 #pragma once
 
 #include <array>
@@ -7,11 +7,6 @@
 #include "simd.h"
 
 namespace flashjax::INSTRUCTIONS {
-
-struct Row {
-  const uint8_t* data;
-  const uint8_t* scale;
-};
 
 alignas(64) constexpr float kE2m1[16] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
                                          -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};
@@ -31,8 +26,9 @@ INLINE float e8m0(uint8_t code) {
   return load<float>(&bits);
 }
 
+// Moved into a float16, whose exponent has one more bit, a value comes out 256 times too small.
+// The NaN code would be read as 480, so loading refuses a weight that has one.
 INLINE Floats e4m3(const uint8_t* codes, float scale) {
-  // Moved into a float16, whose exponent has one more bit, a value comes out 256 times too small.
 #if defined(__AVX512F__)
   __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7);
   return _mm512_cvtph_ps(halves & _mm256_set1_epi16(~0x4000)) * (scale * 256);
@@ -85,7 +81,7 @@ struct alignas(64) ScaledTables {
 constexpr ScaledTables kScaled;
 #endif
 
-// `kBits` is an element's size. One scale covers `kScaleWidth` of them in `kScaleRows` rows.
+// `kBits` is an element's size. A byte of scales covers `kScaleWidth` of them in `kScaleRows` rows.
 template <int kBits, int kScaleWidth = 0, int kScaleRows = 1>
 struct Layout {
   static constexpr int kBlockBytes = kBlock * kBits / 8;
@@ -100,7 +96,35 @@ struct Layout {
   static INLINE const uint8_t* at(Row row, int64_t block, int part = 0) {
     return row.data + block * kBlockBytes + part * kLanes * kBits / 8;
   }
+
+  static INLINE const uint8_t* scale_at(Row row, int64_t block) {
+    if constexpr (kScaleWidth == 0) return row.data;
+    else return row.scale + block * (kBlock / kScaleWidth);
+  }
 };
+
+// Past a strip's end, its last row stands in, and the results are dropped.
+template <class Reader>
+INLINE Row row_of(const Strip& strip, int index) {
+  return Reader::row(strip.weight, strip.first + std::min(index, strip.rows - 1));
+}
+
+// A block of E4M3 codes, 256 times too small. Taking the even codes and then the odd
+// ones needs fewer instructions than taking them in order.
+#ifdef __AVX2__
+INLINE void e4m3_dealt(const uint8_t* codes, Floats* out) {
+  const __m256i both = load<__m256i>(codes), mask = _mm256_set1_epi16(0xBF80);
+  for (__m256i top : {_mm256_slli_epi16(both, 8), both}) {
+    const __m256i halves = _mm256_srai_epi16(top, 1) & mask;
+#ifdef __AVX512F__
+    *out++ = _mm512_cvtph_ps(halves);
+#else
+    *out++ = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    *out++ = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+#endif
+  }
+}
+#endif
 
 struct Float32Rows : Layout<32> {
   static INLINE Floats decode(Float32, Row row, int64_t block, int part) {
@@ -110,15 +134,7 @@ struct Float32Rows : Layout<32> {
 
 struct Bfloat16Rows : Layout<16> {
   static INLINE Floats decode(Float32, Row row, int64_t block, int part) {
-    const uint8_t* codes = at(row, block, part);
-#if defined(__AVX512F__)
-    return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(codes)), 16);
-#elif defined(__AVX2__)
-    return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(codes)), 16);
-#else
-    using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
-    return (Floats)(__builtin_convertvector(load<Halves>(codes), Ints) * 65536);
-#endif
+    return widen_bfloat16(at(row, block, part));
   }
 #ifdef __AVX512BF16__
   static INLINE Floats decode(Bfloat16, Row row, int64_t block, int) { return load(at(row, block)); }
@@ -161,6 +177,20 @@ struct Mxfp4 : Layout<4, kBlock> {
 #endif
 };
 
+#ifdef __AVX512BF16__
+struct Int8Rows : Layout<8, kBlock / 2> {
+  static INLINE Floats decode(Bfloat16, Row row, int64_t block, int) {
+    const Floats scale =
+        (Floats)_mm512_maskz_set1_epi16(0xAAAAAAAA, load<int16_t>(scale_at(row, block)));
+    const auto part = [&](int index) {
+      const __m512i codes = _mm512_cvtepu8_epi32(load<__m128i>(at(row, block, index)));
+      return __builtin_convertvector((Ints)codes - 128, Floats) * scale;
+    };
+    return (Floats)_mm512_cvtne2ps_pbh(part(1), part(0));
+  }
+};
+#endif
+
 struct Fp4By16 : Layout<4, 16> {
   static INLINE Floats decode(Float32, Row row, int64_t block, int part) {
     return e2m1(at(row, block, part), kE4m3[row.scale[2 * block + part * kLanes / 16]]);
@@ -177,9 +207,11 @@ void dequantize_row(const Matrix& matrix, int64_t index, float* out) {
   }
 }
 
-// Dequantises one row of the KV cache, whatever its format.
+// Dequantises one row of a checkpoint's weight or of the KV cache.
 inline void dequantize_row(const Matrix& matrix, int64_t index, float* out) {
   switch (matrix.format) {
+    case Format::kBfloat16: return dequantize_row<Bfloat16Rows>(matrix, index, out);
+    case Format::kFp8Tiles: return dequantize_row<Fp8Tiles>(matrix, index, out);
     case Format::kFp8Rows: return dequantize_row<Fp8Rows>(matrix, index, out);
     case Format::kFp4By16: return dequantize_row<Fp4By16>(matrix, index, out);
     case Format::kMxfp4: return dequantize_row<Mxfp4>(matrix, index, out);

@@ -3,12 +3,15 @@
 
 #include <cmath>
 
-#include "dense_and_moe.h"
+#include "matmul.h"
+#include "parallel.h"
 
 namespace flashjax::INSTRUCTIONS {
 
+constexpr int kMixedTokens = 4 * kTileRows;  // In a task, which reads all of `fn`.
+
 // Normalises `comb`, of [source, target] logits, to a matrix whose rows and columns sum to one.
-inline void sinkhorn(const MixResidual& op, float* comb) {
+inline void sinkhorn(const HyperConnection& op, float* comb) {
   const int64_t n = op.copies;
   const auto normalize = [&](int64_t across, int64_t along, float eps) {
     for (float* line = comb; line != comb + n * across; line += across) {
@@ -29,15 +32,22 @@ inline void sinkhorn(const MixResidual& op, float* comb) {
   }
 }
 
+inline float inverse_rms(const float* values, int64_t count, float eps) {
+  Floats squares[2] = {};
+  for (int64_t k = 0; k < count; k += 2 * kLanes) {
+    UNROLLED for (int i = 0; i < 2; ++i)
+      squares[i] += load(values + k + i * kLanes) * load(values + k + i * kLanes);
+  }
+  return 1 / std::sqrt(sum(squares[0] + squares[1]) / count + eps);
+}
+
 // `mixes` holds the token's residual projected by `fn`.
-inline void mix_token(const MixResidual& op, int64_t token, float* mixes) {
+inline void mix_token(const HyperConnection& op, int64_t token, float* mixes) {
   const int64_t n = op.copies, width = op.fn.width, hidden = width / n;
   const float* residual = op.residual + token * width;
-  Floats squares = {};
-  for (int64_t k = 0; k < width; k += kLanes) squares += load(residual + k) * load(residual + k);
-  const float inverse_rms = 1 / std::sqrt(sum(squares) / width + op.norm_eps);
+  const float inverse = inverse_rms(residual, width, op.norm_eps);
   for (int64_t i = 0; i < op.fn.rows; ++i) {
-    mixes[i] = mixes[i] * inverse_rms * op.scale[std::min<int64_t>(i / n, 2)] + op.base[i];
+    mixes[i] = mixes[i] * inverse * op.scale[std::min<int64_t>(i / n, 2)] + op.base[i];
   }
   float *post = mixes + n, *comb = post + n;
   for (int64_t i = 0; i < n; ++i) {
@@ -48,31 +58,50 @@ inline void mix_token(const MixResidual& op, int64_t token, float* mixes) {
 
   thread_local Scratch scratch;
   float* sources = scratch.take(n * kLanes);  // Set aside, as the result may overwrite them.
+  float* input = op.input + token * hidden;
   for (int64_t k = 0; k < hidden; k += kLanes) {
+    Floats collapsed = {};
     for (int64_t i = 0; i < n; ++i) store(sources + i * kLanes, load(residual + i * hidden + k));
     for (int64_t target = 0; target < n; ++target) {
       Floats total = load(op.output + token * hidden + k) * post[target];
       for (int64_t i = 0; i < n; ++i) total += load(sources + i * kLanes) * comb[i * n + target];
       store(op.written + token * width + target * hidden + k, total);
+      collapsed += total * op.pre[token * n + target];
     }
+    store(input + k, collapsed);
   }
+  if (!op.valid[token]) return void(std::fill_n(input, hidden, 0.0f));
+  const float factor = inverse_rms(input, hidden, op.input_eps);
+  for (int64_t k = 0; k < hidden; k += kLanes)
+    store(input + k, load(input + k) * factor * load(op.norm + k));
 }
 
-inline void mix_residual(Threads& threads, const MixResidual& op) {
+inline void hyper_connection(Threads& threads, const HyperConnection& op) {
   if (!op.tokens) return;
-  const int64_t count = op.fn.rows, work = op.tokens * count * op.fn.width;
-  const int64_t each = std::min<int64_t>(kDotTokens, ceil_div(op.tokens, threads.count()));
-  parallel_for(threads, ceil_div(op.tokens, each), work, [&](int64_t task) {
-    const int tokens = std::min(each, op.tokens - task * each);
-    std::vector<float> mixes(tokens * count);
-    const float* in[kDotTokens];
-    float* out[kDotTokens];
+  const int64_t count = op.fn.rows,
+                work = (op.tokens * (count + 4 * kToRead) + count * kToRead) * op.fn.width;
+  std::vector<float> mixes(op.tokens * count);
+  const auto project = [&](int64_t first, int tokens, int row, int rows) {
+    const float* in[kMixedTokens];
+    float* out[kMixedTokens];
     for (int t = 0; t < tokens; ++t) {
-      in[t] = op.residual + (task * each + t) * op.fn.width;
-      out[t] = &mixes[t * count];
+      in[t] = op.residual + (first + t) * op.fn.width;
+      out[t] = &mixes[(first + t) * count];
     }
-    multiply<Float32, Float32Rows>({op.fn, 0, int(count), in, out, tokens, 0});
-    for (int t = 0; t < tokens; ++t) mix_token(op, task * each + t, out[t]);
+    multiply<Float32, Float32Rows>({op.fn, row, rows, in, out, tokens, row});
+  };
+  if (op.tokens == 1 &&
+      count * op.fn.width >= kSmallWeight) {  // Reading `fn` is then most of the work.
+    parallel_for(threads, ceil_div(count, kDotRows), work, [&](int64_t task) {
+      project(0, 1, task * kDotRows, std::min<int64_t>(kDotRows, count - task * kDotRows));
+    });
+    return mix_token(op, 0, mixes.data());
+  }
+  const int64_t each = std::min<int64_t>(kMixedTokens, ceil_div(op.tokens, threads.count()));
+  parallel_for(threads, ceil_div(op.tokens, each), work, [&](int64_t task) {
+    const int64_t first = task * each, tokens = std::min(each, op.tokens - first);
+    project(first, tokens, 0, count);
+    for (int64_t t = first; t < first + tokens; ++t) mix_token(op, t, &mixes[t * count]);
   });
 }
 

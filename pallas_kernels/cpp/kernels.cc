@@ -1,15 +1,20 @@
-// Compiled once for each instruction set, with INSTRUCTIONS as its name.
+// What computes in floats. Compiled once for each instruction set, with INSTRUCTIONS as its name.
 #include "attention.h"
 #include "dense_and_moe.h"
 #include "hyper_connection.h"
+#include "indexer.h"
+#include "repack.h"
+#include "top_k.h"
 
 namespace flashjax::INSTRUCTIONS {
 
-const Kernels kFloat32 = {dense<Float32>, experts<Float32>, attention, index_scores, mix_residual};
+constexpr Arithmetic kFloat32 = arithmetic_of<Float32>();
+
+extern const Kernels kKernels = {&kFloat32, dense,        experts, repack,
+                                 attention, index_scores, top_k,   hyper_connection};
 
 #ifdef __AVX512BF16__
-const Kernels kBfloat16 = {dense<Bfloat16>, experts<Bfloat16>, attention, index_scores,
-                           mix_residual};
+extern const Arithmetic kBfloat16 = arithmetic_of<Bfloat16>();
 #endif
 
 }  // namespace flashjax::INSTRUCTIONS

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,15 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.build import is_cut_off, library_path
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray
 
-ROUNDING = "avx512_bf16"
-"""The instruction set that rounds the inputs of large matmuls to bfloat16."""
+ISA_VARIABLE = "FLASHJAX_CPU_ISA"
+ROUNDS_FROM = 2**19
+"""The fewest weights of a matmul that rounds its inputs. Smaller ones would gain little."""
+WITH_BFLOAT16 = ("avx512_bf16", "amx")
 
-_HANDLERS = ("dense", "experts", "mapped_experts", "attention", "index_scores", "mix_residual")
+_HANDLERS = (
+    *("repack", "dense", "experts", "mapped_experts"),
+    *("attention", "index_scores", "top_k", "hyper_connection"),
+)
 
 
 class Unavailable(Exception):
@@ -45,24 +51,26 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 def fastest(full_precision: bool) -> Backend:
-    allowed = [name for name in instruction_sets() if not (full_precision and name == ROUNDING)]
-    return Backend("cpp", "cpu", allowed[-1])
+    """With the instruction set that the environment names, if it names one."""
+    sets = instruction_sets()
+    if (name := os.environ.get(ISA_VARIABLE, "").strip().lower() or sets[-1]) not in sets:
+        raise ValueError(f"{ISA_VARIABLE} is {name!r}, but this CPU has only {', '.join(sets)}")
+    return Backend("cpp", "cpu", name, rounds_from=None if full_precision else ROUNDS_FROM)
 
 
 def call(
     name: str,
     backend: Backend,
-    shape: tuple[int, ...] | list[tuple[int, ...]],
+    shape: tuple[int, ...] | list[jax.ShapeDtypeStruct],
     *operands: Any,
     in_place: bool = False,
     **attributes: Any,
 ) -> Any:
-    """Call a C++ kernel. Results are float32; with `in_place`, the first aliases operand 0."""
+    """Call a C++ kernel. A shape alone means float32. `in_place` overwrites operand 0."""
     instruction_sets()
-    result = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     function = jax.ffi.ffi_call(
         f"flashjax_{name}",
-        list(map(result, shape)) if isinstance(shape, list) else result(shape),
+        shape if isinstance(shape, list) else jax.ShapeDtypeStruct(shape, jnp.float32),
         vmap_method="sequential",
         input_output_aliases={0: 0} if in_place else None,
     )

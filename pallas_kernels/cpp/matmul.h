@@ -1,5 +1,5 @@
-// One thread's share of a matmul. Rows are passed as pointers, so gathering them is free, and
-// every result is added to what is there.
+// One thread's share of a matmul, in floating-point vectors. Rows are passed as pointers, so
+// gathering them is free, and every result is added to what is there.
 #pragma once
 
 #include "formats.h"
@@ -13,8 +13,7 @@ constexpr int kDotRows = kHas32Registers ? 4 : 2;  // Weight rows that meet the 
 constexpr int kDotTokens = kHas32Registers ? 6 : 4;
 constexpr int kPanelTokens = 13;  // From here on it pays to decode the weights into memory.
 constexpr int kPanelDepth = 512;  // Words. A panel stays in L2, and a tile's tokens in L1.
-constexpr int kMostRows = 128;    // Of a weight, in one call of `multiply`.
-constexpr int64_t kLargeWeight = 1 << 19;  // Below this, neither panels nor rounding pay.
+constexpr int64_t kSmallWeight = 1 << 18;  // Below this, a panel costs next to nothing.
 
 // Calls f with n, from 1 to kMost, as a constant.
 template <int kMost, class F>
@@ -36,15 +35,9 @@ struct Right {
 };
 
 template <class Math, int kRows, int kVectors>
-void tile(Left a, Right b, int depth, float* const* out, int64_t column, int columns) {
-  Floats sums[kRows][kVectors] = {};
-  const float* rows[kRows];
-  UNROLLED for (int i = 0; i < kRows; ++i) {
-    rows[i] = a.rows[i] + a.first;
-    UNROLLED for (int j = 0; j < kVectors * kLanes; j += 16)
-      __builtin_prefetch(out[i] + column + j);
-  }
-  for (int64_t k = 0, end = depth * a.step; k != end; k += a.step, b.words += b.stride) {
+INLINE void accumulate(Floats (&sums)[kRows][kVectors], const float* (&rows)[kRows], int64_t step,
+                       Right b, int depth) {
+  for (int64_t k = 0, end = depth * step; k != end; k += step, b.words += b.stride) {
     Floats right[kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v)
       right[v] = load(b.words + v * kLanes);
@@ -55,6 +48,18 @@ void tile(Left a, Right b, int depth, float* const* out, int64_t column, int col
       }
     }
   }
+}
+
+template <class Math, int kRows, int kVectors>
+void tile(Left a, Right b, int depth, float* const* out, int64_t column, int columns) {
+  Floats sums[kRows][kVectors] = {};
+  const float* rows[kRows];
+  UNROLLED for (int i = 0; i < kRows; ++i) {
+    rows[i] = a.rows[i] + a.first;
+    UNROLLED for (int j = 0; j < kVectors * kLanes; j += 16)
+      __builtin_prefetch(out[i] + column + j);
+  }
+  accumulate<Math>(sums, rows, a.step, b, depth);
   UNROLLED for (int i = 0; i < kRows; ++i) {
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       float* to = out[i] + column + v * kLanes;
@@ -79,82 +84,60 @@ void outer_products(Left a, int rows, Right b, int depth, float* const* out, int
   }
 }
 
-// Some rows of a weight, the tokens that they multiply, and where the results go.
-struct Strip {
-  const Matrix& weight;
-  int64_t first;  // A multiple of kDotRows, so that rows which are read together share a tile.
-  int rows;
-  const float* const* in;  // Each token's packed words.
-  float* const* out;
-  int tokens;
-  int64_t column;  // Of `out`, for the first row.
-
-  // Past the end, the last row stands in, and its results are dropped.
-  template <class Reader>
-  INLINE Row row(int index) const {
-    return Reader::row(weight, first + std::min(index, rows - 1));
-  }
-
-  template <int kTokens>
-  INLINE void add(int row, int token, const Floats (&sums)[kDotRows][kTokens]) const {
-    UNROLLED for (int i = 0; i < kDotRows; ++i) {
-      UNROLLED for (int t = 0; t < kTokens; ++t) {
-        if (row + i < rows) out[token + t][column + row + i] += sum(sums[i][t]);
-      }
+template <int kRows, int kTokens>
+INLINE void add_sums(const Strip& strip, int row, int token, const Floats (&sums)[kRows][kTokens]) {
+  UNROLLED for (int i = 0; i < kRows; ++i) {
+    UNROLLED for (int t = 0; t < kTokens; ++t) {
+      if (row + i < strip.rows) strip.out[token + t][strip.column + row + i] += sum(sums[i][t]);
     }
   }
-};
+}
 
-#ifdef __AVX512BF16__
-// The MXFP4 matmul for a few tokens. In `dot_products`, a block at a time takes too many
-// instructions to keep up with memory. Here one load has four blocks. Four shifts each take every
-// fourth code, so the tokens are interleaved likewise; a lane sums within a block and scales once.
+#ifdef __AVX2__
+template <int kOdd>
+constexpr int every_other(int i) {
+  return 2 * i + kOdd;
+}
+
+// The FP8 matmul for a few tokens. The rows of a tile share their scales, so those go into the
+// tokens, once. They are powers of two, and nothing is rounded.
 template <int kTokens>
-void wide_dot_products(const Strip& strip, int token) {
-  const int64_t steps = strip.weight.width / (4 * kBlock);
+void fp8_dot_products(const Strip& strip, int token) {
+  constexpr int kParts = kBlock / kLanes, kStepBytes = kDotRows * kBlock;
+  const int64_t blocks = strip.weight.width / kBlock;
   thread_local Scratch scratch;
-  Floats* shuffled = reinterpret_cast<Floats*>(scratch.take(steps * kTokens * 4 * kLanes));
-  constexpr Ints kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const auto every_other = [&](Floats a, Floats b, int first) {
-    const Ints words = kLane * 0x40004 + 0x20000 + first * 0x10001;
-    return (Floats)_mm512_permutex2var_epi16((__m512i)a, (__m512i)words, (__m512i)b);
-  };
-  for (int64_t i = 0; i < steps * kTokens; ++i) {
-    const float* x = strip.in[token + i % kTokens] + i / kTokens * 4 * kLanes;
-    UNROLLED for (int code = 0; code < 4; ++code) {
-      shuffled[4 * i + code] =
-          every_other(every_other(load(x), load(x + 16), code % 2),
-                      every_other(load(x + 32), load(x + 48), code % 2), code / 2);
-    }
-  }
-  const __m512i values = load<__m512i>(kScaled.e2m1[127]);
-  const __m512i to_top_byte = (__m512i)(kLane / 4 << 24 | 0x808080);
+  const auto scaled =
+      reinterpret_cast<Floats(*)[kTokens][kParts]>(scratch.take(strip.weight.width * kTokens));
   for (int r = 0; r < strip.rows; r += kDotRows) {
-    Row rows[kDotRows];
+    const uint8_t* rows[kDotRows];
     UNROLLED for (int i = 0; i < kDotRows; ++i)
-      rows[i] = strip.row<Mxfp4>(r + i);
-    Floats sums[kDotRows][kTokens] = {};
-    for (int64_t step = 0; step < steps; ++step) {
-      const Floats* x = shuffled + step * kTokens * 4;
-      __builtin_prefetch(rows[0].scale + (2 * steps + step) * kDotRows * 4);
-      UNROLLED for (int i = 0; i < kDotRows; ++i) {
-        __builtin_prefetch(rows[0].data + ((steps + step) * kDotRows + i) * 64);
-        const __m512i codes = load<__m512i>(rows[i].data + step * 64);
-        const __m512i scales =
-            _mm512_shuffle_epi8((__m512i)broadcast(rows[i].scale + step * 4), to_top_byte);
-        Floats parts[kTokens] = {};
-        UNROLLED for (int code = 0; code < 4; ++code) {
-          const Floats weights =
-              (Floats)_mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 4 * code), values);
-          UNROLLED for (int t = 0; t < kTokens; ++t) {
-            parts[t] = Bfloat16::multiply_add(parts[t], weights, x[4 * t + code]);
-          }
+      rows[i] = row_of<Fp8Tiles>(strip, r + i).data;
+    for (int64_t block = 0; r % kBlock == 0 && block < blocks; ++block) {
+      const float scale = e8m0(row_of<Fp8Tiles>(strip, r).scale[block]) * 256;
+      UNROLLED for (int t = 0; t < kTokens; ++t) {
+        UNROLLED for (int part = 0; part < kParts / 2; ++part) {
+          const float* x = strip.in[token + t] + block * kBlock + 2 * part * kLanes;
+          const Floats a = load(x) * scale, b = load(x + kLanes) * scale;
+          scaled[block][t][part] = shuffle<every_other<0>>(a, b);
+          scaled[block][t][part + kParts / 2] = shuffle<every_other<1>>(a, b);
         }
-        UNROLLED for (int t = 0; t < kTokens; ++t)
-          sums[i][t] += parts[t] * (Floats)_mm512_srli_epi32(scales, 1);
       }
     }
-    strip.add(r, token, sums);
+    Floats sums[kDotRows][kTokens] = {};
+    const uint8_t* next = rows[0] + blocks * kStepBytes;
+    for (int64_t block = 0; block < blocks; ++block, next += kStepBytes) {
+      UNROLLED for (int at = 0; at < kStepBytes; at += 64)
+        __builtin_prefetch(next + at, 0, 2);
+      UNROLLED for (int i = 0; i < kDotRows; ++i) {
+        Floats weights[kParts];
+        e4m3_dealt(rows[i] + block * kBlock, weights);
+        UNROLLED for (int t = 0; t < kTokens; ++t) {
+          UNROLLED for (int part = 0; part < kParts; ++part)
+            sums[i][t] += weights[part] * scaled[block][t][part];
+        }
+      }
+    }
+    add_sums(strip, r, token, sums);
   }
 }
 #endif
@@ -162,9 +145,9 @@ void wide_dot_products(const Strip& strip, int token) {
 // For a few tokens: the weights go from memory through registers, and are never stored.
 template <class Math, class Reader, int kTokens>
 void dot_products(const Strip& strip, int token) {
-#ifdef __AVX512BF16__
-  if constexpr (std::is_same_v<Math, Bfloat16> && std::is_same_v<Reader, Mxfp4>) {
-    if (strip.weight.width % (4 * kBlock) == 0) return wide_dot_products<kTokens>(strip, token);
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<Math, Float32> && std::is_same_v<Reader, Fp8Tiles>) {
+    return fp8_dot_products<kTokens>(strip, token);
   }
 #endif
   constexpr int kStepBytes = kDotRows * Reader::kBlockBytes;
@@ -173,7 +156,7 @@ void dot_products(const Strip& strip, int token) {
   for (int r = 0; r < strip.rows; r += kDotRows) {
     Row rows[kDotRows];
     UNROLLED for (int i = 0; i < kDotRows; ++i) {
-      rows[i] = strip.row<Reader>(r + i);
+      rows[i] = row_of<Reader>(strip, r + i);
       if (Reader::kRowsShareScales) rows[i].scale = rows[0].scale;
     }
     Floats sums[kDotRows][kTokens] = {};
@@ -194,16 +177,16 @@ void dot_products(const Strip& strip, int token) {
         }
       }
     }
-    strip.add(r, token, sums);
+    add_sums(strip, r, token, sums);
   }
 }
 
 // Decodes some blocks of every row, as a [depth, kTileColumns] matrix for each tile of rows.
 template <class Math, class Reader>
 void fill_panel(const Strip& strip, int64_t first_block, int blocks, float* panel) {
-  for (int r = 0; r < round_up(strip.rows, kTileColumns); r += kLanes) {
+  for (int r = 0; r < round_up(strip.rows, 2 * kLanes); r += kLanes) {
     Row rows[kLanes];
-    for (int i = 0; i < kLanes; ++i) rows[i] = strip.row<Reader>(r + i);
+    for (int i = 0; i < kLanes; ++i) rows[i] = row_of<Reader>(strip, r + i);
     const int64_t to_next = kLanes * strip.weight.width / kBlock * Reader::kBlockBytes;
     float* to = panel + r / kTileColumns * kPanelDepth * kTileColumns + r % kTileColumns;
     for (int64_t block = first_block; block < first_block + blocks; ++block) {
@@ -223,25 +206,25 @@ void fill_panel(const Strip& strip, int64_t first_block, int blocks, float* pane
   }
 }
 
-inline float* panel_of_this_thread() {
+inline float* panel_of_this_thread(int rows) {
   thread_local Scratch scratch;
-  return scratch.take(kMostRows * kPanelDepth);
+  return scratch.take(round_up(rows, kTileColumns) * kPanelDepth);
 }
 
 template <class Math, class Reader>
 void multiply(const Strip& strip) {
-  // Dot products sum in one order however many tokens there are, and suit a small weight well.
-  if (strip.tokens < kPanelTokens || strip.weight.rows * strip.weight.width < kLargeWeight) {
-    const int each = ceil_div(strip.tokens, std::max<int>(ceil_div(strip.tokens, kDotTokens), 1));
+  // With panels alone, a token's sums have one order however many tokens there are.
+  if (strip.tokens < kPanelTokens && strip.weight.rows * strip.weight.width >= kSmallWeight) {
+    const int each = even_share(strip.tokens, kDotTokens);
     for (int t = 0; t < strip.tokens; t += each) {
       with_constant<kDotTokens>(std::min(each, strip.tokens - t),
                                 [&](auto count) { dot_products<Math, Reader, count>(strip, t); });
     }
     return;
   }
-  float* panel = panel_of_this_thread();
+  float* panel = panel_of_this_thread(strip.rows);
   const int64_t all_blocks = strip.weight.width / kBlock;
-  const int64_t each = ceil_div(all_blocks, ceil_div(all_blocks, kPanelDepth / Math::kWords));
+  const int64_t each = even_share(all_blocks, kPanelDepth / Math::kWords);
   for (int64_t block = 0; block < all_blocks; block += each) {
     const int blocks = std::min(each, all_blocks - block);
     fill_panel<Math, Reader>(strip, block, blocks, panel);
@@ -254,6 +237,31 @@ void multiply(const Strip& strip) {
       }
     }
   }
+}
+
+template <class Math>
+void multiply_any(const Strip& strip) {
+  if (strip.weight.format == Format::kFp8Tiles) return multiply<Math, Fp8Tiles>(strip);
+  if (strip.weight.format == Format::kBfloat16) return multiply<Math, Bfloat16Rows>(strip);
+  if constexpr (std::is_same_v<Math, Float32>) {
+    if (strip.weight.format == Format::kMxfp4) return multiply<Math, Mxfp4>(strip);
+    multiply<Math, Float32Rows>(strip);
+  }
+}
+
+template <class Math>
+void pack(const Matrix& weight, const float* const* values, int, float* packed) {
+  for (int64_t block = 0; block < weight.width / kBlock; ++block)
+    Math::pack(*values + block * kBlock, packed + block * Math::kWords);
+}
+
+template <class Math>
+constexpr Arithmetic arithmetic_of() {
+  const auto words = [](int64_t width) {
+    // Only wide rows need moving apart, to keep them off the same sets of the CPU's cache.
+    return Math::kWords == kBlock && width < 1024 ? 0 : width / kBlock * Math::kWords;
+  };
+  return {1, words, pack<Math>, multiply_any<Math>};
 }
 
 }  // namespace flashjax::INSTRUCTIONS

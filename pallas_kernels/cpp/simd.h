@@ -25,13 +25,23 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
-constexpr bool kHas32Registers = kLanes == 16;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr bool kHas32Registers = true;
+#else
+constexpr bool kHas32Registers = false;
+#endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Four = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// The size of the fewest equal parts of at most `most` that hold `count`.
+constexpr int64_t even_share(int64_t count, int64_t most) {
+  return ceil_div(count, std::max<int64_t>(ceil_div(count, most), 1));
+}
 
 template <class T = Floats>
 INLINE T load(const void* from) {
@@ -53,13 +63,46 @@ INLINE Floats broadcast(const void* word) {
 INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }  // NaN in `a` stays.
 INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
 
+INLINE Floats abs(Floats v) { return (Floats)((Ints)v & 0x7FFFFFFF); }
+
+// Of a magnitude and a number. Compared as integers, a NaN in either wins.
+INLINE Floats larger_magnitude(Floats size, Floats v) {
+  const Ints a = (Ints)size, b = (Ints)abs(v);
+  return (Floats)(b > a ? b : a);
+}
+
+// Rounds to even, below 2^22: at 1.5 * 2^23, a float's last place is worth one.
+INLINE Ints nearest(Floats v) {
+  return (Ints)(v + 0x1.8p23f) - 0x4B400000;
+}
+
+INLINE Floats widen_bfloat16(const uint8_t* codes) {
+#if defined(__AVX512F__)
+  return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(load<__m256i>(codes)), 16);
+#elif defined(__AVX2__)
+  return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(codes)), 16);
+#else
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+  return (Floats)(__builtin_convertvector(load<Halves>(codes), Ints) * 65536);
+#endif
+}
+
+// Adds the runs of four lanes to one another.
+INLINE Four sum_pieces(Floats v) {
+  Four pieces[kLanes / 4];
+  store(pieces, v);
+  UNROLLED for (int half = kLanes / 8; half; half /= 2) {
+    UNROLLED for (int i = 0; i < half; ++i)
+      pieces[i] += pieces[i + half];
+  }
+  return pieces[0];
+}
+
 INLINE float sum(Floats v) {
 #ifdef __AVX512F__
   return _mm512_reduce_add_ps(v);
 #else
-  using Four = float __attribute__((vector_size(16)));
-  Four total = load<Four>(&v);
-  if (kLanes == 8) total += load<Four>(reinterpret_cast<const char*>(&v) + sizeof v / 2);
+  const Four total = sum_pieces(v);
   return (total[0] + total[2]) + (total[1] + total[3]);
 #endif
 }
@@ -75,23 +118,33 @@ INLINE Floats exp(Floats x) {
   return series * (Floats)((n + 127) << 23);
 }
 
-template <int kFirst, int... I>
-INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, I...>) {
+template <int (*kSource)(int), class Vector, int... I>
+INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + I / 2 + I % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, kSource(I)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(kFirst + I / 2 + I % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{kSource(I)...});
 #endif
+}
+
+// Element i of the result is element kSource(i) of the two vectors, end to end.
+template <int (*kSource)(int), class Vector>
+INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<kSource>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kFirst>
+constexpr int interleaved(int i) {
+  return kFirst + i / 2 + i % 2 * kLanes;
 }
 
 // Each perfect shuffle moves one bit of an element's row into its column.
 INLINE void transpose(Floats (&rows)[kLanes]) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
   UNROLLED for (int bit = 1; bit < kLanes; bit *= 2) {
     Floats next[kLanes];
     UNROLLED for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], lanes);
-      next[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+      next[2 * i] = shuffle<interleaved<0>>(rows[i], rows[i + kLanes / 2]);
+      next[2 * i + 1] = shuffle<interleaved<kLanes / 2>>(rows[i], rows[i + kLanes / 2]);
     }
     UNROLLED for (int i = 0; i < kLanes; ++i)
       rows[i] = next[i];

@@ -1,5 +1,8 @@
 """Hyper-connections in C++, in place."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -8,30 +11,25 @@ from pallas_kernels.cpp.library import call, with_derivative_of
 from pallas_kernels.formats import BLOCK
 from pallas_kernels.hyper_connection import reference
 from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperConnectionOutput
-from pallas_kernels.shapes import CopyWeights, Residual
 
 
 def hyper_connection(inputs: HyperConnectionInput, backend: Backend) -> HyperConnectionOutput:
-    if inputs.residual.shape[2] % BLOCK:
-        return reference.hyper_connection(inputs, backend)
-    residual, pre = mix_residual(inputs, backend)
-    x = reference.sublayer_input(residual, pre, inputs.norm, inputs.valid)
-    return HyperConnectionOutput(residual, pre, x)
-
-
-def mix_residual(inputs: HyperConnectionInput, backend: Backend) -> tuple[Residual, CopyWeights]:
-    def fast(inputs: HyperConnectionInput) -> tuple[Residual, CopyWeights]:
-        residual, output, weights, settings, _, _ = inputs
-        written, pre = call(
-            "mix_residual",
+    def fast(inputs: HyperConnectionInput) -> HyperConnectionOutput:
+        residual, output, weights, settings, norm, valid = inputs
+        shapes = residual.shape, residual.shape[:2], output.shape
+        written, pre, x = call(
+            "hyper_connection",
             backend,
-            [residual.shape, residual.shape[:2]],
-            *(array.astype(jnp.float32) for array in (residual, output, *weights)),
+            [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
+            *(array.astype(jnp.float32) for array in (residual, output, *weights, norm.weight)),
+            valid,
             in_place=True,
             norm_eps=np.float32(settings.norm_eps),
             eps=np.float32(settings.eps),
+            input_eps=np.float32(norm.eps),
             sinkhorn_iters=settings.sinkhorn_iters,
         )
-        return written.astype(residual.dtype), pre
+        return HyperConnectionOutput(written.astype(residual.dtype), pre, x.astype(residual.dtype))
 
-    return with_derivative_of(reference.mix_residual, fast)(inputs)
+    plain = functools.partial(reference.hyper_connection, backend=backend)
+    return (plain if inputs.residual.shape[2] % BLOCK else with_derivative_of(plain, fast))(inputs)

@@ -1,14 +1,20 @@
-"""The indexer's scores in C++, which reads the paged keys in place."""
+"""The indexer's scores and top-k in C++. It reads the paged keys in place."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
-from pallas_kernels.indexer.reference import TOP_K_SORTS, top_k
-from pallas_kernels.indexer.types import Column, PagedKeys, Queries, Scores
+from pallas_kernels.indexer.types import Column, PagedKeys, Queries, Scores, Winners
 
-__all__ = ["TOP_K_SORTS", "score", "top_k"]
+TOP_K_SORTS = True
+
+
+def top_k(scores: Scores, k: int, backend: Backend) -> Winners:
+    results = [jax.ShapeDtypeStruct((len(scores), k), kind) for kind in (jnp.float32, jnp.int32)]
+    best, columns = call("top_k", backend, results, scores)
+    return best, columns
 
 
 def score(

@@ -1,14 +1,16 @@
 """The dense matmul in C++."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.cpp.library import call, data_and_scale, with_derivative_of
-from pallas_kernels.formats import BLOCK, MaybeQuantized
+from pallas_kernels.cpp.library import WITH_BFLOAT16, call, data_and_scale, with_derivative_of
+from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import reference, xla
 from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
@@ -34,6 +36,32 @@ def is_supported(x: Grouped, data: Array) -> bool:
 def matmul(x: Grouped, weight: MaybeQuantized, backend: Backend) -> Projected:
     def fast(x: Array, weight: MaybeQuantized) -> Array:
         data, scale = data_and_scale(weight)
-        return call("dense", backend, (len(x), len(data)), x.astype(jnp.float32), data, scale)
+        operands = x.astype(jnp.float32), data, scale
+        return call(
+            "dense", backend, (len(x), len(data)), *operands, rounds=backend.rounds(data.size)
+        )
 
     return with_derivative_of(reference.matmul, fast)(x, weight)
+
+
+def repacks(data: Any, backend: Backend) -> bool:
+    """Whether an FP8 or bfloat16 weight with this shape and type gains by `repack`."""
+    is_narrow = data.dtype in (jnp.uint8, jnp.bfloat16)
+    return is_narrow and backend.rounds(data.size) and data.shape[1] % BLOCK == 0
+
+
+def repack(weight: MaybeQuantized, backend: Backend) -> QuantizedArray:
+    """Round a weight to int8, plus 128, with a bfloat16 scale for each block of a row.
+
+    Only these kernels read that form. They round the input of its matmuls too.
+    """
+    data, scale = data_and_scale(weight)
+    results = [
+        jax.ShapeDtypeStruct(data.shape, jnp.uint8),
+        jax.ShapeDtypeStruct((len(data), data.shape[1] // BLOCK), jnp.bfloat16),
+    ]
+    return QuantizedArray(*call("repack", backend, results, data, scale))
+
+
+def rounded_types(backend: Backend) -> str:
+    return "int8 and bfloat16" if backend.target in WITH_BFLOAT16 else "int8"

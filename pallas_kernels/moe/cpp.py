@@ -18,13 +18,17 @@ from pallas_kernels.shapes import Hidden, HiddenF32, TopK
 def mxfp4_experts(
     x: Hidden, topk: TopK, weights: ExpertWeights | MappedExperts, limit: float, backend: Backend
 ) -> HiddenF32:
+    width = weights.width if isinstance(weights, MappedExperts) else weights.gate.data.shape[1]
+    settings: Any = {"limit": np.float32(limit), "rounds": backend.rounds(width * x.shape[1])}
+
     def run(name: str, x: Array, *operands: Array, **attributes: Any) -> Array:
-        x = x.astype(jnp.float32)
-        return call(name, backend, x.shape, x, *operands, limit=np.float32(limit), **attributes)
+        return call(
+            name, backend, x.shape, x.astype(jnp.float32), *operands, **settings, **attributes
+        )
 
     if isinstance(weights, MappedExperts):
         operands = x, *topk, weights.files, weights.places
-        return run("mapped_experts", *operands, width=weights.width, read_ahead=weights.read_ahead)
+        return run("mapped_experts", *operands, width=width, read_ahead=weights.read_ahead)
     plain = functools.partial(reference.mxfp4_experts, limit=limit, backend=backend)
     matmul = with_derivative_of(plain, lambda *inputs: run("experts", *jax.tree.leaves(inputs)))
     return matmul(x, topk, weights)

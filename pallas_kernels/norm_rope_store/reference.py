@@ -18,7 +18,13 @@ def store(
 ) -> StoredRows:
     x = rows.value()
     own = row_format.quantize(x) if isinstance(table, QuantizedArray) else x.astype(jnp.float32)
-    return own, table if ids is None else scatter(table, ids, own)
+    if ids is None:
+        return own, table
+    if backend.on_cpu and len(ids) == 1:
+        # XLA would turn a scatter of one row into an update for each reader, and copy the table.
+        twice = jax.tree.map(lambda array: array.repeat(2, 0), own)
+        return own, scatter(table, jnp.append(ids, -1), twice)
+    return own, scatter(table, ids, own)
 
 
 def scatter[T](table: T, ids: Int32[Array, " tokens"], rows: T) -> T:

@@ -56,6 +56,17 @@ def test_a_damaged_shard(checkpoint, damage, pattern):
         LLM(checkpoint)
 
 
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_an_fp8_weight_with_a_nan(checkpoint, code):
+    name = "layers.3.attn.wkv.weight"
+    tensor = read_headers(checkpoint, shard_names(checkpoint))[name]
+    with tensor.path.open("r+b") as file:
+        file.seek(tensor.end - 1)
+        file.write(bytes([code]))
+    with pytest.raises(FlashjaxError, match=f"{name} holds NaN.*; download"):
+        LLM(checkpoint)
+
+
 @pytest.mark.parametrize(
     ("name", "spec", "pattern"),
     [

@@ -1,16 +1,32 @@
 """Operands and comparisons that the kernel tests share."""
 
 import functools
+import shutil
 
 import jax
 import numpy as np
+import pytest
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.cpp import library
 from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.rope import RopeCosSin
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
+INSTRUCTION_SETS = [
+    *("portable", "neon", "avx2", "avx_vnni"),
+    *("avx512", "avx512_vnni", "avx512_bf16", "amx"),
+]
+needs_cpp = pytest.mark.skipif(
+    not shutil.which("c++") or jax.default_backend() != "cpu", reason="needs a CPU and a compiler"
+)
+
+
+def rounding_backend(instruction_set, rounds_from=0):
+    if instruction_set not in library.instruction_sets():
+        pytest.skip("this CPU lacks them")
+    return Backend("cpp", "cpu", instruction_set, rounds_from=rounds_from)
 
 
 def random_mxfp4(rng, shape, exponent):

@@ -5,7 +5,6 @@ The tests of each operation cover it too, with the fastest instructions that rou
 
 import functools
 import logging
-import shutil
 
 import jax
 import ml_dtypes
@@ -13,7 +12,13 @@ import numpy as np
 import psutil
 import pytest
 from conformance import CASES, FEW_SIZES, SMALL_ENGINE, TINY, assert_close, expected
-from kernel_helpers import random_mxfp4, relative_error
+from kernel_helpers import (
+    INSTRUCTION_SETS,
+    needs_cpp,
+    random_mxfp4,
+    relative_error,
+    rounding_backend,
+)
 
 from flashjax import LLM, FlashjaxError
 from flashjax.checkpoint.mapped_files import MappedFiles
@@ -39,9 +44,7 @@ from pallas_kernels.norm_rope_store.types import Norm
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.split_k import SplitKPartials
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("c++") or jax.default_backend() != "cpu", reason="needs a CPU and a compiler"
-)
+pytestmark = needs_cpp
 XLA, PORTABLE = Backend("xla", "cpu"), Backend("cpp", "cpu", "portable")
 jit_matmul = jax.jit(matmul, static_argnums=2)
 experts = jax.jit(routed_experts, static_argnums=(4, 5))
@@ -49,20 +52,24 @@ attend = jax.jit(sparse_attention, static_argnums=1)
 score = jax.jit(indexer.score, static_argnums=(3, 4, 5))
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512", library.ROUNDING])
+@pytest.fixture(params=["portable", "avx2", "avx512"])
 def cpp(request):
-    if request.param not in library.instruction_sets():
-        pytest.skip("this CPU lacks them")
-    return Backend("cpp", "cpu", request.param)
+    """The other instruction sets differ from these only where they round."""
+    return rounding_backend(request.param, None)
 
 
-def as_multiplied(x, backend):
-    rounds = backend.target == library.ROUNDING
+@pytest.fixture(params=["portable", "avx2", "avx512", *library.WITH_BFLOAT16])
+def dense_cpp(request):
+    return rounding_backend(request.param, 0 if request.param in library.WITH_BFLOAT16 else None)
+
+
+def as_multiplied(x, backend, tokens):
+    rounds = backend.rounds(0) and (backend.target != "amx" or tokens >= 8)
     return (x.astype(ml_dtypes.bfloat16) if rounds else x).astype(float)
 
 
 @pytest.mark.parametrize("tokens", [7, 1024])
-def test_every_code_is_read_exactly(cpp, tokens):
+def test_every_code_is_read_exactly(dense_cpp, tokens):
     """One-hot tokens read a weight's columns. Few of them take another path than many."""
     rng, width = np.random.default_rng(0), 1024
     codes = rng.permuted(np.resize(np.arange(256, dtype=np.uint8), (512, width)), axis=0)
@@ -71,13 +78,13 @@ def test_every_code_is_read_exactly(cpp, tokens):
     scales = np.kron(2.0 ** (scale - 127.0), np.ones((32, 32)))
     wanted = (codes.view(ml_dtypes.float8_e4m3fn).astype(float) * scales).T[:tokens]
     x = np.eye(tokens, width, dtype=np.float32)[:, None]
-    np.testing.assert_array_equal(jit_matmul(x, QuantizedArray(codes, scale), cpp), wanted)
+    np.testing.assert_array_equal(jit_matmul(x, QuantizedArray(codes, scale), dense_cpp), wanted)
 
 
 @pytest.mark.parametrize(("out", "inner", "groups"), [(1, 96, 1), (453, 1184, 1), (480, 1120, 3)])
 @pytest.mark.parametrize("kind", ["fp8", "bfloat16", "float32"])
 @pytest.mark.slow_if(groups=3)
-def test_matmuls_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, groups):
+def test_matmuls_with_ragged_edges_and_rows_of_zeros(dense_cpp, kind, out, inner, groups):
     rng = np.random.default_rng(out)
     weight = values = rng.standard_normal((out, inner)).astype(kind.replace("fp8", "float8_e4m3fn"))
     if kind == "fp8":
@@ -87,23 +94,22 @@ def test_matmuls_with_ragged_edges_and_rows_of_zeros(cpp, kind, out, inner, grou
     for count in *range(15), 61, 110:
         x = np.zeros((110, groups, inner), np.float32)
         x[rng.permutation(110)[:count]] = rng.standard_normal((count, groups, inner))
-        inputs = as_multiplied(x, cpp) if out > 1 and kind != "float32" else x
+        inputs = as_multiplied(x, dense_cpp, count) if kind != "float32" else x
         wanted = inputs.swapaxes(0, 1) @ values.astype(float).reshape(groups, -1, inner).mT
         wanted = wanted.swapaxes(0, 1).reshape(110, -1)
         np.testing.assert_allclose(
-            jit_matmul(x, weight, cpp), wanted, atol=1e-5 * abs(wanted).max()
+            jit_matmul(x, weight, dense_cpp), wanted, atol=1e-5 * abs(wanted).max()
         )
 
 
 @functools.cache
 def large_experts():
-    """Only one of the two widths is whole runs of four blocks, which have a path of their own."""
     rng, shapes = np.random.default_rng(0), [(4, 512, 1056)] * 2 + [(4, 1056, 512)]
     return tuple(zip(*(random_mxfp4(rng, shape, -6) for shape in shapes), strict=True))
 
 
-@pytest.mark.parametrize("tokens", [1, 40])
-def test_experts_that_are_large_enough_to_round(cpp, tokens):
+@pytest.mark.parametrize("tokens", [1, 140])
+def test_large_experts(cpp, tokens):
     rng, (packed, (gate, up, down)) = np.random.default_rng(1), large_experts()
     x, topk_weights = (
         rng.standard_normal((tokens, 1056), np.float32),
@@ -112,14 +118,12 @@ def test_experts_that_are_large_enough_to_round(cpp, tokens):
     topk_ids = rng.choice(4, (tokens, 2), p=[0.6, 0.25, 0.1, 0.05]).astype(np.int32)
     wanted = np.zeros(x.shape)
     for (token, choice), expert in np.ndenumerate(topk_ids):
-        row = as_multiplied(x[token], cpp)
+        row = x[token]
         a, b = np.minimum(gate[expert] @ row, 2.5), (up[expert] @ row).clip(-2.5, 2.5)
         inner = a / (1 + np.exp(-a)) * b * topk_weights[token, choice]
-        wanted[token] += down[expert] @ as_multiplied(inner, cpp)
-    # An inner value that lies on a tie may round either way.
-    tolerance = 1e-3 if cpp.target == library.ROUNDING else 1e-5
+        wanted[token] += down[expert] @ inner
     actual = experts(x, topk_ids, topk_weights, ExpertWeights(*packed), 2.5, cpp)
-    assert relative_error(actual, wanted) < tolerance
+    assert relative_error(actual, wanted) < 1e-5
 
 
 @pytest.mark.parametrize(("width", "hidden"), [(128, 768), (288, 1280), (256, 1792)])
@@ -168,7 +172,8 @@ def test_attention(cpp):
 
 @functools.cache
 def indexer_case(candidates):
-    rng, rows = np.random.default_rng(0), 3
+    """Rows of one sequence share their keys, if they have the same candidates."""
+    rng, rows = np.random.default_rng(0), 5
     keys = PagedKeys(
         jax.jit(MXFP4.quantize)(rng.standard_normal((60, 50, 64))),
         rng.permutation(60).reshape(2, 30).astype(np.int32),
@@ -176,12 +181,24 @@ def indexer_case(candidates):
     queries = Queries(
         rng.standard_normal((rows, 70, 64), np.float32),
         rng.standard_normal((rows, 70), np.float32),
-        np.array([1, 0, 0], np.int32),
-        np.array([1500, 1200, 0], np.int32),
-        np.sort(rng.integers(0, 400, (rows, 280), np.int32)) if candidates else None,
+        np.array([1, 1, 0, 0, 0], np.int32),
+        np.array([130, 1500, 1200, 700, 0], np.int32),
+        np.sort(rng.integers(0, 400, (3, 280), np.int32))[[0, 0, 1, 2, 2]] if candidates else None,
     )
     operands = queries, keys, np.int32(40), 1100, 4
     return operands, jax.jit(plain_indexer.score, static_argnums=(3, 4, 5))(*operands, XLA)
+
+
+@pytest.mark.parametrize(("count", "k"), [(1, 1), (70, 70), (1040, 16), (5000, 512)])
+def test_top_k_orders_ties_zeros_and_nan_as_xla_does(cpp, count, k):
+    rng = np.random.default_rng(0)
+    odd = rng.choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, -1e-40, 1], count)
+    rising, none = np.arange(count) // 3 - 9, np.full(count, -np.inf)
+    few = np.where(rng.random(count) < 0.02, odd, none)
+    rows = [rng.standard_normal(count), rng.integers(-3, 3, count), odd, rising, none, few]
+    scores = np.array(rows, np.float32)
+    actual = jax.jit(indexer.top_k, static_argnums=(1, 2))(scores, k, cpp)
+    jax.tree.map(np.testing.assert_array_equal, list(actual), list(jax.lax.top_k(scores, k)))
 
 
 @pytest.mark.parametrize("candidates", [False, True])
@@ -190,25 +207,25 @@ def test_index_scores(cpp, candidates):
     np.testing.assert_allclose(score(*operands, cpp), wanted, atol=3e-4)
 
 
-@pytest.mark.parametrize(("tokens", "copies", "rounds"), [(1, 4, 20), (29, 3, 1)])
+@pytest.mark.parametrize(
+    ("tokens", "copies", "hidden", "rounds"), [(1, 4, 96, 20), (29, 3, 96, 1), (1, 4, 2752, 2)]
+)
 @pytest.mark.slow
-def test_hyper_connection_and_its_derivative(cpp, tokens, copies, rounds):
+def test_hyper_connection_and_its_derivative(cpp, tokens, copies, hidden, rounds):
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, rounds)
-    weights = HyperWeights(normal((mixes, copies * 96)) / 16, normal(mixes), normal(3))
-    residual, output = normal((tokens, copies, 96)), normal((tokens, 96))
-    norm, valid = Norm(normal(96), 1e-6), np.ones(tokens, bool)
+    weights = HyperWeights(normal((mixes, copies * hidden)) / hidden**0.6, normal(mixes), normal(3))
+    residual, output = normal((tokens, copies, hidden)), normal((tokens, hidden))
+    norm, valid = Norm(normal(hidden), 1e-6), np.arange(tokens) != 3
     inputs = HyperConnectionInput(residual, output, weights, settings, norm, valid)
 
     @functools.partial(jax.jit, static_argnums=1)
     def run(inputs, backend):
-        if backend == XLA:
-            return plain_hyper.mix_residual(inputs)
-        return hyper.mix_residual(inputs, backend)
+        return (plain_hyper if backend == XLA else hyper).hyper_connection(inputs, backend)
 
     close = functools.partial(assert_close, tolerance=1e-5)
     jax.tree.map(close, run(inputs, cpp), run(inputs, XLA))
-    if cpp == PORTABLE and tokens == 1:
+    if cpp == PORTABLE and rounds == 20:
         slope = jax.grad(lambda x, backend: run(inputs._replace(residual=x), backend)[0].sum())
         assert_close(slope(residual, cpp), slope(residual, XLA))
 
@@ -273,12 +290,21 @@ def test_wide_ids_and_float16_weights():
     assert jit_matmul(x, np.ones((2, 32), np.float16), PORTABLE).tolist() == [[32, 32]]
 
 
-def test_only_the_default_types_may_round():
+def test_only_the_default_options_may_round(monkeypatch):
+    monkeypatch.delenv(library.ISA_VARIABLE, raising=False)
     fastest, choose = library.instruction_sets()[-1], lambda **o: start_jax(Options(**o))
-    assert choose() == choose(dtype="bfloat16") == Backend("cpp", "cpu", fastest)
-    for exact in choose(dtype="float32"), choose(kv_cache_dtype="float32", kernels="cpp"):
-        assert exact.kernels == "cpp"
-        assert exact.target != library.ROUNDING
+    assert choose() == choose(dtype="bfloat16") == rounding_backend(fastest, library.ROUNDS_FROM)
+    for options in {"dtype": "float32"}, {"kv_cache_dtype": "float32"}, {"activations": "full"}:
+        assert choose(**options) == Backend("cpp", "cpu", fastest)
+
+
+def test_the_environment_chooses_the_instruction_set(monkeypatch):
+    assert set(library.instruction_sets()) <= set(INSTRUCTION_SETS)
+    monkeypatch.setenv(library.ISA_VARIABLE, "Portable")
+    assert start_jax(Options()).target == "portable"
+    monkeypatch.setenv(library.ISA_VARIABLE, "sve")
+    with pytest.raises(FlashjaxError, match=r"FLASHJAX_CPU_ISA is 'sve', but .* only portable"):
+        start_jax(Options())
 
 
 def test_without_the_library_xla_is_used_and_that_is_said(monkeypatch, tmp_path, caplog):

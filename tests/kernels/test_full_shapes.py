@@ -35,10 +35,12 @@ from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import addressable_pages
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import FP4_16, QuantizedArray
+from pallas_kernels.cpp import build, library
+from pallas_kernels.formats import FP4_16, FP8_ROWS, QuantizedArray
 from pallas_kernels.indexer import Selector
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights
+from pallas_kernels.norm_rope_store import store_rows
 from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.pallas_triton.launch import check_addressable
 from pallas_kernels.rope import RopeCosSin
@@ -219,6 +221,24 @@ def test_kv_copies_duplicate_neither_a_pool_nor_a_ring():
         memory = lowered.compile().memory_analysis()
         fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
         assert memory.temp_size_in_bytes + fresh < 2**24
+
+
+def test_one_decoded_token_copies_no_ring_on_a_cpu():
+    backend = Backend("xla", "cpu")
+    rows = NormRopeInput(SplitKPartials.of(jnp.zeros((1, 512))))
+    ring = QuantizedArray(*(jax.ShapeDtypeStruct((1, 256, 204, n), jnp.uint8) for n in (512, 16)))
+
+    def step(by_rank, rows, ids):
+        own = jax.tree.map(lambda array: array[0], by_rank)
+        _, written = store_rows(rows, FP8_ROWS, own, ids, backend)
+        read = jax.ffi.ffi_call("flashjax_top_k", jax.ShapeDtypeStruct((), jnp.float32))(*written)
+        return jax.tree.map(lambda array: array[None], written), read
+
+    if jax.default_backend() != "cpu" or not build.library_path().exists():
+        pytest.skip("needs the C++ kernels")
+    library.instruction_sets()  # Any custom call may stand in for attention, as none is run.
+    compiled = jax.jit(step, donate_argnums=0).lower(ring, rows, jnp.zeros(1, jnp.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
 
 
 def test_a_kernel_refuses_an_operand_that_would_overflow():

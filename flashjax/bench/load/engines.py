@@ -15,6 +15,7 @@ from flashjax.bench.roofline import Roofline
 from flashjax.engine.core import Engine
 from flashjax.engine.loader import Loader
 from flashjax.errors import FlashjaxError
+from flashjax.model.repack import describe_activations
 from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import choose_limits
@@ -55,6 +56,7 @@ class Engines:
             "model": self._loader.name,
             "kernels": str(self._loader.model.execution.backend),
             **self.roofline.facts,
+            "activations": describe_activations(self._loader.model),
             "kv_cache_dtype": options.kv_cache_dtype,
             "engram": self._loader.engram,
             "decoder_replay": options.decoder_replay,

@@ -14,6 +14,7 @@ from flashjax.engine.runner.padding import bucket_for, coarse_buckets, for_one_r
 from flashjax.engine.runner.request_table import Segment
 from flashjax.engine.runner.token_choice import Logits, Tokens
 from flashjax.engine.step import RankedLogprobs
+from flashjax.model.layers import values_of
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.runtime.xla_options import step_options
@@ -30,7 +31,7 @@ _TOP = 20  # Alternatives ranked on the device. For more, the host fetches the w
 @jax.named_scope("head")
 def project(weight: Any, hidden: Float[Array, "rows hidden"], backend: Backend) -> Logits:
     """This device's part of the vocabulary."""
-    return matmul(hidden[:, None], weight[...], backend)
+    return matmul(hidden[:, None], values_of(weight), backend)
 
 
 class LogprobsArrays(NamedTuple):

@@ -43,7 +43,7 @@ class ModelWeights(NamedTuple):
         )
         heads = jax.tree.leaves((model.drafter.head, model.head)) if model.drafter else []
         vision = Tower.of(model) if model.vision else None
-        text = model.embed.weight, encoder, decoder, drafter, model.head.weight, heads
+        text = model.embed.weight, encoder, decoder, drafter, model.head.variables, heads
         return cls(*text, vision, _hashing(model))
 
 
