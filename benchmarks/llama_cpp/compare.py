@@ -1,6 +1,6 @@
 """flashjax against llama.cpp on the 8-layer benchmark model.
 
-    python benchmarks/llama_cpp/compare.py DIR MODEL.gguf LLAMA_CPP/build/bin [ROUNDS]
+    python benchmarks/llama_cpp/compare.py DIR MODEL.gguf LLAMA_CPP/build/bin [--rounds 3] [--long]
 
 Their runs are interleaved, each on every core that this process may use. docs/performance.md says
 how to build llama.cpp and convert the model for it.
@@ -13,6 +13,8 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import cyclopts
 
 
 class Work(NamedTuple):
@@ -27,8 +29,8 @@ WORKS = [
     Work("Decode, 1 sequence", 1, 16, 48),
     Work("Decode, 8 sequences", 8, 16, 24),
     Work("Prefill, 512 tokens", 1, 512, 0),
-    Work("Prefill, 4,096 tokens", 1, 4096, 0, most_rounds=1),  # llama.cpp takes minutes.
 ]
+LONG = Work("Prefill, 4,096 tokens", 1, 4096, 0, most_rounds=1)
 
 
 def run(*command: object) -> tuple[Any, int]:
@@ -69,10 +71,11 @@ def theirs(gguf: Path, programs: Path, work: Work) -> tuple[float, int]:
     return report["avg_ts"], peak
 
 
-def main(folder: Path, gguf: Path, programs: Path, rounds: int) -> None:
+def main(folder: Path, gguf: Path, programs: Path, rounds: int = 3, *, long: bool = False) -> None:
+    """Print the median rates. `--long` adds a prompt that takes llama.cpp many minutes."""
     own_peaks: list[float] = []
     llama_peaks: list[float] = []
-    for work in WORKS:
+    for work in WORKS + [LONG] * long:
         count = min(rounds, work.most_rounds)
         runs = [(*ours(folder, work), *theirs(gguf, programs, work)) for _ in range(count)]
         own, own_peak, share, llama, llama_peak = zip(*runs, strict=True)
@@ -94,4 +97,4 @@ def main(folder: Path, gguf: Path, programs: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]), int((*sys.argv, "3")[4]))
+    cyclopts.run(main)

@@ -15,9 +15,9 @@ constexpr int kZeroedAtOnce = 1 << 15;  // Results. More are left to the threads
 constexpr int kStripUnit = 64;          // Rows. Every arithmetic's tiles divide it.
 constexpr int kMostRows = 256;          // Of a weight, in one task.
 
-// The most weight rows per task that still leave each thread many tasks.
+// The most weight rows per task that still leave each thread several tasks.
 inline int rows_in_a_strip(const Threads& threads, int64_t rows) {
-  return std::clamp<int64_t>(rows / (16 * threads.count()) / kStripUnit * kStripUnit, kStripUnit,
+  return std::clamp<int64_t>(rows / (8 * threads.count()) / kStripUnit * kStripUnit, kStripUnit,
                              kMostRows);
 }
 

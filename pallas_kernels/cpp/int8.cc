@@ -229,7 +229,6 @@ void multiply_tokens(const Strip& strip, int first_token, int tokens) {
         WeightStep weights[kRows];
         UNROLLED for (int j = 0; j < kRows; ++j)
           read_step<Weights>(skip<Weights>(starts[i + j], step * kLanes), weights[j]);
-#pragma GCC unroll 2
         for (int t = 0; t < tokens; ++t) {
           Floats next[kRows];
           UNROLLED for (int j = 0; j < kRows; ++j)
