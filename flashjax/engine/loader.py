@@ -22,12 +22,13 @@ from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.kernel_check.startup import with_checked_kernels
-from flashjax.model.repack import repack_weights
+from flashjax.model.repack import repack_weights, repacked_bytes, to_repack
 from flashjax.model.transformer import CheckpointAssets, EngramHost, ExecutionConfig, Transformer
 from flashjax.options import Options
 from flashjax.planning.memory import TABLE_SHARE, expert_bytes, place_weights
 from flashjax.planning.placement import check_layout
 from flashjax.runtime import device
+from flashjax.utils.log import size_text
 from pallas_kernels.backend import Backend
 from sharding import multihost
 
@@ -82,6 +83,17 @@ def _check_offloading(options: Options) -> None:
         )
 
 
+def _room_to_repack(model: Transformer, options: Options) -> int:
+    """Each device's bytes for a copy of a module's dense weights, as the module keeps its own."""
+    size = sum(map(repacked_bytes, to_repack(model))) // options.tensor_parallel_size
+    if size and size > (free := device.free_device_memory(model.execution.mesh)):
+        raise FlashjaxError(
+            f"a repacked copy of the module's dense weights takes {size_text(size)}, but "
+            f'{size_text(free)} of host memory is free; set activations to "full"'
+        )
+    return size
+
+
 def assets_of(module: Transformer) -> CheckpointAssets:
     is_loaded = isinstance(module, Transformer) and module.assets is not None
     require(is_loaded, "the module", type(module).__name__, "one that flashjax.load returned")
@@ -112,7 +124,7 @@ class Loader:
         )
         _give_mesh(model, options)
         spread_weights(model)
-        free = device.free_device_memory(model.execution.mesh)
+        free = device.free_device_memory(model.execution.mesh) - _room_to_repack(model, options)
 
         def fill(engine_bytes: int) -> None:
             _check_device(model, options, engine_bytes)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from flashjax.cache.replay import PrefixHit, Replay
 from flashjax.checkpoint.manifest import Weight, weights_of
+from flashjax.model.repack import repacked_bytes, to_repack
 from flashjax.model.transformer import Transformer
 
 
@@ -91,6 +92,7 @@ class ModelWork:
 
 def _parts(model: Transformer) -> tuple[_Part, _Part, _Part]:
     config, encoder, decoder, head = model.config, _Part(), _Part(), _Part()
+    repacked = {id(linear.weight): repacked_bytes(linear) for linear in to_repack(model)}
     for weight in weights_of(model):
         name = weight.names[0]
         kind, layer, *_ = f"{name}.".split(".")
@@ -104,5 +106,5 @@ def _parts(model: Transformer) -> tuple[_Part, _Part, _Part]:
             part.expert_bytes += weight.spec.size
         else:
             part.parameters += parameters_in(weight)
-            part.dense_bytes += weight.spec.size
+            part.dense_bytes += repacked.get(id(weight.variable), weight.spec.size)
     return encoder, decoder, head

@@ -149,7 +149,8 @@ ffi::Error dense(ffi::ThreadPool pool, std::string_view instructions, Floats x, 
     const Matrix weight = matrix_of(data, scale, Format::kFp8Tiles);
     const int64_t tokens = size_of(x, 0, 3), groups = size_of(x, 1, 3);
     require(size_of(x, 2, 3) == weight.width, "the input is not as wide as the weight");
-    require(weight.rows > 0 && groups > 0 && (groups == 1 || weight.rows % (groups * kBlock) == 0),
+    const int64_t tile = groups == 1 || weight.format == Format::kInt8Rows ? 1 : kBlock;
+    require(weight.rows > 0 && groups > 0 && weight.rows % (groups * tile) == 0,
             "the groups are not whole tiles of the weight");
     require(has_shape(*out, {tokens, weight.rows}), "the result has the wrong shape");
     set.kernels->dense(threads, choice_of(set, rounds),

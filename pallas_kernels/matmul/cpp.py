@@ -20,16 +20,17 @@ def matmuls(
     x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
     def one_matmul(x: Array, weight: MaybeQuantized) -> Array:
-        fits = is_supported(x, data_and_scale(weight)[0])
+        fits = is_supported(x, *data_and_scale(weight))
         return (matmul if fits else xla.matmul)(x, weight, backend)
 
     return reference.one_by_one(one_matmul, x, weights, dtype)
 
 
-def is_supported(x: Grouped, data: Array) -> bool:
+def is_supported(x: Grouped, data: Array, scale: Array) -> bool:
     """It needs whole blocks. In the full checkpoint, only the patch embedding lacks them."""
     _, groups, inner = x.shape
-    whole = inner % BLOCK == 0 and (groups == 1 or len(data) % (groups * BLOCK) == 0)
+    is_repacked = scale.dtype == jnp.bfloat16  # Then each row has scales of its own.
+    whole = inner % BLOCK == 0 and (groups == 1 or is_repacked or len(data) % (groups * BLOCK) == 0)
     return whole and data.dtype not in (jnp.float16, jnp.float64)
 
 

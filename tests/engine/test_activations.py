@@ -4,12 +4,14 @@ import jax
 import numpy as np
 import pytest
 from conformance import FEW_SIZES, SMALL_ENGINE, TINY
+from flax import nnx
 
 import flashjax
 from flashjax import LLM, SamplingParams
 from flashjax.engine.loader import Loader
-from flashjax.model.repack import describe_activations
+from flashjax.model.repack import describe_activations, to_repack
 from flashjax.options import Options
+from flashjax.planning.flops import active
 from pallas_kernels.cpp import build, library
 
 pytestmark = pytest.mark.skipif(
@@ -47,6 +49,33 @@ def test_full_repacks_nothing(all_round, options):
     model = Loader.from_checkpoint("demo", Options(**options)).read()
     assert not any(map(is_repacked, [model.head, model.layers[0].attn.wq_b]))
     assert describe_activations(model) == "full"
+
+
+def test_a_dequantised_module_rounds_nothing(all_round):
+    model = Loader.from_module(flashjax.load("demo", dequantize=True), Options()).read()
+    assert (describe_activations(model), is_repacked(model.head)) == ("full", False)
+
+
+def test_a_copy_of_a_modules_weights_that_would_not_fit_is_refused(all_round, monkeypatch):
+    module = flashjax.load("demo")
+    monkeypatch.setattr("flashjax.runtime.device.free_host_memory", lambda: 10**5)
+    with pytest.raises(flashjax.FlashjaxError, match=r'repacked copy.*set activations to "full"'):
+        Loader.from_module(module, Options())
+
+
+def test_the_roofline_counts_the_bytes_that_are_read(all_round):
+    loader = Loader.from_checkpoint(TINY, Options())
+    stored = active(Loader.from_checkpoint(TINY, Options(activations="full")).model).output_bytes
+    planned, linears = active(loader.model).output_bytes, to_repack(loader.model)
+    used = [
+        each for each in linears if each not in dict(nnx.iter_graph(loader.model.drafter)).values()
+    ]
+    before = sum(
+        each.weight.get_value().size * each.weight.get_value().dtype.itemsize for each in used
+    )
+    loader.read()
+    after = sum(array.nbytes for each in used for array in each.stored)
+    assert planned - stored == after - before != 0
 
 
 def test_a_model_with_no_large_matmul_says_that_it_rounds_nothing(demo):

@@ -83,9 +83,9 @@ def test_repacking_rounds_each_block_by_its_own_peak(cpp, kind):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "groups"), [(1, 32, 1), (453, 1184, 1), (192, 1024, 3), (70, 96, 1)]
+    ("rows", "width", "groups"), [(1, 32, 1), (453, 1184, 1), (210, 1024, 3), (70, 96, 1)]
 )
-@pytest.mark.slow_if(rows=[192, 70])
+@pytest.mark.slow_if(rows=[210, 70])
 def test_dense(cpp, rows, width, groups):
     rng = np.random.default_rng(rows)
     weight = repack(fp8_weight(rng, rows, width)[0], cpp)
