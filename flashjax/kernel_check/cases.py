@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -196,8 +196,13 @@ def _hyper_connection(make: Operands, tokens: int) -> Case:
     each = make.copies(weights, LEAST_CALLS)
     moved = (2 * copies + 1) * size_of(residual) // copies + size_of(output)
     work = Work(moved + size_of(each[0]), 2 * tokens * copies * hidden * (mixes + copies + 2))
-    inputs = [(HyperConnectionInput(residual, output, w, settings, norm, valid),) for w in each]
-    return Case(f"{copies} x {hidden}", hyper_connection, inputs, work, moved + size_of(each))
+
+    def run(residual: Array, others: tuple[Any, ...], backend: Backend) -> tuple[Array, ...]:
+        written, pre, x = hyper_connection(HyperConnectionInput(residual, *others), backend)
+        return pre, x, written
+
+    inputs = [(residual, (output, w, settings, norm, valid)) for w in each]
+    return Case(f"{copies} x {hidden}", run, inputs, work, moved + size_of(each), in_place=True)
 
 
 def _normed_rows(make: Operands, tokens: int) -> Case:

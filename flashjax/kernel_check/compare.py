@@ -38,9 +38,10 @@ class Comparison(NamedTuple):
     detail: str
 
 
-def jit_case(case: Case, backend: Backend) -> Any:
+def jit_case(case: Case, backend: Backend, donate: bool = False) -> Any:
     function = functools.partial(case.function, backend=backend)
-    return jax.jit(function, compiler_options=compiler_options(backend))
+    donated = (0,) if donate and case.in_place else ()
+    return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options(backend))
 
 
 def tolerance(case: Case, execution: ExecutionConfig) -> float:

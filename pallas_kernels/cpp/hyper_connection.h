@@ -78,8 +78,9 @@ inline void mix_token(const HyperConnection& op, int64_t token, float* mixes) {
 
 inline void hyper_connection(Threads& threads, const HyperConnection& op) {
   if (!op.tokens) return;
-  const int64_t count = op.fn.rows,
-                work = (op.tokens * (count + 4 * kToRead) + count * kToRead) * op.fn.width;
+  constexpr int64_t kScalarWork = 1 << 14;  // A token's sigmoids and Sinkhorn rounds, at least.
+  const int64_t count = op.fn.rows, each_token = (count + 4 * kToRead) * op.fn.width + kScalarWork;
+  const int64_t work = op.tokens * each_token + count * op.fn.width * kToRead;
   std::vector<float> mixes(op.tokens * count);
   const auto project = [&](int64_t first, int tokens, int row, int rows) {
     const float* in[kMixedTokens];

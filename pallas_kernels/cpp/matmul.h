@@ -161,7 +161,8 @@ void dot_products(const Strip& strip, int token) {
     }
     Floats sums[kDotRows][kTokens] = {};
     const uint8_t* next = rows[0].data + blocks * kStepBytes;
-    for (int64_t block = 0; block < blocks; ++block, next += kStepBytes) {
+    const int ahead = r + kDotRows < strip.rows ? kStepBytes : 0;  // Or they are another thread's.
+    for (int64_t block = 0; block < blocks; ++block, next += ahead) {
       UNROLLED for (int at = 0; at < kStepBytes; at += 64)
         __builtin_prefetch(next + at);
       UNROLLED for (int part = 0; part < Math::kWords / kLanes; ++part) {

@@ -43,6 +43,8 @@ def measure_operation(operands: Operands, peaks: PeakRates, name: str, tokens: i
         shown = error if math.isfinite(error) else None  # JSON has no infinity.
         correct = error <= tolerance(case, operands.execution)
         checks.insert(0, {"relative_error": shown, "correct": correct})
+    if chosen.on_cpu and case.in_place:  # As a step does, or each call would copy that operand.
+        functions = [jit_case(case, backend, donate=True) for backend in backends]
     # Where the chosen kernels have none of their own, two timings would differ only by noise.
     if len({function.lower(*case.operand_sets[0]).as_text() for function in functions}) == 1:
         times = seconds_of(case, functions[:1], chosen.on_cpu) * len(functions)

@@ -68,8 +68,15 @@ def _timer(
         jax.block_until_ready(result)
         return (time.perf_counter() - start) / runs
 
+    is_carried = on_cpu and case.in_place  # The function may then take over its first operand.
+    carried = jax.tree.map(jnp.copy, case.operand_sets[0][0]) if is_carried else None
+
     def one_call() -> Any:
-        return function(*next(operand_sets))
+        nonlocal carried
+        if not is_carried:
+            return function(*next(operand_sets))
+        *others, carried = function(carried, *next(operand_sets)[1:])
+        return others, carried
 
     run: Callable[[], Any] = one_call
     calls = 1
