@@ -8,7 +8,8 @@ from PIL import Image
 from flashjax import SamplingParams
 from flashjax.engine.sync_engine import run_requests
 
-PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 9) for n in (60, 61, 300)]
+# At a quality of 9, two experts' scores for one patch are 1e-8 apart, so rounding picks the route.
+PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 10) for n in (60, 61, 300)]
 
 
 def random_request(rng, earlier):
