@@ -83,15 +83,16 @@ def _check_offloading(options: Options) -> None:
         )
 
 
-def _room_to_repack(model: Transformer, options: Options) -> int:
-    """Each device's bytes for a copy of a module's dense weights, as the module keeps its own."""
+def _free_after_repacking(model: Transformer, options: Options) -> int:
+    """On each device. The module keeps its own dense weights, so the repacked ones are a copy."""
+    free = device.free_device_memory(model.execution.mesh)
     size = sum(map(repacked_bytes, to_repack(model))) // options.tensor_parallel_size
-    if size and size > (free := device.free_device_memory(model.execution.mesh)):
+    if size and size > free:
         raise FlashjaxError(
             f"a repacked copy of the module's dense weights takes {size_text(size)}, but "
             f'{size_text(free)} of host memory is free; set activations to "full"'
         )
-    return size
+    return free - size
 
 
 def assets_of(module: Transformer) -> CheckpointAssets:
@@ -124,7 +125,7 @@ class Loader:
         )
         _give_mesh(model, options)
         spread_weights(model)
-        free = device.free_device_memory(model.execution.mesh) - _room_to_repack(model, options)
+        free = _free_after_repacking(model, options)
 
         def fill(engine_bytes: int) -> None:
             _check_device(model, options, engine_bytes)

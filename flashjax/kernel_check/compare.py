@@ -40,7 +40,7 @@ class Comparison(NamedTuple):
 
 def jit_case(case: Case, backend: Backend, donate: bool = False) -> Any:
     function = functools.partial(case.function, backend=backend)
-    donated = (0,) if donate and case.in_place else ()
+    donated = (0,) if donate else ()
     return jax.jit(function, donate_argnums=donated, compiler_options=compiler_options(backend))
 
 

@@ -88,8 +88,9 @@ class Matrix(nnx.Module):
     @property
     def variables(self) -> Any:
         """`stored`, with the axes that shard it. It is far quicker to pass than the module."""
-        parts: Any = (self.weight, self.scale) if isinstance(self.weight, Quantized) else None
-        return QuantizedArray(*parts) if parts else self.weight
+        if isinstance(self.weight, Quantized):
+            return QuantizedArray._make((self.weight, self.scale))
+        return self.weight
 
     @property
     def stored(self) -> MaybeQuantized:

@@ -37,6 +37,8 @@ def to_repack(model: Transformer) -> list[Linear]:
     The other bfloat16 weights are few, and routers and indexers among them choose by small margins.
     """
     backend, mesh = model.execution.backend, model.execution.mesh
+    if backend.rounds_from is None:  # Spares a GPU's start a walk over the whole model.
+        return []
     return [
         linear
         for linear in _linears(model)
