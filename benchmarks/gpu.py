@@ -1,4 +1,4 @@
-"""Check and time every kernel at full width on one GPU, then time the 8-layer benchmark model.
+"""Check and time each back end's kernels at full width on one GPU, then the 8-layer model.
 
     python benchmarks/gpu.py --json results.json
 
@@ -10,6 +10,8 @@ target.
 import argparse
 import dataclasses
 import functools
+import importlib.util
+import itertools
 import json
 import math
 import multiprocessing
@@ -18,10 +20,13 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import humming_experts
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from flashjax.config import RELEASE
 from flashjax.errors import FlashjaxError, first_line, require, require_known
 from flashjax.options import DEMO, Options
 
@@ -31,6 +36,7 @@ BANDWIDTH_TARGET, PEAK_TARGET = 0.7, 0.5
 _KERNELS_SHARE = 0.65  # Of the time. The rest is kept for the benchmark model.
 _KERNEL_SECONDS = 60  # Any longer, and it is taken to hang.
 _PHASES = "prefill", "decode"
+_PEER = "humming"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,20 +52,37 @@ class Jobs:
         from flashjax.bench.peak_rates import measure_peak_rates
         from flashjax.bench.roofline import machine_facts
         from flashjax.kernel_check.cases import OPERATIONS
+        from flashjax.kernel_check.compare import operation_of
+        from pallas_kernels.table import TRITON_OPERATIONS
 
-        execution = _operands(self).execution
-        # The head is XLA's matmul whatever the kernels.
-        names = [name for name in OPERATIONS if name != "bf16-head"]
+        execution = _model(self, "auto").execution
+        has_triton = importlib.util.find_spec("jax_triton") is not None
+        both = TRITON_OPERATIONS if has_triton else ()
+        back_ends = {
+            name: ["pallas", "triton"] if operation_of(name) in both else ["pallas"]
+            for name in OPERATIONS
+            if name != "bf16-head"  # That is XLA's matmul whatever the kernels.
+        }
+        if "indexer" in execution.backend.triton_for:  # Then its ranking is still Pallas's.
+            back_ends |= {n: [*own, "auto"] for n, own in back_ends.items() if "indexer" in n}
         facts = machine_facts(execution, measure_peak_rates(execution))
-        return facts | {"kernels": str(execution.backend), "operations": names}
+        found = {"kernels": str(execution.backend), "has_triton": has_triton}
+        return facts | found | {"operations": back_ends}
 
-    def kernel(self, name: str, tokens: int, peaks: Row) -> Row:
+    def kernel(self, name: str, tokens: int, kernels: str, peaks: Row) -> Row:
         from flashjax.bench.kernels.run import measure_operation
         from flashjax.bench.peak_rates import PeakRates
         from flashjax.kernel_check.cases import MATMULS
+        from flashjax.kernel_check.compare import operation_of
 
-        own, xla = measure_operation(_operands(self), PeakRates(**peaks), name, tokens)
+        operands = _operands(self)
+        operands.execution = _model(self, kernels).execution
+        own, xla = measure_operation(operands, PeakRates(**peaks), name, tokens)
+        auto, operation = _model(self, "auto").execution.backend, operation_of(name)
+        is_mixed = operation == "indexer" and operation in auto.triton_for
         row = own | {
+            "kernels": kernels,
+            "default": kernels == ("auto" if is_mixed else auto.kernels_for(operation)),
             "xla_ms": xla["ms"],
             "bandwidth_share": own["bytes_per_s"] / peaks["bytes_per_s"],
             "peak_share": own["flops_per_s"] / peaks["flops_per_s"],
@@ -81,13 +104,22 @@ class Jobs:
 
 
 @functools.cache
-def _operands(jobs: Jobs) -> Any:
-    from flashjax.bench.kernels.run import operands_for_timing
+def _model(jobs: Jobs, kernels: str) -> Any:
     from flashjax.bench.roofline import abstract_model
 
-    model = abstract_model(DEMO if jobs.demo else None, Options(kernels="pallas"))
-    if model.execution.backend.on_cpu and not jobs.demo:
+    model = abstract_model(DEMO if jobs.demo else None, Options(kernels=cast(Any, kernels)))
+    if not model.execution.backend.on_cpu:
+        return model
+    if not jobs.demo:
         raise FlashjaxError("JAX finds no GPU; install its CUDA or ROCm plugin, or add --demo")
+    return _model(jobs, "pallas") if kernels == "auto" else model
+
+
+@functools.cache
+def _operands(jobs: Jobs) -> Any:
+    from flashjax.bench.kernels.run import operands_for_timing
+
+    model = _model(jobs, "auto")
     return operands_for_timing(model.config, model.execution, jobs.context)
 
 
@@ -106,7 +138,7 @@ def _benchmark_engine(jobs: Jobs, peaks: Any) -> tuple[Any, Any]:
     from pallas_kernels.backend import Backend
 
     operands = _operands(jobs)
-    config, execution = SLICE, operands.execution
+    config, execution = SLICE, _model(jobs, "auto").execution
     if execution.backend.on_cpu:  # Interpreted kernels would only take longer to compile.
         execution = dataclasses.replace(execution, backend=Backend("xla", "cpu"))
     if jobs.demo:  # Two of its layers, with windows only, show that the script works.
@@ -146,6 +178,15 @@ def targets_of(row: Row, is_matmul: bool) -> dict[str, bool]:
     elif is_matmul:
         targets[f"{PEAK_TARGET:.0%} of peak"] = row["peak_share"] >= PEAK_TARGET
     return targets
+
+
+def compare_with_peer(rows: list[Row]) -> None:
+    """Give the last row one more target, if the peer has timed the same work."""
+    *earlier, last = rows
+    for row in earlier:
+        is_same = all(row[key] == last[key] for key in ("operation", "tokens"))
+        if is_same and row["kernels"] == _PEER and "ms" in row and "targets" in last:
+            last["targets"]["no slower than humming-kernels"] = last["ms"] <= row["ms"]
 
 
 class Worker:
@@ -196,7 +237,11 @@ def _serve(pipe: Any) -> None:
 
 
 def line_of(row: Row) -> str:
-    name = f"{row['operation']:<18} {row['tokens']:>4}"
+    kernels = row["kernels"] + "*" * row.get("default", False)
+    name = f"{row['operation']:<18} {row['tokens']:>4} {kernels:<7}"
+    if row["kernels"] == _PEER and "skipped" not in row:
+        result = row.get("failure") or f"{1000 * row['ms']:23.1f} us for its two matmuls alone"
+        return f"peer {name}  {result}"
     if "failure" in row:
         return f"FAIL {name}  {row['failure']}"
     if "skipped" in row:
@@ -220,32 +265,46 @@ def measure(worker: Worker, jobs: Jobs, parts: list[str], seconds: float, path: 
     setup = worker.run(jobs.describe, start + seconds)
     if cause := setup.get("failure") or setup.get("skipped"):
         raise FlashjaxError(f"the peak rates could not be measured: {cause}")
-    known, peaks = [*setup.pop("operations"), *_PHASES], setup["ceilings"]
-    require_known("operation", parts, known)
+    back_ends, peaks = setup.pop("operations"), setup["ceilings"]
+    require_known("operation", parts, known := [*back_ends, *_PHASES])
     names = [name for name in known if name in (parts or known)]
     print(
         f"{setup['device']}, JAX {setup['jax']}, {setup['kernels']}, {setup['dtype']}; measured: "
         f"{peaks['bytes_per_s'] / 1e9:,.0f} GB/s, {peaks['flops_per_s'] / 1e12:,.2f} TFLOP/s",
         flush=True,
     )
+    print("A star marks the default." + " jax-triton is not installed." * (not setup["has_triton"]))
 
-    def record(name: str, tokens: int, job: Callable[[], Row], *limits: float) -> None:
-        rows.append({"operation": name, "tokens": tokens} | worker.run(job, *limits))
+    def record(name: str, tokens: int, kernels: str, result: Row) -> None:
+        rows.append({"operation": name, "tokens": tokens, "kernels": kernels} | result)
+        compare_with_peer(rows)
         print(line_of(rows[-1]), flush=True)
         if path:  # Each time, in case the machine is taken away.
             path.write_text(json.dumps({"setup": setup, "results": rows}, indent=1))
 
     kernels_end = start + seconds * (_KERNELS_SHARE if names[-1] in _PHASES else 1)
+    job: Callable[[], Row]
     for name in names:
         if name in _PHASES:
-            tokens = jobs.prompt if name == "prefill" else 1
-            record(name, tokens, functools.partial(jobs.phase, name, peaks), start + seconds)
+            job, tokens = functools.partial(jobs.phase, name, peaks), jobs.prompt
+            record(
+                name, tokens if name == "prefill" else 1, "auto", worker.run(job, start + seconds)
+            )
             continue
-        for tokens in 1, jobs.prompt:
-            job = functools.partial(jobs.kernel, name, tokens, peaks)
-            record(name, tokens, job, kernels_end, _KERNEL_SECONDS)
+        if name == "experts" and not jobs.demo and importlib.util.find_spec(_PEER):
+            worker.close()  # JAX and PyTorch each need most of the GPU's memory.
+            routing = RELEASE.n_routed_experts, RELEASE.num_experts_per_tok
+            widths = RELEASE.hidden_size, RELEASE.moe_intermediate_size
+            for tokens in 1, jobs.prompt:
+                job = functools.partial(humming_experts.measure, *routing, *widths, tokens)
+                record(name, tokens, _PEER, worker.run(job, kernels_end, _KERNEL_SECONDS))
+            worker.close()
+        for tokens, kernels in itertools.product((1, jobs.prompt), back_ends[name]):
+            job = functools.partial(jobs.kernel, name, tokens, kernels, peaks)
+            record(name, tokens, kernels, worker.run(job, kernels_end, _KERNEL_SECONDS))
 
-    failed = sum("failure" in row or row.get("correct") is False for row in rows)
+    ours = [row for row in rows if row["kernels"] != _PEER]
+    failed = sum("failure" in row or row.get("correct") is False for row in ours)
     met = [each for row in rows for each in row.get("targets", {}).values()]
     skipped = [row["operation"] for row in rows if "skipped" in row]
     print(

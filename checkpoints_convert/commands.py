@@ -47,7 +47,20 @@ def inspect(model: str, /, *, revision: Revision = None) -> None:
 
 def plan(
     *,
-    gpu: Literal["h100", "h200", "b200", "gb200", "mi300x", "mi325x", "mi355x"],
+    gpu: Literal[
+        "h100",
+        "h200",
+        "b200",
+        "gb200",
+        "mi300x",
+        "mi325x",
+        "mi355x",
+        "a100",
+        "rtx3090",
+        "rtx4090",
+        "rtx6000",
+        "gb10",
+    ],
     count: int = 8,
     model: str | None = None,
     revision: Revision = None,

@@ -18,6 +18,7 @@ from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.log import size_text
 from flashjax.utils.table import text_table
 from flashjax.utils.terminal import printable
+from pallas_kernels import gpus
 from pallas_kernels.backend import Backend
 from sharding.parallel_config import ParallelConfig
 
@@ -29,16 +30,27 @@ class Gpu(NamedTuple):
     terabytes_per_s: float
     teraflops: float  # Dense, in bfloat16.
     per_host: int
+    shares_host_memory: bool = False
+
+
+def _like(target: str, gibibytes: float, per_host: int = 8) -> Gpu:
+    rates = gpus.GPUS[target]
+    return Gpu(gibibytes, rates.terabytes_per_s, rates.teraflops, per_host)
 
 
 GPUS = {
-    "h100": Gpu(79.6, 3.35, 989, 8),
-    "h200": Gpu(140.4, 4.8, 989, 8),
-    "b200": Gpu(179, 8, 2250, 8),
-    "gb200": Gpu(185, 8, 2500, 4),
-    "mi300x": Gpu(192, 5.3, 1307, 8),
-    "mi325x": Gpu(256, 6, 1307, 8),
-    "mi355x": Gpu(288, 8, 2500, 8),
+    "h100": _like("h100", 79.6),
+    "h200": _like("h100", 140.4)._replace(terabytes_per_s=4.8),
+    "b200": _like("b200", 179),
+    "gb200": _like("b200", 185, 4)._replace(teraflops=2500),
+    "mi300x": _like("mi300x", 192),
+    "mi325x": _like("mi300x", 256)._replace(terabytes_per_s=6),
+    "mi355x": _like("mi355x", 288),
+    "a100": _like("a100", 79.2),
+    "rtx3090": _like("rtx3090", 23.5),
+    "rtx4090": _like("rtx4090", 23.5),
+    "rtx6000": _like("rtx6000", 95),
+    "gb10": _like("gb10", 112, 1)._replace(shares_host_memory=True),  # Of 119.7 in all.
 }
 
 
@@ -102,11 +114,13 @@ def report(
         raise FlashjaxError(f"the model {cause} {title}; {fix}")
 
     rows = [["GB on each GPU", "Weights", "Engram", "Slots", "Scratch", "Pages", "Cached tokens"]]
-    rows += [_table_row(model, layout, plan) for layout, plan in plans.items()]
+    rows += [_table_row(model, gpu, layout, plan) for layout, plan in plans.items()]
     # More tensor parallelism reads less per token, and expert parallelism makes wider matmuls.
     best = max(fitting, key=lambda plan: (plan.layout.tensor, plan.layout.expert_parallel))
     hosts = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= gpu.per_host)
     command = f"flashjax serve {shlex.quote(name)} {best.layout.flags}"
+    if best.host_tables and gpu.shares_host_memory:
+        command += " --engram disk"
     if revision:
         command += f" --revision {shlex.quote(revision)}"
     if hosts > 1:
@@ -116,11 +130,14 @@ def report(
     return "\n\n".join(parts)
 
 
-def _table_row(model: Transformer, layout: ParallelConfig, plan: Plan | None) -> list[str]:
+def _table_row(
+    model: Transformer, gpu: Gpu, layout: ParallelConfig, plan: Plan | None
+) -> list[str]:
     weights = f"{footprint(model, layout).weights / 1e9:.1f}"
     if plan is None:
         return [layout.flags, weights, "", "", "", "", "does not fit"]
-    engram = "host" if plan.host_tables else f"{plan.tables / 1e9:.1f}"
+    elsewhere = "disk" if gpu.shares_host_memory else "host"
+    engram = elsewhere if plan.host_tables else f"{plan.tables / 1e9:.1f}"
     sizes = (f"{size / 1e9:.1f}" for size in (plan.slots, plan.scratch, plan.pages))
     tokens = plan.limits.num_pages * plan.limits.block_size * layout.data
     return [layout.flags, weights, engram, *sizes, f"{tokens:,}"]
@@ -132,11 +149,12 @@ def _details(model: Transformer, gpu: Gpu, plan: Plan) -> str:
     uploaded = (w for w in weights_of(model) if plan.tables or ".embed." not in w.names[0])
     shard = max(weight.size for weight in uploaded) // layout.size
     tables = f"{size_text(plan.host_tables)} for Engram (none with --engram disk), and "
+    holds_tables = bool(plan.host_tables) and not gpu.shares_host_memory
     decode = layout.tensor * gpu.terabytes_per_s * 1e12 / used.output_bytes
     prefill = layout.size * gpu.teraflops * 1e12 / (2 * max(used.prompt_parameters, 1))
     return (
         f"For {layout.flags}:\n"
-        f"  Each host: {tables * bool(plan.host_tables)}{size_text(shard)} while loading\n"
+        f"  Each host: {tables * holds_tables}{size_text(shard)} while loading\n"
         f"  The longest context: {plan.limits.max_model_len:,} tokens\n"
         "  Roofline estimate, not measured; an upper bound that counts only the weights' matmuls:\n"
         f"    one sequence decodes at most {decode:,.0f} tokens/s without speculative decoding\n"

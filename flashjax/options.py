@@ -27,15 +27,17 @@ class Options:
     `activations` may round."""
 
     activations: Literal["auto", "full"] = "auto"
-    """With auto, the cpp kernels round the inputs and the dense weights of large matmuls to 8 bits.
-    full rounds neither. A dtype or kv_cache_dtype of float32 implies it."""
+    """With auto, the cpp kernels round the inputs and the dense weights of large matmuls to 8 bits,
+    and triton rounds the inputs on a GPU with block-scaled instructions. full rounds nothing. A
+    dtype or kv_cache_dtype of float32 implies it."""
 
     kv_cache_dtype: Literal["packed", "float32"] = "packed"
     """packed is the FP8 and FP4 KV cache that the model was trained with; float32 is exact."""
 
-    kernels: Literal["auto", "pallas", "xla", "cpp"] = "auto"
-    """auto is pallas on a GPU, with the reference for any kernel that fails its check. On a CPU it
-    is cpp if that is built, and pallas is interpreted."""
+    kernels: Literal["auto", "pallas", "triton", "xla", "cpp"] = "auto"
+    """On a GPU, auto chooses pallas or triton for each operation, and replaces a kernel that fails
+    its check. triton is native Triton where there is such a kernel, and pallas elsewhere. On a CPU,
+    auto is cpp if that is built, and pallas and triton are interpreted."""
 
     engram: Literal["auto", "device", "host", "disk"] = "auto"
     """Where the Engram tables are kept. auto is the first of the others that fits, or disk if the

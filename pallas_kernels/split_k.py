@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 # Each program of the next matmul reads all the parts, which pays only if they are small.
-_MOST_PARTS, _MOST_TOKENS = 5, 8
+MOST_PARTS, _MOST_TOKENS = 5, 8
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +38,7 @@ class SplitKPartials:
 
     def if_small(self) -> "SplitKPartials":
         """Keep the parts if they are cheap for a kernel to read, and otherwise add them now."""
-        small = len(self.parts) <= _MOST_PARTS and self.shape[0] <= _MOST_TOKENS
+        small = len(self.parts) <= MOST_PARTS and self.shape[0] <= _MOST_TOKENS
         return self if small else SplitKPartials.of(self.value())
 
     def finish(self, take: Any) -> Array:

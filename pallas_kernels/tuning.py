@@ -20,3 +20,11 @@ class TuningKey(NamedTuple):
     tokens: int
     shape: tuple[int, ...]  # Whatever else sets the best tile, such as a weight's shape.
     dtype: str
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()

@@ -94,8 +94,10 @@ def platform(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=["xla", "pallas", "cpp"])
+@pytest.fixture(scope="session", params=["xla", "pallas", "triton", "cpp"])
 def backend(request, platform):
+    if request.param == "triton":
+        pytest.importorskip("triton")
     if request.param != "cpp":
         return Backend(request.param, platform)
     if platform != "cpu" or not shutil.which("c++"):

@@ -1,9 +1,10 @@
-"""Compile the full model's steps for absent NVIDIA GPUs, and print a line of JSON for each.
+"""Compile the full model's steps for absent GPUs, and print a line of JSON for each.
 
     uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt \\
         python benchmarks/aot/full_size.py [h100_dp-prefill ...]
 
-That shows memory and collectives, and nothing about speed.
+That shows memory and collectives, and nothing about speed. `mi355x_tp` runs only if it is named,
+as it needs `uv run --isolated --group offline`.
 """
 
 import json
@@ -27,6 +28,8 @@ MACHINES = {
     "h100_tp": ("h100", ParallelConfig(tensor=8)),
     "h100_dp": ("h100", ParallelConfig(data=8, expert_parallel=True)),
     "b200_tp": ("b200", ParallelConfig(tensor=4)),
+    "mi355x_tp": ("mi355x", ParallelConfig(tensor=4)),
+    "a100_tp": ("a100", ParallelConfig(tensor=8)),
 }
 ROWS = {"decode": 1, "verify": 8, "prefill": 4096}  # Of each rank.
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
@@ -97,7 +100,7 @@ def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
 def main(wanted: list[str]) -> None:
     for machine, (gpu, layout) in MACHINES.items():
         for step in ROWS:
-            if not wanted or f"{machine}-{step}" in wanted:
+            if f"{machine}-{step}" in wanted or not (wanted or gpu.startswith("mi")):
                 print(json.dumps(compile_step(gpu, layout, step)), flush=True)
 
 

@@ -1,15 +1,15 @@
-"""Count the kernel launches of each layer in the full model's decode step, for 8 H100 at `-tp 8`.
+"""Count the kernel launches of each layer in the full model's decode step.
 
     uv run --isolated --no-project --with . --with-requirements benchmarks/aot/full_size.txt \\
-        python benchmarks/aot/launches.py [TOKENS]
+        python benchmarks/aot/launches.py [TOKENS] [--gpu a100] [-tp 8]
 
 It prints JSON. No GPU is needed, and nothing runs.
 """
 
+import argparse
 import json
 import math
 import re
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ from typing import NamedTuple
 from absent_gpus import AbstractFullModel
 
 from flashjax.config import RELEASE
+from pallas_kernels.gpus import GPUS
 from sharding.parallel_config import ParallelConfig
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*?) ([\w-]+)\((.*)$", re.MULTILINE)
@@ -44,15 +45,15 @@ def launches(hlo: str) -> Iterator[Launch]:
         elif "rows_to_sample" in rest:  # It follows the last layer.
             continue
         called = computations.get((re.findall(r"calls=%([\w.-]+)", rest) or [""])[0], "")
-        kernel = re.search(r'/(\w+)/pallas_call"', rest)
+        kernel = re.search(r'/(\w+)/(?:pallas_call|triton_kernel_call)"', rest)
         kind = kernel[1] if kernel else re.sub(r"(\.\d+)+$", "", name)
         shapes = re.findall(r"\b(?:f32|bf16|f16)\[([\d,]*)\]", result)
         floats = max((math.prod(map(int, re.findall(r"\d+", s))) for s in shapes), default=0)
         yield Launch(layer, "collective" if _COLLECTIVE.search(opcode + called) else kind, floats)
 
 
-def main(tokens: int) -> None:
-    full, steps = AbstractFullModel("h100", ParallelConfig(tensor=8)), list[Launch]()
+def main(tokens: int, gpu: str, tensor: int) -> None:
+    full, steps = AbstractFullModel(gpu, ParallelConfig(tensor=tensor)), list[Launch]()
     outside, scratch = Counter[str](), 0
     for lowered in full.lower(tokens):
         with tempfile.TemporaryDirectory() as folder:
@@ -86,4 +87,8 @@ def main(tokens: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int((*sys.argv, "1")[1]))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tokens", type=int, nargs="?", default=1)
+    parser.add_argument("--gpu", choices=GPUS, default="h100")
+    parser.add_argument("-tp", dest="tensor", type=int, default=8)
+    main(**vars(parser.parse_args()))

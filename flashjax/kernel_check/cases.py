@@ -89,7 +89,7 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
     heights, inner, groups, after = launches[name]
 
     def operands(of: _Matmul) -> tuple[SplitKPartials, list[QuantizedArray]]:
-        x = SplitKPartials.of(make.normal(tokens, of.groups * of.inner))
+        x = make.partials(tokens, of.groups * of.inner)
         return x, [make.fp8(height, of.inner) for height in of.heights]
 
     # As in the model, only what is summed or gated next stays in float32.
@@ -99,7 +99,7 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
         own = [_read_by(backend, weight) for weight in weights]
         return [each.value() for each in matmuls(x, own, backend, result_type)]
 
-    x = SplitKPartials.of(make.normal(tokens, groups * inner))
+    x = make.partials(tokens, groups * inner)
     if after:
         earlier = functools.partial(matmuls, backend=make.execution.backend, dtype=dtype)
         shapes = [each.parts for each in jax.eval_shape(earlier, *operands(launches[after]))]
@@ -164,14 +164,18 @@ def _attention(make: Operands, tokens: int) -> Case:
     topk = config.index_topk if config.kv_source_layer_ids else 0
     in_step = tokens if tokens > ring else 0  # A long chunk's rows are not in the ring yet.
 
-    def ids(rows: int, count: int) -> Int32[Array, "tokens count"]:
-        return jax.device_put(make.rng.integers(-1, rows, (tokens, count), np.int32))
+    def ids(rows: int, count: int) -> Int32[np.ndarray, "tokens count"]:
+        return make.rng.integers(-1, rows, (tokens, count), np.int32)
 
-    recent, selected = ids(ring + in_step, ring), ids(make.context, topk)
+    recent = ids(ring + in_step, ring)
+    if in_step:  # A prompt's windows slide, until another sequence starts.
+        slid = 1 + np.add.outer(np.arange(tokens), np.arange(ring), dtype=np.int32)
+        recent = np.where(np.arange(tokens)[:, None] % 64 == 63, recent, slid)
+    recent, selected = jax.device_put((recent, ids(make.context, topk)))
     own = make.cache(WINDOW_FORMAT, tokens, width) if in_step else None
     window = Window(make.cache(WINDOW_FORMAT, 1, ring, width), own, recent)
     pools = _pools(make, COMPRESSED_FORMAT, width)
-    queries, rope = SplitKPartials.of(make.normal(tokens, heads, width)), make.rope(tokens)
+    queries, rope = make.partials(tokens, heads, width), make.rope(tokens)
     sink = make.normal(heads, dtype="float32", scale=4)
     gathered = size_of(pools[0]) * min(tokens * topk / (pages * _PAGE_ROWS), 1)
     moved = 2 * size_of(queries) + size_of(window)
@@ -207,7 +211,7 @@ def _hyper_connection(make: Operands, tokens: int) -> Case:
 
 def _normed_rows(make: Operands, tokens: int) -> Case:
     width = make.config.q_lora_rank
-    rows = NormRopeInput(SplitKPartials.of(make.normal(tokens, width)), make.norm(width))
+    rows = NormRopeInput(make.partials(tokens, width), make.norm(width))
     work = Work(2 * size_of(rows.raw), 4 * tokens * width)
     return Case(f"{width} wide", finish_rows, [(rows,)], work, size_of(rows))
 
@@ -217,7 +221,7 @@ def _stored_rows(row_format: RowFormat, make: Operands, tokens: int) -> Case | N
     if row_format is not WINDOW_FORMAT and not config.kv_source_layer_ids:
         return None
     width = config.index_head_dim if row_format is INDEX_FORMAT else config.head_dim
-    raw = SplitKPartials.of(make.normal(tokens, width))
+    raw = make.partials(tokens, width)
     rows = NormRopeInput(raw, make.norm(width), make.rope(tokens))
     places = (tokens // _PAGE_ROWS + 2) * _PAGE_ROWS
     table = make.cache(row_format, places // _PAGE_ROWS, _PAGE_ROWS, width)
@@ -266,11 +270,10 @@ def _indexer(
         for row, count in zip(listed, -(-visible // block), strict=True):
             row[:count] = np.sort(make.rng.permutation(count)[:blocks])
         scored, candidates = np.minimum(visible, blocks * block), jax.device_put(listed)
-    # The model's are rounded to MXFP4, so a kernel may hold them in bfloat16.
-    values = np.asarray(make.normal(tokens, heads, width, dtype="bfloat16"))
+    # As in the model, they are MXFP4 values, which a kernel may hold in any wider type.
     narrow = execution.packed_cache and not execution.backend.on_cpu
     queries = Queries(
-        jax.device_put(values if narrow else values.astype(np.float32)),
+        make.mxfp4_values(tokens, heads, width, dtype="bfloat16" if narrow else "float32"),
         make.normal(tokens, heads, dtype="float32"),
         jax.device_put(np.zeros(tokens, np.int32)),
         jax.device_put(visible),

@@ -17,9 +17,10 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.table import Operation
 
 _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
-# One token, and enough to reach a GPU's largest tiles.
-_CPU_TOKENS, _GPU_TOKENS = (1, 256), (1, 2048)
+# On a GPU: one token, a few, enough to sort for the experts, and enough for the largest tiles.
+_CPU_TOKENS, _GPU_TOKENS = (1, 256), (1, 8, 288, 2560)
 _FEW_EXPERTS_BYTES = 2**27
+_DECODING = "matmul", "experts", "attention", "indexer"
 # How the names of each operation's cases start.
 _CASES: dict[Operation, tuple[str, ...]] = {
     "matmul": ("fp8", "bf16"),
@@ -36,6 +37,10 @@ class Comparison(NamedTuple):
     name: str
     passed: bool
     detail: str
+
+
+def operation_of(case: str) -> Operation:
+    return next(operation for operation, starts in _CASES.items() if case.startswith(starts))
 
 
 def jit_case(case: Case, backend: Backend, donate: bool = False) -> Any:
@@ -62,10 +67,15 @@ def compare(
     # A GPU gets the whole stack of experts, whose offsets are the largest.
     room = _FEW_EXPERTS_BYTES if backend.on_cpu or is_reference else free_device_memory() // 4
     make = Operands(config, execution, _keys(config), 1, room, execution.mesh.parallel)
-    for name in (name for name in OPERATIONS if name.startswith(_CASES[operation])):
+    uses_ptx = backend.kernels_for(operation) == "pallas" and not (backend.on_cpu or backend.on_amd)
+    if uses_ptx and operation in _DECODING:
+        yield Comparison(f"{operation}, inline PTX", *_judge_ptx(backend))
+    for name in (name for name in OPERATIONS if operation_of(name) == operation):
         if name.startswith("bf16") and not backend.on_cpu:  # A GPU uses XLA's matmul for it.
             continue
         for tokens in _CPU_TOKENS if backend.on_cpu else _GPU_TOKENS:
+            # The indexer has other kernels for a short context.
+            make.context = 2 * config.index_topk if tokens == _GPU_TOKENS[1] else _keys(config)
             if (case := OPERATIONS[name](make, tokens)) is None:
                 continue
             if not is_reference:
@@ -86,12 +96,30 @@ def _keys(config: ModelConfig) -> int:
     return 2 * max(config.index_topk, config.candidate_topk_blocks * config.candidate_block_size)
 
 
+@functools.cache
+def _judge_ptx(backend: Backend) -> tuple[bool, str]:
+    try:
+        from pallas_kernels.pallas_triton import ptx_check  # A CPU needs no Triton back end.
+
+        wrong = ptx_check.mismatches(backend)
+    except Exception as error:
+        if _is_out_of_memory(error):
+            raise
+        return False, describe(error)
+    return not wrong, f"{wrong} results differ from the plain decoders'"
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """That says nothing of the kernel."""
+    return "out of memory" in str(error).lower()
+
+
 def _judge(case: Case, oracle: Callable[..., Any], execution: ExecutionConfig) -> tuple[bool, str]:
     wanted = jax.block_until_ready(oracle(*case.operand_sets[0]))
     try:
         actual = jax.block_until_ready(jit_case(case, execution.backend)(*case.operand_sets[0]))
     except Exception as error:  # Importing, tracing, compiling and running have no common one.
-        if "out of memory" in str(error).lower():  # That says nothing of the kernel.
+        if _is_out_of_memory(error):
             raise
         return False, describe(error)
     distance = case.error(actual, wanted)

@@ -19,6 +19,7 @@ from pallas_kernels.formats import BLOCK, FP8_ROWS, MaybeQuantized, QuantizedArr
 from pallas_kernels.moe.types import ExpertWeights
 from pallas_kernels.norm_rope_store.types import Norm
 from pallas_kernels.rope import RopeCosSin
+from pallas_kernels.split_k import SplitKPartials
 from sharding.parallel_config import ParallelConfig
 
 _MOST_CPU_SETS = 256
@@ -26,6 +27,7 @@ _MOST_GPU_SETS = 64  # Fewer, as they are all compiled into one executable, whic
 LEAST_CALLS = 16  # In one timed executable, end to end.
 _NOISE_BYTES = 2**22 + 1  # Repeated to fill larger arrays; odd, so that their rows differ.
 _UNSHARDED = ParallelConfig()
+_dequantize_mxfp4 = jax.jit(formats.MXFP4.dequantize, static_argnums=1)
 
 
 class Case(NamedTuple):
@@ -76,6 +78,10 @@ class Operands:
         values = values.astype(jnp.dtype(dtype or self.execution.dtype))
         return jax.device_put(np.resize(values, shape))
 
+    def partials(self, *shape: int) -> SplitKPartials:
+        parts = self.normal(1, *shape)
+        return SplitKPartials(parts, parts.dtype)
+
     def norm(self, width: int) -> Norm:
         weight = self.rng.uniform(0.5, 1.5, width).astype(jnp.bfloat16)
         return Norm(jax.device_put(weight), self.config.rms_norm_eps)
@@ -95,7 +101,10 @@ class Operands:
         return jax.device_put(bits.view(jnp.bfloat16))
 
     def mxfp4(self, *shape: int) -> QuantizedArray:
-        return self._packed(self._e2m1(*shape), (*shape[:-1], shape[-1] // BLOCK), 119)
+        return self._packed(self._e2m1(*shape), _blocks(shape), 119)
+
+    def mxfp4_values(self, *shape: int, dtype: Any) -> Float[Array, "..."]:
+        return _dequantize_mxfp4(self._packed(self._e2m1(*shape), _blocks(shape), 125), dtype)
 
     def cache(self, row_format: RowFormat, *shape: int) -> MaybeQuantized:
         """KV cache rows with values around 1."""
@@ -132,6 +141,32 @@ class Operands:
     def _bytes(self, *shape: int) -> UInt8[np.ndarray, "..."]:
         start = self.rng.integers(2**10) * 2  # Or two weights of one shape would be equal.
         return np.resize(self._noise[start:][: math.prod(shape)], shape)  # Always a copy.
+
+
+class AbstractOperands(Operands):
+    """With only the shapes of the large arrays, for compiling."""
+
+    def normal(self, *shape: int, dtype: Any = None, scale: float = 1) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype or self.execution.dtype))
+
+    def bf16(self, out: int, inner: int) -> Any:
+        return self.normal(out, inner, dtype="bfloat16")
+
+    def mxfp4_values(self, *shape: int, dtype: Any) -> Any:
+        return self.normal(*shape, dtype=dtype)
+
+    def _packed(self, data: Any, scales: tuple[int, ...], least: int) -> QuantizedArray:
+        return QuantizedArray(data, self.normal(*scales, dtype="uint8"))
+
+    def _e4m3(self, *shape: int) -> Any:
+        return self.normal(*shape, dtype="uint8")
+
+    def _e2m1(self, *shape: int) -> Any:
+        return self.normal(*shape[:-1], shape[-1] // formats.CODES_PER_WORD, dtype="uint32")
+
+
+def _blocks(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-1], shape[-1] // BLOCK
 
 
 def size_of(arrays: Any) -> int:

@@ -31,15 +31,15 @@ type Faults = dict[Operation, str | None]
 def with_checked_kernels(
     config: ModelConfig, execution: ExecutionConfig, options: Options
 ) -> ExecutionConfig:
-    """`execution`, with the reference in place of each kernel that fails its check on any host."""
+    """`execution`, with a stand-in for each kernel that fails its check on any host."""
     backend, hosts = execution.backend, hosts_of(options)
-    if backend.on_cpu and backend.kernels != "pallas":  # The tests run these very kernels.
+    if backend.on_cpu and not backend.has_gpu_kernels:  # The tests run these very kernels.
         return execution
 
     def of_every_host(own: Faults) -> list[Faults]:
         return hosts.gather(own) if hosts else [own]
 
-    path = _file_for(config, execution)
+    path, is_strict = _file_for(config, execution), options.kernels in ("pallas", "triton")
     faults = _read(path)
     # Hosts may wait for one another inside a compile, so they all check the same operations.
     known = of_every_host(faults)
@@ -48,7 +48,7 @@ def with_checked_kernels(
         logger.info("checking each kernel against its reference, once for this device and model")
         with progress("Checking kernels", len(unchecked)) as advance:
             for operation in unchecked:
-                faults |= _check(operation, config, execution, options.kernels == "pallas")
+                faults |= _check(operation, config, execution, is_strict)
                 _write(path, faults)  # Now, as a faulty kernel may leave the GPU unusable.
                 if operation not in faults or faults[operation]:
                     _require_a_working_device(operation, faults.get(operation), path)
@@ -56,12 +56,18 @@ def with_checked_kernels(
 
     found = {name: fault for each in of_every_host(faults) for name, fault in each.items() if fault}
     again = f" (to check it again, delete {path})" if path else ""
-    for operation, fault in found.items():
-        failure = f"the {backend.kernels} kernel for {operation} failed its check ({fault})"
-        if options.kernels == "pallas":
-            fix = f"set kernels to auto to use its reference{again}, and {_REPORT}"
+    by_pallas = [operation for operation in backend.triton_for if operation in found]
+    for operation in by_pallas or found:
+        failure = f"the {backend.kernels_for(operation)} kernel for {operation} failed its check"
+        failure += f" ({found[operation]})"
+        if is_strict:
+            fix = f"set kernels to auto to go on without it{again}, and {_REPORT}"
             raise FlashjaxError(f"{failure}; {fix}")
-        logger.warning("%s, so its slower reference is in use%s; %s", failure, again, _REPORT)
+        instead = "the pallas one" if by_pallas else "its slower reference"
+        logger.warning("%s, so %s is in use%s; %s", failure, instead, again, _REPORT)
+    if by_pallas:  # Those have yet to be checked.
+        execution = dataclasses.replace(execution, backend=backend.without_triton_for(by_pallas))
+        return with_checked_kernels(config, execution, options)
     replaced = tuple(operation for operation in OPERATIONS if operation in found)
     return dataclasses.replace(execution, backend=dataclasses.replace(backend, replaced=replaced))
 
@@ -87,7 +93,7 @@ def _require_a_working_device(operation: Operation, fault: str | None, path: Pat
         jax.device_get(jax.device_put(1) + 1)
     except Exception as error:
         recorded = fault and path
-        fix = "start again, and auto will use its reference" if recorded else "use xla kernels"
+        fix = "start again, and auto will do without it" if recorded else "use xla kernels"
         raise FlashjaxError(
             f"checking the kernel for {operation} left the device unusable "
             f"({fault or describe(error)}); {fix}, and {_REPORT}"

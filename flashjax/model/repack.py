@@ -55,6 +55,8 @@ def repacked_bytes(linear: Linear) -> int:
 def describe_activations(model: Transformer) -> str:
     """The narrowest type that the model's matmuls round their inputs to, for the start-up line."""
     config, execution = model.config, model.execution
+    if operations := execution.backend.mxfp8_for:
+        return f"mxfp8 for {' and '.join(operations)}"
     shards = [_shard(linear, execution.mesh) for linear in _linears(model)]
     sizes = [shard.size for shard in shards if shard.dtype != "float32"]
     if sizes:  # A dequantised module's experts are float32 too.

@@ -130,7 +130,7 @@ def choose_limits(
     wanted = max(_CPU_POOL_BYTES // page, one_context) if on_cpu else room
     pages = options.num_pages or min(wanted, room, 2**31 - 1)
 
-    if not on_cpu and model.execution.backend.kernels == "pallas":
+    if not on_cpu and model.execution.backend.has_gpu_kernels:
         wanted, pages = pages, addressable_pages(layout, pages)
         if warn and pages < wanted:
             logger.warning("the kernels can address %d pages, and not %d", pages, wanted)

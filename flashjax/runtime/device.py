@@ -1,9 +1,11 @@
 """Starting JAX, and asking how much memory there is."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator
+from importlib import util
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,10 @@ from flashjax.options import Options
 from flashjax.runtime import compile_cache, platforms
 from flashjax.runtime.tile_cache import load_tiles
 from flashjax.utils.log import logger, size_text
+from pallas_kernels import gpus
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
-from pallas_kernels.pallas_triton.configs import nearest_gpu
+from pallas_kernels.defaults import backend_for
 from sharding import multihost
 from sharding.mesh import ONE_DEVICE, DeviceMesh
 
@@ -27,7 +30,7 @@ DEFAULT_SHARE = 0.9
 MOST_SHARE = 0.93  # The CUDA context, NCCL and the kernels' code live outside JAX's pool.
 _SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 _CLAIM_BYTES = 2**30
-_FP8_FROM = 8.9
+_GET_TRITON = "install flashjax with its triton extra, which is for Linux"
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CGROUP_NAMES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
@@ -62,35 +65,50 @@ def _configure_devices(options: Options) -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --{_SHARD_AUTOTUNING}=false".strip()
 
 
-def leave_gpus_alone() -> None:
-    """Keep JAX on the CPU, for work that only compiles. Starting a GPU would take its memory."""
-    if not backends_are_initialized():
-        jax.config.update("jax_platforms", "cpu")
-
-
 def _gpu_backend(options: Options) -> Backend:
     gpu = jax.local_devices()[0]
-    is_amd = "rocm" in gpu.client.platform_version.lower()
-    target = nearest_gpu(gpu.device_kind, is_amd)
+    capability = str(getattr(gpu, "compute_capability", ""))
+    if "rocm" in gpu.client.platform_version.lower():
+        target = gpus.nearest_amd(f"{gpu.device_kind} {capability}")
+    else:
+        target = gpus.nearest_nvidia(tenths := round(10 * float(capability)))
+        if tenths < gpus.OLDEST_CAPABILITY and options.kernels != "xla":
+            reason = f"{gpu.device_kind} has compute capability {capability}, and they need 8.0"
+            if options.kernels != "auto":
+                raise FlashjaxError(f"kernels is {options.kernels}, but {reason}; set it to xla")
+            logger.warning("XLA is in use and not the faster GPU kernels, as %s", reason)
+            return Backend("xla", "gpu", target)
     if options.kernels == "xla":
         return Backend("xla", "gpu", target)
-    if not is_amd and float(getattr(gpu, "compute_capability", _FP8_FROM)) < _FP8_FROM:
-        reason = f"{gpu.device_kind} has no FP8, which came with compute capability {_FP8_FROM}"
-        if options.kernels == "pallas":
-            raise FlashjaxError(f"kernels is pallas, but {reason}; set it to xla")
-        logger.warning("XLA is in use and not the faster Pallas kernels, as %s", reason)
-        return Backend("xla", "gpu", target)
+    backend = backend_for(target, options.kernels, _may_round(options))
+    needs_triton = backend.triton_for or backend.kernels == "triton"
+    if needs_triton and not _has_triton(options, "jax_triton"):
+        names = " and ".join(backend.triton_for)
+        logger.warning("pallas is in use for %s and not the faster triton; %s", names, _GET_TRITON)
+        backend = backend.without_triton_for(backend.triton_for)
     # Hosts must all compile the same program, and each has a file of its own.
     tuned = load_tiles(gpu.device_kind) if options.nnodes == 1 else {}
-    return Backend("pallas", "gpu", target, tuple(tuned.items()))
+    return dataclasses.replace(backend, tuned=tuple(tuned.items()))
+
+
+def _has_triton(options: Options, package: str) -> bool:
+    if not (found := util.find_spec(package) is not None) and options.kernels == "triton":
+        raise FlashjaxError(f"kernels is triton, but {package} is not installed; {_GET_TRITON}")
+    return found
+
+
+def _may_round(options: Options) -> bool:
+    dtypes = options.dtype, options.kv_cache_dtype
+    return options.activations == "auto" and "float32" not in dtypes
 
 
 def _cpu_backend(options: Options) -> Backend:
-    if options.kernels in ("xla", "pallas"):
+    if options.kernels == "triton":
+        _has_triton(options, "triton")
+    if options.kernels in ("xla", "pallas", "triton"):
         return Backend(options.kernels, "cpu")
     try:
-        exact = "float32" in (options.dtype, options.kv_cache_dtype)
-        return library.fastest(full_precision=exact or options.activations == "full")
+        return library.fastest(full_precision=not _may_round(options))
     except ValueError as error:
         raise FlashjaxError(str(error)) from error
     except library.Unavailable as reason:

@@ -100,7 +100,7 @@ def driver_version() -> str:
 
 
 def package_versions() -> str:
-    prefixes = "jax", "flashjax", "flax", "nvidia-cuda-nvcc"
+    prefixes = "jax", "flashjax", "flax", "triton", "nvidia-cuda-nvcc"
     found = {
         d.name: d.version for d in metadata.distributions() if (d.name or "").startswith(prefixes)
     }

@@ -38,7 +38,7 @@ def step_options(backend: Backend) -> dict[str, Any] | None:
         options[_COMMAND_LIST] = _COMMANDS + own_collectives
         # Outside one, a loop would make the host wait for the device.
         options["xla_gpu_graph_min_graph_size"] = 1
-    if backend.kernels == "pallas":
+    if backend.has_gpu_kernels:
         # It compiles each fusion again, and between our kernels the fusions are small.
         options["xla_gpu_experimental_enable_fusion_autotuner"] = False
     flags = re.findall(r"--(\w+)", os.environ.get("XLA_FLAGS", ""))

@@ -1,140 +1,220 @@
 """Sparse attention as a Pallas kernel that reads the quantised KV cache directly.
 
-A program takes some heads of one token. It gathers a tile of rows, dequantises it in registers and
-folds it into an online softmax. At decode the rows are split between programs too, as in
-flash-decoding, and a second kernel merges their partial results.
+A program takes some heads of a few adjacent tokens. It gathers a tile of KV rows, dequantises it in
+registers and folds it into an online softmax. Window rows that its tokens have in common, as a
+block of drafts or a prompt's tokens do, are read once. At decode the rows are split between
+programs too, as in flash-decoding, and a second kernel merges their partial results.
+
+The KV rows are the left operand of both matmuls. With the heads there, each warp would hold the
+whole accumulator, and spill it.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.attention.types import AttentionInput, Groups, Window
+from pallas_kernels.attention.row_lists import RowList, Table
+from pallas_kernels.attention.types import AttentionInput
 from pallas_kernels.backend import Backend, quotient
-from pallas_kernels.formats import FP4_16, FP8_ROWS, RowFormat
-from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
-from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
+from pallas_kernels.formats import FP4_16, FP8_ROWS
+from pallas_kernels.pallas_triton.indexing import MaskedIndex, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import apply_rope, dot_rows, read_partials, read_rows
+from pallas_kernels.pallas_triton.tile_ops import (
+    MIN_DOT_SIZE,
+    apply_rope,
+    dequantize_tile,
+    dot_rows,
+    read_partials,
+    read_stored,
+)
 from pallas_kernels.shapes import Heads
+from pallas_kernels.tile_configs import choose_split_k, cores_of, tile_for
 from pallas_kernels.tuning import Tile
 
 _LOWEST = -1e30  # The initial running maximum; unlike -inf, differences from it are finite.
 
 
 class _Softmax(NamedTuple):
-    """The online softmax state of some heads. The sums are relative to the running maximum."""
+    """The online softmax state of some queries. The sums are relative to the running maximum."""
 
-    peak: Float32[Array, " heads"]
-    weight: Float32[Array, " heads"]
-    values: Float32[Array, "heads width"]
-
-
-class _Source(NamedTuple):
-    """A table of KV rows and each token's ids into it, which count from `first_id`."""
-
-    table: Any
-    format: RowFormat
-    ids: Any
-    first_id: int = 0
-
-    def rows(self, token: Array, places: MaskedIndex) -> MaskedIndex:
-        row = read(self.ids, token, places, other=-1) - self.first_id
-        return MaskedIndex.gather(row, (row >= 0) & (row < _height(self.table)))
+    peak: Float32[Array, " queries"]
+    weight: Float32[Array, " queries"]
+    values: Float32[Array, "queries width"]
 
 
-def _sources(window: Window, groups: Groups | None) -> list[_Source]:
-    sources = [_Source(window.rings, FP8_ROWS, window.ids)]
-    if window.own is not None:
-        sources.append(_Source(window.own, FP8_ROWS, window.ids, _height(window.rings)))
-    return sources + ([_Source(groups.pool, FP4_16, groups.ids)] if groups else [])
+class _Queries(NamedTuple):
+    """The queries of one program. A query is one head of one token."""
 
-
-def _height(table: Any) -> int:
-    return jax.tree.leaves(table)[0].shape[0]
+    rows: MaskedIndex  # Among all the tokens' heads.
+    token: Int32[Array, " queries"]
+    head: MaskedIndex
 
 
 def attend(inputs: AttentionInput, backend: Backend) -> Heads:
     queries, rope, sink, window, groups = inputs
     tokens, heads, width = queries.shape
     window, groups = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups))
-    counts = [source.ids.shape[1] for source in _sources(window, groups)]
-    tile = tile_for(backend, "attention", tokens, (heads, width, *counts), queries.dtype)
-    head_tiles, steps = pl.cdiv(heads, tile.inner), sum(pl.cdiv(n, tile.rows) for n in counts)
-    parts, per_part = choose_split_k(backend, tile, head_tiles * tokens, steps)
-    final = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
-    shapes = [(tokens, heads, parts)] * 2 + [(tokens, heads, parts, width)]
+    counts = [each.ids.shape[1] for each in (window, groups) if each]
+    tile = tile_for(backend, "sparse_attention", tokens, (heads, width, *counts), queries.dtype)
+    tile = _fitted(tile, tokens, heads, groups is not None, backend)
+    grid = pl.cdiv(heads, tile.inner // tile.tokens), tokens // tile.tokens
+    steps = sum(pl.cdiv(tile.tokens * count, tile.rows) for count in counts)
+    parts, per_part = choose_split_k(backend, tile, math.prod(grid), steps)
+    final = jax.ShapeDtypeStruct((tokens * heads, width), queries.dtype)
+    shapes = [(tokens * heads, parts)] * 2 + [(tokens * heads, parts, width)]
     out = final if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes)
-    kernel, grid = functools.partial(_kernel, tile, per_part), (head_tiles, tokens, parts)
-    flat = AttentionInput(queries.if_small(), rope, sink, window, groups)
-    result = launch("attention", kernel, [flat], out, grid, backend, tile=tile)
-    if parts == 1:
-        return result
-    tile = tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype)
-    operands = result, rope, sink
-    return launch("attention_merge", _merge, operands, final, (heads, tokens), backend, tile=tile)
+    flat = AttentionInput(queries.if_small().reshape(-1, width), rope, sink, window, groups)
+    kernel = functools.partial(_kernel, tile, per_part, backend)
+    result = launch("attention", kernel, [flat], out, (*grid, parts), backend, tile=tile)
+    if parts > 1:
+        tile = tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype)
+        operands, grid = (result, rope, sink), (heads, tokens)
+        result = launch("attention_merge", _merge, operands, final, grid, backend, tile=tile)
+    return result.reshape(queries.shape)
 
 
-def _kernel(tile: Tile, per_part: int, inputs: AttentionInput, out: Any) -> None:
+def _fitted(tile: Tile, tokens: int, heads: int, has_groups: bool, backend: Backend) -> Tile:
+    """Choose a program's tokens, and its queries, of which `tile.inner` is the most.
+
+    A token's selected rows are its own. With those, others join it only in place of padding.
+    """
+    heads = pl.next_power_of_2(heads)
+    room = (MIN_DOT_SIZE if has_groups else tile.inner) // heads
+    together = max(min(room, tokens // cores_of(backend)), 1)
+    together = math.gcd(1 << together.bit_length() - 1, tokens)
+    queries = max(min(together * heads, tile.inner), MIN_DOT_SIZE)
+    return tile._replace(tokens=together, inner=queries)
+
+
+def _kernel(tile: Tile, per_part: int, backend: Backend, inputs: AttentionInput, out: Any) -> None:
+    """One token's NaN reaches the others as 0 times NaN. They are then done again, one by one."""
+    place = [pl.program_id(axis) for axis in range(3)]
+    attend = functools.partial(_attend_tokens, tile, per_part, backend, inputs, out, place)
+    if tile.tokens == 1:
+        attend(None)
+        return
+
+    def one_pass(alone: Array) -> Array:
+        has_nan = jnp.isnan(attend(alone)).astype(jnp.int32).max()
+        return alone + 1 + (alone < 0) * (1 - has_nan) * tile.tokens
+
+    lax.while_loop(lambda alone: alone < tile.tokens, one_pass, jnp.int32(-1))
+
+
+def _attend_tokens(
+    tile: Tile,
+    per_part: int,
+    backend: Backend,
+    inputs: AttentionInput,
+    out: Any,
+    place: list[Array],
+    alone: Int32[Array, ""] | None,
+) -> Float32[Array, "queries width"]:
+    """Write the results of a program's tokens, or if `alone` is not negative, of that one."""
     queries, rope, sink, window, groups = inputs
-    token, part, dtype = pl.program_id(1), pl.program_id(2), queries.dtype
-    heads, width = block_range(pl.program_id(0), tile.inner, queries.shape[1]), queries.shape[2]
-    columns = full_range(width)
+    first_token, part, dtype = place[1] * tile.tokens, place[2], queries.dtype
+    if alone is not None:  # This adds 0, or addresses would be made ahead of the passes, and spill.
+        first_token += jnp.minimum(alone + 1, 0)
+    own = _queries(place[0], first_token, tile.tokens, tile.inner // tile.tokens, sink.shape[0])
+    columns = full_range(width := queries.shape[1])
     size = len(columns.ids)
-    query = read_partials(queries, token, heads, columns).astype(jnp.float32)
-    query = apply_rope(query, rope, token, width).astype(dtype)
+    query = read_partials(queries, own.rows, columns).astype(jnp.float32)
+    query = apply_rope(query, rope, MaskedIndex(own.token), width).astype(dtype)
 
-    def fold(source: _Source, step: Array, so_far: _Softmax) -> _Softmax:
-        rows = source.rows(token, block_range(step, tile.rows, source.ids.shape[1]))
-        seen = jnp.asarray(rows.inside)
-        keys = read_rows(source.table, source.format, rows, size, dtype)
-        scores = jnp.where(seen[None], dot_rows(query, keys) * width**-0.5, -jnp.inf)
-        peak = jnp.maximum(so_far.peak, scores.max(1))
-        kept, weights = jnp.exp(so_far.peak - peak), jnp.exp(scores - peak[:, None])
-        values = so_far.values * kept[:, None] + dot_rows(weights.astype(dtype), keys.T)
-        return _Softmax(peak, so_far.weight * kept + weights.sum(1), values)
+    def fold_table(listed: RowList, table: Table, first: Array, softmax: _Softmax) -> _Softmax:
+        start, listed = listed.start_of(own.token)[None], listed._replace(alone=alone)
 
-    zeros = jnp.zeros(tile.inner, jnp.float32)
-    softmax = _Softmax(zeros + _LOWEST, zeros, jnp.zeros((tile.inner, size), jnp.float32))
-    first = part * per_part
-    for source in _sources(window, groups):
+        def read_keys(first_place: Array) -> Array:
+            def decode(places: Array) -> Array:
+                stored = read_stored(
+                    table.stored, table.format, listed.rows_at(places, table), size
+                )
+                return dequantize_tile(stored, table.format, dtype, backend)
+
+            if table.format is not FP8_ROWS:
+                return decode(first_place + jnp.arange(tile.rows))
+            # Triton would decode FP8 again in every warp that multiplies it. It cannot move the
+            # decoding past this, which joins rows that different threads will need.
+            halves = [decode(first_place + 2 * jnp.arange(tile.rows // 2) + odd) for odd in (0, 1)]
+            return jnp.stack(halves, -1).swapaxes(1, 2).reshape(tile.rows, size)
+
+        def fold(step: Array, so_far: _Softmax) -> _Softmax:
+            places = step * tile.rows + jnp.arange(tile.rows)
+            rows, offset = listed.rows_at(places, table), places[:, None] - start
+            keys = read_keys(step * tile.rows)
+            seen = jnp.asarray(rows.inside)[:, None] & (offset >= 0) & (offset < listed.count)
+            scores = jnp.where(seen, dot_rows(keys, query) * width**-0.5, -jnp.inf)
+            peak = jnp.maximum(so_far.peak, scores.max(0))
+            kept, weights = jnp.exp(so_far.peak - peak), jnp.exp(scores - peak[None])
+            values = so_far.values * kept[None] + dot_rows(keys.T, weights.astype(dtype).T)
+            return _Softmax(peak, so_far.weight * kept + weights.sum(0), values)
+
         # Loop over this part's steps only, and skip the empty ones at either end.
-        places = full_range(count := source.ids.shape[1])
-        seen, step = jnp.asarray(source.rows(token, places).inside), quotient(places.ids, tile.rows)
-        seen &= (step >= first) & (step < first + per_part)
-        bounds = jnp.where(seen, step, count).min(), jnp.where(seen, step + 1, 0).max()
-        softmax = lax.fori_loop(*bounds, functools.partial(fold, source), softmax)
-        first -= pl.cdiv(count, tile.rows)
+        low, high = listed.used_steps(tile.rows, table)
+        return lax.fori_loop(
+            jnp.maximum(low, first), jnp.minimum(high, first + per_part), fold, softmax
+        )
 
+    zeros, first = jnp.zeros(tile.inner, jnp.float32), part * per_part
+    softmax = _Softmax(zeros + _LOWEST, zeros, jnp.zeros((size, tile.inner), jnp.float32))
+    recent = RowList.overlapping(window.ids, first_token, tile.tokens)
+    rings = Table(window.rings, FP8_ROWS)
+    softmax = fold_table(recent, rings, first, softmax)
+    if window.own is not None:
+        softmax = fold_table(recent, Table(window.own, FP8_ROWS, rings.height), first, softmax)
+    if groups is not None:
+        first -= pl.cdiv(tile.tokens * recent.count, tile.rows)
+        selected = RowList.end_to_end(groups.ids, first_token, tile.tokens)
+        softmax = fold_table(selected, Table(groups.pool, FP4_16), first, softmax)
+    softmax = softmax._replace(values=softmax.values.T)
+
+    if alone is not None:
+        wanted = (alone < 0) | (own.token == first_token + alone)
+        wanted &= True if own.rows.inside is None else own.rows.inside
+        own = own._replace(rows=MaskedIndex.gather(own.rows.ids, wanted))
     if isinstance(out, _Softmax):
-        write(out.peak, token, heads, part, value=softmax.peak)
-        write(out.weight, token, heads, part, value=softmax.weight)
-        write(out.values, token, heads, part, columns, value=softmax.values)
+        write(out.peak, own.rows, part, value=softmax.peak)
+        write(out.weight, own.rows, part, value=softmax.weight)
+        write(out.values, own.rows, part, columns, value=softmax.values)
     else:
-        _finish(softmax, rope, sink, token, heads, out)
+        _finish(softmax, rope, sink, own, out)
+    return softmax.values
+
+
+def _queries(
+    head_block: Array, first_token: Array, tokens: int, head_tile: int, heads: int
+) -> _Queries:
+    lane = jnp.arange(tokens * head_tile, dtype=jnp.int32)
+    token, head = first_token + quotient(lane, head_tile), lane & head_tile - 1
+    head += head_block * head_tile
+    if heads % head_tile == 0:
+        return _Queries(MaskedIndex(token * heads + head), token, MaskedIndex(head))
+    rows = MaskedIndex.gather(token * heads + head, head < heads)
+    return _Queries(rows, token, MaskedIndex(head, head < heads))
 
 
 def _merge(parts: Any, rope: Any, sink: Any, out: Any) -> None:
-    token, head = pl.program_id(1), block_range(pl.program_id(0), 1, out.shape[1])
-    part = full_range(parts.peak.shape[2])
-    peaks = read(parts.peak, token, head, part, other=_LOWEST)
+    own = _queries(pl.program_id(0), pl.program_id(1), 1, 1, sink.shape[0])
+    part = full_range(parts.peak.shape[1])
+    peaks = read(parts.peak, own.rows, part, other=_LOWEST)
     kept = jnp.exp(peaks - peaks.max(1)[:, None])
-    weight = (read(parts.weight, token, head, part) * kept).sum(1)
-    values = read(parts.values, token, head, part, full_range(out.shape[2]))
+    weight = (read(parts.weight, own.rows, part) * kept).sum(1)
+    values = read(parts.values, own.rows, part, full_range(out.shape[1]))
     values = (values * kept[:, :, None]).sum(1)
-    _finish(_Softmax(peaks.max(1), weight, values), rope, sink, token, head, out)
+    _finish(_Softmax(peaks.max(1), weight, values), rope, sink, own, out)
 
 
-def _finish(softmax: _Softmax, rope: Any, sink: Any, token: Array, heads: Any, out: Any) -> None:
+def _finish(softmax: _Softmax, rope: Any, sink: Any, own: _Queries, out: Any) -> None:
     """Add the attention sink to the denominator, normalise, and apply inverse RoPE."""
-    logit, width = read(sink, heads), out.shape[2]
+    logit, width = read(sink, own.head), out.shape[1]
     peak = jnp.maximum(softmax.peak, logit)
     kept = jnp.exp(softmax.peak - peak)
     values = softmax.values * (kept / (softmax.weight * kept + jnp.exp(logit - peak)))[:, None]
-    columns = full_range(width)
-    write(out, token, heads, columns, value=apply_rope(values, rope, token, width, inverse=True))
+    values = apply_rope(values, rope, MaskedIndex(own.token), width, inverse=True)
+    write(out, own.rows, full_range(width), value=values)

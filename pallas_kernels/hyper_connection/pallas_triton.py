@@ -15,10 +15,10 @@ from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperConnectionOutput
-from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
 from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import MIN_DOT_SIZE, dot_rows, steps_of
+from pallas_kernels.tile_configs import choose_split_k, tile_for
 from pallas_kernels.tuning import Tile
 
 

@@ -13,13 +13,24 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.backend import Backend, largest_divisor
-from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries, Scores, groups_at
+from pallas_kernels.backend import Backend, largest_divisor, quotient
+from pallas_kernels.indexer import top_k as gpu_top_k
+from pallas_kernels.indexer.types import (
+    NEVER_VISIBLE,
+    Counts,
+    PagedKeys,
+    Queries,
+    Scores,
+    groups_at,
+)
+from pallas_kernels.tuning import ceil_div
 
 TILE_ROWS = 256
-FIRST_SPAN, FIRST_GPU_SPAN = 1024, 16_384  # Keys. A GPU scores that many just as quickly.
+FIRST_SPAN = 1024  # Keys.
 SPAN_GROWTH = 16  # Longer contexts take longer spans, so that the walk stays short.
 MAX_SCORES = 2**23  # The most scores that are held at once.
+# A GPU's kernels stop at the end of the context, so past its first span one long span serves all.
+FIRST_GPU_SPAN, MAX_GPU_SCORES = 4096, 2**26
 
 
 class Selector(NamedTuple):
@@ -45,11 +56,31 @@ class _Best(NamedTuple):
     def empty(cls, rows: int, k: int) -> "_Best":
         return cls(jnp.full((rows, k), -jnp.inf, jnp.float32), jnp.zeros((rows, k), jnp.int32))
 
-    def merge(self, scores: Scores, first_id: Array, backend: Backend) -> "_Best":
-        k, both = self.ids.shape[1], jnp.concatenate([self.scores, scores], 1)
+    def merge(self, span: "_Span", backend: Backend) -> "_Best":
+        k, both = self.ids.shape[1], jnp.concatenate([self.scores, span.scores], 1)
         scores, index = backend.implementation("indexer").top_k(both, k, backend)
         kept = jnp.take_along_axis(self.ids, index, 1, mode="clip")
-        return _Best(scores, jnp.where(index < k, kept, first_id + index - k))
+        return _Best(scores, jnp.where(index < k, kept, span.first_id + index - k))
+
+    def merge_on_gpu(self, span: "_Span", is_only_span: bool, backend: Backend) -> "_Best":
+        """The best stay in the order of their ids, and the span's scores are not copied."""
+        rows, k = self.ids.shape
+        scores, columns = gpu_top_k.top_k(span.scores, span.counts, k, span.scored, backend)
+        own = _Best(scores, span.first_id + columns)
+        if is_only_span:
+            return own
+        scores, ids = (jnp.concatenate(both, 1) for both in zip(self, own, strict=True))
+        scores, index = gpu_top_k.top_k(scores, jnp.full(rows, 2 * k), k, span.scored, backend)
+        return _Best(scores, jnp.take_along_axis(ids, index, 1, mode="clip"))
+
+
+class _Span(NamedTuple):
+    """The scores of some groups, or of some blocks of them."""
+
+    scores: Scores
+    counts: Counts  # A GPU's kernels leave the scores after these unwritten.
+    first_id: Array
+    scored: int  # The groups that it covers.
 
 
 def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backend) -> Selection:
@@ -71,20 +102,26 @@ def _select_tile(
     if queries.candidates is not None:
         most_columns = min(most_columns, queries.candidates.shape[1] * block_size)
     columns = jnp.minimum(queries.visible.max(), most_columns)
+    on_gpu = backend.has_gpu_kernels and not backend.is_reference("indexer")
 
     def walk(span: int, reach: int) -> Selection:
         """Select among at most `reach` columns."""
         ranks_blocks = selector.blocks and reach > selector.blocks * block_size
 
+        def merge(best: _Best, own: _Span) -> _Best:
+            if on_gpu:
+                return best.merge_on_gpu(own, reach <= span, backend)
+            return best.merge(own, backend)
+
         def visit(step: Array, best: tuple[_Best, _Best | None]) -> tuple[_Best, _Best | None]:
             groups, blocks = best
             scores = kernels.score(queries, keys, step * span, span, block_size, backend)
-            scores = jnp.where(scores == 0, 0.0, scores)  # top_k ranks +0 above -0.
+            if not on_gpu:
+                scores = jnp.where(scores == 0, 0.0, scores)  # top_k ranks +0 above -0.
+            own = _Span(scores, jnp.clip(queries.visible - step * span, 0, span), step * span, span)
             if blocks is not None:
-                first = step * (span // block_size)
-                by_block = _block_scores(scores, first, queries, block_size)
-                blocks = blocks.merge(by_block, first, backend)
-            return groups.merge(scores, step * span, backend), blocks
+                blocks = merge(blocks, _block_scores(own, queries, block_size, on_gpu, backend))
+            return merge(groups, own), blocks
 
         start = _Best.empty(rows, selector.groups)
         best = start, _Best.empty(rows, selector.blocks) if ranks_blocks else None
@@ -92,8 +129,9 @@ def _select_tile(
             groups, blocks = visit(jnp.int32(0), best)
         else:
             groups, blocks = lax.fori_loop(0, (columns + span - 1) // span, visit, best)
-        if not kernels.TOP_K_SORTS:
-            scores, order = lax.top_k(groups.scores, selector.groups)
+        if on_gpu:
+            scores = jnp.where(groups.scores == 0, 0.0, groups.scores)
+            scores, order = lax.top_k(scores, selector.groups)
             groups = _Best(scores, jnp.take_along_axis(groups.ids, order, 1))
         group_ids = groups_at(groups.ids, queries.candidates, block_size)
         candidates = None
@@ -104,17 +142,35 @@ def _select_tile(
             candidates = jnp.tile(jnp.arange(selector.blocks, dtype=jnp.int32), (rows, 1))
         return Selection(jnp.where(groups.scores > -jnp.inf, group_ids, -1), candidates)
 
-    first = FIRST_SPAN if backend.on_cpu or backend.is_reference("indexer") else FIRST_GPU_SPAN
-    spans = [math.lcm(first, block_size)]
-    while (longer := spans[-1] * SPAN_GROWTH) < most_columns and rows * longer <= MAX_SCORES:
-        spans.append(longer)
-    reaches = [*spans[1:], most_columns]
+    spans, reaches = (_gpu_spans if on_gpu else _spans)(rows, most_columns, block_size)
     walks = [functools.partial(walk, *pair) for pair in zip(spans, reaches, strict=True)]
-    return lax.switch(sum(columns > span for span in spans[1:]), walks)
+    return lax.switch(sum(columns > reach for reach in reaches[:-1]), walks)
 
 
-def _block_scores(scores: Scores, first_block: Array, queries: Queries, block_size: int) -> Scores:
+def _spans(rows: int, columns: int, block_size: int) -> tuple[list[int], list[int]]:
+    """The span of each walk, and the most columns that it is used for."""
+    spans = [math.lcm(FIRST_SPAN, block_size)]
+    while (longer := spans[-1] * SPAN_GROWTH) < columns and rows * longer <= MAX_SCORES:
+        spans.append(longer)
+    return spans, [*spans[1:], columns]
+
+
+def _gpu_spans(rows: int, columns: int, block_size: int) -> tuple[list[int], list[int]]:
+    first = math.lcm(FIRST_GPU_SPAN, block_size)
+    if columns <= first:
+        return [columns + -columns % block_size], [columns]
+    longest = first * max(min(MAX_GPU_SCORES // (rows * first), ceil_div(columns, first)), 1)
+    return [first, longest], [first, columns]
+
+
+def _block_scores(
+    span: _Span, queries: Queries, block_size: int, on_gpu: bool, backend: Backend
+) -> _Span:
     """A block scores as its best group, except that the one with the newest group always wins."""
-    best = scores.reshape(len(scores), -1, block_size).max(-1)
-    newest = (queries.visible[:, None] - 1) // block_size
-    return jnp.where(first_block + jnp.arange(best.shape[1]) == newest, jnp.inf, best)
+    if on_gpu:
+        best = gpu_top_k.run_maxima(span.scores, span.counts, block_size, span.scored, backend)
+    else:
+        best = span.scores.reshape(len(span.scores), -1, block_size).max(-1)
+    first, newest = span.first_id // block_size, (queries.visible[:, None] - 1) // block_size
+    best = jnp.where(first + jnp.arange(best.shape[1]) == newest, jnp.inf, best)
+    return _Span(best, quotient(span.counts + block_size - 1, block_size), first, span.scored)

@@ -8,8 +8,6 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import call, data_and_scale
 from pallas_kernels.indexer.types import Column, PagedKeys, Queries, Scores, Winners
 
-TOP_K_SORTS = True
-
 
 def top_k(scores: Scores, k: int, backend: Backend) -> Winners:
     results = [jax.ShapeDtypeStruct((len(scores), k), kind) for kind in (jnp.float32, jnp.int32)]

@@ -11,7 +11,6 @@ from pallas_kernels.indexer.types import Column, PagedKeys, Queries, Scores, Win
 
 _KEYS_AT_A_TIME = 2**14  # When each row gathers and dequantises its own keys.
 _ROWS_TO_SHARE = 64  # From this many, a scan of one sequence dequantises its keys only once.
-TOP_K_SORTS = True
 
 
 def top_k(scores: Scores, k: int, backend: Backend) -> Winners:

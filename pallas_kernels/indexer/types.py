@@ -10,6 +10,7 @@ from pallas_kernels.formats import MaybeQuantized
 NEVER_VISIBLE = 2**30  # A group id past the end of any sequence.
 
 type Column = Int32[Array, ""]
+type Counts = Int32[Array, " rows"]  # How many of each row's columns have a score.
 type Scores = Float32[Array, "rows columns"]
 type Winners = tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]  # Scores and their columns.
 
@@ -17,7 +18,7 @@ type Winners = tuple[Float32[Array, "rows k"], Int32[Array, "rows k"]]  # Scores
 class Queries(NamedTuple):
     """One row for each token. The rows of a sequence are adjacent."""
 
-    heads: Float[Array, "rows heads width"]
+    heads: Float[Array, "rows heads width"]  # MXFP4 values, if the keys are packed.
     weights: Float32[Array, "rows heads"]
     slot: Int32[Array, " rows"]  # The row of the page table.
     visible: Int32[Array, " rows"]  # How many groups the token sees; 0 in padding.

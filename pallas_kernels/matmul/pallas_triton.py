@@ -11,17 +11,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, quotient
-from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
+from pallas_kernels.formats import BLOCK, FP8_ROWS, MaybeQuantized, QuantizedArray
+from pallas_kernels.launches import fp8_work
 from pallas_kernels.matmul import xla
-from pallas_kernels.pallas_triton.configs import choose_split_k, tile_for
 from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, write
 from pallas_kernels.pallas_triton.launch import launch
-from pallas_kernels.pallas_triton.tile_ops import matmul_loop, read_partials, steps_of
+from pallas_kernels.pallas_triton.tile_ops import (
+    dequantize_tile,
+    dot_rows,
+    read_partials,
+    read_stored,
+    steps_of,
+)
 from pallas_kernels.split_k import SplitKPartials
+from pallas_kernels.tile_configs import choose_split_k, tile_for
 from pallas_kernels.tuning import Tile
 
 
@@ -41,20 +49,22 @@ def matmuls(
     token_tiles, steps = pl.cdiv(tokens, tile.tokens), pl.cdiv(inner, tile.inner)
     parts, per_part = choose_split_k(backend, tile, token_tiles * sum(strips), steps)
     grid = token_tiles, sum(strips), parts  # Neighbours share weights, so they hit the GPU's cache.
-    # As the left operand of NVIDIA's wide instructions, bytes would be loaded only 8 at a time.
-    tokens_left = tile.tokens >= 64 and not backend.on_amd
-    kernel = functools.partial(_kernel, tile, strips, per_part, tokens_left)
+    kernel = functools.partial(_kernel, tile, strips, per_part, backend)
     out_type = dtype if parts == 1 else jnp.float32
     out = [jax.ShapeDtypeStruct((parts, tokens, height), out_type) for height in heights]
-    results = launch("fp8_product", kernel, (x, packed), out, grid, backend, tile=tile)
+    work = fp8_work(sum(heights) * inner / (sum(strips) * steps), tokens / token_tiles)
+    results = launch("fp8_product", kernel, (x, packed), out, grid, backend, tile=tile, work=work)
     return [SplitKPartials(result, dtype) for result in results]
 
 
 def _kernel(
-    tile: Tile, strips: list[int], per_part: int, tokens_left: bool, x: Any, weights: Any, outs: Any
+    tile: Tile, strips: list[int], per_part: int, backend: Backend, x: Any, weights: Any, outs: Any
 ) -> None:
     tokens = block_range(pl.program_id(0), tile.tokens, x.shape[0])
     program, part = pl.program_id(1), pl.program_id(2)
+    # The weights are the left operand, which is the taller side of an instruction. But as that
+    # operand of NVIDIA's wide instructions, bytes would be loaded only 8 at a time.
+    tokens_left = tile.tokens >= 64 and not backend.on_amd
 
     def run(weight: Any, out: Any, strip: jax.Array) -> None:
         height, inner = weight.data.shape
@@ -63,12 +73,18 @@ def _kernel(
         group = quotient(strip, in_group) if group_rows < height else 0
         rows = block_range(strip - group * in_group, tile.rows, group_rows).plus(group * group_rows)
         bounds = steps_of(part, per_part, pl.cdiv(inner, tile.inner))
+        scale_rows = MaskedIndex(quotient(rows.ids, BLOCK), rows.inside)
 
-        def read_x(columns: MaskedIndex) -> jax.Array:
-            return read_partials(x, tokens, columns.plus(group * inner))
+        def accumulate(step: jax.Array, total: jax.Array) -> jax.Array:
+            columns = block_range(step, tile.inner, inner).plus(group * inner)
+            inputs = read_partials(x, tokens, columns)
+            stored = read_stored(weight, FP8_ROWS, rows, tile.inner, step, scale_rows)
+            values = dequantize_tile(stored, FP8_ROWS, inputs.dtype, backend)
+            return total + (dot_rows(inputs, values) if tokens_left else dot_rows(values, inputs))
 
-        (total,) = matmul_loop([weight], rows, read_x, bounds, tile, tokens_left)
-        write(out, part, tokens, rows, value=total)
+        shape = (tile.tokens, tile.rows) if tokens_left else (tile.rows, tile.tokens)
+        total = lax.fori_loop(*bounds, accumulate, jnp.zeros(shape, jnp.float32))
+        write(out, part, tokens, rows, value=total if tokens_left else total.T)
 
     ranges = itertools.pairwise(itertools.accumulate(strips, initial=0))
     for weight, out, (first, end) in zip(weights, outs, ranges, strict=True):

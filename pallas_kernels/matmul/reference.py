@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from pallas_kernels.backend import Backend, einsum_f32
-from pallas_kernels.formats import MaybeQuantized, QuantizedArray, dequantize_tiles
+from pallas_kernels.formats import FP8_ROWS, MaybeQuantized, QuantizedArray, dequantize_tiles
 from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
 
@@ -15,6 +15,10 @@ from pallas_kernels.split_k import SplitKPartials
 def matmuls(
     x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
+    is_packed = all(isinstance(weight, QuantizedArray) for weight in weights)
+    inner = jax.tree.leaves(weights)[0].shape[1]
+    if is_packed and backend.rounds_to_mxfp8("matmul", x.dtype, inner):
+        x = SplitKPartials.of(FP8_ROWS.round(x.value()))
     return one_by_one(matmul, x, weights, dtype)
 
 

@@ -37,7 +37,11 @@ def mxfp4_experts(
     per_expert = topk_ids.size // experts
     tile_rows = 1 if per_expert < _FEW_TOKENS else min(1 << per_expert.bit_length(), 128)
     tiles = sort_into_tiles(topk_ids, experts, tile_rows)
-    matmul = _one_token if tile_rows == 1 else _many_tokens
+    rounds = backend.rounds_to_mxfp8("experts", x.dtype, x.shape[1])
+
+    def matmul(inputs: Array, stack: QuantizedArray, expert: Array) -> Projected:
+        inputs = formats.FP8_ROWS.round(inputs) if rounds else inputs
+        return (_one_token if tile_rows == 1 else _many_tokens)(inputs, stack, expert)
 
     def run_tile(tile: Array, rows: Array) -> Array:
         expert, start = tiles.expert[tile], tile * tile_rows

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, StoredRows
-from pallas_kernels.pallas_triton.configs import tile_for
 from pallas_kernels.pallas_triton.indexing import block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import apply_rope, read_partials
+from pallas_kernels.tile_configs import tile_for
 
 
 def finish(rows: NormRopeInput, backend: Backend) -> Float[Array, "tokens width"]:

@@ -1,1 +1,1 @@
-"""What the GPU kernels share. Only `configs` is imported before one of them is chosen."""
+"""What the Pallas kernels share. It is imported only when one of them is chosen."""

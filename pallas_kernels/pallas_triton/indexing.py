@@ -8,6 +8,7 @@ import operator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Int32
@@ -18,11 +19,11 @@ _NOWHERE = 2**30  # The interpreter writes masked lanes back, unless they are ou
 class MaskedIndex(NamedTuple):
     """Indices along one axis. Those that are not `inside` are neither read nor written."""
 
-    ids: Int32[Array, " lanes"]
-    inside: Bool[Array, " lanes"] | None = None
+    ids: Int32[Array, "*lanes"]
+    inside: Bool[Array, "*lanes"] | None = None
 
     @classmethod
-    def gather(cls, ids: Int32[Array, " lanes"], inside: Bool[Array, " lanes"]) -> "MaskedIndex":
+    def gather(cls, ids: Int32[Array, "*lanes"], inside: Bool[Array, "*lanes"]) -> "MaskedIndex":
         """A gather or scatter index, whose masked lanes may hold any id."""
         return cls(jnp.where(inside, ids, _NOWHERE), inside)
 
@@ -40,11 +41,11 @@ def full_range(size: int, least: int = 1) -> MaskedIndex:
     return block_range(0, max(pl.next_power_of_2(size), least), size)
 
 
-type Axis = MaskedIndex | Array | int
+type Axis = MaskedIndex | Array | int  # An array is broadcast against the others' lanes.
 
 
 def read(ref: Any, *axes: Axis, other: float = 0) -> Array:
-    """A masked load. The result has an axis for each `MaskedIndex`."""
+    """A masked load. The result has the axes of each `MaskedIndex`."""
     index, mask = locate(ref, axes)
     fill = None if mask is None else jnp.array(other, ref.dtype)
     return triton.load(ref.at[index], mask=mask, other=fill)
@@ -57,18 +58,17 @@ def write(ref: Any, *axes: Axis, value: Array) -> None:
 
 def locate(ref: Any, axes: tuple[Axis, ...]) -> tuple[tuple[Array, ...], Array | None]:
     """Every access passes through here, which is where the tests check that it is in range."""
-    shape = [len(axis.ids) for axis in axes if isinstance(axis, MaskedIndex)]
+    shape = [size for axis in axes if isinstance(axis, MaskedIndex) for size in axis.ids.shape]
     index, masks, place = [], [], 0
 
     def spread(lanes: Array) -> Array:
-        others = [i for i in range(len(shape)) if i != place]
-        return jnp.broadcast_to(jnp.expand_dims(lanes, others), shape)
+        return lax.broadcast_in_dim(lanes, shape, range(place, place + lanes.ndim))
 
     for axis in axes:
         if isinstance(axis, MaskedIndex):
             index.append(spread(axis.ids))
             masks += [] if axis.inside is None else [spread(axis.inside)]
-            place += 1
+            place += axis.ids.ndim
         else:
-            index.append(jnp.full(shape, axis, jnp.int32))
+            index.append(jnp.broadcast_to(jnp.asarray(axis, jnp.int32), shape))
     return tuple(index), functools.reduce(operator.and_, masks) if masks else None

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.launches import Launch, LoopWork
 from pallas_kernels.tuning import Tile
 
 # MLIR searches the disk for this module at each use of a Triton type, unless it finds it here.
@@ -38,13 +39,14 @@ def launch(
     backend: Backend,
     tile: Tile,
     in_place: int = 0,
+    work: LoopWork | None = None,
 ) -> Any:
     """Run `kernel(*operands, out)` on whole arrays. The first `in_place` are updated."""
     for array in jax.tree.leaves((operands, out)):
         check_addressable(array.shape, array.dtype.itemsize)
     # No other Pallas back end covers both NVIDIA and AMD, and there is nothing a user can do.
     warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-    (result,) = pl.pallas_call(
+    function = pl.pallas_call(
         kernel,
         out_shape=(out,),
         grid=grid,
@@ -52,5 +54,6 @@ def launch(
         compiler_params=triton.CompilerParams(num_warps=tile.warps, num_stages=tile.stages),
         name=name,
         interpret=backend.on_cpu,
-    )(*operands)
+    )
+    (result,) = backend.run(Launch(name, "pallas", function, operands, (out,), grid, tile, work))
     return result

@@ -1,21 +1,21 @@
 """Steps on register tiles that the GPU kernels share, in the subset of JAX that Triton lowers."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, UInt8
+from jaxtyping import Array, Float, Float32, Shaped, UInt8
 
 from pallas_kernels import formats
-from pallas_kernels.backend import quotient
+from pallas_kernels.backend import Backend
 from pallas_kernels.formats import CODES_PER_WORD, MaybeQuantized, QuantizedArray, RowFormat
+from pallas_kernels.pallas_triton import mxfp4_pairs, ptx
 from pallas_kernels.pallas_triton.indexing import Axis, MaskedIndex, block_range, read
 from pallas_kernels.split_k import SplitKPartials
-from pallas_kernels.tuning import Tile
 
 MIN_DOT_SIZE = 16
+MMA_ROWS = 8  # In a matrix instruction of NVIDIA's, a thread holds rows that are this far apart.
 
 
 def width_of(stored: Any) -> int:
@@ -42,57 +42,23 @@ def read_stored(
     return QuantizedArray(data, read(table.scale, scale_rows or rows, blocks))
 
 
-def read_rows(
-    table: Any, row_format: RowFormat, rows: MaskedIndex, size: int, dtype: DTypeLike
-) -> Float[Array, "rows size"]:
-    """Gather whole rows of the KV cache, and dequantise them."""
-    return dequantize_tile(read_stored(table, row_format, rows, size), row_format, dtype)
-
-
 def dequantize_tile(
-    stored: MaybeQuantized, row_format: RowFormat, dtype: DTypeLike
+    stored: MaybeQuantized, row_format: RowFormat, dtype: DTypeLike, backend: Backend
 ) -> Float[Array, "rows size"]:
     if not isinstance(stored, QuantizedArray):
         return stored.astype(dtype)
     data, codes = stored
     is_e4m3 = row_format is formats.FP4_16
-    scale = _e4m3(codes, jnp.float32) if is_e4m3 else formats.decode_e8m0(codes)
+    scale = _e4m3(codes, dtype, backend) if is_e4m3 else formats.decode_e8m0(codes)
     if row_format is formats.FP8_ROWS:
-        values = _e4m3(data, dtype).reshape(*scale.shape, -1) * scale.astype(dtype)[:, :, None]
+        values = _e4m3(data, dtype, backend)
+    elif ptx.applies(dtype, backend):
+        values = mxfp4_pairs.decode_unscaled(data, backend)
     else:
         code = lax.broadcasted_iota(jnp.uint32, (1, 1, CODES_PER_WORD), 2)
-        values = formats.e2m1_unscaled(data[:, :, None], code).reshape(*scale.shape, -1)
-        values = (values * (scale * formats.E2M1_RESCALE)[:, :, None]).astype(dtype)
-    return values.reshape(len(data), -1)
-
-
-def matmul_loop(
-    weights: Sequence[QuantizedArray],
-    rows: MaskedIndex,
-    inputs: Callable[[MaskedIndex], Float[Array, "tokens inner"]],
-    steps: tuple[int | Array, int | Array],
-    tile: Tile,
-    tokens_left: bool = False,
-) -> list[Float32[Array, "tokens rows"]]:
-    """The inner loop of the FP8 matmul and the MXFP4 matmul: each weight's `rows` times a tile.
-
-    By default the weights are the left operand, which is the taller side of an instruction.
-    """
-    tokens, size = tile.tokens, tile.inner
-    is_fp8 = weights[0].data.dtype == jnp.uint8
-    scale_rows = MaskedIndex(quotient(rows.ids, formats.BLOCK), rows.inside) if is_fp8 else rows
-    row_format = formats.FP8_ROWS if is_fp8 else formats.MXFP4
-
-    def accumulate(step: Array, sums: list[Array]) -> list[Array]:
-        x = inputs(block_range(step, size, width_of(weights[0])))
-        stored = (read_stored(each, row_format, rows, size, step, scale_rows) for each in weights)
-        values = (dequantize_tile(each, row_format, x.dtype) for each in stored)
-        terms = (dot_rows(x, w) if tokens_left else dot_rows(w, x) for w in values)
-        return [total + term for total, term in zip(sums, terms, strict=True)]
-
-    shape = (tokens, len(rows.ids)) if tokens_left else (len(rows.ids), tokens)
-    sums = lax.fori_loop(*steps, accumulate, [jnp.zeros(shape, jnp.float32) for _ in weights])
-    return [total if tokens_left else total.T for total in sums]
+        values, scale = formats.e2m1_unscaled(data[:, :, None], code), scale * formats.E2M1_RESCALE
+    values = values.reshape(*scale.shape, -1) * scale.astype(values.dtype)[:, :, None]
+    return values.astype(dtype).reshape(len(data), -1)
 
 
 def steps_of(part: Array, size: int, steps: int) -> tuple[int | Array, int | Array]:
@@ -106,14 +72,28 @@ def dot_rows(a: Float[Array, "m inner"], b: Float[Array, "n inner"]) -> Float32[
     return jnp.dot(a, b.T, precision=precision, preferred_element_type=jnp.float32)
 
 
+def interleave_rows(first: Shaped[Array, "rows n"], second: Shaped[Array, "rows n"]) -> Array:
+    """One tile of twice the rows, in which a thread holds the same row of both."""
+    both = jnp.stack([first, second], -1).reshape(-1, MMA_ROWS, first.shape[1], 2)
+    return both.transpose(0, 3, 1, 2).reshape(2 * len(first), -1)
+
+
+def separate_rows(both: Shaped[Array, "rows n"]) -> list[Array]:
+    """The inverse of `interleave_rows`."""
+    halves = both.reshape(-1, 2, MMA_ROWS, both.shape[1]).transpose(0, 2, 3, 1)
+    return [half.reshape(-1, both.shape[1]) for half in jnp.unstack(halves, axis=3)]
+
+
 def apply_rope(
-    x: Float32[Array, "rows lanes"], rope: Any, token: Array, width: int, inverse: bool = False
+    x: Float32[Array, "rows lanes"], rope: Any, token: Axis, width: int, inverse: bool = False
 ) -> Float32[Array, "rows lanes"]:
-    """Apply RoPE to the last channels of one token's rows, whose unpadded width is `width`."""
+    """Apply RoPE to the last channels of rows of this unpadded width: one token's, or one each."""
     pairs = rope.cos.shape[1]
     pair = jnp.arange(x.shape[1] // 2) - (width // 2 - pairs)
     lanes = MaskedIndex(pair, (pair >= 0) & (pair < pairs))
-    cos, sin = read(rope.cos, token, lanes, other=1)[None], read(rope.sin, token, lanes)[None]
+    cos, sin = map(
+        jnp.atleast_2d, (read(rope.cos, token, lanes, other=1), read(rope.sin, token, lanes))
+    )
     a, b = (half.squeeze(2) for half in jnp.split(x.reshape(len(x), -1, 2), 2, 2))
     sin = -sin if inverse else sin
     return jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(x.shape)
@@ -124,5 +104,10 @@ def read_partials(x: SplitKPartials, *axes: Axis) -> Float[Array, "..."]:
     return x.finish(lambda parts, part: read(parts, part, *axes))
 
 
-def _e4m3(codes: UInt8[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:
-    return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(dtype)
+def _e4m3(codes: UInt8[Array, "..."], dtype: DTypeLike, backend: Backend) -> Float[Array, "..."]:
+    """As bfloat16 if the PTX applies, and otherwise as float32."""
+    if ptx.applies(dtype, backend):
+        return ptx.e4m3(codes, backend)
+    if not backend.has_fp8:
+        return formats.decode_e4m3(codes)
+    return lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)

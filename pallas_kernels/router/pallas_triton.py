@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.pallas_triton.configs import tile_for
 from pallas_kernels.pallas_triton.indexing import full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.router.types import Routing
 from pallas_kernels.shapes import TopK
+from pallas_kernels.tile_configs import tile_for
 
 
 def route(routing: Routing, top_k: int, factor: float, backend: Backend) -> TopK:

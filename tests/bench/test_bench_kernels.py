@@ -28,14 +28,16 @@ from flashjax.config import RELEASE
 from flashjax.kernel_check.cases import OPERATIONS
 from flashjax.kernel_check.compare import jit_case
 from flashjax.kernel_check.distances import relative_error
-from flashjax.kernel_check.operands import Case, Operands
+from flashjax.kernel_check.operands import AbstractOperands, Case, Operands
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.options import Options
 from flashjax.planning.flops import Work
 from flashjax.runtime import device
 from flashjax.runtime.tile_cache import load_tiles, save_tiles, tiles_file
+from pallas_kernels import tile_configs
 from pallas_kernels.backend import Backend
-from pallas_kernels.pallas_triton import configs
+from pallas_kernels.defaults import backend_for
+from pallas_kernels.gpus import GPUS
 from pallas_kernels.router import pallas_triton as gpu_router
 from pallas_kernels.tuning import Tile, TuningKey
 from sharding.parallel_config import ParallelConfig
@@ -153,13 +155,22 @@ def test_calls_with_equal_operands_are_neither_merged_nor_lifted_out_of_the_loop
 
 @pytest.mark.slow
 def test_the_cases_reach_every_kernel():
-    make = operands(backend := Backend("pallas", "cpu", "h100"), "bfloat16")
-    make.config = dataclasses.replace(make.config, hidden_size=512)  # Wide enough for split-K.
-    names = [name for name in OPERATIONS if not name.startswith(("indexer-", "rows-c", "rows-i"))]
-    keys = [
-        key for name in names for key in autotune.tuning_keys(OPERATIONS[name](make, 1), backend)
-    ]
-    assert {key.kernel for key in keys} == set(configs._TABLE["h100"]) == set(autotune.BOUNDS)
+    reached, native = (
+        set(),
+        ["fp8-output-b", "fp8-queries", "experts", "indexer", "indexer-candidates"],
+    )
+    for target, kernels in ("h100", "pallas"), ("h100", "triton"), ("b200", "triton"):
+        backend = backend_for(target, kernels)
+        execution = ExecutionConfig("bfloat16", True, backend)
+        for tensor, tokens in (1, 256), (8, 1):
+            make = AbstractOperands(
+                RELEASE, execution, 2**16, 1, 2**40, ParallelConfig(tensor=tensor)
+            )
+            for name in OPERATIONS if kernels == "pallas" else native:
+                keys = autotune.tuning_keys(OPERATIONS[name](make, tokens), backend)
+                reached |= {key.kernel for key in keys}
+    assert reached == set(tile_configs._TABLE["h100"])
+    assert {*map(id, map(autotune.bounds_of, reached))} == {*map(id, autotune.BOUNDS.values())}
 
 
 @pytest.mark.slow
@@ -218,16 +229,17 @@ def test_a_tile_serves_the_buckets_down_to_half_its_tokens():
     served = [
         n
         for n in (128, 168, 256, 288)
-        if configs.tile_for(backend, *KEY._replace(tokens=n)) == TILE
+        if tile_configs.tile_for(backend, *KEY._replace(tokens=n)) == TILE
     ]
     assert served == [168, 256]
 
 
 def test_saved_tiles_reach_one_host_with_that_gpu(monkeypatch, saved, caplog):
     gpu = SimpleNamespace(device_kind=H100, client=SimpleNamespace(platform_version="cuda 13"))
+    gpu.compute_capability = "9.0"
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
     save_tiles("another", {KEY: Tile()})
-    assert configs.tile_for(device._gpu_backend(Options()), *KEY) == TILE
+    assert tile_configs.tile_for(device._gpu_backend(Options()), *KEY) == TILE
     assert "using 1 tuned tiles" in caplog.text
     assert not device._gpu_backend(Options(nnodes=2, tensor_parallel_size=2)).tuned
     assert (load_tiles("another"), load_tiles("a third")) == ({KEY: Tile()}, {})
@@ -257,25 +269,38 @@ def test_a_newer_file_gives_a_warning_and_is_kept(saved, caplog):
 
 
 def test_offline_covers_everything_unless_narrowed_and_fails_after_printing(capsys, monkeypatch):
-    row = {"op": "seam", "target": "h100", "spill_bytes": 0, "fits": True}
+    row = {"op": "seam", "target": "h100", "spill_bytes": 0, "fits": True, "default": True}
     asked = []
-    module = SimpleNamespace(compile_kernels=lambda *given: asked.append(given) or [row])
+    module = SimpleNamespace(
+        Job=lambda *given: given, compile_kernels=lambda *given: asked.append(given) or [row]
+    )
     monkeypatch.setitem(sys.modules, "flashjax.bench.kernels.aot", module)
-    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__spec__=True))
+    monkeypatch.setattr("flashjax.cli.bench.kernels._OFFLINE_PACKAGES", ["jax"])
+    monkeypatch.setattr("pallas_kernels.offline.devices.start_on_cpu", lambda: None)
     command = ["bench", "kernels", "--offline", "--json"]
     monkeypatch.setattr(
         "flashjax.planning.placement.workable_layouts", lambda *_: [ParallelConfig(tensor=8)]
     )
     assert main(command) == 0
     assert json.loads(capsys.readouterr().out) == [row]
-    assert asked.pop() == (RELEASE, ["h100", "b200", "mi300x", "mi355x"], [1, 8], [1, 4096])
+    assert asked.pop() == ((RELEASE, (), 2**20, "auto", True), list(GPUS), [1, 8], [1, 4096])
+    narrowed = [*command, "seam", "-tp=1", "--target=b200", "--batch-size=2", "--input-len=9"]
     for fault in {"spill_bytes": 8}, {"spill_bytes": 0, "fits": False}:
         row |= fault
-        assert main([*command, "-tp=1", "--target=b200", "--batch-size=2"]) == 2
+        assert main(narrowed) == 2
         assert json.loads(capsys.readouterr().out) == [row]
-        assert asked.pop() == (RELEASE, ["b200"], [1], [2])
+        assert asked.pop() == ((RELEASE, ("seam",), 9, "auto", True), ["b200"], [1], [2])
+    row["default"] = False
+    assert (main(command), main([*command, "--kernels=triton"])) == (0, 2)
+    assert main([*command, "--activations=full", "-tp=1"]) == 0
+    assert [(job[3:], tensors) for job, _, tensors, _ in asked[1:]] == [
+        (("triton", True), [1, 8]),
+        (("auto", False), [1]),
+    ]
 
-    monkeypatch.setitem(sys.modules, "triton", None)
+    assert main([*command, "expert"]) == 2
+    assert "experts" in capsys.readouterr().err
+    monkeypatch.setattr("flashjax.cli.bench.kernels._OFFLINE_PACKAGES", ["not_installed"])
     assert main(command) == 2
     assert "--group offline" in capsys.readouterr().err
 
@@ -291,14 +316,24 @@ def test_each_kind_of_kernel_has_its_targets(script):
     assert script.targets_of(row | {"tokens": 1, "ms": 1}, False) == {"no slower than XLA": True}
 
 
-def test_a_gpu_with_no_fp8_gets_xla_and_is_told(monkeypatch, caplog):
-    client = SimpleNamespace(platform_version="cuda 13000")
-    gpu = SimpleNamespace(client=client, device_kind="NVIDIA A100", compute_capability="8.0")
-    monkeypatch.setattr(device.jax, "local_devices", lambda: [gpu])
-    assert device._gpu_backend(Options()).kernels == "xla"
-    assert "A100 has no FP8" in caplog.text
-    with pytest.raises(FlashjaxError, match="set it to xla"):
-        device._gpu_backend(Options(kernels="pallas"))
+@pytest.mark.parametrize("peer", [{"ms": 1.5}, {"failure": "RuntimeError: no nvcc"}])
+def test_the_peer_is_timed_beside_the_experts_in_another_process(script, monkeypatch, capsys, peer):
+    def run(job, *_):
+        if not hasattr(job, "func"):
+            return setup | {"operations": {"experts": ["pallas", "triton"]}, "has_triton": True}
+        events.append(job.func.__name__)
+        ms = 1 + ("triton" in job.args)
+        return peer if job.func.__name__ == "measure" else own | {"ms": ms, "targets": {}}
+
+    events, setup = [], dict.fromkeys(["device", "jax", "kernels", "dtype"])
+    setup["ceilings"] = {"bytes_per_s": 1, "flops_per_s": 1}
+    own = dict.fromkeys(["relative_error", "correct", "xla_ms", "bandwidth_share", "peak_share"], 1)
+    monkeypatch.setitem(sys.modules, "humming", SimpleNamespace(__spec__=True))
+    worker = SimpleNamespace(run=run, close=lambda: events.append("close"))
+    assert script.measure(worker, script.Jobs(False, 8, 1, 1), ["experts"], 60, None) == 0
+    assert events == ["close", "measure", "measure", "close", *["kernel"] * 4]
+    out = capsys.readouterr().out
+    assert ("2 of 4 targets met" if "ms" in peer else "no nvcc") in out
 
 
 @pytest.mark.slow
@@ -328,6 +363,8 @@ def test_the_script_needs_only_the_models_imports(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     *kernels, prefill, decode = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [(row["tokens"], row["correct"]) for row in kernels] == [(1, True), (2, True)]
+    assert [(row["tokens"], row["kernels"], row["default"], row["correct"]) for row in kernels] == [
+        (tokens, name, name == "pallas", True) for tokens in (1, 2) for name in ("pallas", "triton")
+    ]
     assert min(prefill["tokens_per_s"], decode["tokens_per_s"]) > 0
     assert "0 failed, 0 skipped" in done.stdout

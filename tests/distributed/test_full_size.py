@@ -19,9 +19,12 @@ def run_benchmark(*arguments):
         pytest.skip("needs uv on Linux")
     command = [uv, "run", "--isolated", "--no-project", "--python", sys.executable]
     command += ["--with-editable", ".", "--with-requirements", "benchmarks/aot/full_size.txt"]
+    command.append("python")
+    if any("mi355x" in each for each in arguments):  # The `offline` group has that plugin.
+        command = [sys.executable]
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("XLA_", "JAX_"))}
     done = subprocess.run(
-        [*command, "python", *arguments], cwd=ROOT, env=plain, capture_output=True, text=True
+        [*command, *arguments], cwd=ROOT, env=plain, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-5000:]
     return json.loads(done.stdout)
@@ -39,6 +42,13 @@ def test_the_launches_of_a_decoded_token():
     assert not step["outside_command_buffers"]
 
 
+@pytest.mark.parametrize(("gpu", "tensor"), [("a100", 8), ("b200", 4), ("mi355x", 4)])
+@pytest.mark.exhaustive
+def test_no_other_gpu_has_more_launches(gpu, tensor):
+    step = run_benchmark("benchmarks/aot/launches.py", f"--gpu={gpu}", f"-tp={tensor}")
+    assert 10 < step["most_launches"] <= 20
+
+
 @pytest.mark.exhaustive
 def test_the_sampler_has_little_scratch_and_gathers_no_logits():
     for sampler in run_benchmark("benchmarks/aot/sampler.py").values():
@@ -49,7 +59,7 @@ def test_the_sampler_has_little_scratch_and_gathers_no_logits():
 
 
 @pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
-@pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp"])
+@pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp", "mi355x_tp", "a100_tp"])
 @pytest.mark.exhaustive
 def test_a_step_fits_and_gathers_only_activations(machine, kind):
     step = run_benchmark("benchmarks/aot/full_size.py", f"{machine}-{kind}")

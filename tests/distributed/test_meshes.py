@@ -231,7 +231,7 @@ def test_each_byte_is_read_once(name, monkeypatch):
         assert np.asarray(weight.variable.get_value()).tobytes()[: len(wanted)] == wanted
 
 
-@pytest.mark.parametrize("chosen", ["xla", "pallas"])
+@pytest.mark.parametrize("chosen", ["xla", "pallas", "triton"])
 @pytest.mark.exhaustive
 def test_host_tables_and_warm_up(caplog, checked_accesses, chosen):
     options = ENGINE | layout("dp2-tp2-ep") | {"kernels": chosen, "engram": "host"}

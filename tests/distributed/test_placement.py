@@ -68,7 +68,7 @@ def test_the_full_checkpoints_shards():
     assert plan_for(model, GPUS["h100"], ParallelConfig(tensor=4)) is None
 
 
-@pytest.mark.parametrize("gpu", ["h100", "gb200", "mi355x"])
+@pytest.mark.parametrize("gpu", ["h100", "gb200", "mi355x", "a100", "rtx6000"])
 @pytest.mark.exhaustive
 def test_a_plan_for_each_gpu(gpu):
     text = report(RELEASE, "org/model", gpu, 8)
@@ -76,6 +76,13 @@ def test_a_plan_for_each_gpu(gpu):
     assert "1,048,576 tokens" in text
     assert re.search("\nflashjax serve org/model -tp 8 --enable-expert-parallel", text)
     assert ("--nnodes 2" in text) == (gpu == "gb200")
+
+
+@pytest.mark.slow
+def test_a_gpu_that_shares_its_hosts_memory_keeps_engram_on_disk():
+    text = report(RELEASE, "m", "gb10", 4)
+    assert "--engram disk --nnodes 4" in text
+    assert "for Engram" not in text
 
 
 @pytest.mark.slow

@@ -153,7 +153,7 @@ def test_the_fused_executables_that_a_gpu_runs(llm, engine, chosen, engram):
 
 @pytest.mark.parametrize("cache", ["float32", "packed"])
 @pytest.mark.slow_if(cache="packed")
-@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "triton", "xla"])
 @pytest.mark.exhaustive_if(engine=False, cache="packed")
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache, fuse_layers=False)

@@ -76,7 +76,7 @@ def test_patches_tower_and_aligner(llm):
     ("cache", "mode", "tolerance"), [("float32", "exact", 1e-4), ("packed", "kvq", 1e-3)]
 )
 @pytest.mark.slow_if(cache="packed")
-@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "triton", "xla"])
 def test_logits(engine, kernels, cache, mode, tolerance):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache)
     assert_close(llm.logits(IDS, PICTURES), expected(f"{mode}/images")["logits"], tolerance)

@@ -17,6 +17,13 @@ def normal():
     return functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
 
 
+@pytest.fixture(params=["pallas", "triton"])
+def gpu_kernels(request, platform):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return Backend(request.param, platform, "h100" if platform == "cpu" else "")
+
+
 @pytest.fixture
 def pallas(platform):
     """With a real GPU's tiles, so that split-K is used as it would be there."""

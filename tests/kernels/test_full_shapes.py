@@ -272,7 +272,7 @@ def test_a_long_chunk_at_a_million_tokens_has_bounded_scratch_and_copies_no_pool
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive_if(backend="xla")
+@pytest.mark.exhaustive_if(backend=["triton", "xla"])
 def test_the_last_page_of_a_pool_over_2_gib(backend):
     pages = 2**19 + 8  # The index keys are over 2 GiB; narrow compressed rows keep the test small.
     config = dataclasses.replace(

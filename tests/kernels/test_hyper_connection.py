@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
 @pytest.mark.parametrize(
     ("tokens", "copies", "hidden", "dtype"), [(2, 4, 1056, "bfloat16"), (19, 3, 96, "float32")]
 )
-@pytest.mark.slow_if(backend="pallas", dtype="bfloat16")
+@pytest.mark.slow_if(backend=["pallas", "triton"], dtype="bfloat16")
 def test_hyper_connection(backend, normal, tokens, copies, hidden, dtype):
     mixes, settings = copies * (copies + 2), HyperSettings(1e-6, 1e-3, 5)
     weights = HyperWeights(normal((mixes, copies * hidden)) / hidden**0.5, normal(mixes), normal(3))

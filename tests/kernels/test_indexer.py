@@ -1,5 +1,6 @@
 """The indexer's scores and top-k: every back end against NumPy."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,11 +9,13 @@ import numpy as np
 import pytest
 from kernel_helpers import random_mxfp4
 
+from flashjax.options import Options
+from flashjax.runtime.device import start_jax
 from pallas_kernels import indexer
 from pallas_kernels.backend import Backend
 from pallas_kernels.indexer.top_k import top_k
 from pallas_kernels.indexer.types import NEVER_VISIBLE, PagedKeys, Queries
-from pallas_kernels.tuning import Tile, TuningKey
+from pallas_kernels.tuning import Tile
 
 pytestmark = pytest.mark.usefixtures("checked_accesses")
 
@@ -27,12 +30,13 @@ def best(scores, k):
     ("keys_as", "heads", "width", "dtype"),
     [("mxfp4", 32, 128, "bfloat16"), ("mxfp4", 3, 96, "float32"), ("floats", 6, 32, "float32")],
 )
-@pytest.mark.slow_if(backend=["pallas", "xla"])
-@pytest.mark.exhaustive_if(backend="pallas", dtype="float32")
+@pytest.mark.slow_if(backend=["pallas", "triton", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "triton"], dtype="float32")
 @pytest.mark.slow_if(dtype="float32")
 def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkeypatch):
     """Small integers make every score exact, and give plenty of ties."""
-    for name, value in {"FIRST_SPAN": 32, "SPAN_GROWTH": 4, "TILE_ROWS": 8}.items():
+    sizes = {"FIRST_SPAN": 32, "FIRST_GPU_SPAN": 100, "MAX_GPU_SCORES": 1600}
+    for name, value in (sizes | {"SPAN_GROWTH": 4, "TILE_ROWS": 8}).items():
         monkeypatch.setattr(indexer, name, value)
     monkeypatch.setattr("pallas_kernels.indexer.reference._ROWS_TO_SHARE", 8)
     rng, page_rows, block, topk, blocks = np.random.default_rng(1), 6, 4, 12, 40
@@ -74,13 +78,57 @@ def test_selection_over_many_spans(backend, keys_as, heads, width, dtype, monkey
         assert [g for g in limited.groups[row] if g >= 0] == best(scores, topk)
 
 
+@pytest.mark.parametrize(("width", "k"), [(1000, 12), (2048, 16), (45, 3), (20, 100)])
 @pytest.mark.slow
-def test_top_k_in_several_rounds(pallas, normal):
-    scores, k = np.round(20 * normal((4, 1000))) + 0.0, 12
-    scores[1, 5:], scores[2], scores[3, ::2] = -np.inf, -np.abs(scores[2]) - 1, np.inf
-    sites = (TuningKey("top_k", 4, (count, k), "float32") for count in range(1001))
-    small = Backend("pallas", pallas.platform, tuned=tuple((s, Tile(inner=64)) for s in sites))
-    values, columns = jax.jit(top_k, static_argnums=(1, 2))(scores, k, small)
-    wanted = np.sort(np.argsort(-scores, kind="stable")[:, :k])
-    np.testing.assert_array_equal(columns, wanted)
-    np.testing.assert_array_equal(values, np.take_along_axis(scores, wanted, 1))
+def test_top_k_of_rows_that_end_anywhere(gpu_kernels, normal, width, k, monkeypatch):
+    """With narrow tiles, the first two go through several levels of maxima."""
+    tile = Tile(inner=64, warps=1)
+    monkeypatch.setattr("pallas_kernels.indexer.top_k.tile_for", lambda *_: tile)
+    scores = np.tile(np.round(3 * normal((5, width))), (6, 1))  # With zeros of both signs.
+    scores[1::5, 5:], scores[2::5], scores[3::5, ::2] = -np.inf, -np.abs(scores[2]) - 1, np.inf
+    scores[4::5] = normal((6, width)) * 10.0 ** np.arange(-15, 15, 5)[:, None]
+    counts = np.repeat([width, width - 1, width // 2 + 1, k + 1, k, 0], 5).clip(0, width)
+    inside = np.arange(width) < counts[:, None]
+    unwritten = np.where(np.arange(width) % 2, np.nan, np.inf).astype(np.float32)
+    run = jax.jit(functools.partial(top_k, k=k, scored=width, backend=gpu_kernels))
+    values, columns = jax.device_get(run(np.where(inside, scores, unwritten), counts))
+    for row, count in enumerate(counts):
+        wanted = np.sort(np.argsort(-scores[row, :count], kind="stable")[:k])
+        np.testing.assert_array_equal(columns[row, : len(wanted)], wanted)
+        np.testing.assert_array_equal(values[row, : len(wanted)], scores[row, wanted])
+        assert (values[row, len(wanted) :] == -np.inf).all()
+
+
+@pytest.mark.parametrize(
+    ("target", "kernels", "heads", "dtype"),
+    [
+        ("h100", "pallas", 32, "bfloat16"),
+        ("mi300x", "pallas", 3, "float32"),
+        ("b200", "triton", 32, "bfloat16"),
+        ("mi355x", "triton", 3, "bfloat16"),
+    ],
+)
+@pytest.mark.slow
+def test_a_prompts_rows_share_their_keys(platform, target, kernels, heads, dtype, monkeypatch):
+    """With a long context, 64 rows of one sequence take the scan. The last rows are padding."""
+    monkeypatch.setattr(indexer, "FIRST_GPU_SPAN", 64)
+    monkeypatch.setattr("pallas_kernels.indexer.layout.SCAN_SPAN", 64)
+    rng, launches = np.random.default_rng(2), []
+    pool, values = random_mxfp4(rng, (80, 8, 128), 0)
+    table = rng.permutation(80).reshape(2, 40).astype(np.int32)
+    visible = np.int32([*range(250, 310), 0, 0, 0, 0])
+    query = rng.integers(-1, 2, (64, heads, 128)) * (rng.random(128) < 0.1)
+    weights = rng.integers(-2, 2, (64, heads)).astype(np.float32)
+    queries = Queries(jnp.asarray(query, dtype), weights, np.int32(visible > 0), visible)
+    backend = Backend(kernels, "cpu", target)
+    if platform == "gpu":
+        backend = start_jax(Options(kernels=kernels))
+    recording = dataclasses.replace(backend, record_launch=lambda own: launches.append(own.name))
+    select = jax.jit(indexer.select, static_argnums=(2, 3))
+    operands = queries, PagedKeys(pool, table), indexer.Selector(12, 4)
+    groups = select(*operands, backend).groups.tolist()
+    select.trace(*operands, recording)
+    assert "indexer_scan" in launches
+    for row, seen in enumerate(visible):
+        scores = np.maximum(values[table[1]].reshape(-1, 128) @ query[row].T, 0) @ weights[row]
+        assert [g for g in groups[row] if g >= 0] == best(scores[:seen], 12)

@@ -139,6 +139,31 @@ def test_a_kernel_that_fails_on_another_host_is_replaced_here(monkeypatch):
     assert checked().replaced == ("experts",)
 
 
+def test_a_wrong_triton_kernel_gives_way_to_the_pallas_one_once_that_is_checked(
+    monkeypatch, caplog
+):
+    def results(operation, config, execution):
+        seen.append((operation, execution.backend.kernels_for(operation)))
+        yield compare.Comparison(operation, seen[-1] != ("experts", "triton"), "wrong")
+
+    monkeypatch.setattr(startup, "compare", results)
+    seen, names = [], ("experts", "indexer")
+    backend = dataclasses.replace(PALLAS, triton_for=names, mxfp8_for=("experts",))
+    chosen = startup.with_checked_kernels(CONFIG, ExecutionConfig(backend=backend), Options())
+    assert chosen.backend == dataclasses.replace(PALLAS, triton_for=("indexer",))
+    assert ("experts", "pallas") in seen
+    assert "triton kernel for experts failed its check" in caplog.text
+
+
+def test_a_gpus_check_starts_with_its_ptx(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.pallas_triton.ptx_check.mismatches", lambda _: 7)
+    monkeypatch.setattr(compare, "_judge_ptx", compare._judge_ptx.__wrapped__)
+    execution = ExecutionConfig("bfloat16", True, Backend("pallas", "gpu", "h100"))
+    first = next(compare.compare("experts", CONFIG, execution))
+    assert (first.name, first.passed) == ("experts, inline PTX", False)
+    assert first.detail.startswith("7 results differ")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_each_kernel_passes_at_the_full_checkpoints_widths(operation):

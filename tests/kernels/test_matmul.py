@@ -19,9 +19,11 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
 
 @pytest.mark.parametrize("tokens", [1, 5])
 @pytest.mark.parametrize(("kind", "groups"), [("fp8", 1), ("fp8", 4), ("bfloat16", 1)])
-@pytest.mark.slow_if(backend="pallas", tokens=5)
+@pytest.mark.slow_if(backend=["pallas", "triton"], tokens=5)
 @pytest.mark.slow_if(backend="xla", tokens=1)
-@pytest.mark.slow_if(backend=["pallas", "xla"], groups=4)
+@pytest.mark.slow_if(backend=["pallas", "triton", "xla"], groups=4)
+@pytest.mark.slow_if(backend="triton")
+@pytest.mark.exhaustive_if(backend="triton", kind="fp8")
 def test_dense_matmul(tokens, kind, groups, backend):
     """Large enough to take the CPU's own forms, in several blocks."""
     rng, out, inner = np.random.default_rng(0), 4096, 1280
@@ -47,7 +49,7 @@ def test_dense_matmul(tokens, kind, groups, backend):
     ("tokens", "dtype"), [(3, "bfloat16"), (40, "bfloat16"), (130, "bfloat16"), (5, "float32")]
 )
 @pytest.mark.slow
-def test_fp8_matmuls_in_a_chain(pallas, normal, tokens, dtype):
+def test_fp8_matmuls_in_a_chain(gpu_kernels, normal, tokens, dtype):
     """Two weights in a launch, their SwiGLU read from split-K partials, then a grouped matmul."""
     shapes = (96, 608), (96, 608), (3 * 40, 96), (3 * 50, 40)
     weights = [jax.jit(quantize_tiles)(normal(shape) / shape[1] ** 0.5) for shape in shapes]
@@ -61,4 +63,4 @@ def test_fp8_matmuls_in_a_chain(pallas, normal, tokens, dtype):
         return matmuls(down, weights[3:], backend, jnp.float32)[0].value()
 
     x = jnp.asarray(normal((tokens, 608)), dtype)
-    assert_agree(*both(chain, pallas, x, weights), dtype)
+    assert_agree(*both(chain, gpu_kernels, x, weights), dtype)

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.usefixtures("checked_accesses")
 )
 @pytest.mark.slow_if(backend=["pallas", "xla"], dtype="bfloat16")
 @pytest.mark.slow_if(backend="pallas", tokens=1)
+@pytest.mark.slow_if(backend="triton")
+@pytest.mark.exhaustive_if(backend="triton", tokens=[70, 150])
 def test_routed_experts(backend, tokens, hidden, width, dtype, tolerance):
     rng, experts, limit = np.random.default_rng(tokens), 6, 2.5
     shapes = [(experts, width, hidden)] * 2 + [(experts, hidden, width)]
@@ -54,13 +56,13 @@ def test_routed_experts(backend, tokens, hidden, width, dtype, tolerance):
 
 
 @pytest.mark.slow
-def test_experts_with_many_split_k_partials(pallas, normal):
+def test_experts_with_many_split_k_partials(gpu_kernels, normal):
     """A step of the loop each, since so few rows leave the GPU empty."""
     rng, shapes = np.random.default_rng(0), [(3, 32, 608), (3, 32, 608), (3, 608, 32)]
     weights = ExpertWeights(*(random_mxfp4(rng, shape, -5)[0] for shape in shapes))
     operands = jnp.asarray(normal((1, 608)), "bfloat16"), np.int32([[2, 0]]), normal((1, 2))
     experts = functools.partial(routed_experts, limit=2.5)
-    assert_agree(*both(experts, pallas, *operands, weights), "bfloat16")
+    assert_agree(*both(experts, gpu_kernels, *operands, weights), "bfloat16")
 
 
 def test_every_pair_gets_a_row_of_its_own_in_a_tile_of_its_expert():

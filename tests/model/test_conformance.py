@@ -42,8 +42,8 @@ def together(module):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
-@pytest.mark.slow_if(backend=["pallas", "xla"])
-@pytest.mark.exhaustive_if(backend="pallas")
+@pytest.mark.slow_if(backend=["pallas", "triton", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "triton"])
 @pytest.mark.exhaustive_if(backend="xla", case="odd")
 def test_exact_logits(engine, kernels, case):
     logits = engine(**FEW_SIZES, kernels=kernels).logits(CASES[case]["input_ids"])
@@ -52,8 +52,8 @@ def test_exact_logits(engine, kernels, case):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
-@pytest.mark.slow_if(backend=["pallas", "xla"])
-@pytest.mark.exhaustive_if(backend="pallas", case=["short", "long"])
+@pytest.mark.slow_if(backend=["pallas", "triton", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "triton"], case=["short", "long"])
 def test_greedy_text(engine, kernels, case):
     wanted = CASES[case]
     llm = engine(**FEW_SIZES, kernels=kernels)
@@ -64,9 +64,9 @@ def test_greedy_text(engine, kernels, case):
 
 
 @pytest.mark.parametrize("case", TEXT_CASES)
-@pytest.mark.slow_if(backend=["pallas", "xla"])
+@pytest.mark.slow_if(backend=["pallas", "triton", "xla"])
 @pytest.mark.slow_if(case="odd")
-@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "triton", "xla"])
 def test_packed_kv_cache(engine, kernels, case):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype="packed")
     assert_kvq(llm.logits(CASES[case]["input_ids"]), case)
@@ -121,7 +121,7 @@ def test_float_weights_give_the_same_logits_and_a_true_gradient():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "triton", "xla"])
 def test_bfloat16_sublayer_by_sublayer(backend):
     """Each is fed the reference's own input, through the engine's KV cache format and kernels."""
     trace = expected("native/odd")

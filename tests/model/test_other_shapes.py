@@ -71,8 +71,8 @@ BARE = dataclasses.replace(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", [ODD, BARE], ids=["odd", "bare"])
-@pytest.mark.parametrize("kernels", ["xla", "pallas", "auto"])
-@pytest.mark.exhaustive_if(kernels=["xla", "pallas"])
+@pytest.mark.parametrize("kernels", ["xla", "pallas", "triton", "auto"])
+@pytest.mark.exhaustive_if(kernels=["xla", "pallas", "triton"])
 def test_the_engine_equals_the_plain_module(config, kernels, tmp_path, checked_accesses):
     write_random_checkpoint(config, tmp_path)
     exact = {"dtype": "float32", "kv_cache_dtype": "float32"}

@@ -1,4 +1,4 @@
-"""Autotuning: finding the fastest tile sizes for each tuning key of the Pallas kernels."""
+"""Autotuning: finding the fastest tile sizes for each tuning key of the GPU kernels."""
 
 import dataclasses
 import functools
@@ -18,26 +18,37 @@ from flashjax.kernel_check.compare import jit_case, tolerance
 from flashjax.kernel_check.operands import Case, Operands
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.utils.log import logger
+from pallas_kernels import tile_configs
 from pallas_kernels.backend import Backend
-from pallas_kernels.pallas_triton import configs
 from pallas_kernels.tuning import Tile, TuningKey
 
 _WARPS, _STAGES = {"warps": (1, 16)}, {"stages": (1, 6)}
 _MATMUL = {"tokens": (8, 256), "rows": (16, 256), "inner": (32, 1024)} | _WARPS | _STAGES
+_DOWN = {"rows": (16, 256)} | _WARPS | _STAGES
 BOUNDS: dict[str, dict[str, tuple[int, int]]] = {
     "fp8": _MATMUL,
     "fp8_of_parts": _MATMUL,
-    "experts": _MATMUL,
-    "attention": {"rows": (16, 128), "inner": (16, 64)} | _WARPS | _STAGES,
+    "experts_swiglu": _MATMUL,
+    "sparse_attention": {"rows": (16, 128), "inner": (16, 64)} | _WARPS | _STAGES,
     "attention_merge": _WARPS,
     "hyper_products": {"tokens": (16, 128), "inner": (32, 512)} | _WARPS | _STAGES,
     "seam": {"inner": (256, 8192)} | _WARPS,
     "rows": _WARPS,
     "router": _WARPS,
-    "indexer": {"tokens": (1, 64), "rows": (16, 512)} | _WARPS | _STAGES,
-    "top_k": {"inner": (1024, 32768)} | _WARPS,
+    "experts_down": _DOWN | {"inner": (32, 1024)},
+    "experts_narrow_down": _DOWN,
+    "indexer_scan": {"tokens": (8, 64), "rows": (16, 512)} | _WARPS | _STAGES,
+    "indexer_mixed": {"tokens": (1, 64), "rows": (16, 512)} | _WARPS | _STAGES,
+    "indexer_candidates": {"rows": (16, 512)} | _WARPS | _STAGES,
+    "run_maxima": {"inner": (1024, 32768)} | _WARPS,
+    "radix_select": {"inner": (1024, 16384)} | _WARPS,
 }
 """The tile fields that each kernel uses, with the smallest and largest values to try."""
+
+
+def bounds_of(kernel: str) -> dict[str, tuple[int, int]]:
+    """A native Triton kernel has those of its Pallas twin."""
+    return BOUNDS[kernel.removesuffix("_triton").removesuffix("_scaled")]
 
 
 def tuning_keys(case: Case, backend: Backend) -> list[TuningKey]:
@@ -75,7 +86,7 @@ def search_tiles(
             for (name, tokens), keys in reached.items()
             if key in keys and (case := OPERATIONS[name](operands, tokens))
         }
-        start = configs.tile_for(execution.backend, *key)
+        start = tile_configs.tile_for(execution.backend, *key)
         best, seconds = _search_key(key, start, list(cases.values()), execution)
         if best != start:
             keep(key, best)
@@ -85,7 +96,7 @@ def search_tiles(
             reached |= {at: tuning_keys(case, backend) for at, case in cases.items()}
         yield {
             **key._asdict(),
-            "tile": {name: getattr(best, name) for name in BOUNDS[key.kernel]},
+            "tile": {name: getattr(best, name) for name in bounds_of(key.kernel)},
             "ms_before": _milliseconds(seconds[start]),
             "ms": _milliseconds(seconds[best]),
             "tried": len(seconds),
@@ -98,7 +109,7 @@ def _search_key(
 ) -> tuple[Tile, dict[Tile, float]]:
     """Return the best tile, and the seconds for each tile tried: infinite if it did not work."""
     backend, seconds = execution.backend, {}
-    wanted = [jit_case(case, backend.xla)(*case.operand_sets[0]) for case in cases]
+    wanted = [jit_case(case, backend.oracle)(*case.operand_sets[0]) for case in cases]
 
     def time_case(case: Case, result: Any, tile: Tile) -> float:
         function = jit_case(case, _with_tile(backend, key, tile))
@@ -117,12 +128,12 @@ def _search_key(
         return Score(1 / seconds[tile], math.inf)
 
     logger.info("searching %s", key)
-    first = {name: getattr(start, name) for name in BOUNDS[key.kernel]}
+    first = {name: getattr(start, name) for name in bounds_of(key.kernel)}
     axes = {
         name: sorted({first[name], *range(least, most + 1)})
         if name == "stages"
         else ladder(first[name], least, most)
-        for name, (least, most) in BOUNDS[key.kernel].items()
+        for name, (least, most) in bounds_of(key.kernel).items()
     }
     return start._replace(**coordinate_search(axes, first, trial)), seconds
 

@@ -39,7 +39,8 @@ def measure_operation(operands: Operands, peaks: PeakRates, name: str, tokens: i
     functions = [jit_case(case, backend) for backend in backends]
     checks: list[Row] = [{"relative_error": None, "correct": None}]  # XLA is the reference.
     if len(backends) > 1:
-        error = case.error(*(function(*case.operand_sets[0]) for function in functions))
+        oracle = functions[1] if chosen.oracle == chosen.xla else jit_case(case, chosen.oracle)
+        error = case.error(functions[0](*case.operand_sets[0]), oracle(*case.operand_sets[0]))
         shown = error if math.isfinite(error) else None  # JSON has no infinity.
         correct = error <= tolerance(case, operands.execution)
         checks.insert(0, {"relative_error": shown, "correct": correct})

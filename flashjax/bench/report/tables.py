@@ -65,6 +65,8 @@ _TILES = {
 }
 _COMPILED = {
     "Kernel": "op",
+    "Back end": "kernels",
+    "Default": "default",
     "Target": "target",
     "TP": "tensor_parallel_size",
     "Tokens": "tokens",
@@ -73,6 +75,8 @@ _COMPILED = {
     "Spilled": "spill_bytes",
     "Shared": "shared_bytes",
     "Fits": "fits",
+    "Instructions a weight": "instructions_per_weight",
+    "Roofline Share": "roofline_share",
     "Load width": "weight_load_bytes",
     "Matrix instructions": "matrix_instructions",
     "Shape": "shape",
@@ -107,7 +111,9 @@ def as_text(report: Row) -> str:
 
 def compiled_as_text(rows: Sequence[Row]) -> str:
     """Format the `--offline` results. Matrix instructions are only counted, as names are long."""
-    counts = ({"matrix_instructions": sum(row["matrix_instructions"].values())} for row in rows)
+    counts = (
+        {"matrix_instructions": sum((row["matrix_instructions"] or {}).values())} for row in rows
+    )
     return _table([row | count for row, count in zip(rows, counts, strict=True)], _COMPILED)
 
 

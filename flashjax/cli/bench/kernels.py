@@ -5,14 +5,14 @@ import importlib.util
 import itertools
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, get_args
 
 from cyclopts import Parameter
 
 from flashjax.bench.metrics import Row
 from flashjax.bench.report.tables import compiled_as_text
 from flashjax.cli.bench.flags import DEFAULT_OUTPUT, WORKLOAD, Counts, Output
-from flashjax.cli.flags import DEFAULT_OPTIONS, SEVERAL, EngineFlags
+from flashjax.cli.flags import SEVERAL, OptionFlags, flag_group
 from flashjax.errors import FlashjaxError, require, require_integer, require_known
 from flashjax.options import DEMO, RELEASE_ID, Options
 from flashjax.utils.log import logger
@@ -21,9 +21,29 @@ from sharding.parallel_config import ParallelConfig
 if TYPE_CHECKING:
     from flashjax.kernel_check.operands import Operands
 
-Target = Literal["h100", "b200", "mi300x", "mi355x"]
+Target = Literal[
+    "h100", "b200", "mi300x", "mi355x", "a100", "rtx3090", "rtx4090", "rtx6000", "gb10"
+]
 Switch = Annotated[bool, Parameter(negative=())]
 _KEYS = 4096
+_OFFLINE_PACKAGES = "jax_triton", "jax_cuda13_plugin", "jax_rocm7_plugin", "elftools"
+
+
+class _NotGiven(int):
+    """Tells no -tp from -tp 1."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Flags(OptionFlags):
+    tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = _NotGiven(1)
+    has_tp: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "has_tp", not isinstance(self.tensor_parallel_size, _NotGiven))
+        super().__post_init__()
+
+
+_DEFAULTS = _Flags()
 
 
 def kernels(
@@ -34,26 +54,29 @@ def kernels(
     offline: Switch = False,
     target: Annotated[tuple[Target, ...], SEVERAL] = (),
     batch_size: Annotated[Counts, Parameter(group=WORKLOAD)] = (),
-    input_len: Annotated[int, Parameter(group=WORKLOAD)] = _KEYS,
+    input_len: Annotated[int | None, Parameter(group=WORKLOAD)] = None,
     output: Output = DEFAULT_OUTPUT,
-    options: EngineFlags = DEFAULT_OPTIONS,
+    options: Annotated[_Flags, Parameter(name="*", group=flag_group("Engine"))] = _DEFAULTS,
 ) -> None:
     """Check and time a step's operations on random bytes, with the chosen kernels and with XLA's.
 
     Args:
-        operations: The operations to time or tune, as the table names them. By default, all.
+        operations: Those to time, tune or compile, as the table names them. By default, all.
         model: The checkpoint whose widths to use; its weights are not read. By default, the demo,
             or with --offline the full checkpoint.
         preset: Use the full checkpoint's widths, with no files.
         tune: Search for faster tiles on this GPU, and save them for the engine.
-        offline: Only compile, for GPUs that need not be there, at -tp 1 and 8 unless it is given.
-            With --json, this prints a list.
+        offline: Only compile, for GPUs that need not be there, and count the instructions. It
+            covers -tp 1 and 8 and both GPU back ends, unless they are given. With --json, this
+            prints a list.
         target: The GPUs for --offline. By default, all.
         batch_size: Tokens in a call. Give several for a row each. By default 1 and 256, or with
             --offline 1 and 4096.
-        input_len: Keys in the KV cache, for the indexer and attention.
+        input_len: Keys in the KV cache, for the indexer and attention. By default 4096, or with
+            --offline the model's longest context.
     """
-    require_integer("--input-len", input_len, 1)
+    if input_len is not None:
+        require_integer("--input-len", input_len, 1)
     if preset and model is not None:
         raise FlashjaxError("--model and --preset both choose the widths; give one")
     if target and not offline:
@@ -62,22 +85,27 @@ def kernels(
         raise FlashjaxError("--plot draws only timings; leave it out with --tune or --offline")
     sizes = sorted(set(batch_size or (1, 4096 if offline else 256)))
     if offline:
+        chosen = dataclasses.replace(
+            _DEFAULTS, kernels=options.kernels, activations=options.activations
+        )
         others = dataclasses.replace(options, tensor_parallel_size=1, nnodes=1, node_rank=0)
-        if tune or operations or input_len != _KEYS or others != DEFAULT_OPTIONS:
+        if tune or others != chosen:
             raise FlashjaxError(
-                "--offline compiles a whole step, and takes only --model, --preset, --target, "
-                "-tp, --batch-size and --json"
+                "--offline takes only operations, --model, --preset, --target, -tp, --kernels, "
+                "--activations, --batch-size, --input-len and --json"
             )
-        # The parser makes new options if any is given, which tells -tp 1 from no -tp.
-        tensor = None if options is DEFAULT_OPTIONS else options.tensor_parallel_size
-        _compile(model, list(dict.fromkeys(target or get_args(Target))), tensor, sizes, output)
+        is_gpu = options.kernels in ("auto", "pallas", "triton")
+        require(is_gpu, "--kernels", options.kernels, "auto, pallas or triton for --offline")
+        tensor = options.tensor_parallel_size if options.has_tp else None
+        targets = list(dict.fromkeys(target or get_args(Target)))
+        _compile(model, operations, targets, tensor, sizes, input_len, options, output)
         return
 
     from flashjax.kernel_check.cases import OPERATIONS
 
     require_known("operation", operations, OPERATIONS)
     name = None if preset else DEMO if model is None else model
-    operands = _operands(name, options, input_len)
+    operands = _operands(name, options, input_len or _KEYS)
     setup = {
         "model": name or RELEASE_ID,
         "kernels": str(operands.execution.backend),
@@ -128,7 +156,7 @@ def _tune(
     backend, kind = operands.execution.backend, jax.local_devices()[0].device_kind
     if backend.on_cpu:
         raise FlashjaxError("--tune times tiles on a GPU, but JAX has only a CPU")
-    require(backend.kernels == "pallas", "--kernels", backend.kernels, "pallas for --tune")
+    require(backend.has_gpu_kernels, "--kernels", backend.kernels, "pallas or triton for --tune")
     save_tiles(kind, {})  # If the file cannot be written, say so before the search.
     rows = list(search_tiles(operands, names, sizes, lambda at, tile: save_tiles(kind, {at: tile})))
     output.show("tiles", setup | {"device": kind, "file": str(tiles_file())}, rows)
@@ -136,28 +164,42 @@ def _tune(
 
 
 def _compile(
-    name: str | None, targets: list[str], tensor: int | None, sizes: list[int], output: Output
+    name: str | None,
+    operations: Sequence[str],
+    targets: list[str],
+    tensor: int | None,
+    sizes: list[int],
+    context: int | None,
+    options: Options,
+    output: Output,
 ) -> None:
-    if importlib.util.find_spec("triton") is None:
+    if missing := [each for each in _OFFLINE_PACKAGES if not importlib.util.find_spec(each)]:
         raise FlashjaxError(
-            "--offline needs triton, which is for Linux; in a clone use `uv run --group offline`, "
-            "or else `pip install triton`"
+            f"--offline needs {', '.join(missing)}, and x86-64 Linux; in a clone use "
+            "`uv run --isolated --group offline`"
         )
-    from flashjax.runtime.device import leave_gpus_alone
+    from pallas_kernels.offline.devices import start_on_cpu
 
-    leave_gpus_alone()
-    from flashjax.bench.kernels.aot import compile_kernels
+    start_on_cpu()
+    from flashjax.bench.kernels.aot import Job, compile_kernels
     from flashjax.bench.roofline import config_of
+    from flashjax.kernel_check.cases import OPERATIONS
     from flashjax.model.transformer import Transformer
     from flashjax.planning.placement import workable_layouts
 
+    require_known("operation", operations, OPERATIONS)
     config, tensors = config_of(name), [tensor] if tensor else [1, 8]
     if not tensor and ParallelConfig(tensor=8) not in workable_layouts(Transformer(config), 8):
         logger.info("-tp 8 cannot divide this model, so it is left out")
         tensors = [1]
-    rows = list(compile_kernels(config, targets, tensors, sizes))
+    named, context = tuple(dict.fromkeys(operations)), context or config.max_position_embeddings
+    job = Job(config, named, context, options.kernels, options.activations == "auto")
+    if not (rows := list(compile_kernels(job, targets, tensors, sizes))):
+        raise FlashjaxError(f"this model has no GPU kernel of ours for {' or '.join(named)}")
     print(json.dumps(rows) if output.as_json else compiled_as_text(rows), flush=True)
     faulty = (row for row in rows if row["spill_bytes"] or not row["fits"])
+    # A kernel that is neither a default nor asked for is only there to compare with.
+    faulty = (row for row in faulty if row["default"] or options.kernels != "auto")
     _refuse([f"{row['op']} on {row['target']}" for row in faulty], "spill or do not fit")
 
 

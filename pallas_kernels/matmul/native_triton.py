@@ -1,0 +1,121 @@
+"""The FP8 matmul as a native Triton kernel. One launch takes two weights that share their input.
+
+Where the backend rounds, the input goes to MXFP8 and the matrix unit takes the weights as they are.
+As in the Pallas kernel, a few tokens use split-K, and leave partial sums for the next kernel.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
+from pallas_kernels.launches import fp8_work
+from pallas_kernels.matmul import xla
+from pallas_kernels.native_triton import inputs, tile_ops
+from pallas_kernels.native_triton.launch import launch
+from pallas_kernels.split_k import MOST_PARTS, SplitKPartials
+from pallas_kernels.tile_configs import choose_split_k, tile_for
+from pallas_kernels.tuning import ceil_div, next_power_of_2
+
+_QUANTIZE_AHEAD_FROM = 64  # Tokens. With fewer, a launch costs more than each program's doing it.
+
+
+def matmuls(
+    x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
+    packed = [weight for weight in weights if isinstance(weight, QuantizedArray)]
+    if len(packed) < len(weights):  # XLA's matmul is as good for a weight that is not quantised.
+        return xla.matmuls(x, weights, backend, dtype)
+    x = x.reshape(x.shape[0], -1).if_small()
+    twos = (packed[start : start + 2] for start in range(0, len(packed), 2))
+    return [result for two in twos for result in _one_launch(x, two, backend, dtype)]
+
+
+def _one_launch(
+    x: SplitKPartials, weights: Sequence[QuantizedArray], backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
+    (tokens, width), inner = x.shape, weights[0].data.shape[1]
+    groups, heights = width // inner, [len(weight.data) for weight in weights]
+    rounds = backend.rounds_to_mxfp8("matmul", x.dtype, inner)
+    name = "fp8_of_parts" if len(x.parts) > 1 and x.up is None else "fp8"
+    name += "_scaled" if rounds else "_triton"
+    tile = tile_for(backend, name, tokens, (sum(heights), inner, len(x.parts)), x.dtype)
+    least = inputs.LEAST_SCALED_INNER if rounds else BLOCK
+    most = tile.inner if x.up is None or len(x.parts) == 1 else inputs.LEAST_SCALED_INNER
+    tile = tile._replace(inner=max(min(most, next_power_of_2(inner)), least))
+    strips = [groups * ceil_div(height // groups, tile.rows) for height in heights]
+    token_tiles, steps = ceil_div(tokens, tile.tokens), ceil_div(inner, tile.inner)
+    _, per_part = choose_split_k(backend, tile, token_tiles * sum(strips), steps)
+    per_part = max(per_part, ceil_div(steps, MOST_PARTS))
+    parts = ceil_div(steps, per_part)
+
+    rows, form = inputs.prepare(x, rounds, tokens >= _QUANTIZE_AHEAD_FROM, backend)
+    out_type = dtype if parts == 1 else jnp.float32
+    shapes = [(parts, tokens, height) for height in heights]
+    # Triton has no optional results, so a lone weight comes with a second that has no programs.
+    outs = [jax.ShapeDtypeStruct(shape, out_type) for shape in [*shapes, (1,)][:2]]
+    results = launch(
+        "fp8_product",
+        _kernel,
+        (rows, tuple(weights[0]), tuple(weights[-1])),
+        outs,
+        (token_tiles, sum(strips), parts),  # Neighbours share weights, so they hit the GPU's cache.
+        backend,
+        tile,
+        fp8_work(sum(heights) * inner / (sum(strips) * steps), tokens / token_tiles),
+        tokens=tokens,
+        limit=float(x.limit),
+        per_part=per_part,
+        HEIGHTS=(heights[0], heights[-1]),
+        GROUPS=groups,
+        END=inner,
+        TOKENS=tile.tokens,
+        HELD=1 if tokens == 1 else tile.tokens,
+        ROWS=tile.rows,
+        INNER=tile.inner,
+        FORM=form,
+    )
+    return [SplitKPartials(result, dtype) for result in results[: len(weights)]]
+
+
+@triton.jit
+def _kernel(
+    x, first, second, first_out, second_out, tokens, limit, per_part,
+    HEIGHTS: tl.constexpr, GROUPS: tl.constexpr, END: tl.constexpr, TOKENS: tl.constexpr,
+    HELD: tl.constexpr, ROWS: tl.constexpr, INNER: tl.constexpr, FORM: tl.constexpr,
+):  # fmt: skip
+    first_strips = GROUPS * tl.cdiv(HEIGHTS[0] // GROUPS, ROWS)
+    is_first, part = tl.program_id(1) < first_strips, tl.program_id(2)
+    strip = tl.where(is_first, tl.program_id(1), tl.program_id(1) - first_strips)
+    height = tl.where(is_first, HEIGHTS[0], HEIGHTS[1])
+    # Triton forgets the alignment of what it chooses between.
+    data = tl.multiple_of(tl.where(is_first, first[0], second[0]), 16)
+    scales = tl.multiple_of(tl.where(is_first, first[1], second[1]), 16)
+    out = tl.multiple_of(tl.where(is_first, first_out, second_out), 16)
+    ALIGNED: tl.constexpr = tile_ops.alignment(HEIGHTS[0] // GROUPS | HEIGHTS[1] // GROUPS)
+    group_rows = tl.multiple_of(height // GROUPS, ALIGNED)
+
+    group = strip // tl.cdiv(group_rows, ROWS)
+    in_group = strip % tl.cdiv(group_rows, ROWS) * ROWS + tl.arange(0, ROWS)
+    # Reading the last row or token again costs less than a mask.
+    rows = group * group_rows + tl.minimum(in_group, group_rows - 1)
+    data += rows * END
+    scales += rows // tile_ops.BLOCK * tl.cdiv(END, tile_ops.BLOCK)
+    held = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, HELD), tokens - 1)
+    starts, part_size = (held.to(tl.int64) * GROUPS + group) * END, tokens * GROUPS * END
+
+    total = tile_ops.zeros(TOKENS, ROWS, FORM)
+    for step in range(part * per_part, tl.minimum((part + 1) * per_part, tl.cdiv(END, INNER))):
+        own = tile_ops.load_input(x, starts, part_size, limit, step * INNER, INNER, END, FORM)
+        weights = tile_ops.load_weights(data, scales, step * INNER, INNER, END, "e4m3")
+        total = tile_ops.add_product(total, weights, own, "e4m3", FORM)
+
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    out += ((part * tokens + token).to(tl.int64) * GROUPS + group) * group_rows + in_group[None, :]
+    inside = (token < tokens) & (in_group < group_rows)[None, :]
+    tl.store(out, tile_ops.by_token(total, FORM), inside)

@@ -1,0 +1,1 @@
+"""What the native Triton kernels share. It needs the `triton` extra."""

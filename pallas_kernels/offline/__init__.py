@@ -1,0 +1,1 @@
+"""Compiling kernels for GPUs that are not there. It needs the `offline` dependency group."""
