@@ -392,7 +392,7 @@ def test_a_table_is_plain_text_whatever_the_terminal(monkeypatch):
         ("bench kernels expert", "did you mean experts"),
         ("bench kernels --preset release", "give one"),
         ("bench kernels --target h100", "add --offline"),
-        ("bench kernels --offline", "takes only --model"),
+        ("bench kernels --offline", "takes only operations"),
         ("bench kernels --tune --plot plot.png", "draws only timings"),
         ("bench kernels -tp 3", "cannot divide"),
         ("tune", "there is no target"),
