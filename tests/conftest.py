@@ -203,6 +203,13 @@ def drafts_seen(monkeypatch):
 
 
 @pytest.fixture
+def no_gpu_plugins(monkeypatch):
+    """The `offline` group has some, which cannot start."""
+    monkeypatch.setattr("flashjax.runtime.platforms._plugins", list)
+    monkeypatch.setattr("flashjax.runtime.platforms._failures", [])
+
+
+@pytest.fixture
 def notices(caplog, monkeypatch):
     """The log, with every warning that is given once yet to be given."""
     monkeypatch.setattr("flashjax.utils.log._noticed", set())

@@ -184,6 +184,7 @@ def test_an_installed_copy_runs_from_another_folder(tmp_path, source):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_gpu_plugins")
 def test_selftest(capsys, monkeypatch):
     sizes = [f"--{name.replace('_', '-')}={value}" for name, value in DEMO_ENGINE.items()]
     two = {name: OPERATIONS[name] for name in ("fp8-shared-down", "experts")}

@@ -40,6 +40,7 @@ def server(demo):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_gpu_plugins")
 def test_the_demo_passes_against_a_recording_of_itself(server, tmp_path, capsys):
     flags = [f"--against={tmp_path}/demo.json", *flags_for(DEMO_ENGINE)]
     assert main(["selftest", f"--record={server.url}"]) == 2

@@ -312,7 +312,7 @@ def test_the_last_page_of_a_pool_over_2_gib(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive_if(backend="xla")
+@pytest.mark.exhaustive_if(backend=["triton", "xla"])
 def test_expert_383_of_a_stack_over_2_gib(backend):
     """One real stack serves as gate, up and, with its axes swapped, down."""
     rng, hidden, width = (

@@ -53,7 +53,8 @@ def test_exact_logits(engine, kernels, case):
 
 @pytest.mark.parametrize("case", TEXT_CASES)
 @pytest.mark.slow_if(backend=["pallas", "triton", "xla"])
-@pytest.mark.exhaustive_if(backend=["pallas", "triton"], case=["short", "long"])
+@pytest.mark.exhaustive_if(backend="pallas", case=["short", "long"])
+@pytest.mark.exhaustive_if(backend="triton")
 def test_greedy_text(engine, kernels, case):
     wanted = CASES[case]
     llm = engine(**FEW_SIZES, kernels=kernels)
@@ -121,7 +122,7 @@ def test_float_weights_give_the_same_logits_and_a_true_gradient():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive_if(backend=["pallas", "triton", "xla"])
+@pytest.mark.exhaustive_if(backend=["pallas", "xla"])
 def test_bfloat16_sublayer_by_sublayer(backend):
     """Each is fed the reference's own input, through the engine's KV cache format and kernels."""
     trace = expected("native/odd")

@@ -92,10 +92,9 @@ def test_selftest_fails_if_the_gpu_is_not_in_use(tmp_path):
 
 
 @pytest.mark.parametrize("extra", ["cuda", "rocm"])
+@pytest.mark.usefixtures("no_gpu_plugins")
 def test_a_gpu_without_its_extra_is_pointed_out(monkeypatch, caplog, extra):
     monkeypatch.setattr(type(jax.config), "jax_platforms", None)
-    monkeypatch.setattr(platforms, "_plugins", list)  # The `offline` group has some.
-    monkeypatch.setattr(platforms, "_failures", [])
     device.start_jax(Options())
     assert "not in use" not in caplog.text
     with pytest.raises(FlashjaxError, match="device is gpu, but JAX finds none"):
