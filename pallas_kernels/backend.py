@@ -55,7 +55,7 @@ class Backend:
 
     @property
     def on_amd(self) -> bool:
-        return self.target.startswith("mi")
+        return self.target in GPUS and GPUS[self.target].is_amd
 
     @property
     def has_fp8(self) -> bool:

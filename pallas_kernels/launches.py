@@ -16,10 +16,6 @@ class LoopWork(NamedTuple):
     iterations: tuple[int, ...] = ()
 
 
-def fp8_work(weights: float, tokens: float) -> LoopWork:
-    return LoopWork(weights, 1, 2 * tokens)
-
-
 class Launch(NamedTuple):
     name: str
     kernels: Literal["pallas", "triton"]

@@ -254,7 +254,7 @@ def _router(make: Operands, tokens: int) -> Case:
 def _indexer(
     make: Operands, tokens: int, chooses_blocks: bool = False, has_candidates: bool = False
 ) -> Case | None:
-    """The last tokens of one sequence scan all its keys, or those of their candidate blocks."""
+    """The last tokens of a sequence scan all its keys, or those of their candidate blocks."""
     config, keys, execution = make.config, make.context, make.execution
     if not config.index_source_layer_ids:
         return None
@@ -275,11 +275,12 @@ def _indexer(
     queries = Queries(
         make.mxfp4_values(tokens, heads, width, dtype="bfloat16" if narrow else "float32"),
         make.normal(tokens, heads, dtype="float32"),
-        jax.device_put(np.zeros(tokens, np.int32)),
+        jax.device_put(np.arange(tokens, dtype=np.int32) % make.sequences),
         jax.device_put(visible),
         candidates,
     )
-    table = jax.device_put(make.rng.permutation(pages).astype(np.int32)[None])
+    orders = [make.rng.permutation(pages) for _ in range(make.sequences)]
+    table = jax.device_put(np.array(orders, np.int32))
     selector = Selector(config.index_topk, block, blocks if chooses_blocks else 0)
     operand_sets = [(queries, PagedKeys(pool, table)) for pool in pools]
     read = size_of(pools[0]) * min(scored.sum() / keys, 1)

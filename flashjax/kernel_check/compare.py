@@ -19,6 +19,7 @@ from pallas_kernels.table import Operation
 _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
 # On a GPU: one token, a few, enough to sort for the experts, and enough for the largest tiles.
 _CPU_TOKENS, _GPU_TOKENS = (1, 256), (1, 8, 288, 2560)
+_SHORT_CONTEXT_AT, _MIXED_BATCH_AT = _GPU_TOKENS[1:3]  # The indexer has other paths for these.
 _FEW_EXPERTS_BYTES = 2**27
 _DECODING = "matmul", "experts", "attention", "indexer"
 # How the names of each operation's cases start.
@@ -69,13 +70,13 @@ def compare(
     make = Operands(config, execution, _keys(config), 1, room, execution.mesh.parallel)
     uses_ptx = backend.kernels_for(operation) == "pallas" and not (backend.on_cpu or backend.on_amd)
     if uses_ptx and operation in _DECODING:
-        yield Comparison(f"{operation}, inline PTX", *_judge_ptx(backend))
+        yield Comparison(f"{operation}, inline PTX", *_judge_ptx(backend.target))
     for name in (name for name in OPERATIONS if operation_of(name) == operation):
         if name.startswith("bf16") and not backend.on_cpu:  # A GPU uses XLA's matmul for it.
             continue
         for tokens in _CPU_TOKENS if backend.on_cpu else _GPU_TOKENS:
-            # The indexer has other kernels for a short context.
-            make.context = 2 * config.index_topk if tokens == _GPU_TOKENS[1] else _keys(config)
+            make.context = 2 * config.index_topk if tokens == _SHORT_CONTEXT_AT else _keys(config)
+            make.sequences = 3 if tokens == _MIXED_BATCH_AT else 1
             if (case := OPERATIONS[name](make, tokens)) is None:
                 continue
             if not is_reference:
@@ -97,11 +98,11 @@ def _keys(config: ModelConfig) -> int:
 
 
 @functools.cache
-def _judge_ptx(backend: Backend) -> tuple[bool, str]:
+def _judge_ptx(target: str) -> tuple[bool, str]:
     try:
         from pallas_kernels.pallas_triton import ptx_check  # A CPU needs no Triton back end.
 
-        wrong = ptx_check.mismatches(backend)
+        wrong = ptx_check.mismatches(Backend("pallas", "gpu", target))
     except Exception as error:
         if _is_out_of_memory(error):
             raise

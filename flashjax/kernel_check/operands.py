@@ -59,6 +59,7 @@ class Operands:
         """A case's operand sets read `rotation` bytes in all. The experts may take `room` bytes."""
         self.config, self.execution, self.context, self.layout = config, execution, context, layout
         self.rotation, self.room, self.rng = rotation, room, np.random.default_rng(0)
+        self.sequences = 1  # Between which the indexer's rows are dealt.
         self._noise = self.rng.integers(0, 256, _NOISE_BYTES, np.uint8)
 
     def share(self, axis: str, size: int) -> int:

@@ -18,8 +18,7 @@ SCAN, MIXED, CANDIDATES = "indexer_scan", "indexer_mixed", "indexer_candidates"
 """The kernels for many rows of one sequence, for any rows, and for rows with their own keys."""
 
 SCAN_ROWS, SCAN_SPAN = 64, 4096  # Less than these does not repay compiling the scan.
-_PROGRAMS_A_CORE = 8
-_SCORE_BYTES = 4
+PROGRAMS_A_CORE, SCORE_BYTES = 8, 4
 
 
 class ScoreLayout(NamedTuple):
@@ -64,12 +63,12 @@ def run_scoring(
         if name == SCAN:
             sharing, at_once = rows, tile.tokens / scan_steps
             loops = scan_steps, rows // tile.tokens
-        moved = _SCORE_BYTES + sum(a.shape[2] * a.dtype.itemsize for a in pool) / sharing
+        moved = SCORE_BYTES + sum(a.shape[2] * a.dtype.itemsize for a in pool) / sharing
         work = LoopWork(tile.rows * at_once, moved, 2 * heads * width, loops)
         # With enough programs to fill the GPU and no more, a short context starts few idle ones.
         tiles = rows // sharing
         most = ceil_div(span, tile.rows) * (sharing // tile.tokens)
-        programs = min(ceil_div(_PROGRAMS_A_CORE * cores, tiles), most)
+        programs = min(ceil_div(PROGRAMS_A_CORE * cores, tiles), most)
         out = jax.ShapeDtypeStruct((rows, span), jnp.float32)
         layout = ScoreLayout(name, tile, (programs, tiles), out, work, pool[0].shape[1], 2 * cores)
         return run(layout, start[None], queries, flat)

@@ -12,14 +12,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from pallas_kernels.backend import Backend, quotient
+from pallas_kernels.indexer.layout import PROGRAMS_A_CORE, SCORE_BYTES
 from pallas_kernels.indexer.types import Counts, Scores, Winners
 from pallas_kernels.launches import LoopWork
 from pallas_kernels.tile_configs import cores_of, tile_for
 from pallas_kernels.tuning import Tile, ceil_div, next_power_of_2
 
-_SCORE_BYTES = 4
 _LEAST_WIDTH, _LEAST_RUN, _LONGEST_RUN = 64, 4, 32
-_PROGRAMS_A_CORE = 8
 
 
 class Pass(NamedTuple):
@@ -50,8 +49,8 @@ def run_maxima(scores: Scores, counts: Counts, run: int, scored: int, backend: B
     runs = ceil_div(width, run)
     each = min(max(tile.inner // next_power_of_2(run), 1), next_power_of_2(runs))
     steps = ceil_div(runs, each)
-    programs = min(ceil_div(_PROGRAMS_A_CORE * cores_of(backend), rows), steps)
-    work = LoopWork(scored / steps, _SCORE_BYTES * width / scored, 0, (ceil_div(steps, programs),))
+    programs = min(ceil_div(PROGRAMS_A_CORE * cores_of(backend), rows), steps)
+    work = LoopWork(scored / steps, SCORE_BYTES * width / scored, 0, (ceil_div(steps, programs),))
     out = jax.ShapeDtypeStruct((rows, runs), jnp.float32)
     own = Pass(run, tile._replace(rows=each), (programs, rows), out, work)
     return _kernels(backend).run_maxima(own, scores, counts, backend)
@@ -71,7 +70,7 @@ def _best_columns(
     width = max(width, _LEAST_WIDTH)
     tile = tile._replace(inner=width, warps=max(tile.warps * width // tile.inner, 1))
     # Its loop takes the four bytes of a score in turn.
-    work = LoopWork(scored / _SCORE_BYTES, _SCORE_BYTES * width / scored, 0, (_SCORE_BYTES,))
+    work = LoopWork(scored / SCORE_BYTES, SCORE_BYTES * width / scored, 0, (SCORE_BYTES,))
     own = Pass(run, tile, (1, rows), jax.ShapeDtypeStruct((rows, k), jnp.int32), work)
     return _kernels(backend).radix_select(own, scores, counts, runs, backend)
 

@@ -1,39 +1,36 @@
 """The FP8 matmul as a native Triton kernel. One launch takes two weights that share their input.
 
 Where the backend rounds, the input goes to MXFP8 and the matrix unit takes the weights as they are.
-As in the Pallas kernel, a few tokens use split-K, and leave partial sums for the next kernel.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
-from pallas_kernels.launches import fp8_work
-from pallas_kernels.matmul import xla
+from pallas_kernels.formats import BLOCK, QuantizedArray
+from pallas_kernels.matmul.layout import MatmulLayout, run_matmuls
 from pallas_kernels.native_triton import inputs, tile_ops
 from pallas_kernels.native_triton.launch import launch
 from pallas_kernels.split_k import MOST_PARTS, SplitKPartials
-from pallas_kernels.tile_configs import choose_split_k, tile_for
-from pallas_kernels.tuning import ceil_div, next_power_of_2
+from pallas_kernels.tile_configs import tile_for
+from pallas_kernels.tuning import next_power_of_2
 
 _QUANTIZE_AHEAD_FROM = 64  # Tokens. With fewer, a launch costs more than each program's doing it.
 
 
-def matmuls(
-    x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
+def _fp8_matmuls(
+    x: SplitKPartials, weights: Sequence[QuantizedArray], backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
-    packed = [weight for weight in weights if isinstance(weight, QuantizedArray)]
-    if len(packed) < len(weights):  # XLA's matmul is as good for a weight that is not quantised.
-        return xla.matmuls(x, weights, backend, dtype)
-    x = x.reshape(x.shape[0], -1).if_small()
-    twos = (packed[start : start + 2] for start in range(0, len(packed), 2))
+    twos = (weights[start : start + 2] for start in range(0, len(weights), 2))
     return [result for two in twos for result in _one_launch(x, two, backend, dtype)]
+
+
+matmuls = functools.partial(run_matmuls, _fp8_matmuls)
 
 
 def _one_launch(
@@ -48,29 +45,23 @@ def _one_launch(
     least = inputs.LEAST_SCALED_INNER if rounds else BLOCK
     most = tile.inner if x.up is None or len(x.parts) == 1 else inputs.LEAST_SCALED_INNER
     tile = tile._replace(inner=max(min(most, next_power_of_2(inner)), least))
-    strips = [groups * ceil_div(height // groups, tile.rows) for height in heights]
-    token_tiles, steps = ceil_div(tokens, tile.tokens), ceil_div(inner, tile.inner)
-    _, per_part = choose_split_k(backend, tile, token_tiles * sum(strips), steps)
-    per_part = max(per_part, ceil_div(steps, MOST_PARTS))
-    parts = ceil_div(steps, per_part)
+    layout = MatmulLayout.of(x, weights, tile, backend, dtype, MOST_PARTS)
 
     rows, form = inputs.prepare(x, rounds, tokens >= _QUANTIZE_AHEAD_FROM, backend)
-    out_type = dtype if parts == 1 else jnp.float32
-    shapes = [(parts, tokens, height) for height in heights]
     # Triton has no optional results, so a lone weight comes with a second that has no programs.
-    outs = [jax.ShapeDtypeStruct(shape, out_type) for shape in [*shapes, (1,)][:2]]
+    outs = [*layout.outs, jax.ShapeDtypeStruct((1,), layout.outs[0].dtype)][:2]
     results = launch(
         "fp8_product",
         _kernel,
         (rows, tuple(weights[0]), tuple(weights[-1])),
         outs,
-        (token_tiles, sum(strips), parts),  # Neighbours share weights, so they hit the GPU's cache.
+        layout.grid,
         backend,
         tile,
-        fp8_work(sum(heights) * inner / (sum(strips) * steps), tokens / token_tiles),
+        layout.work,
         tokens=tokens,
         limit=float(x.limit),
-        per_part=per_part,
+        per_part=layout.per_part,
         HEIGHTS=(heights[0], heights[-1]),
         GROUPS=groups,
         END=inner,

@@ -1,8 +1,4 @@
-"""The FP8 matmul as a Pallas kernel. One launch takes several weights that share their input.
-
-A few tokens would leave most of the GPU idle, so it then uses split-K. The partial sums are left
-for the next kernel to add: atomics would add them in an order that varies.
-"""
+"""The FP8 matmul as a Pallas kernel. One launch takes several weights that share their input."""
 
 import functools
 import itertools
@@ -16,9 +12,8 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend, quotient
-from pallas_kernels.formats import BLOCK, FP8_ROWS, MaybeQuantized, QuantizedArray
-from pallas_kernels.launches import fp8_work
-from pallas_kernels.matmul import xla
+from pallas_kernels.formats import BLOCK, FP8_ROWS, QuantizedArray
+from pallas_kernels.matmul.layout import MatmulLayout, run_matmuls
 from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import (
@@ -29,32 +24,24 @@ from pallas_kernels.pallas_triton.tile_ops import (
     steps_of,
 )
 from pallas_kernels.split_k import SplitKPartials
-from pallas_kernels.tile_configs import choose_split_k, tile_for
+from pallas_kernels.tile_configs import tile_for
 from pallas_kernels.tuning import Tile
 
 
-def matmuls(
-    x: SplitKPartials, weights: Sequence[MaybeQuantized], backend: Backend, dtype: DTypeLike
+def _fp8_matmuls(
+    x: SplitKPartials, weights: Sequence[QuantizedArray], backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
-    packed = [weight for weight in weights if isinstance(weight, QuantizedArray)]
-    if len(packed) < len(weights):  # XLA's matmul is as good for a weight that is not quantised.
-        return xla.matmuls(x, weights, backend, dtype)
-    x = x.reshape(x.shape[0], -1).if_small()
-    (tokens, width), inner = x.shape, packed[0].data.shape[1]
-    groups, heights = width // inner, [len(weight.data) for weight in packed]
-    config_name = "fp8" if len(x.parts) == 1 else "fp8_of_parts"
-    tile = tile_for(backend, config_name, tokens, (sum(heights), inner), x.dtype)
+    rows, inner = sum(len(weight.data) for weight in weights), weights[0].data.shape[1]
+    name = "fp8" if len(x.parts) == 1 else "fp8_of_parts"
+    tile = tile_for(backend, name, x.shape[0], (rows, inner), x.dtype)
     tile = tile._replace(inner=min(tile.inner, max(pl.next_power_of_2(inner), BLOCK)))
-    strips = [groups * pl.cdiv(height // groups, tile.rows) for height in heights]
-    token_tiles, steps = pl.cdiv(tokens, tile.tokens), pl.cdiv(inner, tile.inner)
-    parts, per_part = choose_split_k(backend, tile, token_tiles * sum(strips), steps)
-    grid = token_tiles, sum(strips), parts  # Neighbours share weights, so they hit the GPU's cache.
+    grid, strips, per_part, outs, work = MatmulLayout.of(x, weights, tile, backend, dtype)
     kernel = functools.partial(_kernel, tile, strips, per_part, backend)
-    out_type = dtype if parts == 1 else jnp.float32
-    out = [jax.ShapeDtypeStruct((parts, tokens, height), out_type) for height in heights]
-    work = fp8_work(sum(heights) * inner / (sum(strips) * steps), tokens / token_tiles)
-    results = launch("fp8_product", kernel, (x, packed), out, grid, backend, tile=tile, work=work)
+    results = launch("fp8_product", kernel, (x, weights), outs, grid, backend, tile=tile, work=work)
     return [SplitKPartials(result, dtype) for result in results]
+
+
+matmuls = functools.partial(run_matmuls, _fp8_matmuls)
 
 
 def _kernel(

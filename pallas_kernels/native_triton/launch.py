@@ -11,6 +11,8 @@ from pallas_kernels.launches import Launch, LoopWork
 from pallas_kernels.native_triton.interpreter import interpret
 from pallas_kernels.tuning import Tile
 
+_REGISTERS_A_THREAD, _REGISTERS_A_BLOCK = 255, 65536  # The most, on every NVIDIA target.
+
 
 def launch(
     name: str,
@@ -37,8 +39,11 @@ def launch(
 
         options: dict[str, Any] = {"name": name, "num_warps": tile.warps, "num_stages": tile.stages}
         options["backend_options"] = {"enable_fp_fusion": True}  # Triton 3.10 changes the default.
-        if not backend.on_amd:  # JAX assembles it with whichever `ptxas` of CUDA 13 it finds.
-            options["backend_options"]["ptx_version"] = 90
+        if not backend.on_amd:
+            # JAX assembles it with whichever `ptxas` of CUDA 13 it finds. Given no limit on
+            # registers, `ptxas` may spill some to fit one more block on a core.
+            registers = min(_REGISTERS_A_THREAD, _REGISTERS_A_BLOCK // (32 * tile.warps))
+            options["backend_options"] |= {"ptx_version": 90, "maxnreg": registers}
         return triton_call(*arrays, kernel=kernel, out_type=outs, grid=grid, **options, **settings)
 
     with jax.named_scope(name):

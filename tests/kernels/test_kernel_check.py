@@ -19,6 +19,7 @@ from flashjax.model.transformer import ExecutionConfig
 from flashjax.options import Options
 from flashjax.runtime import compile_cache, device
 from pallas_kernels.backend import Backend
+from pallas_kernels.indexer.layout import run_scoring
 from pallas_kernels.router import pallas_triton as router
 from pallas_kernels.table import OPERATIONS
 
@@ -162,6 +163,21 @@ def test_a_gpus_check_starts_with_its_ptx(monkeypatch):
     first = next(compare.compare("experts", CONFIG, execution))
     assert (first.name, first.passed) == ("experts, inline PTX", False)
     assert first.detail.startswith("7 results differ")
+
+
+@pytest.mark.slow
+def test_an_indexer_that_reads_another_sequences_keys_fails(monkeypatch):
+    def passes():
+        config = dataclasses.replace(CONFIG, index_topk=64)  # For a context of several pages.
+        return next(compare.compare("indexer", config, EXECUTION)).passed
+
+    def in_the_first_slot(run, queries, *rest, **named):
+        return run_scoring(run, queries._replace(slot=0 * queries.slot), *rest, **named)
+
+    monkeypatch.setattr(compare, "_CPU_TOKENS", (compare._MIXED_BATCH_AT,))
+    assert passes()
+    monkeypatch.setattr("pallas_kernels.indexer.pallas_triton.run_scoring", in_the_first_slot)
+    assert not passes()
 
 
 @pytest.mark.gpu
