@@ -275,12 +275,13 @@ def _indexer(
     queries = Queries(
         make.mxfp4_values(tokens, heads, width, dtype="bfloat16" if narrow else "float32"),
         make.normal(tokens, heads, dtype="float32"),
-        jax.device_put(np.arange(tokens, dtype=np.int32) % make.sequences),
+        # Slot 0 is a decoy, and the runs of a sequence's rows end inside the kernels' tiles.
+        jax.device_put(1 + np.arange(tokens, dtype=np.int32) // 7 % make.sequences),
         jax.device_put(visible),
         candidates,
     )
-    orders = [make.rng.permutation(pages) for _ in range(make.sequences)]
-    table = jax.device_put(np.array(orders, np.int32))
+    order = make.rng.permutation(pages).astype(np.int32)
+    table = jax.device_put(np.stack([np.roll(order, slot) for slot in range(1 + make.sequences)]))
     selector = Selector(config.index_topk, block, blocks if chooses_blocks else 0)
     operand_sets = [(queries, PagedKeys(pool, table)) for pool in pools]
     read = size_of(pools[0]) * min(scored.sum() / keys, 1)

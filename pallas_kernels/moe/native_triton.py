@@ -45,7 +45,7 @@ def mxfp4_experts(
         work, lanes = pairs.work(own.pop("weights")), next_power_of_2(pairs.rows)
         own |= {"HIDDEN": hidden, "WIDTH": width, "TOKENS": tile.tokens, "ROWS": tile.rows}
         own |= {"HELD": held, "TOP_K": topk_ids.shape[1], "LANES": 0 if pairs.tiles else lanes}
-        own |= {"count": pairs.rows, "limit": float(limit)}
+        own |= {"count": pairs.rows, "limit": float(limit), "all_registers": True}
         return launch(name, kernel, operands, outs, grid, backend, tile, work, **own)
 
     inner = _step(hidden, tile.inner, least)

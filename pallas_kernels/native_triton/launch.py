@@ -23,12 +23,16 @@ def launch(
     backend: Backend,
     tile: Tile,
     work: LoopWork | None,
+    all_registers: bool = False,
     **settings: Any,
 ) -> Sequence[jax.Array]:
     """Run `kernel(*operands, *outs, **settings)`. An operand is an array, or a tuple of them.
 
     A setting is a `tl.constexpr` or a plain number. Calls that differ only in plain numbers, such
     as those of two batch buckets, share their compiled code.
+
+    `ptxas` saves registers to fit more blocks on a core, and may spill for it. `all_registers`
+    stops that, for a kernel whose shared memory leaves room for few blocks anyway.
     """
 
     def call(*arrays: Any) -> Sequence[jax.Array]:
@@ -39,11 +43,11 @@ def launch(
 
         options: dict[str, Any] = {"name": name, "num_warps": tile.warps, "num_stages": tile.stages}
         options["backend_options"] = {"enable_fp_fusion": True}  # Triton 3.10 changes the default.
-        if not backend.on_amd:
-            # JAX assembles it with whichever `ptxas` of CUDA 13 it finds. Given no limit on
-            # registers, `ptxas` may spill some to fit one more block on a core.
-            registers = min(_REGISTERS_A_THREAD, _REGISTERS_A_BLOCK // (32 * tile.warps))
-            options["backend_options"] |= {"ptx_version": 90, "maxnreg": registers}
+        if not backend.on_amd:  # JAX assembles it with whichever `ptxas` of CUDA 13 it finds.
+            options["backend_options"]["ptx_version"] = 90
+            if all_registers:
+                share = _REGISTERS_A_BLOCK // (32 * tile.warps)
+                options["backend_options"]["maxnreg"] = min(_REGISTERS_A_THREAD, share)
         return triton_call(*arrays, kernel=kernel, out_type=outs, grid=grid, **options, **settings)
 
     with jax.named_scope(name):

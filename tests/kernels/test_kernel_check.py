@@ -166,17 +166,18 @@ def test_a_gpus_check_starts_with_its_ptx(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_indexer_that_reads_another_sequences_keys_fails(monkeypatch):
+@pytest.mark.parametrize(("tokens", "slot"), [(2, 0), (compare._MIXED_BATCH_AT, 1)])
+def test_an_indexer_that_reads_another_sequences_keys_fails(monkeypatch, tokens, slot):
     def passes():
         config = dataclasses.replace(CONFIG, index_topk=64)  # For a context of several pages.
         return next(compare.compare("indexer", config, EXECUTION)).passed
 
-    def in_the_first_slot(run, queries, *rest, **named):
-        return run_scoring(run, queries._replace(slot=0 * queries.slot), *rest, **named)
+    def in_one_slot(run, queries, *rest, **named):
+        return run_scoring(run, queries._replace(slot=0 * queries.slot + slot), *rest, **named)
 
-    monkeypatch.setattr(compare, "_CPU_TOKENS", (compare._MIXED_BATCH_AT,))
+    monkeypatch.setattr(compare, "_CPU_TOKENS", (tokens,))
     assert passes()
-    monkeypatch.setattr("pallas_kernels.indexer.pallas_triton.run_scoring", in_the_first_slot)
+    monkeypatch.setattr("pallas_kernels.indexer.pallas_triton.run_scoring", in_one_slot)
     assert not passes()
 
 
