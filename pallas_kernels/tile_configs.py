@@ -85,7 +85,7 @@ _WARP_MMA = _HOPPER | {
     "fp8": _FP8,
     "experts_swiglu": ({16: Tile(16, 32, 256, 4, 3), 32: Tile(32, 128, 128, 8, 2),
                         _ANY: Tile(64, 64, 128, 8, 2)}, _FLOAT32),
-    "experts_down": ({16: Tile(1, 64, 256, 4, 3), _ANY: Tile(1, 128, 128, 8, 2)}, _FLOAT32),
+    "experts_down": ({16: Tile(1, 64, 384, 4, 3), _ANY: Tile(1, 128, 128, 8, 2)}, _FLOAT32),
     "indexer_scan": _always(Tile(32, 64, 1, 4, 2), Tile(16, 16)),
     "experts_swiglu_scaled": ({16: Tile(16, 32, 512, 4, 2),
                                _ANY: Tile(32, 64, 256, 4, 2)}, _FLOAT32),
@@ -156,6 +156,10 @@ def target_of(backend: Backend) -> str:
 
 def cores_of(backend: Backend) -> int:
     return _INTERPRETER_CORES if _is_for_no_gpu(backend) else GPUS[target_of(backend)].cores
+
+
+def shared_bytes_of(backend: Backend) -> int:
+    return 1024 * GPUS[target_of(backend)].shared_kibibytes
 
 
 def _is_for_no_gpu(backend: Backend) -> bool:

@@ -31,10 +31,11 @@ from pallas_kernels.pallas_triton.tile_ops import (
 )
 from pallas_kernels.shapes import Hidden, HiddenF32, TopK
 from pallas_kernels.split_k import SplitKPartials, clamped_swiglu
-from pallas_kernels.tile_configs import choose_split_k, tile_for
+from pallas_kernels.tile_configs import choose_split_k, shared_bytes_of, tile_for
 from pallas_kernels.tuning import Tile
 
 _BLOCK_BITS = BLOCK.bit_length() - 1
+_ROOM_FOR_INPUT = 0.6  # Of shared memory, in the narrow down projection. Weights need the rest.
 
 
 class _Settings(NamedTuple):
@@ -96,11 +97,13 @@ def mxfp4_experts(
 
     inner = SplitKPartials(gated, x.dtype, second[0] if second else None, limit)
     out = jax.ShapeDtypeStruct((pairs.rows, hidden), x.dtype)
-    name = "experts_narrow_down" if width <= NARROW else "experts_down"
+    held_bytes = tile.tokens * width * x.dtype.itemsize
+    is_narrow = width <= NARROW and held_bytes <= _ROOM_FOR_INPUT * shared_bytes_of(backend)
+    name = "experts_narrow_down" if is_narrow else "experts_down"
     tile = tile_for(backend, name, *key)._replace(tokens=tile.tokens)
     tile = tile._replace(rows=min(tile.rows, hidden & -hidden))
     strips = hidden // tile.rows
-    if width <= NARROW:
+    if is_narrow:
         kernel, tile = _narrow_down_kernel, tile._replace(inner=width)
         per_part = pairs.strips_per_program(strips, backend)
         programs = pl.cdiv(strips, per_part)

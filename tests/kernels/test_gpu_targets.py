@@ -55,6 +55,16 @@ def assert_matches_its_reference(function, backend, *operands):
 @pytest.mark.exhaustive_if(target=["a100-pallas", "a100-triton", "mi355x-triton"], tokens=140)
 def test_experts(target, normal, tokens, width):
     """288 is the full checkpoint's width at TP 8, and those over 640 have another down kernel."""
+    assert_experts_match(target, normal, tokens, width)
+
+
+@pytest.mark.parametrize("target", ["rtx4090-pallas"], indirect=True)
+@pytest.mark.slow
+def test_experts_whose_input_is_too_large_for_shared_memory(target, normal):
+    assert_experts_match(target, normal, 140, 576)
+
+
+def assert_experts_match(target, normal, tokens, width):
     rng, shapes = np.random.default_rng(0), [(3, width, 256), (3, width, 256), (3, 256, width)]
     weights = ExpertWeights(*(random_mxfp4(rng, shape, -5)[0] for shape in shapes))
     topk_ids = np.argsort(rng.random((tokens, 3)), 1)[:, :2].astype(np.int32)

@@ -66,6 +66,13 @@ def test_the_experts_leave_time_to_read_their_weights(target, most, tensor):
         assert most / 8 < row["instructions_per_weight"] <= most, row
 
 
+@pytest.mark.parametrize(("tensor", "tokens"), [(2, 1), (4, 2560)])
+def test_the_experts_fit_a_gpu_with_little_shared_memory(tensor, tokens):
+    sizes = f"-tp={tensor}", f"--batch-size={tokens}"
+    rows = compiled("experts", "--target=rtx4090", "--kernels=pallas", *sizes)
+    assert [(row["fits"], row["spill_bytes"]) for row in rows] == [(True, 0)] * 2
+
+
 @pytest.mark.parametrize("target", ["h100", "b200", "mi355x"])
 @pytest.mark.exhaustive_if(target=["b200", "mi355x"])
 def test_selection_in_a_long_prompt_takes_100_instructions_a_score(target):
