@@ -94,6 +94,10 @@ _WARP_MMA = _HOPPER | {
     "fp8_scaled": ({32: Tile(16, 64, 256, 4, 2), _ANY: Tile(128, 128, 128, 8, 2)}, _FLOAT32),
     "fp8_of_parts_scaled": _always(Tile(16, 64, 128, 4, 2), _FLOAT32),
 }
+# Which of two such tiles spills a few bytes at TP 2 depends on the architecture.
+_SM120 = _WARP_MMA | {
+    "experts_down": (_WARP_MMA["experts_down"][0] | {16: Tile(1, 64, 256, 4, 3)}, _FLOAT32),
+}
 # A wavefront is two warps wide, and an MI300X has little shared memory.
 _AMD = _HOPPER | {
     "fp8": ({8: Tile(16, 16, 256, 1, 2), 32: Tile(32, 32, 128, 2, 2), 128: Tile(64, 64, 128, 4, 2),
@@ -120,7 +124,7 @@ _AMD = _HOPPER | {
 _MI355X = _AMD | {"indexer_scan_triton": _always(Tile(1, 1024, 1, 4, 1), Tile(1, 16))}
 # fmt: on
 _TABLE = {name: _AMD if gpu.is_amd else _WARP_MMA for name, gpu in GPUS.items()}
-_TABLE |= {"h100": _HOPPER, "b200": _B200, "mi355x": _MI355X}
+_TABLE |= {"h100": _HOPPER, "b200": _B200, "mi355x": _MI355X, "rtx6000": _SM120, "gb10": _SM120}
 
 
 def tile_for(
