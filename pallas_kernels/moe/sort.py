@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import quotient
@@ -21,18 +22,24 @@ class Tiles(NamedTuple):
 def sort_into_tiles(topk_ids: TopKIds, experts: int, tile_rows: int) -> Tiles:
     pairs = topk_ids.size
     tiles = min(pairs, pairs // tile_rows + experts)
-    wanted = topk_ids.reshape(-1) >= 0
-    expert = jnp.where(wanted, topk_ids.reshape(-1), experts)
-    sizes = jnp.bincount(expert, length=experts + 1)
+    expert = jnp.where(topk_ids >= 0, topk_ids, experts).reshape(-1)
+    # On a GPU, `bincount` would take two launches, and atomics.
+    sizes = (expert == jnp.arange(experts + 1)[:, None]).sum(-1, dtype=jnp.int32)
     tile_counts = quotient(sizes + tile_rows - 1, tile_rows)
     tile_ends = jnp.cumsum(tile_counts)
     padding_before = (tile_ends - tile_counts) * tile_rows - (jnp.cumsum(sizes) - sizes)
 
-    pair = jnp.arange(pairs, dtype=jnp.int32)
-    rank = jnp.zeros_like(pair).at[jnp.argsort(expert)].set(pair)
-    row = jnp.where(wanted, rank + padding_before[expert], -1)
-    token, owner = jnp.zeros(tiles * tile_rows, jnp.int32), quotient(pair, topk_ids.shape[1])
-    token = token.at[row].set(owner, mode="drop", wrap_negative_indices=False)
+    rank = jnp.arange(pairs, dtype=jnp.int32)
+    expert, pair = lax.sort((expert, rank), num_keys=1)
+    place = jnp.where(expert < experts, rank + padding_before[expert], -1)
+
+    def scatter(size: int, at: Array, values: Array) -> Array:
+        return (
+            jnp.zeros(size, jnp.int32).at[at].set(values, mode="drop", wrap_negative_indices=False)
+        )
+
+    row = scatter(pairs, pair, place)
+    token = scatter(tiles * tile_rows, place, quotient(pair, topk_ids.shape[1]))
     tile_expert = (tile_ends[: experts - 1] <= jnp.arange(tiles)[:, None]).sum(-1, dtype=jnp.int32)
     return Tiles(tile_ends[experts - 1], tile_expert, token, row.reshape(topk_ids.shape))
 
