@@ -21,6 +21,7 @@ from pallas_kernels.indexer.top_k import Pass
 from pallas_kernels.indexer.types import Counts, Scores
 from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
+from pallas_kernels.pallas_triton.tile_ops import take_turns
 
 type _Bits = UInt32[Array, " lanes"]  # A bit for each of a lane's 32 scores.
 
@@ -47,9 +48,8 @@ def _maxima_kernel(own: Pass, backend: Backend, scores: Any, counts: Any, out: A
     count, piece = read(counts, row), math.gcd(own.run, _VECTOR)
     steps = quotient(count + size * own.run - 1, size * own.run)
 
-    @pl.loop(0, quotient(steps + programs - 1 - program, programs))
-    def _(turn: Array) -> None:
-        runs = block_range(turn * programs + program, size, out.shape[1])
+    def take_maxima(step: Array) -> None:
+        runs = block_range(step, size, out.shape[1])
         # A vector at a time, so that a thread holds a whole run.
         column = runs.ids[:, None] * own.run + jnp.arange(piece)[None]
         pieces = (column + start for start in range(0, own.run, piece))
@@ -57,6 +57,8 @@ def _maxima_kernel(own: Pass, backend: Backend, scores: Any, counts: Any, out: A
         masked = (MaskedIndex(each, None if fits else each < scores.shape[1]) for each in pieces)
         best = functools.reduce(jnp.maximum, (read(scores, row, each) for each in masked)).max(1)
         write(out, row, runs, value=best)
+
+    take_turns(program, programs, steps, take_maxima)
 
     # That took no account of the count, which may cut the last run short.
     @pl.when((lax.rem(steps - 1, programs) == program) & (lax.rem(count, own.run) > 0))

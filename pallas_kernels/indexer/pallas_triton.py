@@ -5,7 +5,6 @@ A program dequantises a block of keys, and scores it for every row of its tile t
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -28,6 +27,7 @@ from pallas_kernels.pallas_triton.tile_ops import (
     dot_rows,
     read_stored,
     separate_rows,
+    take_turns,
 )
 
 __all__ = ["radix_select", "run_maxima", "score"]
@@ -94,7 +94,7 @@ def _scan(settings: _Settings, start: Any, queries: Any, keys: Any, out: Any) ->
             )
             write(out, rows, columns, value=total)
 
-    _take_turns(settings, program, blocks * cuts, score_block)
+    take_turns(program, settings.layout.grid[0], blocks * cuts, score_block)
 
 
 def _even_heads(x: Float[Array, "rows heads *width"]) -> Array:
@@ -127,7 +127,9 @@ def _mixed(settings: _Settings, start: Any, queries: Any, keys: Any, out: Any) -
             def _(row: Array) -> None:
                 write(out, row, columns, value=_score_row(block, queries, row))
 
-        _take_turns(settings, program, _blocks(settings, reach - read(start, 0)), score_block)
+        take_turns(
+            program, settings.layout.grid[0], _blocks(settings, reach - read(start, 0)), score_block
+        )
         return end
 
     lax.while_loop(lambda begin: begin < last, score_sequence, last - size)
@@ -147,24 +149,13 @@ def _candidates(settings: _Settings, start: Any, queries: Any, keys: Any, out: A
         scores = _score_row(_read_keys(settings, keys, slot, group, seen, queries), queries, row)
         write(out, row, columns, value=jnp.where(seen, scores, -jnp.inf))
 
-    _take_turns(settings, program, _blocks(settings, visible - first), score_block)
+    take_turns(program, settings.layout.grid[0], _blocks(settings, visible - first), score_block)
 
 
 def _blocks(settings: _Settings, count: Array) -> Array:
     """The blocks of keys in the first `count` columns."""
     size, span = settings.layout.tile.rows, settings.layout.out.shape[1]
     return quotient(jnp.clip(count, 0, span) + size - 1, size)
-
-
-def _take_turns(
-    settings: _Settings, program: Array, count: Array, body: Callable[[Array], None]
-) -> None:
-    """Share `count` calls of `body` between the programs."""
-    programs = settings.layout.grid[0]
-
-    @pl.loop(0, quotient(count + programs - 1 - program, programs))
-    def _(turn: Array) -> None:
-        body(turn * programs + program)
 
 
 def _read_keys(

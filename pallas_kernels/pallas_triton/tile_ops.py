@@ -1,14 +1,16 @@
 """Steps on register tiles that the GPU kernels share, in the subset of JAX that Triton lowers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped, UInt8
 
 from pallas_kernels import formats
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import CODES_PER_WORD, MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.pallas_triton import mxfp4_pairs, ptx
 from pallas_kernels.pallas_triton.indexing import Axis, MaskedIndex, block_range, read
@@ -64,6 +66,14 @@ def dequantize_tile(
 def steps_of(part: Array, size: int, steps: int) -> tuple[int | Array, int | Array]:
     """The loop bounds of one part of a split-K loop, whose parts have `size` steps each."""
     return (0, steps) if size >= steps else (part * size, jnp.minimum((part + 1) * size, steps))
+
+
+def take_turns(program: Array, programs: int, count: Array, body: Callable[[Array], None]) -> None:
+    """Share `count` calls of `body` between the programs."""
+
+    @pl.loop(0, quotient(count + programs - 1 - program, programs))
+    def _(turn: Array) -> None:
+        body(turn * programs + program)
 
 
 def dot_rows(a: Float[Array, "m inner"], b: Float[Array, "n inner"]) -> Float32[Array, "m n"]:
