@@ -51,6 +51,7 @@ def test_every_kernel_of_a_step(target, tensor, tokens):
         assert row["spill_bytes"] == 0, row
         assert bool(row["matrix_instructions"]) == (row["op"] in MULTIPLYING), row
         if row["op"] in MATMULS and target == "h100":
+            assert row["weight_load_bytes"] == 16, row
             assert row["programs"] >= GPUS[target].cores, row
 
 
