@@ -11,7 +11,12 @@ from sharding.parallel_config import ParallelConfig
 RELEASE_ID = "deepseek-ai/DeepSeek-V4.1-Flash"
 DEMO = "demo"
 """The name of the bundled model. A folder of that name is reached as ./demo."""
-_MAY_BE_ZERO = ("num_speculative_tokens", "long_prefill_token_threshold", "node_rank")
+_MAY_BE_ZERO = (
+    "num_speculative_tokens",
+    "long_prefill_token_threshold",
+    "context_parallel_from",
+    "node_rank",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,6 +106,11 @@ class Options:
 
     enable_expert_parallel: bool = False
     """Give each device whole experts, and not a slice of every expert."""
+
+    context_parallel_from: int | None = None
+    """The smallest step, once padded, whose tokens are split over a rank's devices, and sent to
+    other ranks' experts by all-to-all; 0 for never. Splitting needs a whole copy of attention's
+    weights on each device. By default 512, if there is room for that."""
 
     mm_encoder_tp_mode: Literal["data", "weights"] = "data"
     """The vision tower takes an image on each device. weights is accepted, and does the same."""

@@ -1,1 +1,1 @@
-"""Tensor, data and expert parallelism: the mesh, its collectives, and multi-host serving."""
+"""Tensor, context, data and expert parallelism: the mesh, its collectives, and several hosts."""

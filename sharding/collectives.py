@@ -1,19 +1,29 @@
 """A step's collectives: all-reduce, all-gather and reduce-scatter. On one device, no-ops."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Int32
 
+from sharding.context_parallel import by_device
 from sharding.parallel_config import DATA, TENSOR, ParallelConfig
 
 
 def all_reduce(parallel: ParallelConfig, partial: Array) -> Array:
-    """The tensor-parallel all-reduce: the sum over the devices of one data-parallel rank."""
+    """The tensor-parallel all-reduce: the sum over the devices of one data-parallel rank.
+
+    It sends and adds in the type that it is given.
+    """
     return lax.psum(partial, TENSOR) if parallel.tensor > 1 else partial
+
+
+def sum_for_own_tokens(parallel: ParallelConfig, partial: Array) -> Array:
+    """`all_reduce`; or if the tokens are split, a reduce-scatter of the devices' parts."""
+    if parallel.parts("tokens") == 1:
+        return all_reduce(parallel, partial)
+    return lax.psum_scatter(partial, TENSOR, tiled=True)
 
 
 def vocab_start(parallel: ParallelConfig, shard_size: int) -> Array | int:
@@ -40,56 +50,44 @@ def own_rank(parallel: ParallelConfig, every: Array) -> Array:
 
 def every_rank(parallel: ParallelConfig, own: Array) -> Array:
     """The inverse of `own_rank`."""
-    return _all_gather(parallel, own[None])
+    return all_ranks(parallel, own[None])
+
+
+def all_ranks(parallel: ParallelConfig, rows: Array) -> Array:
+    """Every rank's rows, end to end."""
+    return lax.all_gather(rows, DATA, tiled=True) if parallel.data > 1 else rows
+
+
+def sum_for_own_rank(parallel: ParallelConfig, partial: Array) -> Array:
+    """The sum over the ranks, of this rank's part of what `all_ranks` gives."""
+    return lax.psum_scatter(partial, DATA, tiled=True) if parallel.data > 1 else partial
 
 
 def sharded_gather(
-    parallel: ParallelConfig, table: Any, ids: Int32[Array, " tokens *more"], logical: str
+    parallel: ParallelConfig, table: Any, ids: Int32[Array, " tokens *more"], axes: tuple[str, ...]
 ) -> Any:
-    """Rows of a table, or of a tree of them, whose first axis is `logical`.
+    """Rows of a table, or of a tree of them, whose first axis is sharded over these mesh axes.
 
-    The device that holds a row gives it and the others give zeros, so the all-reduce is exact.
+    It takes the ids of all the step's tokens, and gives the rows of this device's. The device that
+    holds a row gives it and the others give zeros, so the sum is exact.
     """
-    if not (axes := parallel.mesh_axes(logical)):
+    if not axes:
         return jax.tree.map(lambda rows: rows[ids], table)
+    ids = by_device(parallel, ids)
     if DATA in axes:
-        ids = _all_gather(parallel, ids)
+        ids = all_ranks(parallel, ids)
 
     def rows_of(shard: Array) -> Array:
-        own = _local_ids(ids, axes, len(shard))
-        rows = jnp.where(own[..., None] >= 0, shard[jnp.maximum(own, 0)], 0)
-        return all_reduce(parallel, _reduce_scatter(parallel, rows) if DATA in axes else rows)
+        own = local_ids(ids, axes, len(shard))
+        is_held = own.reshape(*own.shape, *[1] * (shard.ndim - 1)) >= 0
+        rows = jnp.where(is_held, shard[jnp.maximum(own, 0)], 0)
+        rows = sum_for_own_rank(parallel, rows) if DATA in axes else rows
+        return sum_for_own_tokens(parallel, rows)
 
     return jax.tree.map(rows_of, table)
 
 
-def dispatch(
-    parallel: ParallelConfig,
-    experts: Callable[[Array, Array, Array], Array],
-    local_experts: int,
-    x: Float[Array, "tokens hidden"],
-    topk_ids: Int32[Array, "tokens top_k"],
-    topk_weights: Float32[Array, "tokens top_k"],
-) -> Float32[Array, "tokens hidden"]:
-    """This device's part of the routed experts' sum; `all_reduce` completes it.
-
-    Every device sees every rank's tokens, so however they are routed, none is dropped.
-    """
-    x, topk_ids, topk_weights = (_all_gather(parallel, a) for a in (x, topk_ids, topk_weights))
-    if axes := parallel.mesh_axes("experts"):
-        topk_ids = _local_ids(topk_ids, axes, local_experts)
-    return _reduce_scatter(parallel, experts(x, topk_ids, topk_weights))
-
-
-def _local_ids(ids: Array, axes: tuple[str, ...], count: int) -> Array:
+def local_ids(ids: Array, axes: tuple[str, ...], count: int) -> Array:
     """Each id's index among the `count` that this device holds, or -1."""
     local = ids - lax.axis_index(axes) * count
     return jnp.where((local >= 0) & (local < count), local, -1)
-
-
-def _all_gather(parallel: ParallelConfig, rows: Array) -> Array:
-    return lax.all_gather(rows, DATA, tiled=True) if parallel.data > 1 else rows
-
-
-def _reduce_scatter(parallel: ParallelConfig, rows: Array) -> Array:
-    return lax.psum_scatter(rows, DATA, tiled=True) if parallel.data > 1 else rows

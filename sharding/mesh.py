@@ -2,7 +2,8 @@
 
 Every function of a step is written for one device, and runs under `shard_map`. A weight is sharded
 as its logical axes say. Any other array holds the ranks' values end to end along its first axis,
-and is the same on all the devices of a rank, unless it is marked `Replicated` or `ByVocab`.
+and is the same on all the devices of a rank, unless it is marked `Replicated`, `ByVocab` or
+`ByToken`.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from sharding.parallel_config import DATA, EVERY, TENSOR, Axes, ParallelConfig
 
 _MOST_GATHERED = 2**28  # Bytes.
 BY_RANK, BY_VOCAB, WHOLE = PartitionSpec(DATA), PartitionSpec(DATA, TENSOR), PartitionSpec()
+BY_TOKEN = PartitionSpec("tokens")  # A mesh says what this stands for.
 
 
 class Replicated(NamedTuple):
@@ -35,7 +37,13 @@ class ByVocab(NamedTuple):
     value: Any
 
 
-_MARKS = {Replicated: WHOLE, ByVocab: BY_VOCAB}
+class ByToken(NamedTuple):
+    """Marks arguments with a row for each token. In a large step, each device has its own part."""
+
+    value: Any
+
+
+_MARKS = {Replicated: WHOLE, ByVocab: BY_VOCAB, ByToken: BY_TOKEN}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +74,10 @@ class DeviceMesh:
     def size(self) -> int:
         return self.parallel.size
 
+    @property
+    def for_large_steps(self) -> "DeviceMesh":
+        return dataclasses.replace(self, parallel=self.parallel.for_large_steps)
+
     def drain_if_simulated(self, array: jax.Array) -> None:
         """Wait for the array if the devices are CPUs. Call it before 32 launches can be queued.
 
@@ -79,14 +91,15 @@ class DeviceMesh:
         return PartitionSpec(*(self.parallel.mesh_axes(axis) or None for axis in axes))
 
     def sharding(self, spec: PartitionSpec) -> Any:
-        return self.devices and NamedSharding(self.devices, spec)
+        return self.devices and NamedSharding(self.devices, self._resolved(spec))
+
+    def _resolved(self, spec: PartitionSpec) -> PartitionSpec:
+        if spec != BY_TOKEN:
+            return spec
+        return PartitionSpec(EVERY) if self.parallel.mesh_axes("tokens") else BY_RANK
 
     def shardings(self, specs: Any) -> Any:
         return self.devices and jax.tree.map(self.sharding, specs)
-
-    @property
-    def by_rank(self) -> Any:
-        return self.sharding(BY_RANK)
 
     def map(self, function: Callable[..., Any], *arguments: Any, out: Any = BY_RANK) -> Any:
         """Run the function on each device's shard of the arguments. `out` is its results' specs."""
@@ -104,8 +117,8 @@ class DeviceMesh:
         return jax.shard_map(
             lambda *shards: function(*jax.tree.unflatten(structure, shards)),
             mesh=self.devices,
-            in_specs=tuple(specs),
-            out_specs=out,
+            in_specs=tuple(map(self._resolved, specs)),
+            out_specs=jax.tree.map(self._resolved, out),
             check_vma=False,  # Pallas kernels do not declare how their results vary.
         )(*leaves)
 
@@ -154,6 +167,12 @@ class DeviceMesh:
         parts = [np.asarray(copy(_some_rows(self, array, start, count=step))) for start in starts]
         by_rank = [part.reshape(self.data, step, -1) for part in parts]
         return np.concatenate(by_rank, 1).reshape(array.shape)
+
+    def copy[T](self, array: T, spec: PartitionSpec) -> T:
+        """A copy with another sharding. It may be abstract. Every host must call it."""
+        if isinstance(array, jax.ShapeDtypeStruct):
+            return self.abstract(array, spec)
+        return jax.block_until_ready(_copier(self.sharding(spec))(array))
 
     def abstract[T](self, arrays: T, spec: PartitionSpec = BY_RANK) -> T:
         """Stand-ins with these arrays' shapes, to compile for."""

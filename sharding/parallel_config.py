@@ -19,19 +19,30 @@ class ParallelConfig:
     data: int = 1
     tensor: int = 1
     expert_parallel: bool = False
+    large_step: bool = False  # The sharding in steps of `context_parallel_from` tokens or more.
 
     @property
     def size(self) -> int:
         return self.data * self.tensor
 
+    @property
+    def for_large_steps(self) -> "ParallelConfig":
+        """Itself, if they would run no differently."""
+        differs = self.tensor > 1 or (self.expert_parallel and self.data > 1)
+        return dataclasses.replace(self, large_step=differs)
+
+    @property
+    def uses_all_to_all(self) -> bool:
+        return self.large_step and self.expert_parallel and self.data > 1
+
     def mesh_axes(self, logical: str | None) -> tuple[str, ...]:
         """The mesh axes that shard a logical axis. Whatever is not in this table is replicated.
 
         That includes the indexer and the router, so every device makes the same top-k choices.
+        A large step splits a rank's tokens in place of attention's heads.
         """
         table: dict[str | None, tuple[str, ...]] = {
-            "heads": (TENSOR,),
-            "groups": (TENSOR,),
+            **dict.fromkeys(["tokens"] if self.large_step else ["heads", "groups"], (TENSOR,)),
             "shared_width": (TENSOR,),
             "vocab": (TENSOR,),
             "experts" if self.expert_parallel else "expert_width": EVERY,

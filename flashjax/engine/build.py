@@ -114,8 +114,12 @@ def _start(runner: ModelRunner, options: Options) -> AnyRunner:
 
 def _describe(loader: Loader, options: Options, limits: SchedulerConfig) -> Description:
     execution = loader.model.execution
+    on_a_mesh = {
+        "layout": options.layout.flags,
+        "context_parallel_from": limits.context_parallel_from,
+    }
     facts = {
-        **({"layout": options.layout.flags} if options.layout.size > 1 else {}),
+        **(on_a_mesh if options.layout.size > 1 else {}),
         "kernels": execution.backend,
         "dtype": execution.dtype,
         "activations": describe_activations(loader.model),

@@ -92,8 +92,8 @@ def _fp8(name: str, make: Operands, tokens: int) -> Case:
         x = make.partials(tokens, of.groups * of.inner)
         return x, [make.fp8(height, of.inner) for height in of.heights]
 
-    # As in the model, only what is summed or gated next stays in float32.
-    result_type = dtype if name in ("latents", "queries", "output") else "float32"
+    # As in the model, only the shared expert's results stay in float32.
+    result_type = "float32" if name.startswith("shared") else dtype
 
     def run(x: SplitKPartials, weights: Sequence[_Dense], backend: Backend) -> list[Array]:
         own = [_read_by(backend, weight) for weight in weights]
@@ -195,7 +195,7 @@ def _hyper_connection(make: Operands, tokens: int) -> Case:
         fn = floats(mixes, copies * hidden, scale=(copies * hidden) ** -0.5)
         return HyperWeights(fn, floats(mixes), floats(3))
 
-    residual, output = make.normal(tokens, copies, hidden), floats(tokens, hidden)
+    residual, output = make.normal(tokens, copies, hidden), make.normal(tokens, hidden)
     norm, valid = make.norm(hidden), jax.device_put(np.ones(tokens, bool))
     each = make.copies(weights, LEAST_CALLS)
     moved = (2 * copies + 1) * size_of(residual) // copies + size_of(output)

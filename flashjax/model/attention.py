@@ -10,7 +10,7 @@ from flashjax.model.layers import Linear, RMSNorm, apply_each, declare
 from flashjax.model.rope import Rope
 from pallas_kernels.norm_rope_store import finish_rows
 from pallas_kernels.norm_rope_store.types import NormRopeInput
-from pallas_kernels.shapes import Hidden, HiddenF32
+from pallas_kernels.shapes import Hidden
 from pallas_kernels.split_k import SplitKPartials
 from sharding.collectives import all_reduce
 
@@ -40,9 +40,7 @@ class Attention(nnx.Module):
         return self._window_rows(self.wkv.partials(x, context.backend), context)
 
     @jax.named_scope("attention")
-    def __call__(
-        self, x: Hidden, groups: Int32[Array, "tokens topk"], context: Context
-    ) -> HiddenF32:
+    def __call__(self, x: Hidden, groups: Int32[Array, "tokens topk"], context: Context) -> Hidden:
         config, backend = self.config, context.backend
         latent, rows = self.project(x, context)
         heads = context.attend(
@@ -53,8 +51,9 @@ class Attention(nnx.Module):
             self.attn_sink[...],
             config.sliding_window,
         )
-        partial = self.wo_b.in_float32(self.wo_a.partials(heads, backend), backend)
-        return all_reduce(context.parallel, partial)
+        partial = self.wo_b(self.wo_a.partials(heads, backend), backend)
+        has_every_head = context.parallel.parts("groups") == 1
+        return partial if has_every_head else all_reduce(context.parallel, partial)
 
     def _window_rows(self, raw: SplitKPartials, context: Context) -> NormRopeInput:
         """One row is key and value for every head."""

@@ -8,18 +8,18 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.indexer import Selection, Selector
 from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.rope import RopeCosSin
-from pallas_kernels.shapes import CopyWeights, Heads, Hidden, HiddenF32, Residual, TopK
+from pallas_kernels.shapes import CopyWeights, Heads, Hidden, Residual, TopK
 from pallas_kernels.split_k import SplitKPartials
 from sharding.parallel_config import ParallelConfig
 
 
 class Carry(NamedTuple):
-    """The activations that one stage passes to the next."""
+    """The activations that one stage passes to the next, for this device's tokens."""
 
     residual: Residual
     pre: CopyWeights  # How the next sublayer mixes the copies.
     input: Hidden  # The next sublayer's input: that mix, normalised.
-    output: HiddenF32  # The latest sublayer's output.
+    output: Hidden  # The latest sublayer's output.
     topk_indices: Int32[Array, "tokens topk"]  # The groups that the latest indexer selected.
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
     aux_hidden: Float[Array, "tokens targets hidden"]  # The hidden states that DSpark reads.

@@ -97,10 +97,10 @@ def project_aux_hidden(
     """Its result takes the place of `output`, which no later stage needs."""
     project, norm = modules
     aux_hidden = carry.aux_hidden.reshape(len(carry.aux_hidden), -1)
-    return carry._replace(output=norm(project(aux_hidden, context.backend)).astype(jnp.float32))
+    return carry._replace(output=norm(project(aux_hidden, context.backend)))
 
 
 @stage_kind("draft_window", "window")
 def write_draft_kv(attention: Attention, carry: Carry, context: PagedContext, _: None) -> Carry:
-    context.write_window(attention.window_rows(carry.output.astype(carry.input.dtype), context))
+    context.write_window(attention.window_rows(carry.output, context))
     return carry

@@ -17,9 +17,13 @@ from pallas_kernels.formats import FP8_ROWS, MaybeQuantized, QuantizedArray
 from pallas_kernels.norm_rope_store.types import inverse_rms
 from pallas_kernels.shapes import CopyWeights, Residual
 from sharding.collectives import sharded_gather
+from sharding.context_parallel import own_tokens
 
 type EngramInput = Int32[Array, "tokens rows"] | QuantizedArray
-"""Row ids for a table on the device. For one kept elsewhere, the rows themselves."""
+"""Row ids for a table on the device. For one kept elsewhere, the rows themselves.
+
+It covers all of a step's tokens, even if they are split.
+"""
 
 
 class Engram(nnx.Module):
@@ -40,9 +44,12 @@ class Engram(nnx.Module):
         self, residual: Residual, lookup: EngramInput, context: Context
     ) -> tuple[CopyWeights, Float32[Array, "tokens 1 hidden"]]:
         tokens, _, hidden = residual.shape
-        rows: MaybeQuantized = lookup
-        if not isinstance(lookup, QuantizedArray):
-            rows = sharded_gather(context.parallel, self.embed.stored, lookup, "engram_rows")
+        parallel = context.parallel
+        if isinstance(lookup, QuantizedArray):
+            rows: MaybeQuantized = own_tokens(parallel, lookup)
+        else:
+            axes = parallel.mesh_axes("engram_rows")
+            rows = sharded_gather(parallel, self.embed.stored, lookup, axes)
         rows = FP8_ROWS.dequantize(rows, residual.dtype).reshape(tokens, -1)
         rows = jnp.where(context.valid[:, None], rows, 0)  # The CPU's kernels skip zeros.
         projected = self.wkv(rows, context.backend).astype(jnp.float32).reshape(tokens, -1, hidden)

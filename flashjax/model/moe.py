@@ -17,7 +17,7 @@ from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
 from pallas_kernels.shapes import Hidden, HiddenF32, TopK
 from pallas_kernels.split_k import SplitKPartials
-from sharding.collectives import dispatch
+from sharding.expert_parallel import dispatch
 
 
 class Router(Linear):
@@ -45,8 +45,8 @@ class Experts(nnx.Module):
     weights: Any
 
     @jax.named_scope("routed_experts")
-    def __call__(self, x: Hidden, topk: TopK, context: Context) -> HiddenF32:
-        """This device's partial sum of the experts' outputs, before the all-reduce."""
+    def __call__(self, x: Hidden, topk: TopK, context: Context) -> Hidden:
+        """This device's partial sum of the experts' outputs."""
         experts = functools.partial(
             routed_experts, weights=self.weights, limit=self.limit, backend=context.backend
         )

@@ -13,14 +13,15 @@ from flashjax.model.context import IndexQueries
 from pallas_kernels.attention import sparse_attention
 from pallas_kernels.attention.types import AttentionInput, Groups, Window
 from pallas_kernels.backend import Backend
-from pallas_kernels.formats import QuantizedArray
+from pallas_kernels.formats import QuantizedArray, RowFormat
 from pallas_kernels.indexer import Selection, Selector, select
 from pallas_kernels.indexer.types import PagedKeys, Queries
 from pallas_kernels.norm_rope_store import store_rows
 from pallas_kernels.norm_rope_store.reference import scatter
-from pallas_kernels.norm_rope_store.types import NormRopeInput
+from pallas_kernels.norm_rope_store.types import NormRopeInput, RowIds, StoredRows
 from pallas_kernels.rope import RopeCosSin
 from pallas_kernels.split_k import SplitKPartials
+from sharding.context_parallel import all_tokens, own_tokens
 from sharding.parallel_config import ParallelConfig
 
 
@@ -51,6 +52,8 @@ class PagedContext:
     """The engine's `Context`: paged attention over one rank's KV cache.
 
     The model runner makes one while it traces a stage, and takes the updated arrays from `cache`.
+    If the step's tokens are split, `tokens` still has them all, and every device writes all their
+    rows to its KV cache. The arguments and results of the methods are for this device's tokens.
     """
 
     backend: Backend
@@ -62,20 +65,20 @@ class PagedContext:
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:
-        return self.tokens.position
+        return self._own.position
 
     @property
     def valid(self) -> Bool[Array, " tokens"]:
-        return self.tokens.position >= 0
+        return self._own.position >= 0
 
     @property
     def in_image(self) -> Bool[Array, " tokens"]:
-        return self.tokens.in_image != 0
+        return self._own.in_image != 0
 
     def gather_groups(
         self, rows: Float32[Array, "tokens width"], ratio: int
     ) -> Float32[Array, "tokens ratio width"]:
-        ring = self.cache.open_groups
+        ring, rows = self.cache.open_groups, all_tokens(self.parallel, rows)
         groups: Array = jax.vmap(lambda row: self._look_back(ring, rows, row, ratio))(self._rows)
         groups, ring = lax.optimization_barrier((groups, ring))
         self.cache = self.cache._replace(open_groups=scatter(ring, self._ring_ids(ring), rows))
@@ -83,11 +86,11 @@ class PagedContext:
 
     def write_groups(self, kv: NormRopeInput, keys: NormRopeInput, ratio: int) -> None:
         pages: Pages = self.cache.pages
-        closes = self.valid & (self.tokens.page >= 0) & ((self.positions + 1) % ratio == 0)
-        ids = self.tokens.page * _rows_in(pages) + self.positions // ratio % _rows_in(pages)
-        ids = jnp.where(closes, ids, -1)
-        _, pool = store_rows(kv, COMPRESSED_FORMAT, pages.kv, ids, self.backend)
-        _, index_keys = store_rows(keys, INDEX_FORMAT, pages.index_keys, ids, self.backend)
+        position, page = self.tokens.position, self.tokens.page
+        closes = (position >= 0) & (page >= 0) & ((position + 1) % ratio == 0)
+        ids = jnp.where(closes, page * _rows_in(pages) + position // ratio % _rows_in(pages), -1)
+        _, pool = self._store(kv, COMPRESSED_FORMAT, pages.kv, ids)
+        _, index_keys = self._store(keys, INDEX_FORMAT, pages.index_keys, ids)
         self.cache = self.cache._replace(pages=Pages(pool, index_keys))
 
     def select(self, queries: IndexQueries, selector: Selector, ratio: int) -> Selection:
@@ -100,7 +103,7 @@ class PagedContext:
         else:
             heads = heads.astype(jnp.float32)
         visible = (self.positions + 1) // ratio
-        rows = Queries(heads, weights, self.tokens.slot, visible, candidates)
+        rows = Queries(heads, weights, self._own.slot, visible, candidates)
         return select(rows, keys, selector, self.backend)
 
     def attend(
@@ -116,9 +119,11 @@ class PagedContext:
         if self.draft_block:
             last_seen += self.draft_block - 1 - self._rows % self.draft_block
             window += self.draft_block
-        elif len(last_seen) + window <= _rows_in(ring):  # These overwrite no row that they need.
+        elif len(self.tokens.id) + window <= _rows_in(
+            ring
+        ):  # They overwrite no row that they need.
             ids = self._ring_ids(ring)
-        own, ring = store_rows(kv, WINDOW_FORMAT, ring, ids, self.backend)
+        own, ring = self._store(kv, WINDOW_FORMAT, ring, ids)
         recent = self._window(ring, own if ids is None else None, last_seen, window)
         selected = None if groups is None else self._selected(groups)
         out = sparse_attention(AttentionInput(queries, rope, sink, recent, selected), self.backend)
@@ -132,26 +137,38 @@ class PagedContext:
     def write_window(self, kv: NormRopeInput) -> None:
         """Add the tokens' rows to the window without attending."""
         ring = self.cache.window
-        _, ring = store_rows(kv, WINDOW_FORMAT, ring, self._ring_ids(ring), self.backend)
+        _, ring = self._store(kv, WINDOW_FORMAT, ring, self._ring_ids(ring))
         self.cache = self.cache._replace(window=ring)
 
     @property
+    def _own(self) -> TokenMetadata:
+        return own_tokens(self.parallel, self.tokens)
+
+    @property
     def _rows(self) -> Int32[Array, " tokens"]:
-        return jnp.arange(len(self.positions))
+        """Where this device's tokens are in the step."""
+        return own_tokens(self.parallel, jnp.arange(len(self.tokens.id)))
+
+    def _store(self, rows: NormRopeInput, format: RowFormat, table: Any, ids: RowIds) -> StoredRows:
+        """`store_rows` for the whole step. Split rows are exchanged once they are quantised."""
+        if self.parallel.parts("tokens") == 1:
+            return store_rows(rows, format, table, ids, self.backend)
+        every = all_tokens(self.parallel, store_rows(rows, format, table, None, self.backend)[0])
+        return every, table if ids is None else scatter(table, ids, every)
 
     def _look_back(self, ring: Array, own: Array, row: Array, count: int) -> Array:
         """The last `count` rows up to a token's: from this step if it has them, else the ring."""
         offsets = jnp.arange(1 - count, 1)
-        position = self.positions[row] + offsets
+        position = self.tokens.position[row] + offsets
         in_step = (position >= self.tokens.chunk_start[row])[:, None]
         where = (self.tokens.slot[row], position % _rows_in(ring))
         return jnp.where(in_step, own[jnp.maximum(row + offsets, 0)], ring[where])
 
     def _ring_ids(self, ring: Any) -> Int32[Array, " tokens"]:
         """Where the tail of each chunk goes, which is as much of it as the ring holds."""
-        size = _rows_in(ring)
-        in_tail = self.valid & (self.positions >= self.tokens.chunk_end - size)
-        return jnp.where(in_tail, self.tokens.slot * size + self.positions % size, -1)
+        size, position = _rows_in(ring), self.tokens.position
+        in_tail = (position >= 0) & (position >= self.tokens.chunk_end - size)
+        return jnp.where(in_tail, self.tokens.slot * size + position % size, -1)
 
     def _window(
         self, rings: Any, own: Any, last_seen: Int32[Array, " tokens"], window: int
@@ -170,7 +187,7 @@ class PagedContext:
         """Find each group's row through the page table (vLLM's `block_table`)."""
         pool = self.cache.pages.kv
         entry, row = jnp.divmod(jnp.maximum(groups, 0), _rows_in(pool))
-        ids = self.cache.page_table[self.tokens.slot[:, None], entry] * _rows_in(pool) + row
+        ids = self.cache.page_table[self._own.slot[:, None], entry] * _rows_in(pool) + row
         return Groups(pool, jnp.where((groups >= 0) & self.valid[:, None], ids, -1))
 
 

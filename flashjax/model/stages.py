@@ -24,7 +24,8 @@ from flashjax.model.indexer import Indexer
 from flashjax.model.layers import RMSNorm
 from flashjax.model.moe import Experts, Router, SharedExpert
 from pallas_kernels.hyper_connection.reference import sublayer_input
-from sharding.collectives import all_reduce, sharded_gather
+from sharding.collectives import sharded_gather, sum_for_own_tokens
+from sharding.context_parallel import all_parts, own_part
 from sharding.mesh import ONE_DEVICE
 from sharding.parallel_config import ParallelConfig
 
@@ -89,13 +90,14 @@ def embed(
     dtype: DTypeLike,
     parallel: ParallelConfig = ONE_DEVICE.parallel,
 ) -> Carry:
-    tokens, copies, targets = len(token_ids), config.hc_mult, len(config.dspark_target_layer_ids)
-    embeddings = sharded_gather(parallel, table, token_ids, "vocab").astype(dtype)
+    embeddings = sharded_gather(parallel, table, token_ids, parallel.mesh_axes("vocab"))
+    embeddings = embeddings.astype(dtype)
+    tokens, copies, targets = len(embeddings), config.hc_mult, len(config.dspark_target_layer_ids)
     return Carry(
         residual=embeddings[:, None].repeat(copies, 1),
         pre=jnp.zeros((tokens, copies), jnp.float32).at[:, 0].set(1),
         input=embeddings,
-        output=jnp.zeros(embeddings.shape, jnp.float32),
+        output=jnp.zeros_like(embeddings),
         topk_indices=jnp.full((tokens, config.index_topk), -1, jnp.int32),
         candidates=jnp.zeros((tokens, config.candidate_topk_blocks), jnp.int32),
         aux_hidden=jnp.zeros((tokens, targets, config.hidden_size), dtype),
@@ -143,7 +145,9 @@ def attend(attention: Attention, carry: Carry, context: Context, _: None) -> Car
 
 @stage_kind("moe")
 def router(gate: Router, carry: Carry, context: Context, _: None) -> Carry:
-    return carry._replace(routing=gate.route(carry.input, context))
+    """From here to the experts' sum, each device has all the step's tokens."""
+    x, routing = all_parts(context.parallel, (carry.input, gate.route(carry.input, context)))
+    return carry._replace(input=x, routing=routing)
 
 
 @stage_kind("moe")
@@ -154,9 +158,10 @@ def routed_experts(experts: Experts, carry: Carry, context: Context, _: None) ->
 
 @stage_kind("moe")
 def shared_expert(expert: SharedExpert, carry: Carry, context: Context, _: None) -> Carry:
-    """Add the shared expert and all-reduce. Until that sum, it can overlap the routed experts."""
-    total = carry.output + expert(carry.input, context.backend)
-    return carry._replace(output=all_reduce(context.parallel, total))
+    """Add the shared expert, and sum over the devices. Until then it can overlap the others."""
+    x, parallel = carry.input, context.parallel
+    total = (carry.output + expert(x, context.backend)).astype(x.dtype)
+    return carry._replace(input=own_part(parallel, x), output=sum_for_own_tokens(parallel, total))
 
 
 @stage_kind("hyper_connection")

@@ -18,6 +18,11 @@ class SchedulerConfig(NamedTuple):
     num_drafts: int = 0
     ranks: int = 1  # Data-parallel ranks. The limits are for each.
     bucket_ratio: int = 2
+    context_parallel_from: int = 0  # 0 if no step is large.
+
+    def is_large(self, bucket: int) -> bool:
+        """Whether a step of this batch bucket is sharded as `ParallelConfig.for_large_steps`."""
+        return 0 < self.context_parallel_from <= bucket
 
     @property
     def sampled_rows(self) -> int:

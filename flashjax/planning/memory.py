@@ -13,7 +13,7 @@ from flashjax.errors import FlashjaxError, require
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 from flashjax.planning.limits import SAMPLER_CHUNK, SchedulerConfig
-from flashjax.planning.placement import footprint
+from flashjax.planning.placement import bytes_held_twice, footprint
 from flashjax.utils.log import logger, size_text
 from sharding.parallel_config import ParallelConfig
 
@@ -22,6 +22,9 @@ _SCRATCH_MARGIN = 1.25  # For fragmentation.
 _BLOCK_SIZE = 64
 _CPU_POOL_BYTES = 256 * 2**20
 _LEAST_SNAPSHOTS = 32
+# Below this, reading all of attention's weights on every device costs about what splitting saves.
+_CONTEXT_PARALLEL_FROM = 512
+_COPIES_SHARE = 0.25  # The most of the KV cache's memory that goes by default to those weights.
 _PENALTY_BYTES = 9  # For each slot and token of the vocabulary. Grammar masks add a bit a row.
 _SAMPLER_TEMPORARIES = 4  # Arrays of the size of the logits that the sampler works on at once.
 
@@ -115,12 +118,14 @@ def choose_limits(
     length, block_size = limits.max_model_len, limits.block_size
     layout = cache_layout(model, limits._replace(ranks=1))
     page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
-    fixed = slot_bytes(model, limits, options.layout)
-    fixed += scratch_estimate(model, limits, options.layout)
+    limits = _with_large_steps(model, options, limits, free, warn)
+    fixed = _bytes_beside_pages(model, limits, options.layout)
     if (room := (free - fixed) // page) < 1:
         raise FlashjaxError(
             f"the slots and a step need about {size_text(fixed)} of memory, but the weights leave "
             f"{size_text(free)}; lower max_num_seqs or max_num_batched_tokens"
+            + ", or set context_parallel_from to 0"
+            * bool(copy_bytes(model, limits, options.layout))
         )
     if options.num_pages and options.num_pages > room:
         raise FlashjaxError(
@@ -146,11 +151,51 @@ def choose_limits(
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
 
 
+def _with_large_steps(
+    model: Transformer, options: Options, limits: SchedulerConfig, free: int, warn: bool
+) -> SchedulerConfig:
+    """By default, the copies that they need never take the room of a context or of `num_pages`."""
+    parallel, wanted = options.layout, options.context_parallel_from
+    least = _CONTEXT_PARALLEL_FROM if wanted is None else wanted
+    if not parallel.for_large_steps.large_step or least > limits.max_num_batched_tokens:
+        return limits
+    large = limits._replace(context_parallel_from=least)
+    if wanted is not None:
+        return large
+    layout = cache_layout(model, limits._replace(ranks=1))
+    needed = layout.bytes_per_page * (options.num_pages or layout.pages_per_sequence)
+    left, copies = (
+        free - _bytes_beside_pages(model, large, parallel),
+        copy_bytes(model, large, parallel),
+    )
+    if not copies or (left >= needed and copies <= _COPIES_SHARE * (left + copies)):
+        return large
+    if warn:
+        logger.warning(
+            "long prompts will be slow, as splitting a step's tokens would take %s from the KV "
+            "cache on each device; set context_parallel_from to %d to split them, or to 0",
+            size_text(copies),
+            least,
+        )
+    return limits
+
+
+def copy_bytes(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:
+    """The bytes on each device of the weights that are held a second time, for large steps."""
+    return bytes_held_twice(model, parallel) if limits.context_parallel_from else 0
+
+
+def _bytes_beside_pages(
+    model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig
+) -> int:
+    parts = copy_bytes, slot_bytes, scratch_estimate
+    return sum(part(model, limits, parallel) for part in parts)
+
+
 def engine_bytes(model: Transformer, limits: SchedulerConfig) -> int:
-    """The bytes that a device needs beside its weights: KV cache, slots and scratch."""
+    """The bytes that a device needs beside its weights: copies, KV cache, slots and scratch."""
     pages = cache_layout(model, limits._replace(ranks=1)).bytes_per_page * limits.num_pages
-    parallel = model.execution.mesh.parallel
-    return pages + slot_bytes(model, limits, parallel) + scratch_estimate(model, limits, parallel)
+    return pages + _bytes_beside_pages(model, limits, model.execution.mesh.parallel)
 
 
 def addressable_pages(layout: CacheLayout, pages: int) -> int:

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
 
 from flashjax.checkpoint.manifest import Weight, weights_of
 from flashjax.errors import FlashjaxError
@@ -32,6 +35,23 @@ def footprint(model: Transformer, layout: ParallelConfig, dequantize: bool = Fal
         else:
             weights += share
     return Footprint(weights, table_shards, tables)
+
+
+def held_twice(model: Transformer, layout: ParallelConfig) -> list[nnx.Variable[Any]]:
+    """The weights that large steps shard otherwise, and so need a copy of. The drafter has none."""
+    large = layout.for_large_steps
+    return [
+        each
+        for each in jax.tree.leaves(model.layers, lambda node: isinstance(node, nnx.Variable))
+        if isinstance(each, nnx.Variable)
+        and any(large.parts(axis) != layout.parts(axis) for axis in each.weight_spec.axes)
+    ]
+
+
+def bytes_held_twice(model: Transformer, layout: ParallelConfig) -> int:
+    """On each device, which holds those copies whole."""
+    arrays = (each.get_value() for each in held_twice(model, layout))
+    return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
 def workable_layouts(model: Transformer, devices: int) -> list[ParallelConfig]:

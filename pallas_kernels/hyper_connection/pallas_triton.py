@@ -113,7 +113,8 @@ def _mix_kernel(size: int, operands: HyperConnectionInput, out: Any) -> None:
     pieces, inputs = [block_range(i, size, hidden) for i in range(pl.cdiv(hidden, size))], []
     for columns in pieces:
         sources = [read(residual, token, i, columns).astype(jnp.float32) for i in each]
-        added, collapsed = read(output, token, columns), jnp.zeros(size, jnp.float32)
+        added = read(output, token, columns).astype(jnp.float32)
+        collapsed = jnp.zeros(size, jnp.float32)
         for j in each:
             copy = sum((comb[i][j] * sources[i] for i in each), post[j] * added).astype(dtype)
             write(out.residual, token, j, columns, value=copy)

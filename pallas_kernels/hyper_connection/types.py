@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.norm_rope_store.types import Norm
-from pallas_kernels.shapes import CopyWeights, Hidden, HiddenF32, Residual
+from pallas_kernels.shapes import CopyWeights, Hidden, Residual
 
 
 class HyperWeights(NamedTuple):
@@ -26,7 +26,7 @@ class HyperSettings:
 
 class HyperConnectionInput(NamedTuple):
     residual: Residual
-    output: HiddenF32  # Of the sublayer that has just run.
+    output: Hidden  # Of the sublayer that has just run.
     weights: HyperWeights
     settings: HyperSettings
     norm: Norm  # The next sublayer's input norm.

@@ -10,18 +10,30 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import servers
-from conformance import CASES, FEATURES, SMALL_ENGINE, TINY, assert_close, random_tokens
+from conformance import (
+    CASES,
+    FEATURES,
+    SMALL_ENGINE,
+    TINY,
+    assert_close,
+    expected,
+    log_softmax,
+    prompt_of,
+    random_tokens,
+)
 from fuzz import random_request
 
 pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def two_hosts(folder, models=(TINY, TINY), more_flags=()):
+def two_hosts(folder, models=(TINY, TINY), more_flags=(), layout="-dp 2"):
     port = servers.free_port()
     options = SMALL_ENGINE | FEATURES | {"max_num_batched_tokens": 4, "master_port": port}
     flags = servers.flags_for(options | {"kv_offloading_size": 1})
-    flags += "--port 0 --no-warmup -dp 2 --enable-expert-parallel --nnodes 2 --node-rank".split()  # noqa: SIM905
+    flags += (
+        f"--port 0 --no-warmup {layout} --enable-expert-parallel --nnodes 2 --node-rank".split()
+    )
     logs = [folder / f"{rank}.log" for rank in range(2)]
     with contextlib.ExitStack() as stack:
         hosts = []
@@ -105,6 +117,23 @@ def test_two_hosts_serve_and_leave_together(tmp_path, flag):
         assert server.metric("flashjax_kv_offload_restored_bytes_total")
         hosts[0].send_signal(signal.SIGTERM)
         assert [host.wait(60) for host in hosts] == [0, 0]
+
+
+@pytest.mark.parametrize("layout", ["-tp 2", "-dp 2"])
+@pytest.mark.exhaustive_if(layout="-dp 2")
+def test_large_steps_across_two_hosts(tmp_path, layout):
+    """Every step is split between the hosts, or is an all-to-all between them."""
+    cases, flags = ["odd", "short"], ["--context-parallel-from", "1"]
+    body = {"temperature": 0, "max_tokens": 4, "logprobs": 0, "return_token_ids": True}
+    with two_hosts(tmp_path, more_flags=flags, layout=layout) as (server, _, logs):
+        assert "context_parallel_from=1," in logs[0].read_text()
+        for _ in range(2):
+            reply = server.post(servers.COMPLETIONS, body | {"prompt": [*map(prompt_of, cases)]})
+            for choice, case in zip(reply.json()["choices"], cases, strict=True):
+                assert choice["token_ids"] == CASES[case]["greedy_ids"][:4]
+                logits = expected(f"exact/{case}")["logits"][CASES[case]["prompt_len"] - 1 :][:4]
+                assert_close(choice["logprobs"]["token_logprobs"], log_softmax(logits).max(1))
+        assert server.metric("vllm:prefix_cache_hits_total")
 
 
 @pytest.mark.parametrize("lost", [0, 1])

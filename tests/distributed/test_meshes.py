@@ -13,15 +13,15 @@ from conformance import (
     SMALL_ENGINE,
     TEXT_CASES,
     TINY,
-    as_array,
     assert_case,
     assert_close,
+    assert_reply,
     assert_same_reply,
     expected,
     greedy,
-    log_softmax,
     oracle,
     prompt_of,
+    replying,
     whole_case,
 )
 from fuzz import assert_any_mix
@@ -72,16 +72,6 @@ def name(request):
 def meshed(name):
     with LLM(TINY, **ENGINE, **layout(name)) as llm:
         yield llm
-
-
-def assert_reply(completion, case):
-    assert completion.token_ids == CASES[case]["greedy_ids"]
-    wanted = expected(f"exact/{case}")["logits"][completion.prompt_tokens - 1 : -1]
-    assert_close(as_array(completion.logprobs), log_softmax(wanted))
-
-
-def replying(case):
-    return greedy(len(CASES[case]["greedy_ids"]), logprobs=-1)
 
 
 def test_every_logit_of_a_batch(meshed):

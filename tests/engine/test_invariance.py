@@ -158,7 +158,8 @@ def test_the_fused_executables_that_a_gpu_runs(llm, engine, chosen, engram):
 def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cache, monkeypatch):
     llm = engine(**FEW_SIZES, kernels=kernels, kv_cache_dtype=cache, fuse_layers=False)
     clean = [llm.logits(CASES[case]["input_ids"]) for case in TEXT_CASES]
-    runner, embed = llm.engine.runner, llm.engine.runner.forward.embed
+    runner = llm.engine.runner
+    embed = runner.forward.programs(8).embed
 
     def embed_with_nan_padding(*arguments):
         table, carry, prepared = embed(*arguments)
@@ -170,7 +171,7 @@ def test_nan_in_every_unused_page_ring_row_and_padding_row(engine, kernels, cach
         ones = np.full(array.nbytes, 255, np.uint8)
         return jnp.array(ones.view(array.dtype).reshape(array.shape))
 
-    monkeypatch.setattr(runner.forward, "embed", embed_with_nan_padding)
+    monkeypatch.setattr(runner.forward.programs(8), "embed", embed_with_nan_padding)
     for case, wanted in zip(TEXT_CASES, clean, strict=True):
         table = runner.cache.page_table
         runner.cache = jax.tree.map(poisoned, runner.cache)._replace(page_table=table)

@@ -114,6 +114,17 @@ def assert_case(completion, case):
         assert completion.text == CASES[case]["greedy_text"]
 
 
+def replying(case):
+    return greedy(len(CASES[case]["greedy_ids"]), logprobs=-1)
+
+
+def assert_reply(completion, case):
+    """As `assert_case`, but with no prompt logprobs, which would rule out a prefix hit."""
+    assert completion.token_ids == CASES[case]["greedy_ids"]
+    wanted = expected(f"exact/{case}")["logits"][completion.prompt_tokens - 1 : -1]
+    assert_close(as_array(completion.logprobs), log_softmax(wanted))
+
+
 def assert_idle(llm):
     stats = llm.engine.stats().total
     assert stats.num_running == stats.num_waiting == 0

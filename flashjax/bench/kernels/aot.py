@@ -128,7 +128,7 @@ def _trace_step(job: Job, backend: Backend, tensor: int, tokens: int) -> None:
     for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted or tokens):
         carry, prepared = runner.stage_inputs(rows)
         batch = prepared.encoder if part == "encoder" else prepared.decoder
-        calls = StageProgram(model, part, 0).inner_calls
+        calls = StageProgram(model, part, 0, mesh).inner_calls
         pairs = zip(calls, getattr(runner.weights, part), strict=True)
         # Stages of one kind differ only in their weights' values.
         for call, own in {call.function: (call, own) for call, own in pairs}.values():

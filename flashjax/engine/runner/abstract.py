@@ -9,7 +9,7 @@ from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.forward import ForwardPass
 from flashjax.engine.runner.input_batch import BatchBuilder
 from flashjax.engine.runner.logits_processing import Masks, PenaltyState
-from flashjax.engine.runner.padding import token_buckets
+from flashjax.engine.runner.padding import step_buckets
 from flashjax.engine.runner.prepare import Prepared
 from flashjax.engine.runner.sampler import compiled_sampler
 from flashjax.engine.runner.slots import SlotLayout
@@ -24,11 +24,11 @@ from sharding.mesh import BY_VOCAB, WHOLE, ByVocab
 class AbstractRunner:
     def __init__(self, model: Transformer, limits: SchedulerConfig, fused: bool = True) -> None:
         self._execution, config, mesh = model.execution, model.config, model.execution.mesh
-        self.weights, self.layout = ModelWeights.of(model), cache_layout(model, limits)
+        self.weights, self.layout = ModelWeights.of(model, limits), cache_layout(model, limits)
         self.slots = slots = SlotLayout.of(config, limits)
-        self.buckets = token_buckets(limits.max_num_batched_tokens, limits.bucket_ratio)
+        self.buckets = step_buckets(limits, mesh.parallel.tensor)
         self._builder = BatchBuilder(slots, self.buckets, mesh.data)
-        self.forward = ForwardPass(model, slots, self.buckets, fused)
+        self.forward = ForwardPass(model, slots, limits, fused)
         self.drafter = DSparkRunner(model, slots, limits, fused) if model.drafter else None
         self.cache = mesh.abstract(self.layout.abstract())
         self.state = mesh.abstract(slots.abstract_state(mesh.data), WHOLE)

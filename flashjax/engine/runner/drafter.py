@@ -43,7 +43,7 @@ class DSparkRunner:
         execution, mesh = model.execution, model.execution.mesh
         seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         self.buckets = coarse_buckets(seqs, limits.bucket_ratio)
-        self.blocks = StageProgram(model, "drafter", math.inf if fused else 0)
+        self.blocks = StageProgram(model, "drafter", math.inf if fused else 0, mesh)
         structure = jax.tree.structure((model.drafter.head, model.head))
         self._head = _compiled_head(structure, layout, execution.backend, mesh, fused)
         static = {"layout": layout, "config": model.config, "dtype": execution.dtype}

@@ -25,10 +25,12 @@ from flashjax.model.transformer import Transformer
 from flashjax.runtime.dispatch import BoundCall
 from flashjax.runtime.xla_options import step_options
 from pallas_kernels.backend import Backend
-from sharding.mesh import BY_RANK, DeviceMesh, per_rank
+from sharding.context_parallel import joined
+from sharding.mesh import BY_RANK, BY_TOKEN, ByToken, DeviceMesh, per_rank
 
 _BY_LAYER = "pages", "windows", "open_groups"  # The fields of `Cache` that are dicts.
 _MOST_QUEUED = 16  # Stages, on a mesh of CPU devices.
+_STAGE_SPECS = BY_TOKEN, BY_RANK  # Of a stage's carry, and of its parts of the KV cache.
 
 
 class _Call(NamedTuple):
@@ -70,8 +72,10 @@ class Fused:
 class StageProgram:
     """The encoder, the decoder or the drafter, compiled. It takes its weights on each call."""
 
-    def __init__(self, model: Transformer, part: str, most_fused_rows: float) -> None:
-        self._backend, self._mesh = model.execution.backend, model.execution.mesh
+    def __init__(
+        self, model: Transformer, part: str, most_fused_rows: float, mesh: DeviceMesh
+    ) -> None:
+        self._backend, self._mesh = model.execution.backend, mesh
         draft_block = model.config.dspark_block_size if part == "drafter" else 0
         compiled = functools.partial(_compiled_stage, self._backend, self._mesh, draft_block)
         calls, inner = [], []
@@ -87,14 +91,14 @@ class StageProgram:
         self._host_layers = {c.layer for c in calls if c.kind.takes_lookup and c.layer in tables}
         starts = (index for index, call in enumerate(calls) if not index or self._waits(call))
         self._groups = {
-            start: self._fuse(run_calls, (), self.inner_calls[start:end], BY_RANK)
+            start: self._fuse(run_calls, (), self.inner_calls[start:end], (BY_RANK, BY_TOKEN))
             for start, end in itertools.pairwise([*starts, len(calls)])
         }
 
     def is_one_executable(self, size: int) -> bool:
         return size * self._mesh.data <= self._most_fused_rows and not self._host_layers
 
-    def fused_with(self, function: Callable[..., Any], *static: Any, out: Any = BY_RANK) -> Fused:
+    def fused_with(self, function: Callable[..., Any], *static: Any, out: Any) -> Fused:
         """All its stages, inside a function that does more. That takes `static` first."""
         return self._fuse(function, static, self.inner_calls, out)
 
@@ -124,9 +128,11 @@ class StageProgram:
                 )
             elif watch:
                 before, own = carry, weights[index : index + 1]
-                cache, carry = run_calls((call,), own, cache, _copy(self._mesh, carry), batch)
+                copy = _copy(self._mesh, ByToken(carry))
+                cache, carry = run_calls((call,), own, cache, copy, batch)
                 modules = jax.tree.unflatten(call.structure, own[0])
-                watch(Stage(call.kind, modules, call.layer), before, carry, batch)
+                before, after = joined(self._mesh, before), joined(self._mesh, carry)
+                watch(Stage(call.kind, modules, call.layer), before, after, batch)
             else:
                 cache, carry = run_calls((call,), [weights[index]], cache, carry, batch)
             index += count
@@ -196,9 +202,9 @@ def _fused(
     )
 
 
-@per_rank()
-def _copy(carry: Carry) -> Carry:
-    return jax.tree.map(jnp.copy, carry)
+@per_rank(out=BY_TOKEN)
+def _copy(carry: ByToken) -> Carry:
+    return jax.tree.map(jnp.copy, carry.value)
 
 
 def _uses(config: ModelConfig, kind: StageKind, layer: int) -> tuple[tuple[str, str, int], ...]:
@@ -222,17 +228,18 @@ def _compiled_stage(
     fused: bool,
 ) -> Any:
     def stage(
-        modules: Any, owned: LayerCache, table: Array | None, carry: Carry, inputs: Any
+        modules: Any, owned: LayerCache, table: Array | None, own: ByToken, inputs: Any
     ) -> tuple[Carry, LayerCache]:
         cache, (fields, lookup) = jax.tree.map(
             lambda by_rank: by_rank[0], (owned._replace(page_table=table), inputs)
         )
         context = PagedContext(backend, TokenMetadata(*fields), cache, draft_block, mesh.parallel)
-        carry = kind.run(modules, carry, context, lookup)
+        carry = kind.run(modules, own.value, context, lookup)
         return carry, jax.tree.map(lambda a: a[None], context.cache._replace(page_table=None))
 
-    def mapped(weights: list[Array], *arrays: Any) -> Any:
-        return mesh.map(stage, jax.tree.unflatten(structure, weights), *arrays)
+    def mapped(weights: list[Array], owned: Any, table: Any, carry: Carry, inputs: Any) -> Any:
+        modules = jax.tree.unflatten(structure, weights)
+        return mesh.map(stage, modules, owned, table, ByToken(carry), inputs, out=_STAGE_SPECS)
 
     mapped.__name__ = kind.executable
     if fused:
@@ -241,7 +248,7 @@ def _compiled_stage(
     return jax.jit(
         mapped,
         donate_argnums=(1, 3),
-        out_shardings=mesh.by_rank,
+        out_shardings=mesh.shardings(_STAGE_SPECS),
         compiler_options=options,
         keep_unused=True,
     )

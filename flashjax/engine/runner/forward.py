@@ -1,7 +1,7 @@
 """A step's forward pass, from its upload to the hidden states that are sampled from."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,19 +10,21 @@ from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Float, Int32
 
 from flashjax.cache.layout import Cache
+from flashjax.engine.runner.decoder_rows import take_decoder_rows
 from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
 from flashjax.engine.runner.executables import StageProgram, run_calls
 from flashjax.engine.runner.input_batch import Half, InputBatch
-from flashjax.engine.runner.padding import bucket_for
+from flashjax.engine.runner.padding import bucket_for, step_buckets
 from flashjax.engine.runner.prepare import Batch, Prepared, SamplerInputs, embed
 from flashjax.engine.runner.slots import SlotLayout
 from flashjax.engine.runner.trace_capture import watcher
 from flashjax.engine.runner.weights import ModelWeights, StageWeights
 from flashjax.model.context import Carry
-from flashjax.model.paged_context import TokenMetadata
 from flashjax.model.transformer import Transformer
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.runtime.dispatch import Upload
-from sharding.mesh import Replicated, per_rank
+from sharding.context_parallel import joined
+from sharding.mesh import BY_RANK, BY_TOKEN, DeviceMesh, Replicated, per_rank
 
 # Steps of more rows are long enough to hide a launch for each stage. Like layers and the two halves
 # then share their executables, which compile in about half the time.
@@ -32,53 +34,67 @@ _MOST_FUSED_ROWS = 1536
 class Hidden(NamedTuple):
     """The last layer's output, normalised."""
 
-    rows: Float[Array, "tokens hidden"]  # The encoder's, if the decoder ran none.
+    rows: Float[Array, "tokens hidden"]  # If the decoder ran none, it is only to wait for.
     to_sample: Float[Array, "capacity hidden"] | None
     sampler_inputs: SamplerInputs
+
+
+class _Programs:
+    """The compiled parts of a forward pass, for one way to shard it."""
+
+    def __init__(
+        self, model: Transformer, layout: SlotLayout, most_fused_rows: int, mesh: DeviceMesh
+    ) -> None:
+        static = {"layout": layout, "config": model.config, "dtype": model.execution.dtype}
+        self.mesh, self.embed = mesh, embed.compiled(mesh, parallel=mesh.parallel, **static)
+        self.encoder = StageProgram(model, "encoder", most_fused_rows, mesh)
+        self.decoder = StageProgram(model, "decoder", most_fused_rows, mesh)
+        specs = BY_RANK, BY_TOKEN, BY_RANK, BY_RANK
+        self.whole_encoder = self.encoder.fused_with(_encoder, self.embed, out=specs)
+        self.whole_decoder = self.decoder.fused_with(_decoder, mesh, out=BY_RANK)
 
 
 class ForwardPass:
     """With fused layers it is two executables, as the embedding goes with the encoder."""
 
     def __init__(
-        self, model: Transformer, layout: SlotLayout, buckets: Sequence[int], fused: bool
+        self, model: Transformer, layout: SlotLayout, limits: SchedulerConfig, fused: bool
     ) -> None:
-        config, execution = model.config, model.execution
-        self._mesh, self._most_tokens = execution.mesh, buckets[-1]
+        config, execution, mesh = model.config, model.execution, model.execution.mesh
+        buckets = step_buckets(limits, mesh.parallel.tensor)
+        self._mesh, self._most_tokens, self._is_large = mesh, buckets[-1], limits.is_large
         self._watcher = functools.partial(watcher, config=config, execution=execution)
         self.engram = EngramPrefetcher(config, model.engram_host)
-        self.embed = embed.compiled(
-            self._mesh,
-            layout=layout,
-            config=config,
-            dtype=execution.dtype,
-            parallel=self._mesh.parallel,
-        )
         self._uploads: dict[int, Upload] = {}
-        self._gather = _rows_to_sample.compiled(self._mesh)
         most = max(_MOST_FUSED_ROWS, layout.sampled_rows)
         self.most_fused_rows = bucket_for(min(most, buckets[-1]), buckets) if fused else 0
-        self.encoder = StageProgram(model, "encoder", self.most_fused_rows)
-        self.decoder = StageProgram(model, "decoder", self.most_fused_rows)
-        self._whole_encoder = self.encoder.fused_with(_encoder, self.embed)
-        self._whole_decoder = self.decoder.fused_with(_decoder, self._gather)
+        programs = functools.partial(_Programs, model, layout, self.most_fused_rows)
+        self._small = self._large = programs(mesh)
+        if limits.context_parallel_from:
+            self._large = programs(mesh.for_large_steps)
+
+    def programs(self, size: int) -> _Programs:
+        """For a half of this batch bucket."""
+        return self._large if self._is_large(size) else self._small
 
     def run(
         self, weights: ModelWeights, cache: Cache, state: Array, batch: InputBatch, images: Any
     ) -> Iterator[Cache | Hidden]:
         """Launch an executable for each item. Each is the latest KV cache, but for the last."""
         tables, size = self.engram.tables, batch.encoder.size
+        first, second = self.programs(size), self.programs(batch.decoder.size)
+        encoder_weights = weights.for_mesh(first.mesh).encoder
         inputs = _embed_inputs(weights, state, self._upload(batch), images)
         watch = self._watcher(batch.encoder.segments)
         device_ids: Callable[[], Any] = dict
-        if self.encoder.is_one_executable(size) and not (tables or watch):
+        if first.encoder.is_one_executable(size) and not (tables or watch):
             with TraceAnnotation("encoder"):
-                cache, carry, decoder, sampler = self._whole_encoder(
-                    size, weights.encoder, cache, inputs
+                cache, carry, decoder, sampler = first.whole_encoder(
+                    size, encoder_weights, cache, inputs
                 )
             yield cache
         else:
-            cache, carry, (encoder, decoder, sampler) = _embedded(self.embed, cache, inputs)
+            cache, carry, (encoder, decoder, sampler) = _embedded(first.embed, cache, inputs)
             if tables and any(batch.decode_rows):
                 device_ids = functools.cache(
                     self._mesh.fetch_later(encoder.lookups | decoder.lookups)
@@ -87,7 +103,7 @@ class ForwardPass:
             read = self._reader(batch.encoder, batch, device_ids)
             if tables:
                 self.engram.prefetch(batch.encoder.segments, self._most_tokens * self._mesh.data)
-            stages = self.encoder.run(weights.encoder, cache, carry, encoder, read, watch)
+            stages = first.encoder.run(encoder_weights, cache, carry, encoder, read, watch)
             for cache, carry in _annotated("encoder", stages):  # noqa: B007
                 yield cache
 
@@ -95,21 +111,23 @@ class ForwardPass:
             yield Hidden(carry.input, None, sampler)
             return
         if batch.decoder_sources is not None:
-            padded = _pad(self._mesh, carry, decoder, size=self._most_tokens)
-            carry, decoder = _take(self._mesh, *padded, batch.decoder_sources)
+            carry, decoder = take_decoder_rows(
+                first.mesh, second.mesh, carry, decoder, batch.decoder_sources, self._most_tokens
+            )
+        decoder_weights = weights.for_mesh(second.mesh).decoder
         watch = self._watcher(batch.decoder.segments)
-        if self.decoder.is_one_executable(batch.decoder.size) and not watch:
+        if second.decoder.is_one_executable(batch.decoder.size) and not watch:
             with TraceAnnotation("decoder"):
-                cache, *hidden = self._whole_decoder(
-                    batch.decoder.size, weights.decoder, cache, carry, decoder, sampler.rows
+                cache, *hidden = second.whole_decoder(
+                    batch.decoder.size, decoder_weights, cache, carry, decoder, sampler.rows
                 )
             yield cache
         else:
             read = self._reader(batch.decoder, batch, device_ids) if decoder.lookups else None
-            stages = self.decoder.run(weights.decoder, cache, carry, decoder, read, watch)
+            stages = second.decoder.run(decoder_weights, cache, carry, decoder, read, watch)
             for cache, carry in _annotated("decoder", stages):  # noqa: B007
                 yield cache
-            hidden = [carry.input, self._gather(carry.input, sampler.rows)]
+            hidden = list(_hidden(second.mesh, carry, sampler.rows))
         yield Hidden(hidden[0], hidden[1], sampler)
 
     def stage_inputs(
@@ -117,8 +135,9 @@ class ForwardPass:
     ) -> tuple[Carry, Prepared]:
         """The shapes of what the embedding gives. The arguments' arrays may be abstract too."""
         inputs = _embed_inputs(weights, state, self._mesh.abstract(batch.upload), images)
-        shapes = jax.eval_shape(functools.partial(_embedded, self.embed), cache, inputs)
-        carry, prepared = self._mesh.abstract(shapes[1:])
+        own = self.programs(batch.encoder.size)
+        _, carry, prepared = jax.eval_shape(functools.partial(_embedded, own.embed), cache, inputs)
+        carry, prepared = own.mesh.abstract(carry, BY_TOKEN), own.mesh.abstract(prepared)
         for half in prepared.encoder, prepared.decoder:
             for layer in half.lookups.keys() & self.engram.tables:
                 rows = self.engram.reader(batch.encoder, batch.decode_rows, dict)(layer)
@@ -130,19 +149,20 @@ class ForwardPass:
     ) -> dict[Any, Callable[[], Any]]:
         """A function that lowers each executable with layers in it, under a key for each."""
         inputs = _embed_inputs(weights, state, self._mesh.abstract(batch.upload), images)
-        size = batch.encoder.size
+        own = self.programs(size := batch.encoder.size)
+        weights = weights.for_mesh(own.mesh)
         carry, (encoder, decoder, sampler) = self.stage_inputs(weights, cache, state, batch, images)
         found: dict[Any, Callable[[], Any]] = {}
-        if self.encoder.is_one_executable(size) and not self.engram.tables:
-            whole = self._whole_encoder
+        if own.encoder.is_one_executable(size) and not self.engram.tables:
+            whole = own.whole_encoder
             found[whole, size] = functools.partial(whole.lower, weights.encoder, cache, inputs)
         else:
-            found |= self.encoder.lowerings(weights.encoder, cache, carry, encoder)
-        if self.decoder.is_one_executable(size):
-            whole = self._whole_decoder
+            found |= own.encoder.lowerings(weights.encoder, cache, carry, encoder)
+        if own.decoder.is_one_executable(size):
+            whole = own.whole_decoder
             operands = weights.decoder, cache, carry, decoder, sampler.rows
             return found | {(whole, size): functools.partial(whole.lower, *operands)}
-        return found | self.decoder.lowerings(weights.decoder, cache, carry, decoder)
+        return found | own.decoder.lowerings(weights.decoder, cache, carry, decoder)
 
     def _upload(self, batch: InputBatch) -> Array:
         if upload := self._uploads.get(batch.encoder.size):
@@ -184,7 +204,7 @@ def _encoder(
 
 
 def _decoder(
-    gather: Any,
+    mesh: DeviceMesh,
     calls: Any,
     weights: StageWeights,
     cache: Cache,
@@ -193,7 +213,12 @@ def _decoder(
     rows: Array,
 ) -> tuple[Cache, Array, Array]:
     cache, carry = run_calls(calls, weights, cache, carry, batch)
-    return cache, carry.input, gather(carry.input, rows)
+    return cache, *_hidden(mesh, carry, rows)
+
+
+def _hidden(mesh: DeviceMesh, carry: Carry, rows: Array) -> tuple[Array, Array]:
+    hidden = joined(mesh, carry.input)
+    return hidden, _rows_to_sample(mesh, hidden, rows)
 
 
 @per_rank()
@@ -202,23 +227,3 @@ def _rows_to_sample(
 ) -> Float[Array, "capacity hidden"]:
     slot, _, row = rows.T
     return jnp.where(slot[:, None] >= 0, hidden[row], 0)  # The CPU's kernels skip zeros.
-
-
-@per_rank()
-def _pad(carry: Carry, batch: Batch, size: int) -> tuple[Carry, Any]:
-    """Rows pass through a buffer of one size, which avoids a compile for each pair of buckets."""
-
-    def pad(array: Array) -> Array:
-        return jnp.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1))
-
-    tokens, lookups = jax.tree.map(lambda by_rank: by_rank[0], batch)
-    return jax.tree.map(pad, (carry, (tokens.T, lookups)))
-
-
-@per_rank()
-def _take(carry: Carry, inputs: Any, rows: Int32[Array, " size"]) -> tuple[Carry, Batch]:
-    """A row of -1 is padding."""
-    carry, (fields, lookups) = jax.tree.map(lambda a: a[jnp.maximum(rows, 0)], (carry, inputs))
-    tokens = TokenMetadata(*jnp.where(rows >= 0, fields.T, 0))
-    fields = jnp.stack(tokens._replace(position=jnp.where(rows >= 0, tokens.position, -1)))
-    return carry, jax.tree.map(lambda array: array[None], Batch(fields, lookups))

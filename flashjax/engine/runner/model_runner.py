@@ -16,7 +16,7 @@ from flashjax.engine.runner.forward import ForwardPass, Hidden
 from flashjax.engine.runner.input_batch import BatchBuilder, InputBatch
 from flashjax.engine.runner.kv_copy import KVCopier, TakeFuture
 from flashjax.engine.runner.logits import LogprobsArrays, PromptScorer, fetch_logprobs
-from flashjax.engine.runner.padding import token_buckets
+from flashjax.engine.runner.padding import step_buckets
 from flashjax.engine.runner.request_table import RequestTable
 from flashjax.engine.runner.sampler import Sampler
 from flashjax.engine.runner.slots import SlotLayout
@@ -61,12 +61,12 @@ class ModelRunner:
     def __init__(
         self, model: Transformer, limits: SchedulerConfig, fused: bool, take_future: TakeFuture
     ) -> None:
-        self.weights, self.mesh = ModelWeights.of(model), model.execution.mesh
-        self._execution, self._limits, self._take_future = model.execution, limits, take_future
+        self.weights, self.mesh = ModelWeights.of(model, limits), model.execution.mesh
+        self._execution, self.limits, self._take_future = model.execution, limits, take_future
         self.layout, self.slots = cache_layout(model, limits), SlotLayout.of(model.config, limits)
-        self.buckets = token_buckets(limits.max_num_batched_tokens, limits.bucket_ratio)
+        self.buckets = step_buckets(limits, self.mesh.parallel.tensor)
         self.builder = BatchBuilder(self.slots, self.buckets, limits.ranks)
-        self.forward = ForwardPass(model, self.slots, self.buckets, fused)
+        self.forward = ForwardPass(model, self.slots, limits, fused)
         self.scorer = PromptScorer(model.execution, limits)
         self.images = ImageEncoder(model, self.buckets[-1]) if model.vision else None
         self.drafter = DSparkRunner(model, self.slots, limits, fused) if model.drafter else None
@@ -79,7 +79,7 @@ class ModelRunner:
         self._step: _Step | None = None
         layout, limits, mesh, vocab = (
             self.layout,
-            self._limits,
+            self.limits,
             self.mesh,
             self.layout.config.vocab_size,
         )

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import Int32
 
+from flashjax.planning.limits import SchedulerConfig
+
 # Below 64 rows a step is bound by reading the weights, which padding does not add to.
 _SMALL = (1, 8, 32)
 # From there on no step is padded by over a third. Six rows for each of 64 and of 256 sequences fit
@@ -34,6 +36,12 @@ def token_buckets(most: int, ratio: int = 2) -> list[int]:
         return buckets(most, ratio)
     large = (quarters * 2**n for n in itertools.count(9) for quarters in (4, 5, 6))
     return _up_to(most, itertools.chain(_SMALL, _FINE, large))
+
+
+def step_buckets(limits: SchedulerConfig, tensor: int) -> list[int]:
+    """`token_buckets`, with the large ones rounded up so that a rank's devices divide them."""
+    sizes = token_buckets(limits.max_num_batched_tokens, limits.bucket_ratio)
+    return sorted({size + -size % tensor if limits.is_large(size) else size for size in sizes})
 
 
 def _up_to(most: int, sizes: Iterable[int]) -> list[int]:

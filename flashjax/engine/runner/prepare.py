@@ -15,7 +15,8 @@ from flashjax.model.engram import EngramInput, HashArrays
 from flashjax.model.paged_context import TokenMetadata
 from pallas_kernels.norm_rope_store.reference import scatter
 from sharding.collectives import own_rank
-from sharding.mesh import Replicated, per_rank
+from sharding.context_parallel import own_tokens
+from sharding.mesh import BY_RANK, BY_TOKEN, Replicated, per_rank
 from sharding.parallel_config import ParallelConfig
 
 
@@ -45,7 +46,7 @@ def in_decoder(config: ModelConfig, engram_layer: int) -> bool:
     return not config.kv_source_layer_ids or engram_layer > config.first_decoder_layer
 
 
-@per_rank(donate_argnums=2)
+@per_rank(out=(BY_RANK, BY_TOKEN, BY_RANK), donate_argnums=2)
 def embed(
     embedding: nnx.Variable[Array],
     hashing: Replicated,
@@ -77,8 +78,8 @@ def embed(
         table = scatter(page_table[0], jnp.where(opens_page, entry, -1), tokens.page)
     carry = stages.embed(embedding[...], tokens.id, config, dtype, parallel)
     if images is not None:
-        residual = _where(tokens.in_image != 0, images[: len(tokens.id), None], carry.residual)
-        carry = carry._replace(residual=residual)
+        in_image, vectors = own_tokens(parallel, (tokens.in_image != 0, images[: len(tokens.id)]))
+        carry = carry._replace(residual=_where(in_image, vectors[:, None], carry.residual))
     return table[None], carry, Prepared(halves[0], halves[1], sampler)
 
 

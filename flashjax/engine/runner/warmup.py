@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from flashjax.engine.runner.input_batch import Half, InputBatch
 from flashjax.engine.runner.logits import fetch_logprobs
 from flashjax.engine.runner.model_runner import ModelRunner
 from flashjax.engine.step import CopySnapshot, SchedulerOutput, SetPageTable
@@ -16,15 +17,13 @@ def warm_up(runner: ModelRunner) -> None:
     """Only what is cheap on padding is run."""
     drafter, scorer, sampler, mesh = runner.drafter, runner.scorer, runner.sampler, runner.mesh
     weights, draft_buckets = runner.weights, drafter.buckets if drafter else []
+    least_large = next(filter(runner.limits.is_large, runner.buckets), 0)
     _compile_layers(runner)
     with progress("Warming up", len(runner.buckets + sampler.buckets + draft_buckets)) as advance:
         for size in runner.buckets:
-            batch = runner.builder.blank(size)
-            # As if a row decoded and the decoder skipped some, so that all that may run does.
-            batch = batch._replace(
-                decode_rows=[1] * mesh.data, decoder_sources=np.full(mesh.data * size, -1, np.int32)
-            )
-            runner.finish(step := runner.start(SchedulerOutput(), batch), {}).result()
+            if size < least_large:  # A large step's decoder may be small.
+                _run_padding(runner, least_large, size)
+            batch, step = _run_padding(runner, size, size)
             rows, hidden, inputs = step.hidden
             scorer.logits(weights.head, rows, 0, 0, scorer.buckets[0])
             advance(1)
@@ -50,6 +49,18 @@ def warm_up(runner: ModelRunner) -> None:
     if runner.layout.num_snapshots:
         copies = [CopySnapshot(0, 0, 0, 0, saves) for saves in (True, False)]
         runner.execute(SchedulerOutput(cache_ops=[*copies, SetPageTable(0, 0, [])]))
+
+
+def _run_padding(runner: ModelRunner, encoder: int, decoder: int) -> tuple[InputBatch, Any]:
+    """As if a row decoded and the decoder skipped some, so that all that may run does."""
+    ranks = runner.mesh.data
+    batch = runner.builder.blank(encoder)._replace(
+        decoder=Half((), decoder),
+        decode_rows=[1] * ranks,
+        decoder_sources=np.full(ranks * decoder, -1, np.int32),
+    )
+    runner.finish(step := runner.start(SchedulerOutput(), batch), {}).result()
+    return batch, step
 
 
 def _compile_layers(runner: ModelRunner) -> None:

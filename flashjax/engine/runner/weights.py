@@ -9,7 +9,9 @@ from flashjax.model.engram import HashArrays
 from flashjax.model.stages import Stage, by_executable
 from flashjax.model.transformer import Transformer
 from flashjax.model.vision import Tower
-from sharding.mesh import WHOLE
+from flashjax.planning.limits import SchedulerConfig
+from flashjax.planning.placement import held_twice
+from sharding.mesh import WHOLE, DeviceMesh
 
 type StageWeights = list[list[Array]]
 """Each stage's arrays. Flat lists are far quicker to pass than modules."""
@@ -34,9 +36,11 @@ class ModelWeights(NamedTuple):
     draft_head: list[Array]
     vision: Tower | None
     hashing: HashArrays | None
+    # The encoder and the decoder for large steps. They differ only in having all attention's heads.
+    large: tuple[StageWeights, StageWeights]
 
     @classmethod
-    def of(cls, model: Transformer) -> Self:
+    def of(cls, model: Transformer, limits: SchedulerConfig) -> Self:
         encoder, decoder, drafter = (
             [jax.tree.leaves(stage.modules) for stage in stages_in(model, part)]
             for part in ("encoder", "decoder", "drafter")
@@ -44,7 +48,24 @@ class ModelWeights(NamedTuple):
         heads = jax.tree.leaves((model.drafter.head, model.head)) if model.drafter else []
         vision = Tower.of(model) if model.vision else None
         text = model.embed.weight, encoder, decoder, drafter, model.head.variables, heads
-        return cls(*text, vision, _hashing(model))
+        large = encoder, decoder
+        if limits.context_parallel_from:
+            copies = _copies_for_large_steps(model)
+            large = jax.tree.map(lambda array: copies.get(id(array), array), large)
+        return cls(*text, vision, _hashing(model), large)
+
+    def for_mesh(self, mesh: DeviceMesh) -> Self:
+        encoder, decoder = self.large
+        return self._replace(encoder=encoder, decoder=decoder) if mesh.parallel.large_step else self
+
+
+def _copies_for_large_steps(model: Transformer) -> dict[int, Array]:
+    """By the id of each one's array in the model."""
+    mesh = model.execution.mesh.for_large_steps
+    return {
+        id(each.get_value()): mesh.copy(each.get_value(), mesh.spec(each.weight_spec.axes))
+        for each in held_twice(model, model.execution.mesh.parallel)
+    }
 
 
 def _hashing(model: Transformer) -> HashArrays | None:
