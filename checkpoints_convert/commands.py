@@ -65,7 +65,7 @@ def plan(
     model: str | None = None,
     revision: Revision = None,
 ) -> None:
-    """Work out which layouts fit some GPUs. It needs no weights and no GPU.
+    """Work out which layouts fit some GPUs, and estimate their speed. It needs no weights or GPU.
 
     Args:
         gpu: The kind of GPU.

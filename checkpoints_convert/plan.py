@@ -1,9 +1,9 @@
-"""`flashjax plan`: a model's memory on some GPUs in each parallel layout, from shapes alone."""
+"""`flashjax plan`: a model's memory and speed on some GPUs in each layout, from shapes alone."""
 
 import dataclasses
 import shlex
-from typing import NamedTuple
 
+from checkpoints_convert.plan_speed import Speeds, speed_table, splitting_pays
 from flashjax.cache.layout import size_in_bytes
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.config import ModelConfig
@@ -11,47 +11,15 @@ from flashjax.errors import FlashjaxError
 from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.options import Options
 from flashjax.planning import memory
-from flashjax.planning.flops import active
 from flashjax.planning.limits import SchedulerConfig
+from flashjax.planning.machines import GPUS, Gpu
 from flashjax.planning.placement import footprint, workable_layouts
 from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.log import size_text
 from flashjax.utils.table import text_table
 from flashjax.utils.terminal import printable
-from pallas_kernels import gpus
 from pallas_kernels.backend import Backend
 from sharding.parallel_config import ParallelConfig
-
-
-class Gpu(NamedTuple):
-    """A GPU's nominal figures; none was measured."""
-
-    gibibytes: float
-    terabytes_per_s: float
-    teraflops: float  # Dense, in bfloat16.
-    per_host: int
-    shares_host_memory: bool = False
-
-
-def _like(target: str, gibibytes: float, per_host: int = 8) -> Gpu:
-    rates = gpus.GPUS[target]
-    return Gpu(gibibytes, rates.terabytes_per_s, rates.teraflops, per_host)
-
-
-GPUS = {
-    "h100": _like("h100", 79.6),
-    "h200": _like("h100", 140.4)._replace(terabytes_per_s=4.8),
-    "b200": _like("b200", 179),
-    "gb200": _like("b200", 185, 4)._replace(teraflops=2500),
-    "mi300x": _like("mi300x", 192),
-    "mi325x": _like("mi300x", 256)._replace(terabytes_per_s=6),
-    "mi355x": _like("mi355x", 288),
-    "a100": _like("a100", 79.2),
-    "rtx3090": _like("rtx3090", 23.5),
-    "rtx4090": _like("rtx4090", 23.5),
-    "rtx6000": _like("rtx6000", 95),
-    "gb10": _like("gb10", 112, 1)._replace(shares_host_memory=True),  # Of 119.7 in all.
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +29,7 @@ class Plan:
     layout: ParallelConfig
     limits: SchedulerConfig
     weights: int
+    copies: int  # Of the weights that large steps need whole.
     tables: int  # The Engram tables; 0 if the host has them.
     host_tables: int
     slots: int
@@ -69,7 +38,7 @@ class Plan:
 
     @property
     def total(self) -> int:
-        return self.weights + self.tables + self.slots + self.pages + self.scratch
+        return self.weights + self.copies + self.tables + self.slots + self.pages + self.scratch
 
 
 def gpu_model(config: ModelConfig) -> Transformer:
@@ -94,7 +63,8 @@ def plan_for(model: Transformer, gpu: Gpu, layout: ParallelConfig) -> Plan | Non
     slots = memory.slot_bytes(model, limits, layout)
     scratch = memory.scratch_estimate(model, limits, layout)
     on_host = 0 if on_device else tables
-    return Plan(layout, limits, weights, on_device, on_host, slots, pages, scratch)
+    copies = memory.copy_bytes(model, limits, layout)
+    return Plan(layout, limits, weights, copies, on_device, on_host, slots, pages, scratch)
 
 
 def report(
@@ -113,21 +83,35 @@ def report(
         fix = f"use --count {least}" if (least := next(counts, None)) else "use a larger GPU"
         raise FlashjaxError(f"the model {cause} {title}; {fix}")
 
-    rows = [["GB on each GPU", "Weights", "Engram", "Slots", "Scratch", "Pages", "Cached tokens"]]
+    sizes = "Weights", "Copies", "Engram", "Slots", "Scratch", "Pages"
+    rows = [["GB on each GPU", *sizes, "Cached tokens"]]
     rows += [_table_row(model, gpu, layout, plan) for layout, plan in plans.items()]
-    # More tensor parallelism reads less per token, and expert parallelism makes wider matmuls.
-    best = max(fitting, key=lambda plan: (plan.layout.tensor, plan.layout.expert_parallel))
+    speeds = {plan: Speeds.of(model, gpu, plan.layout, plan.limits) for plan in fitting}
+    heading = f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each"
+    parts = [printable(heading), text_table(rows), speed_table(list(speeds.values()))]
+
+    longest = max(plan.limits.max_model_len for plan in fitting)
+    choices = [plan for plan in fitting if plan.limits.max_model_len == longest]
+    quickest = min(choices, key=lambda plan: speeds[plan].request_alone)
+    busiest = min(choices, key=lambda plan: speeds[plan].request_among_many)
+    aims = {quickest: "latency", busiest: "throughput"}
+    for plan, aim in aims.items():
+        details = _details(model, gpu, plan, aim if len(aims) > 1 else "latency and throughput")
+        parts += [details, printable(_command(name, revision, gpu, plan))]
+    return "\n\n".join(parts)
+
+
+def _command(name: str, revision: str | None, gpu: Gpu, plan: Plan) -> str:
+    count = plan.layout.size
     hosts = next(n for n in range(1, count + 1) if count % n == 0 and count // n <= gpu.per_host)
-    command = f"flashjax serve {shlex.quote(name)} {best.layout.flags}"
-    if best.host_tables and gpu.shares_host_memory:
+    command = f"flashjax serve {shlex.quote(name)} {plan.layout.flags}"
+    if plan.host_tables and gpu.shares_host_memory:
         command += " --engram disk"
     if revision:
         command += f" --revision {shlex.quote(revision)}"
     if hosts > 1:
         command += f" --nnodes {hosts} --node-rank RANK --master-addr FIRST_HOST"
-    heading = f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each"
-    parts = printable(heading), text_table(rows), _details(model, gpu, best), printable(command)
-    return "\n\n".join(parts)
+    return command
 
 
 def _table_row(
@@ -135,28 +119,30 @@ def _table_row(
 ) -> list[str]:
     weights = f"{footprint(model, layout).weights / 1e9:.1f}"
     if plan is None:
-        return [layout.flags, weights, "", "", "", "", "does not fit"]
+        return [layout.flags, weights, *[""] * 5, "does not fit"]
     elsewhere = "disk" if gpu.shares_host_memory else "host"
     engram = elsewhere if plan.host_tables else f"{plan.tables / 1e9:.1f}"
     sizes = (f"{size / 1e9:.1f}" for size in (plan.slots, plan.scratch, plan.pages))
     tokens = plan.limits.num_pages * plan.limits.block_size * layout.data
-    return [layout.flags, weights, engram, *sizes, f"{tokens:,}"]
+    return [layout.flags, weights, f"{plan.copies / 1e9:.1f}", engram, *sizes, f"{tokens:,}"]
 
 
-def _details(model: Transformer, gpu: Gpu, plan: Plan) -> str:
-    """Describe a plan's host memory, longest context and roofline."""
-    used, layout = active(model), plan.layout
+def _details(model: Transformer, gpu: Gpu, plan: Plan, aim: str) -> str:
+    """Describe a plan's host memory, its longest context, and what its copies are for."""
+    layout = plan.layout
     uploaded = (w for w in weights_of(model) if plan.tables or ".embed." not in w.names[0])
     shard = max(weight.size for weight in uploaded) // layout.size
     tables = f"{size_text(plan.host_tables)} for Engram (none with --engram disk), and "
     holds_tables = bool(plan.host_tables) and not gpu.shares_host_memory
-    decode = layout.tensor * gpu.terabytes_per_s * 1e12 / used.output_bytes
-    prefill = layout.size * gpu.teraflops * 1e12 / (2 * max(used.prompt_parameters, 1))
-    return (
-        f"For {layout.flags}:\n"
-        f"  Each host: {tables * holds_tables}{size_text(shard)} while loading\n"
-        f"  The longest context: {plan.limits.max_model_len:,} tokens\n"
-        "  Roofline estimate, not measured; an upper bound that counts only the weights' matmuls:\n"
-        f"    one sequence decodes at most {decode:,.0f} tokens/s without speculative decoding\n"
-        f"    a long prefill takes in at most {prefill:,.0f} tokens/s"
-    )
+    lines = [
+        f"For {aim}, {layout.flags}:",
+        f"  Each host: {tables * holds_tables}{size_text(shard)} while loading",
+        f"  The longest context: {plan.limits.max_model_len:,} tokens",
+    ]
+    if plan.copies:
+        lines.append(f"  {splitting_pays(model, gpu, layout, plan.limits)}")
+    elif layout.tensor > 1:
+        lines.append("  No step is split, as the copies would take too much of the KV cache")
+    if plan.host_tables:
+        lines.append("  The estimates leave out the host's reading of Engram's rows")
+    return "\n".join(lines)

@@ -7,7 +7,7 @@ from pallas_kernels.tuning import Tile
 
 
 class LoopWork(NamedTuple):
-    """The weights or scores that one program covers in an iteration of its inner loop."""
+    """The items, such as weights or scores, that a program covers in one turn of its inner loop."""
 
     items: float  # On average, and without padding.
     bytes_per_item: float

@@ -65,8 +65,8 @@ def _all_to_all(
     holders = ranks * parallel.tensor + lax.axis_index(TENSOR)
     is_sent = (topk_ids // local_experts == holders[:, None, None]).any(2)
     place = jnp.where(is_sent, is_sent.cumsum(1) - 1, tokens)
-    source = jnp.full(place.shape, tokens).at[ranks[:, None], place]
-    source = source.set(jnp.arange(tokens), mode="drop")
+    slots = jnp.full(place.shape, tokens).at[ranks[:, None], place]
+    source = slots.set(jnp.arange(tokens), mode="drop")
     sizes = capacities(tokens, top_k, local_experts, local_experts * parallel.size)
     choice = (lax.pmax(is_sent.sum(1).max(), EVERY) > jnp.array(sizes)).sum()
     # An id is sent one higher, so that a row of zeros has no experts.

@@ -6,15 +6,17 @@ or for an AMD GPU, whose plugin is a version behind, with `uv run --isolated --g
 """
 
 import contextlib
+import dataclasses
 from typing import Any, cast
 
 import numpy as np
 
-from checkpoints_convert.plan import GPUS, plan_for
+from checkpoints_convert.plan import plan_for
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import RELEASE
 from flashjax.engine.runner.abstract import AbstractRunner
 from flashjax.model.transformer import EngramHost, ExecutionConfig, Transformer
+from flashjax.planning.machines import GPUS
 from pallas_kernels.defaults import backend_for
 from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.offline.devices import absent_gpus, lowering_for, start_on_cpu
@@ -23,14 +25,20 @@ from sharding.parallel_config import ParallelConfig
 
 start_on_cpu()
 
+type Changes = dict[str, Any] | None
+"""Values for some fields, in place of the defaults."""
+
 
 class AbstractFullModel:
     """The full model with no weights, and the KV cache that `flashjax plan` chooses."""
 
-    def __init__(self, gpu: str, layout: ParallelConfig) -> None:
-        self.gpu = gpu
-        self.mesh = mesh = DeviceMesh.of(layout, absent_gpus(gpu, layout.size))
-        execution = ExecutionConfig("bfloat16", True, backend_for(gpu), mesh)
+    def __init__(
+        self, gpu: str, layout: ParallelConfig, limits: Changes = None, backend: Changes = None
+    ) -> None:
+        self.gpu = target = GPUS[gpu].target
+        self.mesh = mesh = DeviceMesh.of(layout, absent_gpus(target, layout.size))
+        kernels = dataclasses.replace(backend_for(target), **backend or {})
+        execution = ExecutionConfig("bfloat16", True, kernels, mesh)
         self.model = model = Transformer(RELEASE, execution)
         plan = plan_for(model, GPUS[gpu], layout)
         assert plan is not None
@@ -42,7 +50,7 @@ class AbstractFullModel:
             )
         spread_abstract_weights(model)
         model.engram_host = EngramHost(cast(Any, None), tables)  # An empty batch hashes nothing.
-        self.plan, self.runner = plan, AbstractRunner(model, plan.limits)
+        self.plan, self.runner = plan, AbstractRunner(model, plan.limits._replace(**limits or {}))
 
     def on_its_gpus(self) -> contextlib.AbstractContextManager[Any]:
         assert self.mesh.devices is not None

@@ -18,10 +18,10 @@ from typing import Any
 import jax
 from absent_gpus import AbstractFullModel
 
-from checkpoints_convert.plan import GPUS
 from flashjax.cache.layout import size_in_bytes
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
 from flashjax.inputs.images import Grid
+from flashjax.planning.machines import GPUS
 from sharding.parallel_config import ParallelConfig
 
 MACHINES = {
@@ -55,11 +55,14 @@ def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
     with full.on_its_gpus():
         # Everything that stays on a device, as XLA lays it out.
         snapshots = mesh.abstract(runner.layout.abstract_snapshots())
-        kept = jax.tree.leaves(model), runner.cache, snapshots, runner.penalties, runner.masks
+        arrays = {id(each): each for each in jax.tree.leaves((model, runner.weights.large))}
+        kept = [*arrays.values()], runner.cache, snapshots, runner.penalties, runner.masks
         hold = jax.jit(lambda *_: 0, keep_unused=True, out_shardings=mesh.sharding(jax.P()))
         resident: Any = hold.lower(*kept).compile().memory_analysis()
-        # The encoder's, and the two copies by which the decoder takes its rows.
-        carries = 3 * size_in_bytes(runner.stage_inputs(ROWS[step])[0]) // layout.data
+        # The encoder's, and the two copies by which the decoder takes its rows. One is never split.
+        whole = size_in_bytes(runner.stage_inputs(ROWS[step])[0]) // layout.data
+        parts = runner.forward.programs(ROWS[step]).mesh.parallel.parts("tokens")
+        carries = whole + 2 * whole // parts
         for lowered in full.lower(ROWS[step]):
             compiled = lowered.compile()
             memory = compiled.memory_analysis()

@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, Float32
 
 from examples.demo import evaluate, tasks
+from examples.demo.ring_sums import ring_sums
 from flashjax import LLM, SamplingParams
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
@@ -65,12 +66,21 @@ def deepseeks(kv_cache_dtype: Any) -> Iterator[LLM]:
     with (
         mock.patch.object(dense, "matmul", rounding_matmul),
         mock.patch.object(experts, "_by_code", lambda x: by_code(FP8_ROWS.round(x))),
-        LLM(
-            "demo", kernels="xla", dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, **_ENGINE
-        ) as llm,
+        _in_bfloat16(kv_cache_dtype) as llm,
     ):
         yield llm
     jax.clear_caches()
+
+
+@contextlib.contextmanager
+def on_gpus(devices: int, kv_cache_dtype: Any) -> Iterator[LLM]:
+    """XLA's kernels in bfloat16, with sums that are rounded as that many devices would."""
+    with ring_sums(devices), _in_bfloat16(kv_cache_dtype) as llm:
+        yield llm
+
+
+def _in_bfloat16(kv_cache_dtype: Any) -> LLM:
+    return LLM("demo", kernels="xla", dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, **_ENGINE)
 
 
 def sample_replies(llm: LLM, seeds: range) -> list[Reply]:
@@ -109,6 +119,10 @@ def main(*instruction_sets: str, count: int = 200, seed: int = 0) -> None:
     for cache in "packed", "float32":
         for name in instruction_sets or library.instruction_sets()[-1:]:
             engines[f"{cache}, {name}"] = lambda name=name, cache=cache: rounded(name, cache)
+        for devices in 1, 8:
+            engines[f"{cache}, bfloat16 x {devices}"] = lambda n=devices, cache=cache: on_gpus(
+                n, cache
+            )
         engines[f"{cache}, DeepSeek's"] = lambda cache=cache: deepseeks(cache)
     print(f"{sum(map(len, wanted))} tokens. KV cache, arithmetic; mean KL, its 99th percentile;")
     print(f"accuracy with thinking on in {', '.join(graded)}")
@@ -117,7 +131,7 @@ def main(*instruction_sets: str, count: int = 200, seed: int = 0) -> None:
             kl = divergences(llm, replies, wanted)
             right = [evaluate.grade(llm, task, True, seeds)[0] for task in graded.values()]
         shares = "".join(f"{share:>8.1%}" for share in right)
-        print(f"{name:<22}{kl.mean():>10.2e}{np.quantile(kl, 0.99):>10.2e}{shares}", flush=True)
+        print(f"{name:<24}{kl.mean():>10.2e}{np.quantile(kl, 0.99):>10.2e}{shares}", flush=True)
 
 
 if __name__ == "__main__":

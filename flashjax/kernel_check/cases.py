@@ -304,13 +304,21 @@ def _pages(make: Operands) -> int:
     return math.ceil(make.context / _PAGE_ROWS)
 
 
-_FP8_MATMULS = "latents", "queries", "output", "output-b", "shared-expert", "shared-down"
+def _split(operation: Operation) -> Operation:
+    return lambda make, tokens: operation(*make.for_own_tokens(tokens))
+
+
+_OF_ATTENTION, _OF_EXPERTS = (
+    ("latents", "queries", "output", "output-b"),
+    ("shared-expert", "shared-down"),
+)
 MATMULS: dict[str, Operation] = {
-    **{f"fp8-{name}": functools.partial(_fp8, name) for name in _FP8_MATMULS},
+    **{f"fp8-{name}": _split(functools.partial(_fp8, name)) for name in _OF_ATTENTION},
+    **{f"fp8-{name}": functools.partial(_fp8, name) for name in _OF_EXPERTS},
     "bf16-head": _head,
     "experts": _experts,
 }
-OPERATIONS: dict[str, Operation] = MATMULS | {
+_OTHERS: dict[str, Operation] = {
     "attention": _attention,
     "seam": _hyper_connection,
     "rows-latent": _normed_rows,
@@ -322,3 +330,4 @@ OPERATIONS: dict[str, Operation] = MATMULS | {
     "indexer-candidates": functools.partial(_indexer, has_candidates=True),
     "indexer-blocks": functools.partial(_indexer, chooses_blocks=True),
 }
+OPERATIONS = MATMULS | {name: _split(operation) for name, operation in _OTHERS.items()}

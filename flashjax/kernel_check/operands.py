@@ -1,9 +1,10 @@
 """Random operands for timing and checking kernels, at one device's shard of a model's widths."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from flashjax.config import ModelConfig
 from flashjax.kernel_check.distances import relative_error
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.planning.flops import Work
+from flashjax.planning.limits import CONTEXT_PARALLEL_FROM
 from pallas_kernels import formats
 from pallas_kernels.formats import BLOCK, FP8_ROWS, MaybeQuantized, QuantizedArray, RowFormat
 from pallas_kernels.moe.types import ExpertWeights
@@ -60,7 +62,16 @@ class Operands:
         self.config, self.execution, self.context, self.layout = config, execution, context, layout
         self.rotation, self.room, self.rng = rotation, room, np.random.default_rng(0)
         self.sequences = 1  # Between which the indexer's rows are dealt.
+        self.split_from = CONTEXT_PARALLEL_FROM  # Tokens in a step.
         self._noise = self.rng.integers(0, 256, _NOISE_BYTES, np.uint8)
+
+    def for_own_tokens(self, tokens: int) -> tuple[Self, int]:
+        """With the tokens that a device has, for an operation whose tokens a large step splits."""
+        if tokens < self.split_from:
+            return self, tokens
+        split = copy.copy(self)
+        split.layout = self.layout.for_large_steps
+        return split, math.ceil(tokens / split.layout.parts("tokens"))
 
     def share(self, axis: str, size: int) -> int:
         return size // self.layout.parts(axis)

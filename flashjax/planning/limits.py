@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 SAMPLER_CHUNK = 128  # The most rows of a whole vocabulary that the sampler works on at once.
+# The defaults. By `flashjax plan`'s estimate, splitting a step's tokens pays from about 128. An
+# all-to-all alone pays later, since the host must wait to learn how many rows it sends.
+CONTEXT_PARALLEL_FROM, ALL_TO_ALL_FROM = 256, 1024
 
 
 class SchedulerConfig(NamedTuple):

@@ -12,7 +12,12 @@ from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
-from flashjax.planning.limits import SAMPLER_CHUNK, SchedulerConfig
+from flashjax.planning.limits import (
+    ALL_TO_ALL_FROM,
+    CONTEXT_PARALLEL_FROM,
+    SAMPLER_CHUNK,
+    SchedulerConfig,
+)
 from flashjax.planning.placement import bytes_held_twice, footprint
 from flashjax.utils.log import logger, size_text
 from sharding.parallel_config import ParallelConfig
@@ -22,9 +27,7 @@ _SCRATCH_MARGIN = 1.25  # For fragmentation.
 _BLOCK_SIZE = 64
 _CPU_POOL_BYTES = 256 * 2**20
 _LEAST_SNAPSHOTS = 32
-# Below this, reading all of attention's weights on every device costs about what splitting saves.
-_CONTEXT_PARALLEL_FROM = 512
-_COPIES_SHARE = 0.25  # The most of the KV cache's memory that goes by default to those weights.
+_COPIES_SHARE = 0.25  # The most of the KV cache's memory that weights' copies take by default.
 _PENALTY_BYTES = 9  # For each slot and token of the vocabulary. Grammar masks add a bit a row.
 _SAMPLER_TEMPORARIES = 4  # Arrays of the size of the logits that the sampler works on at once.
 
@@ -156,7 +159,8 @@ def _with_large_steps(
 ) -> SchedulerConfig:
     """By default, the copies that they need never take the room of a context or of `num_pages`."""
     parallel, wanted = options.layout, options.context_parallel_from
-    least = _CONTEXT_PARALLEL_FROM if wanted is None else wanted
+    default = CONTEXT_PARALLEL_FROM if parallel.tensor > 1 else ALL_TO_ALL_FROM
+    least = default if wanted is None else wanted
     if not parallel.for_large_steps.large_step or least > limits.max_num_batched_tokens:
         return limits
     large = limits._replace(context_parallel_from=least)
@@ -246,7 +250,10 @@ def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: Para
     hidden, size = config.hidden_size, 2 if model.execution.dtype == "bfloat16" else 4
     vectors = config.hc_mult + 1 + len(config.dspark_target_layer_ids)
     indices = config.index_topk + config.candidate_topk_blocks
-    carry = vectors * hidden * size + 4 * (hidden + indices)
+    carry = (vectors + 1) * hidden * size + 4 * indices
+    # There is the encoder's carry, and two more as the decoder takes its rows. One may be whole.
+    least = limits.context_parallel_from or tokens
+    carried = tokens + 2 * max(math.ceil(tokens / parallel.tensor), least)
 
     queries = tokens * config.num_attention_heads // parallel.tensor * (2 * size + 4)
     attention = (queries + 256 * 4 * (config.sliding_window + config.index_topk)) * config.head_dim
@@ -261,4 +268,4 @@ def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: Para
     )
     rows = 4 * limits.sampled_rows + _SAMPLER_TEMPORARIES * at_once
     sampler = rows * 4 * config.vocab_size // parallel.tensor
-    return int(_SCRATCH_MARGIN * (3 * tokens * carry + max(layers, sampler)))
+    return int(_SCRATCH_MARGIN * (carried * carry + max(layers, sampler)))

@@ -23,6 +23,7 @@ from pallas_kernels.attention.row_lists import RowList, Table
 from pallas_kernels.attention.types import AttentionInput
 from pallas_kernels.backend import Backend, quotient
 from pallas_kernels.formats import FP4_16, FP8_ROWS
+from pallas_kernels.launches import LoopWork
 from pallas_kernels.pallas_triton.indexing import MaskedIndex, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import (
@@ -62,7 +63,7 @@ def attend(inputs: AttentionInput, backend: Backend) -> Heads:
     window, groups = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), (window, groups))
     counts = [each.ids.shape[1] for each in (window, groups) if each]
     tile = tile_for(backend, "sparse_attention", tokens, (heads, width, *counts), queries.dtype)
-    tile = _fitted(tile, tokens, heads, groups is not None, backend)
+    tile = _fitted(tile, tokens, heads, backend)
     grid = pl.cdiv(heads, tile.inner // tile.tokens), tokens // tile.tokens
     steps = sum(pl.cdiv(tile.tokens * count, tile.rows) for count in counts)
     parts, per_part = choose_split_k(backend, tile, math.prod(grid), steps)
@@ -71,7 +72,10 @@ def attend(inputs: AttentionInput, backend: Backend) -> Heads:
     out = final if parts == 1 else _Softmax._make(jax.ShapeDtypeStruct(s, "f4") for s in shapes)
     flat = AttentionInput(queries.if_small().reshape(-1, width), rope, sink, window, groups)
     kernel = functools.partial(_kernel, tile, per_part, backend)
-    result = launch("attention", kernel, [flat], out, (*grid, parts), backend, tile=tile)
+    # An item is one head's attention to one row, which is about a byte for each of its columns.
+    sharing = min(heads, tile.inner // tile.tokens)
+    work = LoopWork(tile.rows * sharing, width / sharing, 4 * width, (per_part,))
+    result = launch("attention", kernel, [flat], out, (*grid, parts), backend, tile, work=work)
     if parts > 1:
         tile = tile_for(backend, "attention_merge", tokens, (heads, width, parts), queries.dtype)
         operands, grid = (result, rope, sink), (heads, tokens)
@@ -79,13 +83,13 @@ def attend(inputs: AttentionInput, backend: Backend) -> Heads:
     return result.reshape(queries.shape)
 
 
-def _fitted(tile: Tile, tokens: int, heads: int, has_groups: bool, backend: Backend) -> Tile:
+def _fitted(tile: Tile, tokens: int, heads: int, backend: Backend) -> Tile:
     """Choose a program's tokens, and its queries, of which `tile.inner` is the most.
 
-    A token's selected rows are its own. With those, others join it only in place of padding.
+    A token's selected rows are its own, so others join it only in place of padding.
     """
     heads = pl.next_power_of_2(heads)
-    room = (MIN_DOT_SIZE if has_groups else tile.inner) // heads
+    room = MIN_DOT_SIZE // heads
     together = max(min(room, tokens // cores_of(backend)), 1)
     together = math.gcd(1 << together.bit_length() - 1, tokens)
     queries = max(min(together * heads, tile.inner), MIN_DOT_SIZE)

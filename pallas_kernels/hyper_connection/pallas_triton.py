@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperConnectionOutput
+from pallas_kernels.launches import LoopWork
 from pallas_kernels.pallas_triton.indexing import MaskedIndex, block_range, full_range, read, write
 from pallas_kernels.pallas_triton.launch import launch
 from pallas_kernels.pallas_triton.tile_ops import MIN_DOT_SIZE, dot_rows, steps_of
@@ -31,7 +32,9 @@ def hyper_connection(inputs: HyperConnectionInput, backend: Backend) -> HyperCon
     kernel, grid = functools.partial(_projection_kernel, tile, per_part), (programs, parts)
     operands = residual.reshape(tokens, -1), weights.fn
     sums = jax.ShapeDtypeStruct((tokens, parts, len(weights.fn) + 1), jnp.float32)
-    projections = launch("hyper_products", kernel, operands, sums, grid, backend, tile=tile)
+    # In both kernels, an item is an element of the residual.
+    work = LoopWork(tile.tokens * tile.inner, dtype.itemsize, 2 * len(weights.fn), (per_part,))
+    projections = launch("hyper_products", kernel, operands, sums, grid, backend, tile, work=work)
 
     tile = tile_for(backend, "seam", tokens, (copies, hidden), dtype)
     kernel = functools.partial(_mix_kernel, min(tile.inner, pl.next_power_of_2(hidden)))
@@ -39,7 +42,9 @@ def hyper_connection(inputs: HyperConnectionInput, backend: Backend) -> HyperCon
     inputs = inputs._replace(weights=weights._replace(fn=projections), valid=valid.astype("int32"))
     results = [(residual.shape, dtype), ((tokens, copies), jnp.float32), (output.shape, dtype)]
     out = HyperConnectionOutput._make(jax.ShapeDtypeStruct(*result) for result in results)
-    return launch("seam", kernel, [inputs], out, (tokens,), backend, tile=tile)
+    rounds = max(inputs.settings.sinkhorn_iters - 1, 1)
+    work = LoopWork(copies * hidden / rounds, (2 + 2 / copies) * dtype.itemsize, 0, (rounds,))
+    return launch("seam", kernel, [inputs], out, (tokens,), backend, tile, work=work)
 
 
 def _projection_kernel(tile: Tile, per_part: int, residual: Any, fn: Any, out: Any) -> None:

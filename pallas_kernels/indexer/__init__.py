@@ -15,6 +15,7 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend, largest_divisor, quotient
 from pallas_kernels.indexer import top_k as gpu_top_k
+from pallas_kernels.indexer.layout import SCAN_ROWS
 from pallas_kernels.indexer.types import (
     NEVER_VISIBLE,
     Counts,
@@ -85,7 +86,7 @@ class _Span(NamedTuple):
 
 def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backend) -> Selection:
     rows = len(queries.slot)
-    tile_rows = largest_divisor(rows, TILE_ROWS)
+    tile_rows = largest_divisor(rows, TILE_ROWS, 1 if rows % SCAN_ROWS else SCAN_ROWS)
     select_tile = functools.partial(_select_tile, keys, selector, backend)
     if tile_rows == rows:
         return select_tile(queries)

@@ -25,7 +25,7 @@ from flashjax.engine.runner.executables import StageProgram, run_calls
 from flashjax.kernel_check.cases import OPERATIONS
 from flashjax.kernel_check.operands import AbstractOperands
 from flashjax.model.transformer import ExecutionConfig, Transformer
-from flashjax.planning.limits import SchedulerConfig
+from flashjax.planning.limits import CONTEXT_PARALLEL_FROM, SchedulerConfig
 from flashjax.planning.placement import check_layout
 from flashjax.utils.log import progress
 from pallas_kernels.backend import Backend
@@ -124,11 +124,13 @@ def _trace_step(job: Job, backend: Backend, tensor: int, tokens: int) -> None:
     block_size = config.whole_groups * -(-_BLOCK_SIZE // config.whole_groups)
     drafted = min(tokens, _SLOTS) * config.dspark_block_size
     sizes = job.context, _SLOTS, max(tokens, drafted), 0, block_size, _PAGES
-    runner = AbstractRunner(model, SchedulerConfig(*sizes))
+    limits = SchedulerConfig(*sizes, context_parallel_from=CONTEXT_PARALLEL_FROM * (tensor > 1))
     for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted or tokens):
-        carry, prepared = runner.stage_inputs(rows)
+        is_large = part != "drafter" and limits.is_large(rows)
+        runner = AbstractRunner(model, limits if is_large else SchedulerConfig(*sizes))
+        carry, prepared = runner.stage_inputs(rows + -rows % tensor if is_large else rows)
         batch = prepared.encoder if part == "encoder" else prepared.decoder
-        calls = StageProgram(model, part, 0, mesh).inner_calls
+        calls = StageProgram(model, part, 0, mesh.for_large_steps if is_large else mesh).inner_calls
         pairs = zip(calls, getattr(runner.weights, part), strict=True)
         # Stages of one kind differ only in their weights' values.
         for call, own in {call.function: (call, own) for call, own in pairs}.values():
