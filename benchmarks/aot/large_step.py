@@ -6,9 +6,9 @@
 It compiles the step, prints JSON, and runs nothing. "Before" is a step that is not split and whose
 sums are sent in float32, as in release 0.1.0.
 
-Bytes are read from the compiled collectives, as a ring sends them. Work is the counted
-instructions of the busiest device's launches, against those of one device that does it all. In the
-indexer, a tile of rows scores as many keys as the last of them sees.
+Bytes are read from the compiled collectives, as a ring sends them. Work is what the busiest
+device's launches cover, times the kernels' counted instructions for each unit, against that of one
+device that does it all. In the indexer, a tile of rows scores as many keys as its last one sees.
 """
 
 import collections
@@ -33,19 +33,12 @@ from flashjax.planning import speed
 from pallas_kernels.indexer import FIRST_GPU_SPAN
 from pallas_kernels.instruction_counts import COUNTS
 from pallas_kernels.launches import Launch
-from pallas_kernels.offline import compilers
-from pallas_kernels.offline.report import Compiled, report
 from sharding import expert_parallel
 from sharding.context_parallel import by_device
 from sharding.parallel_config import ParallelConfig
 
 TOKENS, CONTEXTS, TARGET = 4096, {"8K": 2**13, "1M": 2**20}, "h100"
 TP, DP = ParallelConfig(tensor=8), ParallelConfig(data=8, expert_parallel=True)
-_PARTS = {
-    "attention": "attention",
-    "hyper_products": "hyper_connections",
-    "seam": "hyper_connections",
-}
 
 
 @contextlib.contextmanager
@@ -110,27 +103,27 @@ def work(make: Callable[..., AbstractFullModel], context: int) -> dict[str, floa
     found: list[Launch] = []
     full = make(record_launch=lambda launch: found.append(launch))
     parallel = full.runner.forward.programs(TOKENS).mesh.parallel
-    totals, traced = collections.Counter[str](), {}
+    totals, traced = collections.defaultdict[str, float](float), {}
     for call, operands in stage_calls(full):
         if call.function not in traced:
             found.clear()
             jax.eval_shape(call.function, *operands)
-            traced[call.function] = list(found), sum(map(instructions, found))
-        launches, count = traced[call.function]
+            traced[call.function] = {launch.name: launch for launch in found}
+        launches, counts = traced[call.function], COUNTS[TARGET]
         if call.kind.name == "select":
-            tile = next(each for each in launches if "indexer" in each.name).results[0].shape[0]
-            totals["indexer"] += indexer_instructions(parallel, call.layer, tile, context)
-        elif count:
-            totals[next(_PARTS[each.name] for each in launches if each.name in _PARTS)] += count
+            tile = next(each for name, each in launches.items() if "indexer" in name).results[0]
+            totals["indexer"] += indexer_instructions(parallel, call.layer, len(tile), context)
+        elif "attention" in launches:
+            each = counts.attention[parallel.parts("heads") == 1]
+            totals["attention"] += each * items_in(launches["attention"])
+        elif "seam" in launches:
+            totals["hyper_connections"] += counts.hyper_connection * items_in(launches["seam"])
     return dict(totals)
 
 
-def instructions(launch: Launch) -> float:
-    if launch.name not in _PARTS or not launch.work:
-        return 0
-    binary = compilers.compile_lowered(compilers.lower(launch, TARGET), launch, TARGET)
-    each = report(Compiled.of(binary, TARGET), launch, TARGET).instructions_per_weight or 0
-    return each * launch.work.items * math.prod(launch.work.iterations) * math.prod(launch.grid)
+def items_in(launch: Launch) -> int:
+    assert launch.work is not None
+    return round(launch.work.items * math.prod(launch.work.iterations) * math.prod(launch.grid))
 
 
 def indexer_instructions(parallel: ParallelConfig, layer: int, tile: int, context: int) -> int:
