@@ -31,7 +31,7 @@ MACHINES = {
     "mi355x_tp": ("mi355x", ParallelConfig(tensor=4)),
     "a100_tp": ("a100", ParallelConfig(tensor=8)),
 }
-ROWS = {"decode": 1, "verify": 8, "prefill": 4096}  # Of each rank.
+ROWS = {"decode": 1, "verify": 8, "full_batch": 1536, "prefill": 4096}  # Of each rank.
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
 
 
@@ -95,6 +95,7 @@ def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
         "plan_scratch_bytes": plan.scratch,
         "gpu_bytes": math.floor(GPUS[gpu].gibibytes * 2**30),
         "collectives": len(collectives),
+        "token_parts": parts,
         "gathered": sorted(gathered),
         "seconds": round(time.perf_counter() - start),
     }

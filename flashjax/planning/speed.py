@@ -33,7 +33,9 @@ from sharding.parallel_config import ParallelConfig
 # These are assumptions: the shares of the nominal rates that are reached, and some fixed costs.
 _TRANSFER_SHARE, _COMPUTE_SHARE = 0.9, 0.7
 _LAUNCH_SECONDS, _LINK_SECONDS, _NETWORK_SECONDS = 3e-6, 5e-6, 20e-6
+_HOST_WAIT_SECONDS = 30e-6  # While the host learns which of an all-to-all's sizes to launch.
 _LAUNCHES, _LAUNCHES_WITH_SORT = 20, 37  # Counted, in a layer.
+_COLLECTIVES = 2, 6  # In a layer of a small step and of a large one, on each axis.
 _SMALL_TILE, _FEW_HEADS = 16, 8  # What the first of each pair in `Counts` is for.
 _BFLOAT16, _FLOAT32, _MXFP4 = 2, 4, 1 / 2 + 1 / BLOCK  # Bytes.
 
@@ -183,13 +185,13 @@ class SpeedEstimate:
         return self._kernel(moved, 0, copies * size * self._counts.hyper_connection)
 
     def _collectives(self, block: Block, tokens: int, parallel: ParallelConfig) -> float:
-        total, gpu = 0.0, self._gpu
-        spans = parallel.tensor, parallel.size
+        total, gpu = 2 * _HOST_WAIT_SECONDS * parallel.uses_all_to_all, self._gpu
+        spans, count = (parallel.tensor, parallel.size), _COLLECTIVES[parallel.large_step]
         for sent, span in zip(bytes_sent(block, tokens, parallel), spans, strict=True):
             rate, wait = gpu.link_gigabytes_per_s, _LINK_SECONDS
             if span > gpu.per_host:
                 rate, wait = gpu.network_gigabytes_per_s, _NETWORK_SECONDS
-            total += sent / (rate * 1e9 * _TRANSFER_SHARE) + 2 * wait if sent else 0
+            total += sent / (rate * 1e9 * _TRANSFER_SHARE) + count * wait if sent else 0
         return total
 
     def _kernel(self, moved: float, flops: float = 0, instructions: float = 0) -> float:

@@ -58,7 +58,7 @@ def test_the_sampler_has_little_scratch_and_gathers_no_logits():
         assert sampler["loops_outside_command_buffers"] <= 1  # That over the top-k's 8 digits.
 
 
-@pytest.mark.parametrize("kind", ["decode", "verify", "prefill"])
+@pytest.mark.parametrize("kind", ["decode", "verify", "full_batch", "prefill"])
 @pytest.mark.parametrize("machine", ["h100_tp", "h100_dp", "b200_tp", "mi355x_tp", "a100_tp"])
 @pytest.mark.exhaustive
 def test_a_step_fits_and_gathers_only_activations(machine, kind):
@@ -68,9 +68,25 @@ def test_a_step_fits_and_gathers_only_activations(machine, kind):
     assert step["step"] != "prefill" or step["plan_bytes"] < 1.05 * step["xla_bytes"]
     assert step["scratch_bytes"] < step["plan_scratch_bytes"]
     assert step["collectives"] >= (2 if kind == "prefill" else 80)  # Its layers share executables.
-    # Only the ranks' tokens are gathered: their inputs, experts, gates and Engram row ids.
-    assert bool(step["gathered"]) == ("-dp" in step["layout"])
+    assert (step["token_parts"] > 1) == ("-tp" in step["layout"] and step["rows"] > 8)
+    # Only tokens' rows are gathered: their inputs, experts, gates and Engram row ids; and if the
+    # tokens are split, the compressor's inputs and the new rows of the KV cache, with their scales.
+    parts = step["token_parts"] if step["token_parts"] > 1 else 8
+    widths = (5120, 6, 24, *((1024, 512, 64, 32, 16, 4) if step["token_parts"] > 1 else ()))
+    if step["rows"] <= 64:
+        assert bool(step["gathered"]) == ("-dp" in step["layout"])
     for shape in step["gathered"]:
         *rows, width = map(int, re.findall(r"\d+", shape.partition("[")[2]))
-        assert width in (5120, 6, 24), shape
-        assert math.prod(rows) in (step["rows"], step["rows"] // 8), shape
+        assert width in widths, shape
+        assert math.prod(rows) in (step["rows"], step["rows"] // parts), shape
+
+
+@pytest.mark.parametrize("context", ["8K", "1M"])
+@pytest.mark.exhaustive
+def test_a_large_step_shares_its_work_and_sends_less(context):
+    step = run_benchmark("benchmarks/aot/large_step.py", context)[context]
+    for part in "indexer", "attention", "hyper_connections":
+        assert 1 <= step[part]["eighths_of_that"]["after"] <= 1.3
+    for flags, least in ("-tp 8", 1.8), ("-dp 8 --enable-expert-parallel", 2.5):
+        assert step[flags]["before"] >= least * step[flags]["after"]
+        assert step[flags]["planned"] == pytest.approx(step[flags]["after"], rel=0.1)

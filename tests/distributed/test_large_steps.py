@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from conformance import (
     CASES,
+    DEMO_ENGINE,
     FEATURES,
     FEW_SIZES,
     PICTURES,
@@ -32,6 +33,8 @@ import flashjax
 from flashjax import LLM
 from flashjax.engine.runner.forward import ForwardPass
 from flashjax.planning.memory import copy_bytes
+from pallas_kernels.cpp import library
+from pallas_kernels.cpp.build import library_path
 from sharding.collectives import all_reduce
 from sharding.context_parallel import all_tokens, own_tokens
 from sharding.expert_parallel import capacities, dispatch
@@ -233,6 +236,22 @@ def test_a_packed_cache_gets_the_same_rows(fused):
             rings.append((jax.device_get(cache.windows[0]), logits[0]))
     jax.tree.map(np.testing.assert_array_equal, rings[0][0], rings[1][0])
     assert_close(rings[0][1], rings[1][1])
+
+
+@pytest.mark.exhaustive
+def test_weights_that_were_repacked_by_shard_serve_whole(monkeypatch):
+    if not library_path().exists():
+        pytest.skip("needs the C++ kernels")
+    rounding = dataclasses.replace(library.fastest(full_precision=False), rounds_from=0)
+    monkeypatch.setattr(library, "fastest", lambda *_, **__: rounding)
+    logprobs, question = [], [{"role": "user", "content": "What is 17*19?"}]
+    for least in 0, 1:
+        with LLM(**DEMO_ENGINE, tensor_parallel_size=2, context_parallel_from=least) as llm:
+            assert llm.engine.description.facts["activations"] != "full"
+            reply = llm.chat(question, greedy(40, logprobs=-1))
+            assert "323" in reply.text
+            logprobs.append(as_array(reply.logprobs))
+    assert_close(*np.exp(logprobs), tolerance=1e-2)
 
 
 @pytest.mark.parametrize("tokens", [8, 24, 672, 4096])

@@ -8,10 +8,13 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pallas_kernels.gpus import GPUS
+from pallas_kernels.instruction_counts import COUNTS
 
 pytestmark = pytest.mark.slow
 MATMULS = {"fp8_product", "experts_swiglu", "experts_down"}
@@ -83,6 +86,14 @@ def test_selection_in_a_long_prompt_takes_100_instructions_a_score(target):
     long_span = [row for row in long_span if row["op"] != "indexer_mixed"]
     assert {row["op"] for row in long_span} == {"indexer_scan", "run_maxima", "top_k"}
     assert 50 < sum(row["instructions_per_weight"] for row in long_span) <= 100
+
+
+@pytest.mark.parametrize("target", GPUS)
+@pytest.mark.exhaustive_if(target=[name for name in GPUS if name != "h100"])
+def test_the_plan_has_the_kernels_counts(target):
+    script = Path(__file__).parents[2] / "benchmarks/aot/instructions.py"
+    counted = json.loads(python(script, target))[target]
+    np.testing.assert_allclose(np.hstack(COUNTS[target]), np.hstack(counted), rtol=0.1)
 
 
 @pytest.mark.parametrize("target", ["h100", "a100"])
