@@ -34,8 +34,9 @@ from sharding.parallel_config import ParallelConfig
 _TRANSFER_SHARE, _COMPUTE_SHARE = 0.9, 0.7
 _LAUNCH_SECONDS, _LINK_SECONDS, _NETWORK_SECONDS = 3e-6, 5e-6, 20e-6
 _HOST_WAIT_SECONDS = 30e-6  # While the host learns which of an all-to-all's sizes to launch.
-_LAUNCHES, _LAUNCHES_WITH_SORT = 20, 37  # Counted, in a layer.
-_COLLECTIVES = 2, 6  # In a layer of a small step and of a large one, on each axis.
+# A layer's launches, as `benchmarks/aot/launches.py` counts them.
+_LAUNCHES, _TO_SORT, _TO_SPLIT = 20, 17, 4
+_COLLECTIVES = 2, 3  # On each axis, in a small step and in a large one.
 _SMALL_TILE, _FEW_HEADS = 16, 8  # What the first of each pair in `Counts` is for.
 _BFLOAT16, _FLOAT32, _MXFP4 = 2, 4, 1 / 2 + 1 / BLOCK  # Bytes.
 
@@ -111,7 +112,7 @@ class SpeedEstimate:
             yield "hyper-connections", 2 * self._hyper_connection(own)
             yield "collectives", self._collectives(block, rows.tokens, parallel)
             pairs = rows.tokens * parallel.data * block.ffn.gate.config.num_experts_per_tok
-            launches = _LAUNCHES if pairs <= FEW_PAIRS else _LAUNCHES_WITH_SORT
+            launches = _LAUNCHES + _TO_SORT * (pairs > FEW_PAIRS) + _TO_SPLIT * is_large
             yield "launches", launches * _LAUNCH_SECONDS
 
     def _head(self, tokens: int) -> tuple[str, float]:
