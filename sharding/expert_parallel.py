@@ -80,12 +80,8 @@ def _all_to_all(
 
     def bring_back(size: int, results: Float[Array, "ranks tokens hidden"]) -> Array:
         returned = lax.all_to_all(results[:, :size], DATA, 0, 0)
-        # Written out, so that XLA does not keep each rank's rows before it adds them.
-        terms = (
-            returned.at[rank, place[rank]].get(mode="fill", fill_value=0).astype(jnp.float32)
-            for rank in range(parallel.data)
-        )
-        return functools.reduce(jnp.add, terms)
+        by_rank = returned.at[ranks[:, None], place].get(mode="fill", fill_value=0)
+        return by_rank.sum(0, jnp.float32)
 
     received = lax.switch(choice, [functools.partial(send, size) for size in sizes])
     rows, words = (each.reshape(parallel.data * tokens, -1) for each in received)
