@@ -144,5 +144,5 @@ def _details(model: Transformer, gpu: Gpu, plan: Plan, aim: str) -> str:
     elif layout.tensor > 1:
         lines.append("  No step is split, as the copies would take too much of the KV cache")
     if plan.host_tables:
-        lines.append("  The estimates leave out the host's reading of Engram's rows")
+        lines.append("  The host reads Engram's rows, which may limit a prefill and is not counted")
     return "\n".join(lines)

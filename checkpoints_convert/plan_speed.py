@@ -47,7 +47,7 @@ def speed_table(speeds: Sequence[Speeds]) -> str:
     steps = (f"Step of {count}, ms" for count in SEQUENCES)
     rows = [["An estimate, not measured", *steps, *(f"Prefill {name}, s" for name in PROMPTS)]]
     for each in speeds:
-        prefills = ("too long" if time is None else f"{time:.2f}" for time in each.prefills)
+        prefills = ("too long" if time is None else _seconds(time) for time in each.prefills)
         rows.append([each.layout.flags, *(f"{1000 * time:.1f}" for time in each.steps), *prefills])
     return (
         f"{text_table(rows)}\n"
@@ -66,5 +66,9 @@ def splitting_pays(
     )
     return (
         f"The copies let steps of {limits.context_parallel_from} tokens or more be split: that "
-        f"context's prefill takes an estimated {split:.1f} s, and not {unsplit:.1f} s"
+        f"context's prefill takes an estimated {_seconds(split)} s, and not {_seconds(unsplit)} s"
     )
+
+
+def _seconds(time: float) -> str:
+    return f"{time:.3f}" if time < 1 else f"{time:.1f}"

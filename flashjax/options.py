@@ -110,7 +110,8 @@ class Options:
     context_parallel_from: int | None = None
     """The smallest step, once padded, whose tokens are split over a rank's devices, and sent to
     other ranks' experts by all-to-all; 0 for never. Splitting needs a whole copy of attention's
-    weights on each device. By default 256 if there is room for that, and 1024 with no -tp."""
+    weights on each device. By default 256 if there is room for that, and 1024 for the
+    all-to-all."""
 
     mm_encoder_tp_mode: Literal["data", "weights"] = "data"
     """The vision tower takes an image on each device. weights is accepted, and does the same."""

@@ -31,7 +31,7 @@ def dispatch(
     topk_weights: Float32[Array, "tokens top_k"],
 ) -> Float[Array, "tokens hidden"]:
     """This device's part of the routed experts' sum. The rank's devices have yet to add theirs."""
-    if parallel.uses_all_to_all:
+    if parallel.uses_all_to_all(len(x)):
         return _all_to_all(parallel, experts, local_experts, x, topk_ids, topk_weights)
     x, topk_ids, topk_weights = (all_ranks(parallel, a) for a in (x, topk_ids, topk_weights))
     if axes := parallel.mesh_axes("experts"):

@@ -19,7 +19,9 @@ class ParallelConfig:
     data: int = 1
     tensor: int = 1
     expert_parallel: bool = False
-    large_step: bool = False  # The sharding in steps of `context_parallel_from` tokens or more.
+    # The forward pass sets these two for itself, from `context_parallel_from`.
+    large_step: bool = False  # The tokens are split over a rank's devices.
+    all_to_all_from: int = 0  # A rank's tokens; 0 for never.
 
     @property
     def size(self) -> int:
@@ -27,13 +29,10 @@ class ParallelConfig:
 
     @property
     def for_large_steps(self) -> "ParallelConfig":
-        """Itself, if they would run no differently."""
-        differs = self.tensor > 1 or (self.expert_parallel and self.data > 1)
-        return dataclasses.replace(self, large_step=differs)
+        return dataclasses.replace(self, large_step=self.tensor > 1)
 
-    @property
-    def uses_all_to_all(self) -> bool:
-        return self.large_step and self.expert_parallel and self.data > 1
+    def uses_all_to_all(self, tokens: int) -> bool:
+        return 0 < self.all_to_all_from <= tokens
 
     def mesh_axes(self, logical: str | None) -> tuple[str, ...]:
         """The mesh axes that shard a logical axis. Whatever is not in this table is replicated.

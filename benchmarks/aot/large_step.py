@@ -8,7 +8,8 @@ sums are sent in float32, as in release 0.1.0.
 
 Bytes are read from the compiled collectives, as a ring sends them. Work is what the busiest
 device's launches cover, times the kernels' counted instructions for each unit, against that of one
-device that does it all. In the indexer, a tile of rows scores as many keys as its last one sees.
+device that does it all. The indexer's loops depend on the data, so its work is worked out from the
+launches' tiles and each device's positions: a tile scores as many keys as its last row sees.
 """
 
 import collections
@@ -144,7 +145,7 @@ def measure(context: int) -> dict[str, Any]:
     ) -> AbstractFullModel:
         limits: dict[str, Any] = {"max_model_len": context}
         if least is not None:
-            limits["context_parallel_from"] = least
+            limits |= {"context_parallel_from": least, "all_to_all_from": least}
         return AbstractFullModel("h200", layout, limits, backend)
 
     results: dict[str, Any] = {}
@@ -153,7 +154,7 @@ def measure(context: int) -> dict[str, Any]:
             sent = {"before": traffic(before)}
         with (after := model(layout)).on_its_gpus():
             sent["after"] = traffic(after)
-        large = layout.for_large_steps
+        large = after.plan.limits.applied_to(layout).for_large_steps
         planned = sum(sum(speed.bytes_sent(each, TOKENS, large)) for each in after.model.layers)
         ratio = sent["before"] / sent["after"]
         results[layout.flags] = sent | {"times_fewer_bytes": round(ratio, 2), "planned": planned}

@@ -114,12 +114,15 @@ def _start(runner: ModelRunner, options: Options) -> AnyRunner:
 
 def _describe(loader: Loader, options: Options, limits: SchedulerConfig) -> Description:
     execution = loader.model.execution
-    on_a_mesh = {
-        "layout": options.layout.flags,
-        "context_parallel_from": limits.context_parallel_from,
-    }
+    layout, on_a_mesh = options.layout, dict[str, object]()
+    if layout.size > 1:
+        on_a_mesh["layout"] = layout.flags
+    if layout.tensor > 1:
+        on_a_mesh["context_parallel_from"] = limits.context_parallel_from
+    if layout.data > 1 and layout.expert_parallel:
+        on_a_mesh["all_to_all_from"] = limits.all_to_all_from
     facts = {
-        **(on_a_mesh if options.layout.size > 1 else {}),
+        **on_a_mesh,
         "kernels": execution.backend,
         "dtype": execution.dtype,
         "activations": describe_activations(loader.model),

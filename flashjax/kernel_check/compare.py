@@ -20,7 +20,7 @@ _FLOAT32_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 3e-2
 # On a GPU: one token, a few, enough to sort for the experts, and enough for the largest tiles.
 _CPU_TOKENS, _GPU_TOKENS = (1, 256), (1, 8, 288, 2560)
 _SHORT_CONTEXT_AT, _MIXED_BATCH_AT = _GPU_TOKENS[1:3]  # The indexer has other paths for these.
-_SPLIT_AT = 384  # Under tensor parallelism this is checked too, and from here the tokens are split.
+_SPLIT_TOKENS = 384, 2560  # Steps whose tokens are split, under tensor parallelism.
 _FEW_EXPERTS_BYTES = 2**27
 _DECODING = "matmul", "experts", "attention", "indexer"
 # How the names of each operation's cases start.
@@ -69,15 +69,14 @@ def compare(
     # A GPU gets the whole stack of experts, whose offsets are the largest.
     room = _FEW_EXPERTS_BYTES if backend.on_cpu or is_reference else free_device_memory() // 4
     make = Operands(config, execution, _keys(config), 1, room, execution.mesh.parallel)
-    make.split_from, sizes = _SPLIT_AT, list(_CPU_TOKENS if backend.on_cpu else _GPU_TOKENS)
-    sizes += [_SPLIT_AT] * (make.layout.tensor > 1)
     uses_ptx = backend.kernels_for(operation) == "pallas" and not (backend.on_cpu or backend.on_amd)
     if uses_ptx and operation in _DECODING:
         yield Comparison(f"{operation}, inline PTX", *_judge_ptx(backend.target))
     for name in (name for name in OPERATIONS if operation_of(name) == operation):
         if name.startswith("bf16") and not backend.on_cpu:  # A GPU uses XLA's matmul for it.
             continue
-        for tokens in sizes:
+        for tokens, is_split in _sizes(operation, backend, make.layout.tensor):
+            make.split_from = tokens if is_split else tokens + 1
             make.context = 2 * config.index_topk if tokens == _SHORT_CONTEXT_AT else _keys(config)
             make.sequences = 3 if tokens == _MIXED_BATCH_AT else 1
             if (case := OPERATIONS[name](make, tokens)) is None:
@@ -88,7 +87,17 @@ def compare(
                 oracle = jax.jit(case.plain)
             else:
                 return
-            yield Comparison(f"{name}, batch {tokens}", *_judge(case, oracle, execution))
+            yield Comparison(
+                f"{name}, batch {tokens}" + ", split" * is_split, *_judge(case, oracle, execution)
+            )
+
+
+def _sizes(operation: Operation, backend: Backend, tensor: int) -> list[tuple[int, bool]]:
+    """An engine may or may not split a large step. Only matmuls and attention then change shape."""
+    whole = _CPU_TOKENS if backend.on_cpu else _GPU_TOKENS
+    changes = tensor > 1 and operation in ("matmul", "attention")
+    split = _SPLIT_TOKENS[: 1 if backend.on_cpu else None] if changes else ()
+    return [(tokens, False) for tokens in whole] + [(tokens, True) for tokens in split]
 
 
 def describe(error: Exception) -> str:

@@ -119,9 +119,7 @@ class PagedContext:
         if self.draft_block:
             last_seen += self.draft_block - 1 - self._rows % self.draft_block
             window += self.draft_block
-        elif len(self.tokens.id) + window <= _rows_in(
-            ring
-        ):  # They overwrite no row that they need.
+        elif len(self.tokens.id) + window <= _rows_in(ring):  # No needed row is overwritten.
             ids = self._ring_ids(ring)
         own, ring = self._store(kv, WINDOW_FORMAT, ring, ids)
         recent = self._window(ring, own if ids is None else None, last_seen, window)

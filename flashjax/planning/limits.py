@@ -1,10 +1,13 @@
 """The sizes that an engine is built for. The scheduler imports this, so it has no JAX."""
 
+import dataclasses
 from typing import NamedTuple
+
+from sharding.parallel_config import ParallelConfig
 
 SAMPLER_CHUNK = 128  # The most rows of a whole vocabulary that the sampler works on at once.
 # The defaults. By `flashjax plan`'s estimate, splitting a step's tokens pays from about 128. An
-# all-to-all alone pays later, since the host must wait to learn how many rows it sends.
+# all-to-all pays later, since the host must wait to learn how many rows it sends.
 CONTEXT_PARALLEL_FROM, ALL_TO_ALL_FROM = 256, 1024
 
 
@@ -21,7 +24,12 @@ class SchedulerConfig(NamedTuple):
     num_drafts: int = 0
     ranks: int = 1  # Data-parallel ranks. The limits are for each.
     bucket_ratio: int = 2
-    context_parallel_from: int = 0  # 0 if no step is large.
+    context_parallel_from: int = 0  # 0 if no step's tokens are split.
+    all_to_all_from: int = 0
+
+    def applied_to(self, parallel: ParallelConfig) -> ParallelConfig:
+        """The layout as the forward pass uses it."""
+        return dataclasses.replace(parallel, all_to_all_from=self.all_to_all_from)
 
     def is_large(self, bucket: int) -> bool:
         """Whether a step of this batch bucket is sharded as `ParallelConfig.for_large_steps`."""

@@ -42,10 +42,16 @@ def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConf
     require(block_size <= largest_block, "block_size", block_size, f"at most {trained}")
     require(2 <= length <= trained, "max_model_len", length, f"from 2 to the model's {trained}")
     seqs = options.max_num_seqs or (32 if on_cpu else 256)
+    tokens, layout = options.max_num_batched_tokens or (512 if on_cpu else 4096), options.layout
+
+    def large_from(default: int, applies: bool) -> int:
+        least = default if options.context_parallel_from is None else options.context_parallel_from
+        return least if applies and least <= tokens else 0
+
     return SchedulerConfig(
         max_model_len=length,
         max_num_seqs=seqs,
-        max_num_batched_tokens=options.max_num_batched_tokens or (512 if on_cpu else 4096),
+        max_num_batched_tokens=tokens,
         long_prefill_token_threshold=options.long_prefill_token_threshold,
         block_size=block_size,
         num_pages=1,
@@ -53,15 +59,23 @@ def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConf
         num_drafts=_drafts_per_step(config, options),
         ranks=options.data_parallel_size,
         bucket_ratio=options.batch_bucket_ratio,
+        context_parallel_from=large_from(CONTEXT_PARALLEL_FROM, layout.tensor > 1),
+        all_to_all_from=large_from(ALL_TO_ALL_FROM, layout.data > 1 and layout.expert_parallel),
     )
 
 
 def tables_fit_on_device(model: Transformer, options: Options, shards: int, free: int) -> bool:
-    """Whether the Engram tables would leave the engine its slots, a step and a whole context."""
+    """Whether the Engram tables would leave the engine its slots, a step and a whole context.
+
+    Nor may they take the room of the copies that split steps need.
+    """
     limits = _limits_without_pages(model, options)
+    if not _splits_tokens(model, options, limits, free):
+        limits = limits._replace(context_parallel_from=0)
+    elif not _splits_tokens(model, options, limits, free - shards):
+        return False
     layout = cache_layout(model, limits)
-    needed = slot_bytes(model, limits, options.layout)
-    needed += scratch_estimate(model, limits, options.layout)
+    needed = _bytes_beside_pages(model, limits, options.layout)
     needed += layout.bytes_per_page * layout.pages_per_sequence
     return shards <= (free - needed) * TABLE_SHARE
 
@@ -121,14 +135,21 @@ def choose_limits(
     length, block_size = limits.max_model_len, limits.block_size
     layout = cache_layout(model, limits._replace(ranks=1))
     page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
-    limits = _with_large_steps(model, options, limits, free, warn)
+    if limits.context_parallel_from and not _splits_tokens(model, options, limits, free):
+        if warn:
+            logger.warning(
+                "long prompts will be slow, as splitting a step's tokens would take %s from the KV "
+                "cache on each device; set context_parallel_from to %d to split them, or to 0",
+                size_text(copy_bytes(model, limits, options.layout)),
+                limits.context_parallel_from,
+            )
+        limits = limits._replace(context_parallel_from=0)
     fixed = _bytes_beside_pages(model, limits, options.layout)
     if (room := (free - fixed) // page) < 1:
+        or_unsplit = ", or set context_parallel_from to 0" if limits.context_parallel_from else ""
         raise FlashjaxError(
             f"the slots and a step need about {size_text(fixed)} of memory, but the weights leave "
-            f"{size_text(free)}; lower max_num_seqs or max_num_batched_tokens"
-            + ", or set context_parallel_from to 0"
-            * bool(copy_bytes(model, limits, options.layout))
+            f"{size_text(free)}; lower max_num_seqs or max_num_batched_tokens{or_unsplit}"
         )
     if options.num_pages and options.num_pages > room:
         raise FlashjaxError(
@@ -154,34 +175,17 @@ def choose_limits(
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
 
 
-def _with_large_steps(
-    model: Transformer, options: Options, limits: SchedulerConfig, free: int, warn: bool
-) -> SchedulerConfig:
-    """By default, the copies that they need never take the room of a context or of `num_pages`."""
-    parallel, wanted = options.layout, options.context_parallel_from
-    default = CONTEXT_PARALLEL_FROM if parallel.tensor > 1 else ALL_TO_ALL_FROM
-    least = default if wanted is None else wanted
-    if not parallel.for_large_steps.large_step or least > limits.max_num_batched_tokens:
-        return limits
-    large = limits._replace(context_parallel_from=least)
-    if wanted is not None:
-        return large
+def _splits_tokens(
+    model: Transformer, options: Options, limits: SchedulerConfig, free: int
+) -> bool:
+    """By default, the copies that it needs never take the room of a context or of `num_pages`."""
+    if options.context_parallel_from or not limits.context_parallel_from:
+        return bool(limits.context_parallel_from)
     layout = cache_layout(model, limits._replace(ranks=1))
     needed = layout.bytes_per_page * (options.num_pages or layout.pages_per_sequence)
-    left, copies = (
-        free - _bytes_beside_pages(model, large, parallel),
-        copy_bytes(model, large, parallel),
-    )
-    if not copies or (left >= needed and copies <= _COPIES_SHARE * (left + copies)):
-        return large
-    if warn:
-        logger.warning(
-            "long prompts will be slow, as splitting a step's tokens would take %s from the KV "
-            "cache on each device; set context_parallel_from to %d to split them, or to 0",
-            size_text(copies),
-            least,
-        )
-    return limits
+    left = free - _bytes_beside_pages(model, limits, options.layout)
+    copies = copy_bytes(model, limits, options.layout)
+    return left >= needed and copies <= _COPIES_SHARE * (left + copies)
 
 
 def copy_bytes(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:

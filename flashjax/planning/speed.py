@@ -1,7 +1,8 @@
 """An estimate of a step's time on GPUs, from shapes, counted instructions and nominal rates.
 
 Each kernel takes the longest of its times for memory, matrix instructions and issuing instructions.
-Nothing overlaps, routing is even, and the host keeps up. None of it has been checked on a GPU.
+Nothing overlaps, routing is even, and the host keeps up. The sampler, the lookups in the embedding
+and in Engram, and padding to a batch bucket are left out. None of it has been checked on a GPU.
 """
 
 import collections
@@ -73,17 +74,14 @@ class SpeedEstimate:
 
     def decode(self, sequences: int, context: int) -> Seconds:
         """A step in which the ranks share these sequences, and draft and verify for each."""
-        model, ranks, drafts = (
-            self._model,
-            min(sequences, self._layout.data),
-            self._limits.num_drafts,
-        )
+        model, drafts = self._model, self._limits.num_drafts
+        ranks = min(sequences, self._layout.data)
         own = math.ceil(sequences / ranks)
         verified = Rows(own * (1 + drafts), context, ranks, decodes=True)
         parts = [*self._layers(model.layers, verified), self._head(verified.tokens)]
         if model.drafter and drafts:
             block = verified._replace(tokens=own * self._config.dspark_block_size)
-            parts += [*self._layers(model.drafter.blocks, block, False), self._head(block.tokens)]
+            parts += [*self._layers(model.drafter.blocks, block, True), self._head(block.tokens)]
         return _totals(parts)
 
     def prefill(self, length: int, busy_ranks: int = 1) -> Seconds:
@@ -98,9 +96,10 @@ class SpeedEstimate:
                     parts += self._layers(blocks, Rows(end - first, (first + end) / 2, busy_ranks))
         return _totals(parts)
 
-    def _layers(self, blocks: Iterable[Block], rows: Rows, may_split: bool = True) -> _Parts:
-        is_large = may_split and self._limits.is_large(rows.tokens)
-        parallel = self._layout.for_large_steps if is_large else self._layout
+    def _layers(self, blocks: Iterable[Block], rows: Rows, is_drafter: bool = False) -> _Parts:
+        parallel = self._layout if is_drafter else self._limits.applied_to(self._layout)
+        if is_large := not is_drafter and self._limits.is_large(rows.tokens):
+            parallel = parallel.for_large_steps
         own = math.ceil(rows.tokens / parallel.parts("tokens"))
         for block in blocks:
             shared = block.ffn.shared_experts
@@ -131,10 +130,8 @@ class SpeedEstimate:
     def _experts(self, block: Block, rows: Rows, parallel: ParallelConfig) -> float:
         """On the device that has the most to do."""
         config, devices = block.ffn.gate.config, parallel.parts("experts")
-        hidden, width = (
-            config.hidden_size,
-            config.moe_intermediate_size // parallel.parts("expert_width"),
-        )
+        hidden = config.hidden_size
+        width = config.moe_intermediate_size // parallel.parts("expert_width")
         held, top_k = config.n_routed_experts // devices, config.num_experts_per_tok
         tokens, padded = rows.tokens * rows.busy_ranks, rows.tokens * parallel.data
         chance = 1 - (1 - top_k / config.n_routed_experts) ** tokens
@@ -145,9 +142,8 @@ class SpeedEstimate:
         weights = 3 * hidden * width * used
         decoded = weights * max(each / tile + 0.5, 1)  # An expert's last tile is half full.
         instructions = decoded * self._counts.experts[tile > _SMALL_TILE]
-        activations = (
-            used * each * (3 * hidden + 2 * width) * _BFLOAT16 + padded * hidden * 2 * _FLOAT32
-        )
+        activations = used * each * (3 * hidden + 2 * width) * _BFLOAT16
+        activations += 2 * padded * hidden * _FLOAT32
         matmuls = self._kernel(weights * _MXFP4, 2 * decoded * tile, instructions)
         return matmuls + self._kernel(activations)
 
@@ -156,9 +152,8 @@ class SpeedEstimate:
     ) -> float:
         config, ratio = self._config, block.role.ratio
         heads, width = config.num_attention_heads // parallel.parts("heads"), config.head_dim
-        seen = min(context, config.sliding_window) + (
-            ratio and min(context / ratio, config.index_topk)
-        )
+        selected = min(context / ratio, config.index_topk) if ratio else 0
+        seen = min(context, config.sliding_window) + selected
         moved = tokens * (seen + 2 * heads * _BFLOAT16) * width
         with_few, with_all = self._counts.attention
         # Until a program is full, a row costs the same however few heads read it.
@@ -169,10 +164,8 @@ class SpeedEstimate:
         config, counts, keys = self._config, self._counts, rows.context / block.role.ratio
         if block.role.uses_candidates:
             keys = min(keys, config.candidate_topk_blocks * config.candidate_block_size)
-        moved, first = (
-            2 * _FLOAT32 * keys,
-            min(keys, FIRST_GPU_SPAN),
-        )  # A score is written and read.
+        moved = 2 * _FLOAT32 * keys  # A score is written, and read.
+        first = min(keys, FIRST_GPU_SPAN)
         instructions = first * counts.first_keys + (keys - first) * counts.later_keys
         if rows.decodes or block.role.uses_candidates:
             moved += keys * config.index_head_dim * _MXFP4
@@ -186,7 +179,7 @@ class SpeedEstimate:
         return self._kernel(moved, 0, copies * size * self._counts.hyper_connection)
 
     def _collectives(self, block: Block, tokens: int, parallel: ParallelConfig) -> float:
-        total, gpu = 2 * _HOST_WAIT_SECONDS * parallel.uses_all_to_all, self._gpu
+        total, gpu = 2 * _HOST_WAIT_SECONDS * parallel.uses_all_to_all(tokens), self._gpu
         spans, count = (parallel.tensor, parallel.size), _COLLECTIVES[parallel.large_step]
         for sent, span in zip(bytes_sent(block, tokens, parallel), spans, strict=True):
             rate, wait = gpu.link_gigabytes_per_s, _LINK_SECONDS
@@ -214,7 +207,7 @@ def bytes_sent(block: Block, tokens: int, parallel: ParallelConfig) -> tuple[flo
     # An all-reduce sends as much as an all-gather and a reduce-scatter.
     within = 2 * hidden + (tokens * config.head_dim if parallel.large_step else 2 * hidden)
     across = 2.0 * hidden * (parallel.data - 1)
-    if parallel.uses_all_to_all:
+    if parallel.uses_all_to_all(tokens):
         experts, top_k = config.n_routed_experts, config.num_experts_per_tok
         across *= capacities(tokens, top_k, experts // parallel.size, experts)[0] / tokens
     return within * others, across

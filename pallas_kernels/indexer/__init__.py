@@ -6,6 +6,7 @@ so far. Earlier columns come first in every merge, so ties go to the lowest inde
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.backend import Backend, largest_divisor, quotient
 from pallas_kernels.indexer import top_k as gpu_top_k
-from pallas_kernels.indexer.layout import SCAN_ROWS
+from pallas_kernels.indexer.layout import SCAN_ROWS, SCAN_SPAN
 from pallas_kernels.indexer.types import (
     NEVER_VISIBLE,
     Counts,
@@ -88,10 +89,45 @@ def select(queries: Queries, keys: PagedKeys, selector: Selector, backend: Backe
     rows = len(queries.slot)
     tile_rows = largest_divisor(rows, TILE_ROWS, 1 if rows % SCAN_ROWS else SCAN_ROWS)
     select_tile = functools.partial(_select_tile, keys, selector, backend)
+    # A step's decoding rows are dealt among the devices, and must not cost each of them its scan.
+    may_scan = queries.candidates is None and tile_rows % SCAN_ROWS == 0 and _on_gpu(backend)
+    if may_scan and tile_rows > SCAN_ROWS:
+        select_tile = functools.partial(_prompt_apart, select_tile, selector)
     if tile_rows == rows:
         return select_tile(queries)
     tiles = jax.tree.map(lambda a: a.reshape(-1, tile_rows, *a.shape[1:]), queries)
     return jax.tree.map(lambda a: a.reshape(rows, -1), lax.map(select_tile, tiles))
+
+
+def _on_gpu(backend: Backend) -> bool:
+    return backend.has_gpu_kernels and not backend.is_reference("indexer")
+
+
+def _prompt_apart(
+    select_tile: Callable[[Queries], Selection], selector: Selector, queries: Queries
+) -> Selection:
+    """If one long sequence has most of the rows, select for it and then for the others.
+
+    The scan takes only one sequence's rows. A row that sees nothing costs next to nothing.
+    """
+    rows, slot, sees = len(queries.slot), queries.slot, queries.visible > 0
+    prompt = slot[((slot[:, None] == slot) & sees).sum(1).argmax()]
+    is_prompt = (slot == prompt) & sees
+    is_long = (is_prompt & (queries.visible > SCAN_SPAN)).any()
+    is_second = ~is_prompt & sees & is_long & (2 * is_prompt.sum() > rows)
+    first_slots = jnp.where(is_second.any(), prompt, slot)
+
+    def one_pass(index: Array, so_far: Selection) -> Selection:
+        own = is_second == (index == 1)
+        visible = jnp.where(own, queries.visible, 0)
+        new = select_tile(
+            queries._replace(slot=jnp.where(index == 0, first_slots, slot), visible=visible)
+        )
+        return jax.tree.map(lambda a, b: jnp.where(own[:, None], a, b), new, so_far)
+
+    blocks = jnp.zeros((rows, selector.blocks), jnp.int32) if selector.blocks else None
+    nothing = Selection(jnp.zeros((rows, selector.groups), jnp.int32), blocks)
+    return lax.fori_loop(0, 1 + is_second.any(), one_pass, nothing)
 
 
 def _select_tile(
@@ -103,7 +139,7 @@ def _select_tile(
     if queries.candidates is not None:
         most_columns = min(most_columns, queries.candidates.shape[1] * block_size)
     columns = jnp.minimum(queries.visible.max(), most_columns)
-    on_gpu = backend.has_gpu_kernels and not backend.is_reference("indexer")
+    on_gpu = _on_gpu(backend)
 
     def walk(span: int, reach: int) -> Selection:
         """Select among at most `reach` columns."""

@@ -126,7 +126,9 @@ def test_large_steps_across_two_hosts(tmp_path, layout):
     cases, flags = ["odd", "short"], ["--context-parallel-from", "1"]
     body = {"temperature": 0, "max_tokens": 4, "logprobs": 0, "return_token_ids": True}
     with two_hosts(tmp_path, more_flags=flags, layout=layout) as (server, _, logs):
-        assert "context_parallel_from=1," in logs[0].read_text()
+        assert ("context_parallel_from=1," if "tp" in layout else "all_to_all_from=1,") in logs[
+            0
+        ].read_text()
         for _ in range(2):
             reply = server.post(servers.COMPLETIONS, body | {"prompt": [*map(prompt_of, cases)]})
             for choice, case in zip(reply.json()["choices"], cases, strict=True):

@@ -24,6 +24,7 @@ from conformance import (
     greedy,
     log_softmax,
     prompt_of,
+    random_tokens,
     replying,
     whole_case,
 )
@@ -111,8 +112,9 @@ def steps(monkeypatch):
     seen, run = [], ForwardPass.run
 
     def noting(forward, weights, cache, state, batch, images):
-        halves = (forward.programs(half.size) for half in (batch.encoder, batch.decoder))
-        large = [each.mesh.parallel.large_step for each in halves]
+        sizes = batch.encoder.size, batch.decoder.size
+        layouts = [(forward.programs(size).mesh.parallel, size) for size in sizes]
+        large = [each.large_step or each.uses_all_to_all(size) for each, size in layouts]
         skips = batch.decoder_sources is not None
         seen.append(Step(*large, skips, batch.decoder.size > 0, any(batch.decode_rows)))
         return run(forward, weights, cache, state, batch, images)
@@ -176,12 +178,13 @@ def test_a_trace_has_the_tokens_in_order(split, name, engine):
 
 def test_every_token_routed_to_the_same_experts(name):
     """With expert parallelism on four devices, the four are all the last one's."""
-    module, ids = module_for(name), prompt_of("odd")[:29]
+    module, ids = module_for(name), random_tokens(0, 128)
     for block in module.layers:
         block.ffn.gate.bias[12:] += 100
-    wanted = module(ids)
-    with LLM(module, **ENGINE, **layout(name)) as llm, ThreadPoolExecutor(8) as pool:
-        for logits in pool.map(llm.logits, [ids] * 8):
+    wanted, options = module(ids), ENGINE | layout(name) | {"max_num_batched_tokens": 128}
+    assert capacities(128, 4, 4, 16)[0] < 128  # In a smaller step, the least would hold them all.
+    with LLM(module, **options) as llm, ThreadPoolExecutor(8) as pool:
+        for logits in pool.map(llm.logits, [ids] * 2):
             assert_close(logits, wanted)
 
 
@@ -275,7 +278,7 @@ def test_the_devices_have_like_shares_of_the_causal_work(tokens):
 )
 def test_the_all_to_all_drops_no_token_at_any_capacity(parallel):
     mesh, (tokens, top_k, local) = (
-        DeviceMesh.of(parallel, jax.devices()).for_large_steps,
+        DeviceMesh.of(dataclasses.replace(parallel, all_to_all_from=1), jax.devices()),
         (64, 2, 4),
     )
     rng, rows = np.random.default_rng(0), parallel.data * tokens

@@ -6,11 +6,12 @@ import pytest
 from conformance import TINY, greedy
 from fakes import scheduler_for, step_without_a_model
 
-from checkpoints_convert.plan import GPUS, gpu_model, plan_for, report
+from checkpoints_convert.plan import gpu_model, plan_for, report
 from flashjax import LLM, FlashjaxError
 from flashjax.config import RELEASE
 from flashjax.engine.request import Request
 from flashjax.planning.limits import SchedulerConfig
+from flashjax.planning.machines import GPUS
 from flashjax.planning.placement import footprint, workable_layouts
 from sharding.parallel_config import ParallelConfig
 

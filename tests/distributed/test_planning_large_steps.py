@@ -20,6 +20,7 @@ from flashjax.planning.speed import SpeedEstimate
 from sharding.parallel_config import ParallelConfig
 
 TP8 = ParallelConfig(tensor=8)
+TP, EP = {"tensor_parallel_size": 2}, {"data_parallel_size": 2, "enable_expert_parallel": True}
 
 
 @pytest.fixture(scope="module")
@@ -33,22 +34,29 @@ def release():
 
 
 @pytest.mark.parametrize(
-    ("options", "least"),
+    ("options", "split", "all_to_all"),
     [
-        ({"context_parallel_from": 8}, 0),
-        ({"data_parallel_size": 2, "context_parallel_from": 8}, 0),
-        ({"data_parallel_size": 2, "enable_expert_parallel": True}, 1024),
-        ({"tensor_parallel_size": 2}, 256),
-        ({"tensor_parallel_size": 2, "context_parallel_from": 0}, 0),
-        ({"tensor_parallel_size": 2, "context_parallel_from": 7}, 7),
-        ({"tensor_parallel_size": 2, "max_num_batched_tokens": 128}, 0),
+        ({"context_parallel_from": 8}, 0, 0),
+        ({"data_parallel_size": 2, "context_parallel_from": 8}, 0, 0),
+        (EP, 0, 1024),
+        (EP | TP, 256, 1024),
+        (EP | TP | {"context_parallel_from": 0}, 0, 0),
+        (EP | TP | {"context_parallel_from": 7}, 7, 7),
+        (TP | {"enable_expert_parallel": True}, 256, 0),
+        (TP | {"max_num_batched_tokens": 128}, 0, 0),
     ],
 )
-def test_which_steps_are_large(tiny, options, least):
+def test_which_steps_are_large(tiny, options, split, all_to_all):
     limits = memory.choose_limits(tiny, options := Options(**options), 2**32)
-    assert limits.context_parallel_from == least
-    is_split = least > 0 and options.tensor_parallel_size > 1
-    assert bool(memory.copy_bytes(tiny, limits, options.layout)) == is_split
+    assert (limits.context_parallel_from, limits.all_to_all_from) == (split, all_to_all)
+    assert bool(memory.copy_bytes(tiny, limits, options.layout)) == bool(split)
+
+
+@pytest.mark.slow
+def test_the_engram_tables_never_take_the_room_of_the_copies(release):
+    plans = [plan_for(release, GPUS["h100"]._replace(gibibytes=n), TP8) for n in (80, 83, 88, 98)]
+    assert all(plan.copies for plan in plans)
+    assert [bool(plan.tables) for plan in plans] == [False, False, False, True]
 
 
 @pytest.mark.slow

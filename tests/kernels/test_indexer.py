@@ -132,3 +132,38 @@ def test_a_prompts_rows_share_their_keys(platform, target, kernels, heads, dtype
     for row, seen in enumerate(visible):
         scores = np.maximum(values[table[1]].reshape(-1, 128) @ query[row].T, 0) @ weights[row]
         assert [g for g in groups[row] if g >= 0] == best(scores[:seen], 12)
+
+
+@pytest.mark.parametrize("others", [0, 9, 70])
+@pytest.mark.slow
+@pytest.mark.exhaustive_if(others=[0, 70])
+def test_decoding_rows_do_not_cost_a_prompt_its_scan(others, monkeypatch):
+    """With 70 of the 128 rows, the prompt has too few to be worth a pass of its own."""
+    for name in "FIRST_GPU_SPAN", "SCAN_SPAN", "layout.SCAN_SPAN":
+        monkeypatch.setattr(f"pallas_kernels.indexer.{name}", 64)
+    rng, passes, select_tile = np.random.default_rng(3), [], indexer._select_tile
+    pool, _ = random_mxfp4(rng, (96, 8, 32), 0)
+    keys = PagedKeys(pool, rng.permutation(96).reshape(4, 24).astype(np.int32))
+    slot = np.int32([*np.arange(others) % 3, *[3] * (124 - others), 0, 0, 0, 0])
+    visible = np.int32([*rng.integers(1, 192, others), *range(68 + others, 192), 0, 0, 0, 0])
+    heads, weights = rng.integers(-1, 2, (128, 2, 32)), rng.integers(-2, 2, (128, 2))
+    queries = Queries(jnp.asarray(heads, "bfloat16"), np.float32(weights), slot, visible)
+
+    def noting(*arguments):
+        own = arguments[-1]
+        is_one_sequence = ((own.slot == own.slot[0]) | (own.visible == 0)).all()
+        jax.debug.callback(lambda flag: passes.append(bool(flag)), is_one_sequence, ordered=True)
+        return select_tile(*arguments)
+
+    def run(kernels):
+        select = functools.partial(indexer.select, selector=indexer.Selector(12, 4, 5))
+        run = jax.jit(functools.partial(select, backend=Backend(kernels, "cpu")))
+        return jax.device_get(run(queries, keys))
+
+    wanted = run("xla")
+    monkeypatch.setattr(indexer, "_select_tile", noting)
+    actual = run("pallas")
+    jax.effects_barrier()
+    assert passes == {0: [True], 9: [True, False], 70: [False]}[others]
+    np.testing.assert_array_equal(actual.groups, wanted.groups)
+    np.testing.assert_array_equal(actual.candidates[:124], wanted.candidates[:124])

@@ -1,5 +1,6 @@
 """A step's forward pass, from its upload to the hidden states that are sampled from."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -69,6 +70,7 @@ class ForwardPass:
         most = max(_MOST_FUSED_ROWS, layout.sampled_rows)
         self.most_fused_rows = bucket_for(min(most, buckets[-1]), buckets) if fused else 0
         programs = functools.partial(_Programs, model, layout, self.most_fused_rows)
+        mesh = dataclasses.replace(mesh, parallel=limits.applied_to(mesh.parallel))
         self._small = self._large = programs(mesh)
         if limits.context_parallel_from:
             self._large = programs(mesh.for_large_steps)
