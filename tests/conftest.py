@@ -81,6 +81,14 @@ def pytest_unconfigure():
     compile_cache.trim(_COMPILED, 2**30)
 
 
+@pytest.fixture(autouse=True)
+def room_to_compile(request):
+    """Each compiled kernel takes memory mappings, and past Linux's 65,530 a compile aborts."""
+    mappings, is_long = Path("/proc/self/maps"), request.node.get_closest_marker("exhaustive")
+    if is_long and mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

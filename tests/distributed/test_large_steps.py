@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from conformance import (
     CASES,
-    DEMO_ENGINE,
     FEATURES,
     FEW_SIZES,
     PICTURES,
@@ -32,7 +31,10 @@ from fuzz import assert_any_mix
 
 import flashjax
 from flashjax import LLM
+from flashjax.engine.loader import Loader
 from flashjax.engine.runner.forward import ForwardPass
+from flashjax.model.repack import Repacked
+from flashjax.options import Options
 from flashjax.planning.memory import copy_bytes
 from pallas_kernels.cpp import library
 from pallas_kernels.cpp.build import library_path
@@ -247,14 +249,14 @@ def test_weights_that_were_repacked_by_shard_serve_whole(monkeypatch):
         pytest.skip("needs the C++ kernels")
     rounding = dataclasses.replace(library.fastest(full_precision=False), rounds_from=0)
     monkeypatch.setattr(library, "fastest", lambda *_, **__: rounding)
-    logprobs, question = [], [{"role": "user", "content": "What is 17*19?"}]
+    options = ENGINE | layout("tp2") | {"dtype": "auto", "kv_cache_dtype": "packed"}
+    loader = Loader.from_checkpoint(TINY, Options(**options))
+    attention, logits = loader.read().layers[0].attn, []
+    assert all(isinstance(each.weight, Repacked) for each in (attention.wq_b, attention.wo_b))
     for least in 0, 1:
-        with LLM(**DEMO_ENGINE, tensor_parallel_size=2, context_parallel_from=least) as llm:
-            assert llm.engine.description.facts["activations"] != "full"
-            reply = llm.chat(question, greedy(40, logprobs=-1))
-            assert "323" in reply.text
-            logprobs.append(as_array(reply.logprobs))
-    assert_close(*np.exp(logprobs), tolerance=1e-2)
+        with LLM(loader, **options | {"context_parallel_from": least}) as llm:
+            logits.append(llm.logits(prompt_of("odd")[:4]))
+    assert_close(*logits)
 
 
 @pytest.mark.parametrize("tokens", [8, 24, 672, 4096])
