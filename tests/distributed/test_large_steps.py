@@ -190,6 +190,15 @@ def test_every_token_routed_to_the_same_experts(name):
             assert_close(logits, wanted)
 
 
+def test_a_split_step_reads_its_weights_from_the_runners_tree(split, name, monkeypatch):
+    runner, ids = split.engine.runner, prompt_of("odd")[:20]
+    before = split.logits(ids)
+    doubled = jax.tree.map(lambda a: a * 2 if a.dtype == "bfloat16" else a, runner.weights.large)
+    monkeypatch.setattr(runner, "weights", runner.weights._replace(large=doubled))
+    assert np.array_equal(split.logits(ids), before) == (LAYOUTS[name][0] == 1)
+    split.engine.reset_prefix_cache()
+
+
 def test_only_attention_is_held_twice_and_the_plan_counts_it(split, name):
     runner = split.engine.runner
     weights, parallel = runner.weights, runner.mesh.parallel

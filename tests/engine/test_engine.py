@@ -353,7 +353,7 @@ def test_the_runner_holds_every_weight_in_one_tree(featured, monkeypatch):
     """No executable keeps an array of its own, so a change to the tree reaches the logits."""
     llm, ids = featured(), [5, 759, 6]
     runner, before = llm.engine.runner, llm.logits(ids, PICTURES[:1])
-    for part in set(runner.weights._fields) - {"hashing"}:
+    for part in set(runner.weights._fields) - {"hashing", "large"}:  # Only a mesh reads the last.
         doubled = jax.tree.map(
             lambda a: a * 2 if a.dtype == "bfloat16" else a, getattr(runner.weights, part)
         )

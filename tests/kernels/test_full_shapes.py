@@ -179,7 +179,9 @@ def abstract_step(backend, tokens, pages, fused):
     carry, prepared = runner.stage_inputs(tokens)
     halves = [
         (
-            getattr(getattr(runner.forward, part), "inner_calls" if fused else "calls"),
+            getattr(
+                getattr(runner.forward.programs(tokens), part), "inner_calls" if fused else "calls"
+            ),
             getattr(runner.weights, part),
         )
         for part in ("encoder", "decoder")
