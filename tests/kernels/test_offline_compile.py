@@ -89,7 +89,7 @@ def test_selection_in_a_long_prompt_takes_100_instructions_a_score(target):
 
 
 @pytest.mark.parametrize("target", GPUS)
-@pytest.mark.exhaustive_if(target=[name for name in GPUS if name != "h100"])
+@pytest.mark.exhaustive
 def test_the_plan_has_the_kernels_counts(target):
     script = Path(__file__).parents[2] / "benchmarks/aot/instructions.py"
     counted = json.loads(python(script, target))[target]

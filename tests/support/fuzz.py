@@ -8,8 +8,8 @@ from PIL import Image
 from flashjax import SamplingParams
 from flashjax.engine.sync_engine import run_requests
 
-# At a quality of 9, two experts' scores for one patch are 1e-8 apart, so rounding picks the route.
-PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 10) for n in (60, 61, 300)]
+# At qualities of 9 and 10, some token's top-k has a tie to within rounding, which then decides it.
+PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 11) for n in (60, 61, 300)]
 
 
 def random_request(rng, earlier):
