@@ -8,8 +8,8 @@ from PIL import Image
 from flashjax import SamplingParams
 from flashjax.engine.sync_engine import run_requests
 
-# At qualities of 9 and 10, some token's top-k has a tie to within rounding, which then decides it.
-PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 11) for n in (60, 61, 300)]
+# At most other qualities, some top-k of seed 1 has a tie to within rounding, which then decides it.
+PICTURES = [Image.effect_mandelbrot((n, 90), (-2, -1, 1, 1), 14) for n in (60, 61, 300)]
 
 
 def random_request(rng, earlier):
