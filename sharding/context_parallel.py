@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32
 
+from pallas_kernels.backend import largest_divisor
 from sharding.mesh import ByToken, DeviceMesh, per_rank
 from sharding.parallel_config import TENSOR, ParallelConfig
 
@@ -78,5 +79,4 @@ def _join_tokens(own: ByToken, parallel: ParallelConfig) -> object:
 
 
 def _stripe(own: int) -> int:
-    most = min(max(own // _FEWEST_STRIPES, 1), _LONGEST_STRIPE)
-    return next(length for length in range(most, 0, -1) if own % length == 0)
+    return largest_divisor(own, min(own // _FEWEST_STRIPES, _LONGEST_STRIPE))

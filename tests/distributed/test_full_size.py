@@ -73,8 +73,8 @@ def test_a_step_fits_and_gathers_only_activations(machine, kind):
     # tokens are split, the compressor's inputs and the new rows of the KV cache, with their scales.
     parts = step["token_parts"] if step["token_parts"] > 1 else 8
     widths = (5120, 6, 24, *((1024, 512, 64, 32, 16, 4) if step["token_parts"] > 1 else ()))
-    if step["rows"] <= 64:
-        assert bool(step["gathered"]) == ("-dp" in step["layout"])
+    gathers_ranks = "-dp" in step["layout"] and kind in ("decode", "verify")
+    assert bool(step["gathered"]) == (gathers_ranks or step["token_parts"] > 1)
     for shape in step["gathered"]:
         *rows, width = map(int, re.findall(r"\d+", shape.partition("[")[2]))
         assert width in widths, shape

@@ -75,7 +75,7 @@ def test_a_plan_for_each_gpu(gpu):
     text = report(RELEASE, "org/model", gpu, 8)
     assert "estimate, not measured" in text
     assert "1,048,576 tokens" in text
-    assert re.search("For latency.*?\nflashjax serve org/model -tp [48]", text, re.DOTALL)
+    assert re.search("For latency, -tp 8:\n(  .*\n)+\nflashjax serve org/model -tp 8", text)
     assert re.search("throughput, .*?\nflashjax serve org/model -", text, re.DOTALL)
     assert ("--nnodes 2" in text) == (gpu == "gb200")
 

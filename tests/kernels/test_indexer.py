@@ -138,7 +138,7 @@ def test_a_prompts_rows_share_their_keys(platform, target, kernels, heads, dtype
 @pytest.mark.slow
 @pytest.mark.exhaustive_if(others=[0, 70])
 def test_decoding_rows_do_not_cost_a_prompt_its_scan(others, monkeypatch):
-    """With 70 of the 128 rows, the prompt has too few to be worth a pass of its own."""
+    """Beside 70 other rows, the prompt has too few to be worth a pass of its own."""
     for name in "FIRST_GPU_SPAN", "SCAN_SPAN", "layout.SCAN_SPAN":
         monkeypatch.setattr(f"pallas_kernels.indexer.{name}", 64)
     rng, passes, select_tile = np.random.default_rng(3), [], indexer._select_tile

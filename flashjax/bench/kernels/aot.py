@@ -125,9 +125,10 @@ def _trace_step(job: Job, backend: Backend, tensor: int, tokens: int) -> None:
     drafted = min(tokens, _SLOTS) * config.dspark_block_size
     sizes = job.context, _SLOTS, max(tokens, drafted), 0, block_size, _PAGES
     limits = SchedulerConfig(*sizes, context_parallel_from=CONTEXT_PARALLEL_FROM * (tensor > 1))
+    runner_for = functools.cache(functools.partial(AbstractRunner, model))
     for part, rows in ("encoder", tokens), ("decoder", tokens), ("drafter", drafted or tokens):
         is_large = part != "drafter" and limits.is_large(rows)
-        runner = AbstractRunner(model, limits if is_large else SchedulerConfig(*sizes))
+        runner = runner_for(limits if is_large else SchedulerConfig(*sizes))
         carry, prepared = runner.stage_inputs(rows + -rows % tensor if is_large else rows)
         batch = prepared.encoder if part == "encoder" else prepared.decoder
         calls = StageProgram(model, part, 0, mesh.for_large_steps if is_large else mesh).inner_calls
