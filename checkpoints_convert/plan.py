@@ -47,7 +47,7 @@ def gpu_model(config: ModelConfig) -> Transformer:
 
 def plan_for(model: Transformer, gpu: Gpu, layout: ParallelConfig) -> Plan | None:
     """Work out what the engine would choose by default, or None if the model does not fit."""
-    weights, shards, tables = footprint(model, layout)
+    weights, shards, tables, _ = footprint(model, layout)
     free = int(gpu.gibibytes * 2**30 * DEFAULT_SHARE) - weights
     options = Options(
         tensor_parallel_size=layout.tensor,

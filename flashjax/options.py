@@ -15,6 +15,7 @@ _MAY_BE_ZERO = (
     "num_speculative_tokens",
     "long_prefill_token_threshold",
     "context_parallel_from",
+    "stream_experts_from",
     "node_rank",
 )
 
@@ -45,14 +46,27 @@ class Options:
     auto is cpp if that is built, and pallas and triton are interpreted."""
 
     engram: Literal["auto", "device", "host", "disk"] = "auto"
-    """Where the Engram tables are kept. auto is the first of the others that fits, or disk if the
-    experts are read in place."""
+    """Where the Engram tables are kept. auto is the first of the others that fits. It leaves the
+    device's room to experts that are not all there, and is disk if they are."""
+
+    experts: Literal["auto", "device", "host", "disk"] = "auto"
+    """Where the routed experts are kept. auto is the first of the others that fits. With host or
+    disk, the host's C++ kernels run them from the checkpoint's files."""
+
+    device_expert_share: float | None = None
+    """With host or disk, the share of the experts that the device also holds, from 0 to 1. They
+    are the most used. By default, as many as fit beside the KV cache."""
+
+    stream_experts_from: int | None = None
+    """With host or disk, the smallest step, once padded, whose experts are streamed through the
+    device; 0 for never. By default it is worked out from rates that are measured at start-up."""
 
     max_model_len: int | None = None
     """The most tokens in a prompt and its reply. By default, the model's or KV cache's limit."""
 
     max_num_seqs: int | None = None
-    """The most requests that run at once. By default, 256 on a GPU and 32 on a CPU."""
+    """The most requests that run at once. By default, 256 on a GPU that holds the experts, and
+    otherwise 32."""
 
     max_num_batched_tokens: int | None = None
     """The most tokens in one step. By default, 4096 on a GPU and 512 on a CPU."""
@@ -67,7 +81,8 @@ class Options:
     """Tokens in a page of the KV cache. By default 64, rounded up to whole compressor groups."""
 
     num_pages: int | None = None
-    """KV cache pages. By default they fill a GPU's share; a CPU gets 256 MB or one context."""
+    """KV cache pages. By default they fill a GPU's share. A CPU gets 256 MB or one context, as does
+    a GPU whose experts are on the host."""
 
     gpu_memory_utilization: float | None = None
     """The share of a GPU's memory to use. By default 0.9, and at most 0.93, unless JAX's own
@@ -143,7 +158,7 @@ class Options:
 
     fuse_layers: bool | None = None
     """Compile the encoder and the decoder as one executable each, but for the largest prefill
-    steps. By default, only on a GPU."""
+    steps. By default, only on a GPU; and never with the experts on the host."""
 
     def __post_init__(self) -> None:
         for name, kind in typing.get_type_hints(type(self)).items():
@@ -168,7 +183,16 @@ class Options:
         share = self.gpu_memory_utilization
         holds = share is None or (is_number(share) and 0 < share <= 1)
         require(holds, "gpu_memory_utilization", share, "above 0 and at most 1")
+        self._check_experts()
         self._check_offloading()
+
+    def _check_experts(self) -> None:
+        share = self.device_expert_share
+        holds = share is None or (is_number(share) and 0 <= share <= 1)
+        require(holds, "device_expert_share", share, "from 0 to 1")
+        for name in "device_expert_share", "stream_experts_from":
+            holds = getattr(self, name) is None or self.experts != "device"
+            require(holds, name, getattr(self, name), 'left unset, as experts is "device"')
 
     def _check_offloading(self) -> None:
         size, cap = self.kv_offloading_size, self.kv_offloading_dir_size

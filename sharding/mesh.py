@@ -2,8 +2,8 @@
 
 Every function of a step is written for one device, and runs under `shard_map`. A weight is sharded
 as its logical axes say. Any other array holds the ranks' values end to end along its first axis,
-and is the same on all the devices of a rank, unless it is marked `Replicated`, `ByVocab` or
-`ByToken`.
+and is the same on all the devices of a rank, unless it is marked `Replicated`, `ByVocab`,
+`ByToken` or `ByDevice`.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from sharding.parallel_config import DATA, EVERY, TENSOR, Axes, ParallelConfig
 _MOST_GATHERED = 2**28  # Bytes.
 BY_RANK, BY_VOCAB, WHOLE = PartitionSpec(DATA), PartitionSpec(DATA, TENSOR), PartitionSpec()
 BY_TOKEN = PartitionSpec("tokens")  # A mesh says what this stands for.
+BY_DEVICE = PartitionSpec(EVERY)
 
 
 class Replicated(NamedTuple):
@@ -43,7 +44,13 @@ class ByToken(NamedTuple):
     value: Any
 
 
-_MARKS = {Replicated: WHOLE, ByVocab: BY_VOCAB, ByToken: BY_TOKEN}
+class ByDevice(NamedTuple):
+    """Marks arguments of which each device has its own, such as partial sums."""
+
+    value: Any
+
+
+_MARKS = {Replicated: WHOLE, ByVocab: BY_VOCAB, ByToken: BY_TOKEN, ByDevice: BY_DEVICE}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +103,7 @@ class DeviceMesh:
     def _resolved(self, spec: PartitionSpec) -> PartitionSpec:
         if spec != BY_TOKEN:
             return spec
-        return PartitionSpec(EVERY) if self.parallel.mesh_axes("tokens") else BY_RANK
+        return BY_DEVICE if self.parallel.mesh_axes("tokens") else BY_RANK
 
     def shardings(self, specs: Any) -> Any:
         return self.devices and jax.tree.map(self.sharding, specs)

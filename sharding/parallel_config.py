@@ -43,6 +43,7 @@ class ParallelConfig:
         table: dict[str | None, tuple[str, ...]] = {
             **dict.fromkeys(["tokens"] if self.large_step else ["heads", "groups"], (TENSOR,)),
             "shared_width": (TENSOR,),
+            "slot_width": (TENSOR,),  # Of the experts that each rank copies from the host.
             "vocab": (TENSOR,),
             "experts" if self.expert_parallel else "expert_width": EVERY,
             "engram_rows": EVERY,

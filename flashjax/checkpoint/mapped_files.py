@@ -1,4 +1,4 @@
-"""Reading a checkpoint's files in place, on a CPU.
+"""Reading a checkpoint's files in place.
 
 All the files are mapped end to end as one array. So every layer has operands of one shape and
 shares one compile, and JAX keeps the mapping alive for as long as a step may read it.
@@ -6,6 +6,7 @@ shares one compile, and JAX keeps the mapping alive for as long as a step may re
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import math
 import mmap
@@ -15,7 +16,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Int32, UInt64
 
 from flashjax.checkpoint.safetensors_format import Tensor, corrupt_file_error
 
@@ -42,7 +43,16 @@ class MappedFiles:
             except OSError as error:
                 raise corrupt_file_error(path, f"cannot be mapped into memory ({error})") from error
         self._bytes = whole.reshape(-1)
-        self.array = jax.device_put(whole, may_alias=True)
+
+    @functools.cached_property
+    def array(self) -> jax.Array:
+        """Only for a CPU device. A GPU would be sent a copy."""
+        return jax.device_put(self._bytes.reshape(-1, _ROW), may_alias=True)
+
+    def addresses(self, tensors: Sequence[Tensor]) -> UInt64[np.ndarray, " tensors"]:
+        """They hold for as long as this object does."""
+        first = self._bytes.ctypes.data
+        return np.array([first + self._start(tensor) for tensor in tensors], np.uint64)
 
     def places(self, tensors: Sequence[Tensor]) -> Int32[np.ndarray, "tensors 2"]:
         """The row and column of `array` at which each tensor starts."""

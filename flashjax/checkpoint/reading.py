@@ -16,6 +16,7 @@ from flashjax.checkpoint.manifest import Weight
 from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.errors import FlashjaxError
 from flashjax.runtime import device
+from flashjax.utils.log import progress
 from sharding.mesh import DeviceMesh
 
 type Advance = Callable[[int], None]
@@ -93,6 +94,20 @@ def read_table(name: str, tensor: AnyTensor, advance: Advance) -> UInt8[np.ndarr
     shard = _Shard((name,), *map(range, tensor.spec.shape))
     with _readers() as pool:
         return _read([shard], {name: tensor}, pool, advance).result()[0][0]
+
+
+def read_end_to_end(tensors: Sequence[AnyTensor]) -> UInt8[np.ndarray, " bytes"]:
+    """Read many small tensors into one array in host memory."""
+    *starts, size = itertools.accumulate((tensor.spec.size for tensor in tensors), initial=0)
+    whole = np.empty(size, np.uint8)
+    with progress("Loading", size, in_bytes=True) as advance, _readers() as pool:
+
+        def read(tensor: AnyTensor, start: int) -> None:
+            tensor.read_into(whole[start : start + tensor.spec.size])
+            advance(tensor.spec.size)
+
+        list(pool.map(read, tensors, starts))
+    return whole
 
 
 @contextlib.contextmanager

@@ -2,25 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import Integer, UInt8
 
 from flashjax.checkpoint.manifest import weights_of
-from flashjax.checkpoint.mapped_files import MappedFiles
 from flashjax.checkpoint.reading import bytes_to_read, read_arrays, read_table
-from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import AnyTensor
-from flashjax.model.moe import ExpertsInFiles, MoE, RoutedExperts
 from flashjax.model.transformer import Transformer
 from flashjax.utils.log import progress
 from pallas_kernels.formats import QuantizedArray
-from pallas_kernels.moe.types import MappedExperts
 
-type EngramPlace = Literal["device", "host", "disk"]
+type Place = Literal["device", "host", "disk"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +31,7 @@ class EngramTable:
 
 
 def read_weights(
-    model: Transformer, tensors: Mapping[str, AnyTensor], engram: EngramPlace
+    model: Transformer, tensors: Mapping[str, AnyTensor], engram: Place
 ) -> dict[int, EngramTable]:
     """Fill in the model. Engram tables that stay off the device leave it, and are returned."""
     off_device = {}
@@ -59,27 +54,6 @@ def read_weights(
             return tensor.mapped_rows() if engram == "disk" else read_table(name, tensor, advance)
 
         return {layer: EngramTable(*map(host_array, pair)) for layer, pair in off_device.items()}
-
-
-def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], cached: bool) -> None:
-    """Memory-map the routed experts from their shards. `cached` is whether RAM can hold them."""
-    stacks = {id(weight.variable): weight.names for weight in weights_of(model) if weight.is_stack}
-    stored = {name: cast(Tensor, tensors[name]) for names in stacks.values() for name in names}
-    files = MappedFiles(list(stored.values()))
-    for moe in [node for _, node in nnx.iter_graph(model) if isinstance(node, MoE)]:
-        experts = cast(RoutedExperts, moe.experts)
-        matrices = experts.w1, experts.w3, experts.w2
-        parts = [stacks[id(v)] for matrix in matrices for v in (matrix.weight, matrix.scale)]
-        places = np.stack([files.places([stored[name] for name in part]) for part in parts], 1)
-        table, width = jax.device_put(places.reshape(-1, 3, 2, 2)), experts.w1.weight.shape[1]
-        mapped = MappedExperts(files.array, table, width, read_ahead=not cached)
-        moe.experts = ExpertsInFiles(mapped, experts.limit)
-    if cached:
-        total = sum(tensor.spec.size for tensor in stored.values())
-        with progress("Mapping", total, in_bytes=True) as advance:
-            for tensor in sorted(stored.values(), key=lambda tensor: (tensor.path, tensor.start)):
-                files.touch(tensor)
-                advance(tensor.spec.size)
 
 
 def spread_weights(model: Transformer) -> None:

@@ -14,6 +14,7 @@ from flashjax.cache.offload.manager import Offload
 from flashjax.cache.offload.stores import DiskStore, writable_folder
 from flashjax.cache.replay import Replay
 from flashjax.cache.serialization import HostKV
+from flashjax.engine.expert_tuning import expert_facts, tune_for_host
 from flashjax.engine.input_processor import InputProcessor
 from flashjax.engine.loader import Loader
 from flashjax.engine.multihost import BroadcastingRunner, run_follower
@@ -71,6 +72,7 @@ def build_parts(
     model = loader.read(engine_bytes(loader.model, limits))
     if model.drafter and not options.wants_drafter:  # Another engine of this loader uses it.
         model = model.share_weights(model.execution, drafter=False)
+    limits, step_seconds = tune_for_host(model, options, limits)
     logger.info("%s", description := _describe(loader, options, limits))
 
     copy_futures: dict[int, Future[HostKV]] = {}
@@ -90,8 +92,11 @@ def build_parts(
     proposer = propose_ngram if drafts and options.speculative_method == "ngram" else None
     adapts = drafts and options.adaptive_verification
     # Even in one bucket more rows read more experts, so the small sizes are timed apart.
-    sizes = sorted({*model_runner.buckets, *buckets(min(limits.max_num_batched_tokens, 64))})
-    times = StepTimes(sizes) if adapts else None
+    most = limits.max_num_batched_tokens
+    sizes = {*model_runner.buckets, *buckets(min(most, 64))}
+    if step_seconds:  # On the host, nearly every row costs as much as the first.
+        sizes |= {*range(1, min(most, 16)), *range(16, min(most, 64), 4)}
+    times = StepTimes(sorted(sizes), step_seconds) if adapts else None
     planner = DraftPlanner(limits, proposer, times)
     scheduler = DataParallelScheduler(limits, kv_caches, planner, TraceAnnotation)
     return EngineParts(
@@ -128,6 +133,8 @@ def _describe(loader: Loader, options: Options, limits: SchedulerConfig) -> Desc
         "activations": describe_activations(loader.model),
         "kv_cache_dtype": options.kv_cache_dtype,
         "engram": loader.engram,
+        "experts": loader.experts,
+        **expert_facts(loader.model, limits),
         "max_model_len": limits.max_model_len,
         "num_pages": limits.num_pages,
         "num_speculative_tokens": limits.num_drafts,

@@ -183,6 +183,8 @@ class Engine:
         if closing:
             scheduler.restart()  # This cancels the pending copies to the host.
             was_open, self._runner = self._runner, None
+            if was_open:
+                was_open.close()
             if was_open and self.offload:
                 self.offload.close()
             return

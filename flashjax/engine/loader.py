@@ -12,11 +12,12 @@ from tokenizers import Tokenizer
 
 from flashjax.cache.offload.stores import writable_folder
 from flashjax.checkpoint.config_file import read_config
+from flashjax.checkpoint.experts import leave_experts_on_host, map_experts
 from flashjax.checkpoint.fingerprint import checkpoint_fingerprint
 from flashjax.checkpoint.manifest import check_tensors, tensor_specs
 from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source, local_folder
 from flashjax.checkpoint.tensors import is_converted
-from flashjax.checkpoint.weights import map_experts, read_weights, spread_weights
+from flashjax.checkpoint.weights import read_weights, spread_weights
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
@@ -25,11 +26,18 @@ from flashjax.kernel_check.startup import with_checked_kernels
 from flashjax.model.repack import repack_weights, repacked_bytes, to_repack
 from flashjax.model.transformer import CheckpointAssets, EngramHost, ExecutionConfig, Transformer
 from flashjax.options import Options
-from flashjax.planning.memory import TABLE_SHARE, expert_bytes, place_weights
 from flashjax.planning.placement import check_layout
+from flashjax.planning.weight_placement import (
+    ExpertPlacement,
+    Memory,
+    place_engram,
+    place_experts,
+    why_not_on_host,
+)
 from flashjax.runtime import device
-from flashjax.utils.log import size_text
+from flashjax.utils.log import logger, size_text
 from pallas_kernels.backend import Backend
+from pallas_kernels.cpp.library import Unavailable
 from sharding import multihost
 
 _NO_FINGERPRINT = (
@@ -95,6 +103,33 @@ def _free_after_repacking(model: Transformer, options: Options) -> int:
     return free - size
 
 
+def _place_experts(
+    model: Transformer, options: Options, free: Memory, in_place: bool, converted: bool
+) -> ExpertPlacement:
+    """If they go on the host, the model is given its kernels. `auto` says what it has chosen."""
+    placement, obstacle = place_experts(model, options, free, in_place), None
+    if placement.place == "device":
+        if options.device_expert_share is not None or options.stream_experts_from is not None:
+            logger.info("the experts fit on the device, so the options for the host have no effect")
+        return placement
+    try:
+        backend = device.cpp_backend(options)
+    except Unavailable as reason:
+        obstacle = f"they need the C++ kernels, and {reason}; {device.BUILD_CPP}"
+    if converted and placement.place == "disk":
+        obstacle = "that needs DeepSeek's own files; name those, or `flashjax convert --to hf`"
+    if obstacle := why_not_on_host(model, options) or obstacle:
+        failure = f"the experts cannot be on the {placement.place}, as {obstacle}"
+        if options.experts != "auto":
+            raise FlashjaxError(failure)
+        logger.warning("%s", failure)
+        return ExpertPlacement("device")
+    if placement.reason:
+        logger.info("the routed experts stay on the %s, as %s", placement.place, placement.reason)
+    model.execution = dataclasses.replace(model.execution, host_backend=backend)
+    return placement
+
+
 def assets_of(module: Transformer) -> CheckpointAssets:
     is_loaded = isinstance(module, Transformer) and module.assets is not None
     require(is_loaded, "the module", type(module).__name__, "one that flashjax.load returned")
@@ -112,11 +147,14 @@ class Loader:
     engram: str = "as loaded"  # Where its tables go.
     folder: Path | None = None
     fill: Callable[[int], None] | None = None  # What `read` has yet to do.
+    experts: str = "device"
 
     @classmethod
     def from_module(cls, module: Transformer, options: Options) -> Self:
         assets = assets_of(module)
         require(options.engram == "auto", "engram", options.engram, "given to load, for a module")
+        holds = options.experts in ("auto", "device")
+        require(holds, "experts", options.experts, "auto for a module, which holds its own")
         if options.kv_offloading_dir is not None:
             raise FlashjaxError(_NO_FINGERPRINT)
         execution = execution_config(options, device.start_jax(options))
@@ -144,7 +182,7 @@ class Loader:
         """From the small files alone.
 
         A module for a user holds its experts as arrays, which can be changed and saved. An engine
-        on a CPU reads them in place.
+        on a CPU reads them in place, and so does the host of a device that they do not fit.
         """
         local_folder(name)  # A mistyped name need not wait for JAX, or for the other hosts.
         backend, source = device.start_jax(options), Source(name, options.revision)
@@ -156,11 +194,13 @@ class Loader:
         )
         _give_mesh(model, options, for_engine)
         mesh = model.execution.mesh
-        can_map = backend.kernels == "cpp" and mesh.size == 1 and not is_converted(source.folder)
-        in_place = for_engine and can_map
-        free, host = device.free_device_memory(mesh), device.free_host_memory()
+        host, converted = device.free_host_memory(), is_converted(source.folder)
         host = multihost.min_over_hosts(host) if mesh.devices else host
-        engram, left = place_weights(model, options, free, host, in_place, dequantize)
+        free, experts = Memory(device.free_device_memory(mesh), host), ExpertPlacement("device")
+        in_place = for_engine and backend.kernels == "cpp" and mesh.size == 1 and not converted
+        if for_engine:
+            experts = _place_experts(model, options, free, in_place, converted)
+        engram, left = place_engram(model, options, free, experts.place, in_place, dequantize)
 
         tokenizer = read_tokenizer(source.folder / TOKENIZER)
         if (size := tokenizer.get_vocab_size()) > config.vocab_size:
@@ -172,11 +212,13 @@ class Loader:
 
         def fill(engine_bytes: int) -> None:
             if not dequantize:  # Float weights use no kernels.
-                _check_device(model, options, free - left + engine_bytes)
+                _check_device(model, options, free.device - left + engine_bytes)
             tensors = source.tensors(expected := tensor_specs(model))
             check_tensors(expected, tensors)
-            if in_place:
-                map_experts(model, tensors, cached=expert_bytes(model) < left * TABLE_SHARE)
+            if experts.place != "device":
+                leave_experts_on_host(model, tensors, experts.cached_share)
+            elif in_place:
+                map_experts(model, tensors)
             tables = read_weights(model, tensors, engram)
             model.engram_host = EngramHost(hasher, dict(tables)) if hasher else None
             model.assets = CheckpointAssets(source.name, tokenizer, source.small_files())
@@ -185,7 +227,7 @@ class Loader:
             elif for_engine:
                 repack_weights(model)
 
-        return cls(source.name, model, tokenizer, left, engram, source.folder, fill)
+        return cls(source.name, model, tokenizer, left, engram, source.folder, fill, experts.place)
 
     def read(self, engine_bytes: int = 0) -> Transformer:
         """`engine_bytes` is what each device will need beside the weights."""

@@ -23,6 +23,9 @@ class BroadcastingRunner:
         self._hosts.send(_RESET)
         self._runner.reset()
 
+    def close(self) -> None:
+        self._runner.close()
+
     @uninterrupted()
     def execute(self, plan: SchedulerOutput) -> None:
         self._hosts.send(plan)

@@ -9,13 +9,13 @@ from flax import nnx
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.layers import Linear, Matrix, apply_each, declare
+from flashjax.model.layers import Linear, Matrix, WeightSpec, apply_each, declare
 from pallas_kernels.backend import Backend
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
 from pallas_kernels.router import route
 from pallas_kernels.router.types import Routing
-from pallas_kernels.shapes import Hidden, HiddenF32, TopK
+from pallas_kernels.shapes import Hidden, HiddenF32, TopK, TopKIds, TopKWeights
 from pallas_kernels.split_k import SplitKPartials
 from sharding.expert_parallel import dispatch
 
@@ -56,11 +56,9 @@ class Experts(nnx.Module):
 class RoutedExperts(Experts):
     def __init__(self, config: ModelConfig) -> None:
         self.limit = config.swiglu_limit
-        count = config.n_routed_experts
-        hidden, width = config.hidden_size, config.moe_intermediate_size
-        self.w1 = Matrix((count, width, hidden), ("experts", "expert_width", "hidden"), "mxfp4")
-        self.w3 = Matrix((count, width, hidden), ("experts", "expert_width", "hidden"), "mxfp4")
-        self.w2 = Matrix((count, hidden, width), ("experts", "hidden", "expert_width"), "mxfp4")
+        self.w1, self.w3, self.w2 = _stacks(
+            config, config.n_routed_experts, "experts", "expert_width"
+        )
 
     @property
     def count(self) -> int:
@@ -76,6 +74,38 @@ class ExpertsInFiles(Experts):
 
     def __init__(self, weights: MappedExperts, limit: float) -> None:
         self.count, self.weights, self.limit = len(weights.places), nnx.data(weights), limit
+
+
+class ExpertsOnHost(Experts):
+    """Marks the place of `RoutedExperts` when the host has them. The model runner runs those."""
+
+
+class ExpertSlots(nnx.Module):
+    """Some of a layer's experts, that have been copied from the host."""
+
+    def __init__(self, config: ModelConfig, slots: int) -> None:
+        ids = jax.ShapeDtypeStruct((slots,), jnp.int32)  # -1 in an empty slot.
+        self.ids = nnx.Variable(ids, weight_spec=WeightSpec("I32", (None,)))
+        self.limit = config.swiglu_limit
+        self.matrices = nnx.List(_stacks(config, slots, None, "slot_width"))
+
+    @jax.named_scope("routed_experts")
+    def __call__(
+        self, x: Hidden, topk_ids: TopKIds, topk_weights: TopKWeights, backend: Backend
+    ) -> HiddenF32:
+        """This device's partial sum, over the experts that it has. Ids below zero are skipped."""
+        found = (topk_ids[..., None] == self.ids[...]) & (topk_ids[..., None] >= 0)
+        slots = jnp.where(found.any(-1), found.argmax(-1), -1).astype(jnp.int32)
+        weights = ExpertWeights(*(matrix.stored for matrix in self.matrices))
+        return routed_experts(x, slots, topk_weights, weights, self.limit, backend)
+
+
+def _stacks(config: ModelConfig, count: int, axis: str | None, width_axis: str) -> list[Matrix]:
+    """The gate, up and down projections of `count` experts."""
+    hidden, width = config.hidden_size, config.moe_intermediate_size
+    inward = (count, width, hidden), (axis, width_axis, "hidden")
+    outward = (count, hidden, width), (axis, "hidden", width_axis)
+    return [Matrix(shape, axes, "mxfp4") for shape, axes in (inward, inward, outward)]
 
 
 class SharedExpert(nnx.Module):

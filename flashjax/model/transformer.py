@@ -20,9 +20,11 @@ from flashjax.model.dense_context import DenseContext
 from flashjax.model.dspark import Drafter
 from flashjax.model.engram import EngramInput, HashConstants, HostTable, traced_row_ids
 from flashjax.model.layers import Linear, Matrix, RMSNorm, declare
+from flashjax.model.moe import MoE
 from flashjax.model.stages import Stage
 from flashjax.model.vision import Aligner, VisionTower
 from pallas_kernels.backend import Backend
+from pallas_kernels.moe.host import HostExperts
 from sharding.mesh import ONE_DEVICE, DeviceMesh
 
 
@@ -34,6 +36,7 @@ class ExecutionConfig:
     packed_cache: bool = False
     backend: Backend = dataclasses.field(default=Backend("xla", "cpu"))
     mesh: DeviceMesh = ONE_DEVICE
+    host_backend: Backend | None = None  # The routed experts' kernels, if the host has them.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +45,15 @@ class EngramHost:
 
     hasher: HashConstants
     tables: dict[int, HostTable]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExpertHost:
+    """The routed experts, if they are left on the host."""
+
+    experts: HostExperts
+    cached_share: float  # Of them, that memory can hold. The others are read from disk.
+    router_fingerprint: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,6 +82,7 @@ class Transformer(nnx.Module):
         """The drafter and the vision tower are None if they are not wanted, or not in `config`."""
         self.config, self.execution = config, execution or ExecutionConfig()
         self.engram_host: EngramHost | None = None  # Set by loading, as it needs the tokenizer.
+        self.expert_host: ExpertHost | None = None
         self.assets: CheckpointAssets | None = None
         hidden, vocab = config.hidden_size, config.vocab_size
         self.embed = Matrix((vocab, hidden), ("vocab", "hidden"), "bfloat16")
@@ -102,6 +115,11 @@ class Transformer(nnx.Module):
 
     def stages(self) -> list[Stage]:
         return stages_of(self.layers, self.norm)
+
+    def moe_layers(self) -> dict[int, MoE]:
+        """By layer, with the drafter's."""
+        blocks = [*self.layers, *(self.drafter.blocks if self.drafter else ())]
+        return {block.layer: block.ffn for block in blocks}
 
     def __call__(
         self, token_ids: Integer[ArrayLike, "*batch tokens"]

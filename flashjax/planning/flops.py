@@ -52,6 +52,11 @@ def active(model: Transformer) -> Active:
     )
 
 
+def dense_bytes(model: Transformer) -> int:
+    """The bytes that every step reads, whichever experts it takes."""
+    return sum(part.dense_bytes for part in _parts(model))
+
+
 def distinct_experts(experts: int, top_k: int, tokens: float) -> float:
     """The expected number of experts that `tokens` touch, with uniform, independent routing."""
     return experts * (1 - (1 - top_k / experts) ** tokens)

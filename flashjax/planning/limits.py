@@ -26,6 +26,9 @@ class SchedulerConfig(NamedTuple):
     bucket_ratio: int = 2
     context_parallel_from: int = 0  # 0 if no step's tokens are split.
     all_to_all_from: int = 0
+    # These two are for experts on the host.
+    device_expert_share: float = 0
+    stream_experts_from: int = 0  # All the ranks' rows together; 0 for never.
 
     def applied_to(self, parallel: ParallelConfig) -> ParallelConfig:
         """The layout as the forward pass uses it."""
@@ -34,6 +37,9 @@ class SchedulerConfig(NamedTuple):
     def is_large(self, bucket: int) -> bool:
         """Whether a step of this batch bucket is sharded as `ParallelConfig.for_large_steps`."""
         return 0 < self.context_parallel_from <= bucket
+
+    def streams_experts(self, rows: int) -> bool:
+        return 0 < self.stream_experts_from <= rows
 
     @property
     def sampled_rows(self) -> int:

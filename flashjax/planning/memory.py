@@ -6,26 +6,26 @@ import math
 import jax
 
 from flashjax.cache.layout import CacheLayout, size_in_bytes
-from flashjax.checkpoint.manifest import weights_of
-from flashjax.checkpoint.weights import EngramPlace
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
+from flashjax.planning import experts
 from flashjax.planning.limits import (
     ALL_TO_ALL_FROM,
     CONTEXT_PARALLEL_FROM,
     SAMPLER_CHUNK,
     SchedulerConfig,
 )
-from flashjax.planning.placement import bytes_held_twice, footprint
+from flashjax.planning.placement import bytes_held_twice
 from flashjax.utils.log import logger, size_text
 from sharding.parallel_config import ParallelConfig
 
-TABLE_SHARE = 0.8  # The largest share of the free memory that `auto` gives to the Engram tables.
+TABLE_SHARE = 0.8  # The largest share of the free memory that `auto` gives to tables or experts.
 _SCRATCH_MARGIN = 1.25  # For fragmentation.
 _BLOCK_SIZE = 64
 _CPU_POOL_BYTES = 256 * 2**20
+_CPU_HOT_SHARE = 0.5  # Of what is left. The rest of a CPU's memory is the page cache.
 _LEAST_SNAPSHOTS = 32
 _COPIES_SHARE = 0.25  # The most of the KV cache's memory that weights' copies take by default.
 _PENALTY_BYTES = 9  # For each slot and token of the vocabulary. Grammar masks add a bit a row.
@@ -41,12 +41,21 @@ def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConf
     largest_block = max(trained, _BLOCK_SIZE * group)
     require(block_size <= largest_block, "block_size", block_size, f"at most {trained}")
     require(2 <= length <= trained, "max_model_len", length, f"from 2 to the model's {trained}")
-    seqs = options.max_num_seqs or (32 if on_cpu else 256)
+    has_host = model.execution.host_backend is not None
+    seqs = options.max_num_seqs or (32 if on_cpu or has_host else 256)
     tokens, layout = options.max_num_batched_tokens or (512 if on_cpu else 4096), options.layout
 
     def large_from(default: int, applies: bool) -> int:
         least = default if options.context_parallel_from is None else options.context_parallel_from
         return least if applies and least <= tokens else 0
+
+    # Until it is measured. A CPU device has only the host's own cores, so streaming gains nothing.
+    streams_from = options.stream_experts_from
+    if streams_from is None:
+        streams_from = 0 if on_cpu else experts.FEWEST_STREAMED
+    # Experts on the host bound a prefill, so the copies for split steps would be wasted.
+    split_from = 0 if has_host else CONTEXT_PARALLEL_FROM
+    sends_tokens = layout.data > 1 and layout.expert_parallel and not has_host
 
     return SchedulerConfig(
         max_model_len=length,
@@ -59,8 +68,10 @@ def _limits_without_pages(model: Transformer, options: Options) -> SchedulerConf
         num_drafts=_drafts_per_step(config, options),
         ranks=options.data_parallel_size,
         bucket_ratio=options.batch_bucket_ratio,
-        context_parallel_from=large_from(CONTEXT_PARALLEL_FROM, layout.tensor > 1),
-        all_to_all_from=large_from(ALL_TO_ALL_FROM, layout.data > 1 and layout.expert_parallel),
+        context_parallel_from=large_from(split_from, layout.tensor > 1),
+        all_to_all_from=large_from(ALL_TO_ALL_FROM, sends_tokens),
+        device_expert_share=float(options.device_expert_share or 0) if has_host else 0,
+        stream_experts_from=streams_from if has_host else 0,
     )
 
 
@@ -80,50 +91,11 @@ def tables_fit_on_device(model: Transformer, options: Options, shards: int, free
     return shards <= (free - needed) * TABLE_SHARE
 
 
-def expert_bytes(model: Transformer) -> int:
-    return sum(weight.size for weight in weights_of(model) if weight.is_stack)
-
-
-def place_weights(
-    model: Transformer, options: Options, free: int, host: int, in_place: bool, dequantize: bool
-) -> tuple[EngramPlace, int]:
-    """Where the Engram tables go, and how much of each device's `free` memory that leaves.
-
-    `host` is the host's free memory. Experts that are read `in_place` take none of either.
-    """
-    on_cpu, experts = model.execution.backend.on_cpu, expert_bytes(model)
-    others, shards, tables = footprint(model, options.layout, dequantize)
-    others -= experts if in_place else 0
-    if others > free:
-        fix = "use a machine with more memory" if on_cpu else "use more GPUs: see `flashjax plan`"
-        if on_cpu and not in_place and others - experts <= free:
-            fix += ", or an LLM with the cpp kernels, which reads DeepSeek's files in place"
-        raise FlashjaxError(
-            f"the weights that must be resident take {size_text(others)} a device, but "
-            f"{size_text(free)} of {'host' if on_cpu else 'GPU'} memory is free; {fix}"
-            + (", or load without dequantize" if dequantize else "")
-        )
-    sharing = options.layout.size // options.nnodes  # CPU devices share the host's memory.
-    needs: dict[EngramPlace, tuple[int, float]] = {
-        "device": (shards, free - others),
-        "host": (tables, (free - others) * sharing if on_cpu else host),
-        "disk": (0, math.inf),
-    }
-    place = options.engram
-    if place == "auto" and in_place:
-        place = "disk"
-    elif place == "auto" and tables_fit_on_device(model, options, shards, free - others):
-        place = "device"
-    elif place == "auto":
-        place = "host" if not on_cpu and tables <= host * TABLE_SHARE else "disk"
-    size, room = needs[place]
-    if size > room:
-        raise FlashjaxError(
-            f"the Engram tables take {size_text(size)}, but {size_text(room)} of "
-            f'{place} memory is left for them; set engram to "disk" or "auto"'
-        )
-    resident = {"device": shards, "host": tables // sharing if on_cpu else 0, "disk": 0}[place]
-    return place, free - others - resident
+def least_engine_bytes(model: Transformer, options: Options) -> int:
+    """What a device needs beside the weights, with one page and no split steps."""
+    limits = _limits_without_pages(model, options)._replace(context_parallel_from=0)
+    page = cache_layout(model, limits._replace(ranks=1)).bytes_per_page
+    return page + _bytes_beside_pages(model, limits, options.layout)
 
 
 def choose_limits(
@@ -145,6 +117,14 @@ def choose_limits(
             )
         limits = limits._replace(context_parallel_from=0)
     fixed = _bytes_beside_pages(model, limits, options.layout)
+    hot, has_host = hot_expert_bytes(model, limits, options.layout), model.execution.host_backend
+    if hot and fixed - hot + page <= free < fixed + page:
+        most = experts.share_that_fits(model, (free - fixed + hot - page) * options.layout.tensor)
+        raise FlashjaxError(
+            f"device_expert_share is {options.device_expert_share}, which takes {size_text(hot)} "
+            f"of memory, but {size_text(free - fixed + hot)} is left for that and the KV cache; "
+            f"lower it below {most:.3g}, or leave it unset"
+        )
     if (room := (free - fixed) // page) < 1:
         or_unsplit = ", or set context_parallel_from to 0" if limits.context_parallel_from else ""
         raise FlashjaxError(
@@ -156,7 +136,7 @@ def choose_limits(
             f"num_pages is {options.num_pages}, which takes {size_text(options.num_pages * page)} "
             f"of memory, but {size_text(room * page)} is left; lower it to {room} or less"
         )
-    wanted = max(_CPU_POOL_BYTES // page, one_context) if on_cpu else room
+    wanted = max(_CPU_POOL_BYTES // page, one_context) if on_cpu or has_host else room
     pages = options.num_pages or min(wanted, room, 2**31 - 1)
 
     if not on_cpu and model.execution.backend.has_gpu_kernels:
@@ -172,6 +152,15 @@ def choose_limits(
             )
         if warn:
             logger.warning("%s, so max_model_len is that and not the model's %d", held, length)
+    # Where `auto` finds that a CPU has no room for the experts, copies would only crowd it.
+    if (
+        has_host
+        and options.device_expert_share is None
+        and not (on_cpu and options.experts == "auto")
+    ):
+        left = (free - fixed - pages * page) * (_CPU_HOT_SHARE if on_cpu else 1)
+        share = experts.share_that_fits(model, left * options.layout.tensor)
+        limits = limits._replace(device_expert_share=share)
     return limits._replace(num_pages=pages, max_model_len=min(length, pages * block_size))
 
 
@@ -193,10 +182,15 @@ def copy_bytes(model: Transformer, limits: SchedulerConfig, parallel: ParallelCo
     return bytes_held_twice(model, parallel) if limits.context_parallel_from else 0
 
 
+def hot_expert_bytes(model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig) -> int:
+    """The bytes on each device of its copies of experts that are on the host."""
+    return experts.expert_bytes(model, limits.device_expert_share) // parallel.tensor
+
+
 def _bytes_beside_pages(
     model: Transformer, limits: SchedulerConfig, parallel: ParallelConfig
 ) -> int:
-    parts = copy_bytes, slot_bytes, scratch_estimate
+    parts = copy_bytes, hot_expert_bytes, slot_bytes, scratch_estimate
     return sum(part(model, limits, parallel) for part in parts)
 
 
@@ -263,9 +257,15 @@ def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: Para
     attention = (queries + 256 * 4 * (config.sliding_window + config.index_topk)) * config.head_dim
     width = config.moe_intermediate_size // parallel.parts("expert_width")
     # A device's experts see every rank's tokens.
-    experts = config.num_experts_per_tok * (hidden + width) * size + hidden * (size + 4)
+    routed = parallel.data * tokens * _moe_scratch(config, width, size)
+    uploads = 0
+    if model.execution.host_backend:  # They see only its own, and it holds their rows and two sums.
+        width = config.moe_intermediate_size // parallel.tensor
+        routed = tokens * (_moe_scratch(config, width, size) + 3 * 4 * hidden)
+        group = experts.group_slots(config) if limits.stream_experts_from else 1
+        uploads = (experts.GROUPS_AHEAD + 1) * group * experts.bytes_per_expert(config)
     engram = (config.hc_mult + 1) * hidden * config.engram_rows_per_token * config.engram_head_dim
-    layers = max(attention, parallel.data * tokens * experts) + 4 * engram
+    layers = max(attention, routed) + 4 * engram + uploads // parallel.tensor
     # The logits and logprobs of two steps, since one is launched before the other is read.
     at_once = (
         limits.sampled_rows if parallel.tensor > 1 else min(limits.sampled_rows, SAMPLER_CHUNK)
@@ -273,3 +273,9 @@ def scratch_estimate(model: Transformer, limits: SchedulerConfig, parallel: Para
     rows = 4 * limits.sampled_rows + _SAMPLER_TEMPORARIES * at_once
     sampler = rows * 4 * config.vocab_size // parallel.tensor
     return int(_SCRATCH_MARGIN * (carried * carry + max(layers, sampler)))
+
+
+def _moe_scratch(config: ModelConfig, width: int, size: int) -> int:
+    """For a token, with activations of `size` bytes."""
+    hidden = config.hidden_size
+    return config.num_experts_per_tok * (hidden + width) * size + hidden * (size + 4)

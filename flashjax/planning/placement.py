@@ -22,10 +22,15 @@ class Footprint(NamedTuple):
     weights: int  # On each device, without the Engram tables.
     table_shards: int  # On each device, if the tables are there.
     tables: int  # The Engram tables, unsharded.
+    experts: int  # The routed experts' part of `weights`.
+
+    @property
+    def without_experts(self) -> int:
+        return self.weights - self.experts
 
 
 def footprint(model: Transformer, layout: ParallelConfig, dequantize: bool = False) -> Footprint:
-    weights = table_shards = tables = 0
+    weights = table_shards = tables = experts = 0
     for weight in weights_of(model):
         array, axes = weight.variable.get_value(), weight.variable.weight_spec.axes
         share = math.prod(layout.shard_shape(array.shape, axes)) * array.dtype.itemsize
@@ -33,8 +38,8 @@ def footprint(model: Transformer, layout: ParallelConfig, dequantize: bool = Fal
         if axes[0] == PADDED:
             table_shards, tables = table_shards + share, tables + weight.size
         else:
-            weights += share
-    return Footprint(weights, table_shards, tables)
+            weights, experts = weights + share, experts + share * weight.is_stack
+    return Footprint(weights, table_shards, tables, experts)
 
 
 def held_twice(model: Transformer, layout: ParallelConfig) -> list[nnx.Variable[Any]]:

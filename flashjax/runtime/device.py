@@ -28,6 +28,7 @@ from sharding.mesh import ONE_DEVICE, DeviceMesh
 
 DEFAULT_SHARE = 0.9
 MOST_SHARE = 0.93  # The CUDA context, NCCL and the kernels' code live outside JAX's pool.
+BUILD_CPP = "install a C++ compiler and run `python -m pallas_kernels.cpp.build`"
 _SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 _CLAIM_BYTES = 2**30
 _GET_TRITON = "install flashjax with its triton extra, which is for Linux"
@@ -108,15 +109,21 @@ def _cpu_backend(options: Options) -> Backend:
     if options.kernels in ("xla", "pallas", "triton"):
         return Backend(options.kernels, "cpu")
     try:
-        return library.fastest(full_precision=not _may_round(options))
-    except ValueError as error:
-        raise FlashjaxError(str(error)) from error
+        return cpp_backend(options)
     except library.Unavailable as reason:
-        fix = "install a C++ compiler and run `python -m pallas_kernels.cpp.build`"
+        fix = BUILD_CPP
         if options.kernels == "cpp":
             raise FlashjaxError(f"kernels is cpp, but {reason}; {fix}") from reason
         logger.warning("XLA is in use and not the faster C++ kernels, as %s; %s", reason, fix)
         return Backend("xla", "cpu")
+
+
+def cpp_backend(options: Options) -> Backend:
+    """It raises `library.Unavailable` if the C++ kernels cannot be used."""
+    try:
+        return library.fastest(full_precision=not _may_round(options))
+    except ValueError as error:
+        raise FlashjaxError(str(error)) from error
 
 
 def hosts_of(options: Options) -> multihost.Hosts | None:

@@ -11,8 +11,6 @@
 #include "instruction_sets.h"
 #include "xla/ffi/api/ffi.h"
 
-#define EXPORTED extern "C" __attribute__((visibility("default")))
-
 namespace flashjax {
 namespace {
 
@@ -201,8 +199,7 @@ ffi::Error experts(ffi::ThreadPool pool, std::string_view instructions, Floats x
 // `places` is [experts, 3 matrices, data and scales, row and column of `files`].
 ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, Floats x,
                           Ids topk_ids, Floats topk_weights, ffi::Buffer<ffi::U8> files, Ids places,
-                          int64_t width, bool read_ahead, float limit, bool rounds,
-                          ffi::Result<Floats> out) {
+                          int64_t width, float limit, bool rounds, ffi::Result<Floats> out) {
   return guarded(pool, instructions, [&](const InstructionSet& set, Threads& threads) {
     const int64_t count = size_of(places, 0, 4), hidden = size_of(x, 1, 2),
                   row = size_of(files, 1, 2);
@@ -218,7 +215,6 @@ ffi::Error mapped_experts(ffi::ThreadPool pool, std::string_view instructions, F
               "an expert lies outside the mapped files");
     }
     Experts op = routing(x, topk_ids, topk_weights, count, limit, *out);
-    op.read_ahead = read_ahead;
     op.expert = [&](int id) {
       const auto matrix = [&](int which, int64_t rows, int64_t inner) -> Matrix {
         const int64_t i = 6 * id + 2 * which;
@@ -378,8 +374,7 @@ EXPORTED const char* flashjax_instructions(size_t index) {
 HANDLER(repack, STORED.Ret<ffi::Buffer<ffi::U8>>().Ret<ffi::Buffer<ffi::BF16>>())
 HANDLER(dense, F32.STORED.BOOL(rounds).RESULT)
 HANDLER(experts, F32.IDS.F32.STORED.STORED.STORED.FLOAT(limit).BOOL(rounds).RESULT)
-HANDLER(mapped_experts,
-        F32.IDS.F32.BYTES.IDS.INT(width).BOOL(read_ahead).FLOAT(limit).BOOL(rounds).RESULT)
+HANDLER(mapped_experts, F32.IDS.F32.BYTES.IDS.INT(width).FLOAT(limit).BOOL(rounds).RESULT)
 HANDLER(attention, F32.F32.F32.F32.IDS.IDS.STORED.STORED.STORED.RESULT)
 HANDLER(index_scores, F32.F32.IDS.IDS.IDS.IDS.IDS.STORED.INT(block_size).RESULT)
 HANDLER(top_k, F32.RESULT.Ret<Ids>())

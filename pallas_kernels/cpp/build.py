@@ -56,12 +56,13 @@ def build(library: Path) -> None:
     headers = Path(jaxlib.origin).parent / "include"
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch, "library")
-        link(compiler, FOLDER / "bindings.cc", built, "-shared", f"-I{headers}")
+        mains = [FOLDER / "bindings.cc", FOLDER / "host_experts.cc"]
+        link(compiler, mains, built, "-shared", f"-I{headers}")
         _install(built, library)
 
 
-def link(compiler: list[str], main: Path, result: Path, *options: str) -> None:
-    """Compile `main`, with the kernels of every instruction set that the compiler knows."""
+def link(compiler: list[str], mains: list[Path], result: Path, *options: str) -> None:
+    """Compile `mains`, with the kernels of every instruction set that the compiler knows."""
 
     def run(*arguments: object) -> str:
         command = [*compiler, *_FLAGS, *map(str, arguments)]
@@ -75,7 +76,8 @@ def link(compiler: list[str], main: Path, result: Path, *options: str) -> None:
         with contextlib.suppress(BuildError):  # An older compiler lacks the newer ones.
             run(*flags.split(), "-E", "-xc++", os.devnull)
             sets[name] = flags, sources
-    units = [["-O2", *options, f"-I{FOLDER}", *(f"-DHAS_{name}" for name in sets), main]] + [
+    present = [f"-DHAS_{name}" for name in sets]
+    units = [["-O2", *options, f"-I{FOLDER}", *present, main] for main in mains] + [
         ["-O3", f"-DINSTRUCTIONS={name}", *flags.split(), FOLDER / source]
         for name, (flags, sources) in sets.items()
         for source in sources

@@ -1,18 +1,17 @@
 // The multi-threaded matmuls: the dense one, and the routed experts' grouped MXFP4 matmul.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
+#include <utility>
 
 #include "parallel.h"
+#include "read_ahead.h"
 #include "simd.h"
 
 namespace flashjax::INSTRUCTIONS {
 
-constexpr int kExpertsAhead = 6;      // How many experts are prefetched from the disk.
+constexpr int kExpertsFromDisk = 48;  // At a time. As many again are being read meanwhile.
 constexpr int kPairsForAThread = 64;  // Of a token and an expert, at a time. Their rows stay in L2.
 constexpr int kZeroedAtOnce = 1 << 15;  // Results. More are left to the threads that compute them.
-constexpr int kStripUnit = 64;          // Rows. Every arithmetic's tiles divide it.
 constexpr int kMostRows = 256;          // Of a weight, in one task.
 
 // The most weight rows per task that still leave each thread several tasks.
@@ -109,20 +108,22 @@ inline void dense(Threads& threads, const Choice& choose, const Dense& op) {
   });
 }
 
-inline void request_from_disk(const Expert& expert) {
-  constexpr uintptr_t kMostInACall = 128 << 10;  // Linux drops what is beyond its read-ahead.
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  for (const Matrix& matrix : {expert.gate, expert.up, expert.down}) {
-    const int64_t elements = matrix.rows * matrix.width;
-    for (auto [bytes, size] :
-         {std::pair{matrix.scale, elements / kBlock}, {matrix.data, elements / 2}}) {
-      const uintptr_t start = reinterpret_cast<uintptr_t>(bytes), end = start + size;
-      for (uintptr_t at = start / page * page; at < end; at += kMostInACall) {
-        madvise(reinterpret_cast<void*>(at), std::min(kMostInACall, end - at), MADV_WILLNEED);
-      }
-    }
+// The strips of an expert's matrix. Every node has as many, so some at its end may be empty.
+struct Strips {
+  Strips(const Threads& threads, int64_t rows, int64_t matrices)
+      : rows(rows),
+        nodes(threads.nodes()),
+        height(rows_in_a_strip(threads, matrices * rows)),
+        per_node(ceil_div(ceil_div(ceil_div(rows, kStripUnit), nodes) * kStripUnit, height)) {}
+
+  // Its first row, and how many it has.
+  std::pair<int64_t, int> at(int node, int64_t index) const {
+    const int64_t row = first_row_of(node, nodes, rows) + index * height;
+    return {row, std::clamp<int64_t>(first_row_of(node + 1, nodes, rows) - row, 0, height)};
   }
-}
+
+  const int64_t rows, nodes, height, per_node;
+};
 
 // An expert, and its part of the pairs of a token and an expert.
 struct Run {
@@ -152,14 +153,12 @@ inline void add_experts(Threads& threads, const Choice& choose, const Experts& o
   for (int64_t i = begin; i < end; ++i) counts.push_back(runs[i].count);
 
   const PackedInputs x(threads, choose, like.gate, x_rows, counts);
-  int height = rows_in_a_strip(threads, used * width);
-  const int64_t strips = ceil_div(width, height);
-  parallel_for(threads, used * strips, work, [&](int64_t task) {
-    const int64_t index = task / strips, row = task % strips * height;
+  const Strips inward(threads, width, used);
+  parallel_for(threads, inward.nodes * used * inward.per_node, work, [&](int64_t task) {
+    const int64_t index = task / inward.per_node % used;
+    const auto [row, own] = inward.at(task / inward.per_node / used, task % inward.per_node);
+    if (own == 0) return;
     const Run& run = runs[begin + index];
-    const size_t ahead = begin + index + kExpertsAhead;
-    if (op.read_ahead && row == 0 && ahead < runs.size()) request_from_disk(runs[ahead].expert);
-    const int own = std::min<int64_t>(height, width - row);
     thread_local Scratch scratch;
     float* both = scratch.zeros(2 * own * run.count);
     std::vector<float*> sums(run.count);
@@ -179,11 +178,10 @@ inline void add_experts(Threads& threads, const Choice& choose, const Experts& o
 
   // A task owns some columns of the result, so the experts add up in a fixed order.
   const PackedInputs gated(threads, choose, like.down, inner_rows, counts);
-  height = rows_in_a_strip(threads, hidden);
-  parallel_for(threads, ceil_div(hidden, height), work, [&](int64_t task) {
-    const int64_t row = task * height;
-    const int own = std::min<int64_t>(height, hidden - row);
-    for (int64_t index = 0; index < used; ++index) {
+  const Strips outward(threads, hidden, 1);
+  parallel_for(threads, outward.nodes * outward.per_node, work, [&](int64_t task) {
+    const auto [row, own] = outward.at(task / outward.per_node, task % outward.per_node);
+    for (int64_t index = 0; own && index < used; ++index) {
       const Run& run = runs[begin + index];
       float* const* out = &out_rows[run.pairs - pairs];
       gated.multiply(index, 0, {run.expert.down, row, own, nullptr, out, run.count, row});
@@ -204,14 +202,17 @@ inline void experts(Threads& threads, const Choice& choose, const Experts& op) {
     if (i == 0 || id != op.topk_ids[pairs[i - 1]]) runs.push_back({op.expert(id), &pairs[i], 0});
     ++runs.back().count;
   }
-  for (size_t i = 0; op.read_ahead && i < std::min<size_t>(kExpertsAhead, runs.size()); ++i) {
-    request_from_disk(runs[i].expert);
-  }
   std::fill_n(op.out, op.tokens * op.expert(0).gate.width, 0.0f);
-  for (size_t begin = 0, end = 0; begin < runs.size(); begin = end) {
-    while (end < runs.size() &&
+  const size_t most = op.read_ahead ? kExpertsFromDisk : runs.size();
+  for (size_t begin = 0, end = 0, requested = 0; begin < runs.size(); begin = end) {
+    while (end < std::min(begin + most, runs.size()) &&
            runs[end].pairs - runs[begin].pairs < kPairsForAThread * threads.count())
       ++end;
+    if (op.read_ahead) {
+      const size_t first = std::exchange(requested, std::min(end + most, runs.size()));
+      request_from_disk(threads, requested - first,
+                        [&](int64_t i) { return runs[first + i].expert; });
+    }
     add_experts(threads, choose, op, runs, begin, end);
   }
 }

@@ -2,8 +2,11 @@
 // Operands are row-major, and the bindings have checked their shapes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+
+#define EXPORTED extern "C" __attribute__((visibility("default")))
 
 namespace flashjax {
 
@@ -28,12 +31,20 @@ struct Row {
 class Threads {
  public:
   virtual int count() const = 0;
-  // Returns once task(i) has run for every i below `tasks`.
+  virtual int nodes() const { return 1; }  // NUMA nodes.
+  // Returns once task(i) has run for every i below `tasks`. Each node starts on its own equal run.
   virtual void run(int64_t tasks, const std::function<void(int64_t)>& task) = 0;
 
  protected:
   ~Threads() = default;
 };
+
+constexpr int kStripUnit = 64;  // Rows. Every arithmetic's tiles divide it.
+
+// Each NUMA node holds and multiplies a run of every expert's rows, so all are busy for any token.
+static inline int64_t first_row_of(int node, int nodes, int64_t rows) {
+  return std::min(rows, (rows + kStripUnit - 1) / kStripUnit * node / nodes * kStripUnit);
+}
 
 // Some rows of a weight, the tokens that they multiply, and where the results are added.
 struct Strip {

@@ -50,6 +50,15 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(name.decode() for name in names)
 
 
+@functools.cache
+def function(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of the library that XLA does not call. Other Python threads run while it does."""
+    instruction_sets()
+    found = getattr(ctypes.CDLL(str(library_path())), f"flashjax_{name}")
+    found.restype, found.argtypes = result, arguments
+    return found
+
+
 def fastest(full_precision: bool) -> Backend:
     """With the instruction set that the environment names, if it names one."""
     sets = instruction_sets()
@@ -68,7 +77,7 @@ def call(
 ) -> Any:
     """Call a C++ kernel. A shape alone means float32. `in_place` overwrites operand 0."""
     instruction_sets()
-    function = jax.ffi.ffi_call(
+    kernel = jax.ffi.ffi_call(
         f"flashjax_{name}",
         shape if isinstance(shape, list) else jax.ShapeDtypeStruct(shape, jnp.float32),
         vmap_method="sequential",
@@ -76,7 +85,7 @@ def call(
     )
     # With JAX's 64-bit types on, an id may have been widened.
     operands = tuple(a.astype(jnp.int32) if a.dtype == jnp.int64 else a for a in operands)
-    return function(*operands, instructions=backend.target, **attributes)
+    return kernel(*operands, instructions=backend.target, **attributes)
 
 
 def data_and_scale(stored: MaybeQuantized) -> tuple[Any, Any]:
@@ -85,6 +94,6 @@ def data_and_scale(stored: MaybeQuantized) -> tuple[Any, Any]:
 
 def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
     """`fast`, with the derivative of `plain`, since a custom call has none of its own."""
-    function = jax.custom_jvp(fast)
-    function.defjvp(functools.partial(jax.jvp, plain))
-    return function
+    both = jax.custom_jvp(fast)
+    both.defjvp(functools.partial(jax.jvp, plain))
+    return both

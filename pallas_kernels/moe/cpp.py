@@ -28,7 +28,7 @@ def mxfp4_experts(
 
     if isinstance(weights, MappedExperts):
         operands = x, *topk, weights.files, weights.places
-        return run("mapped_experts", *operands, width=width, read_ahead=weights.read_ahead)
+        return run("mapped_experts", *operands, width=width)
     plain = functools.partial(reference.mxfp4_experts, limit=limit, backend=backend)
     matmul = with_derivative_of(plain, lambda *inputs: run("experts", *jax.tree.leaves(inputs)))
     return matmul(x, topk, weights)

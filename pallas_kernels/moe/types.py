@@ -24,5 +24,3 @@ class MappedExperts:
     # For gate, up and down, the row and column at which its data starts, and its scales.
     places: Int32[Array, "experts 3 2 2"]
     width: int = dataclasses.field(metadata={"static": True})
-    # Prefetch each chosen expert from disk. That only wastes time if they are in the page cache.
-    read_ahead: bool = dataclasses.field(metadata={"static": True})

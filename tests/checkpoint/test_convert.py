@@ -20,9 +20,10 @@ from checkpoints_convert.reader import Checkpoint
 from checkpoints_convert.synthesize import write_random_checkpoint
 from checkpoints_convert.verify import verify
 from flashjax import LLM, FlashjaxError
+from flashjax.checkpoint.experts import map_experts
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.checkpoint.reading import read_arrays
-from flashjax.checkpoint.weights import EngramTable, map_experts
+from flashjax.checkpoint.weights import EngramTable
 from flashjax.config import RELEASE
 from flashjax.model.transformer import Transformer
 from pallas_kernels.cpp import library
@@ -229,7 +230,7 @@ def test_the_far_ends_of_the_sparse_full_checkpoint(sparse):
 def test_the_last_expert_of_the_sparse_full_checkpoint_is_read_in_place(sparse):
     """Only each matrix's last row has values, so one term of each matmul reaches the result."""
     model = Transformer(sparse.model.config)
-    map_experts(model, sparse.tensors, cached=False)
+    map_experts(model, sparse.tensors, touch=False)
     x = np.random.default_rng(0).standard_normal((1, 5120), np.float32)
 
     def last_row(name, layer):

@@ -29,9 +29,9 @@ def results_of(*command):
 
 @pytest.mark.slow
 def test_neon_and_portable_code_on_arm(tmp_path, monkeypatch):
-    build.link([COMPILER], DRIVER, arm := tmp_path / "arm", "-static")
+    build.link([COMPILER], [DRIVER], arm := tmp_path / "arm", "-static")
     monkeypatch.setattr(build, "_SETS", {})
-    build.link(["c++"], DRIVER, native := tmp_path / "native")
+    build.link(["c++"], [DRIVER], native := tmp_path / "native")
     wanted = results_of(native)["portable"]
     assert len(wanted) == 29
     for processor, sets in ("neoverse-n1", ["portable", "neon"]), ("cortex-a72", ["portable"]):

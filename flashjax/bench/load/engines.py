@@ -59,6 +59,7 @@ class Engines:
             "activations": describe_activations(self._loader.model),
             "kv_cache_dtype": options.kv_cache_dtype,
             "engram": self._loader.engram,
+            "experts": self._loader.experts,
             "decoder_replay": options.decoder_replay,
             "enable_prefix_caching": options.enable_prefix_caching,
             "max_num_seqs": limits.max_num_seqs,

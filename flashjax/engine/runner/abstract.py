@@ -7,6 +7,7 @@ import jax
 
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.forward import ForwardPass
+from flashjax.engine.runner.host_experts.moe import HostExpertRunner
 from flashjax.engine.runner.input_batch import BatchBuilder
 from flashjax.engine.runner.logits_processing import Masks, PenaltyState
 from flashjax.engine.runner.padding import step_buckets
@@ -28,8 +29,10 @@ class AbstractRunner:
         self.slots = slots = SlotLayout.of(config, limits)
         self.buckets = step_buckets(limits, mesh.parallel.tensor)
         self._builder = BatchBuilder(slots, self.buckets, mesh.data)
-        self.forward = ForwardPass(model, slots, limits, fused)
-        self.drafter = DSparkRunner(model, slots, limits, fused) if model.drafter else None
+        self.host_experts = HostExpertRunner.of(model, limits)
+        parts = model, slots, limits, fused and not self.host_experts, self.host_experts
+        self.forward = ForwardPass(*parts)
+        self.drafter = DSparkRunner(*parts) if model.drafter else None
         self.cache = mesh.abstract(self.layout.abstract())
         self.state = mesh.abstract(slots.abstract_state(mesh.data), WHOLE)
         self.table = mesh.abstract(slots.abstract_table(mesh.data))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Int32
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
 from flashjax.engine.runner.executables import StageProgram, run_calls
+from flashjax.engine.runner.host_experts.moe import HostExpertRunner
 from flashjax.engine.runner.padding import bucket_for, coarse_buckets
 from flashjax.engine.runner.prepare import Batch
 from flashjax.engine.runner.sampler import sampling_metadata
@@ -37,13 +38,18 @@ type State = Int32[Array, "ranks slots words"]
 
 class DSparkRunner:
     def __init__(
-        self, model: Transformer, layout: SlotLayout, limits: SchedulerConfig, fused: bool
+        self,
+        model: Transformer,
+        layout: SlotLayout,
+        limits: SchedulerConfig,
+        fused: bool,
+        host_experts: HostExpertRunner | None,
     ) -> None:
         assert model.drafter is not None
         execution, mesh = model.execution, model.execution.mesh
         seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         self.buckets = coarse_buckets(seqs, limits.bucket_ratio)
-        self.blocks = StageProgram(model, "drafter", math.inf if fused else 0, mesh)
+        self.blocks = StageProgram(model, "drafter", math.inf if fused else 0, mesh, host_experts)
         structure = jax.tree.structure((model.drafter.head, model.head))
         self._head = _compiled_head(structure, layout, execution.backend, mesh, fused)
         static = {"layout": layout, "config": model.config, "dtype": execution.dtype}

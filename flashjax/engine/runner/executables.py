@@ -1,7 +1,8 @@
 """The layers of a step, as compiled functions that update the KV cache in place.
 
 With `fuse_layers`, as on a GPU, many stages share an executable. On a CPU a launch costs little, so
-each stage is its own, and all the stages of one kind share one compile.
+each stage is its own, and all the stages of one kind share one compile. It is the same with the
+experts on the host, which works in the middle of every layer.
 """
 
 import functools
@@ -15,6 +16,7 @@ from jaxtyping import Array
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
+from flashjax.engine.runner.host_experts.moe import HostExpertRunner, HostMoE
 from flashjax.engine.runner.prepare import Batch
 from flashjax.engine.runner.trace_capture import Watcher
 from flashjax.engine.runner.weights import StageWeights, stages_in
@@ -73,7 +75,12 @@ class StageProgram:
     """The encoder, the decoder or the drafter, compiled. It takes its weights on each call."""
 
     def __init__(
-        self, model: Transformer, part: str, most_fused_rows: float, mesh: DeviceMesh
+        self,
+        model: Transformer,
+        part: str,
+        most_fused_rows: float,
+        mesh: DeviceMesh,
+        host_experts: HostExpertRunner | None = None,
     ) -> None:
         self._backend, self._mesh = model.execution.backend, mesh
         draft_block = model.config.dspark_block_size if part == "drafter" else 0
@@ -83,6 +90,8 @@ class StageProgram:
             structure, uses = jax.tree.structure(modules), _uses(model.config, kind, layer)
             calls.append(_Call(compiled(kind, structure, False), kind, structure, layer, uses))
             inner.append(calls[-1]._replace(function=compiled(kind, structure, True)))
+        if host_experts:
+            calls = _with_host_experts(calls, host_experts, mesh)
         self.calls, self.inner_calls = tuple(calls), tuple(inner)  # The latter are for fusing.
         self._sliced: tuple[Any, dict[int, StageWeights]] = None, {}
         self._most_fused_rows = most_fused_rows * self._mesh.data
@@ -153,7 +162,9 @@ class StageProgram:
                 )
         else:
             for call, leaves in zip(self.calls, weights, strict=True):
-                launches.append((call.function, _operands(call, leaves, cache, carry, batch)))
+                own = _operands(call, leaves, cache, carry, batch)
+                is_several = isinstance(call.function, HostMoE)
+                launches += call.function.launches(*own) if is_several else [(call.function, own)]
         distinct: dict[Any, Callable[[], Any]] = {}
         for function, operands in launches:
             arrays, structure = jax.tree.flatten(operands)
@@ -173,6 +184,16 @@ class StageProgram:
 
     def _waits(self, call: _Call) -> bool:
         return call.kind.takes_lookup and call.layer in self._host_layers
+
+
+def _with_host_experts(calls: list[_Call], host: HostExpertRunner, mesh: DeviceMesh) -> list[_Call]:
+    layers = [call.layer for call in calls if call.kind.executable == "moe"]
+    return [
+        call._replace(function=host.stage(mesh, call.structure, call.layer, layers[-1]))
+        if call.kind.executable == "moe"
+        else call
+        for call in calls
+    ]
 
 
 def _part_for(calls: Sequence[_Call], batch: Batch) -> Batch:

@@ -14,6 +14,7 @@ from flashjax.cache.layout import Cache
 from flashjax.engine.runner.decoder_rows import take_decoder_rows
 from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
 from flashjax.engine.runner.executables import StageProgram, run_calls
+from flashjax.engine.runner.host_experts.moe import HostExpertRunner
 from flashjax.engine.runner.input_batch import Half, InputBatch
 from flashjax.engine.runner.padding import bucket_for, step_buckets
 from flashjax.engine.runner.prepare import Batch, Prepared, SamplerInputs, embed
@@ -44,12 +45,17 @@ class _Programs:
     """The compiled parts of a forward pass, for one way to shard it."""
 
     def __init__(
-        self, model: Transformer, layout: SlotLayout, most_fused_rows: int, mesh: DeviceMesh
+        self,
+        model: Transformer,
+        layout: SlotLayout,
+        most_fused_rows: int,
+        host_experts: HostExpertRunner | None,
+        mesh: DeviceMesh,
     ) -> None:
         static = {"layout": layout, "config": model.config, "dtype": model.execution.dtype}
         self.mesh, self.embed = mesh, embed.compiled(mesh, parallel=mesh.parallel, **static)
-        self.encoder = StageProgram(model, "encoder", most_fused_rows, mesh)
-        self.decoder = StageProgram(model, "decoder", most_fused_rows, mesh)
+        self.encoder = StageProgram(model, "encoder", most_fused_rows, mesh, host_experts)
+        self.decoder = StageProgram(model, "decoder", most_fused_rows, mesh, host_experts)
         specs = BY_RANK, BY_TOKEN, BY_RANK, BY_RANK
         self.whole_encoder = self.encoder.fused_with(_encoder, self.embed, out=specs)
         self.whole_decoder = self.decoder.fused_with(_decoder, mesh, out=BY_RANK)
@@ -59,7 +65,12 @@ class ForwardPass:
     """With fused layers it is two executables, as the embedding goes with the encoder."""
 
     def __init__(
-        self, model: Transformer, layout: SlotLayout, limits: SchedulerConfig, fused: bool
+        self,
+        model: Transformer,
+        layout: SlotLayout,
+        limits: SchedulerConfig,
+        fused: bool,
+        host_experts: HostExpertRunner | None,
     ) -> None:
         config, execution, mesh = model.config, model.execution, model.execution.mesh
         buckets = step_buckets(limits, mesh.parallel.tensor)
@@ -69,7 +80,7 @@ class ForwardPass:
         self._uploads: dict[int, Upload] = {}
         most = max(_MOST_FUSED_ROWS, layout.sampled_rows)
         self.most_fused_rows = bucket_for(min(most, buckets[-1]), buckets) if fused else 0
-        programs = functools.partial(_Programs, model, layout, self.most_fused_rows)
+        programs = functools.partial(_Programs, model, layout, self.most_fused_rows, host_experts)
         mesh = dataclasses.replace(mesh, parallel=limits.applied_to(mesh.parallel))
         self._small = self._large = programs(mesh)
         if limits.context_parallel_from:

@@ -13,6 +13,7 @@ from flashjax.cache.layout import Cache
 from flashjax.engine.interrupts import interruptible
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.forward import ForwardPass, Hidden
+from flashjax.engine.runner.host_experts.moe import HostExpertRunner
 from flashjax.engine.runner.input_batch import BatchBuilder, InputBatch
 from flashjax.engine.runner.kv_copy import KVCopier, TakeFuture
 from flashjax.engine.runner.logits import LogprobsArrays, PromptScorer, fetch_logprobs
@@ -66,10 +67,12 @@ class ModelRunner:
         self.layout, self.slots = cache_layout(model, limits), SlotLayout.of(model.config, limits)
         self.buckets = step_buckets(limits, self.mesh.parallel.tensor)
         self.builder = BatchBuilder(self.slots, self.buckets, limits.ranks)
-        self.forward = ForwardPass(model, self.slots, limits, fused)
+        self.host_experts = HostExpertRunner.of(model, limits)
+        parts = model, self.slots, limits, fused and not self.host_experts, self.host_experts
+        self.forward = ForwardPass(*parts)
         self.scorer = PromptScorer(model.execution, limits)
         self.images = ImageEncoder(model, self.buckets[-1]) if model.vision else None
-        self.drafter = DSparkRunner(model, self.slots, limits, fused) if model.drafter else None
+        self.drafter = DSparkRunner(*parts) if model.drafter else None
         self.reset()
 
     def reset(self) -> None:
@@ -88,12 +91,20 @@ class ModelRunner:
         self.state = mesh.zeros(self.slots.abstract_state(limits.ranks), WHOLE)
         self._kv_copier = KVCopier(layout, mesh, self._take_future)
         self.sampler = Sampler(self.slots, vocab, self._execution, limits.bucket_ratio)
+        if self.host_experts:
+            self.host_experts.reset()
+
+    def close(self) -> None:
+        if self.host_experts:
+            self.host_experts.close()
 
     @interruptible
     def execute(self, plan: SchedulerOutput) -> None:
         """Dispatch the cache operations, and start on the forward pass."""
         self._step = None
         self.requests.update(plan)
+        if self.host_experts:
+            self.host_experts.between_steps()
         for op in plan.cache_ops:
             self.mesh.drain_if_simulated(self.state)
             self.cache = self._kv_copier.apply(self.cache, op)

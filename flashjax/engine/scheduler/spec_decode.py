@@ -27,6 +27,7 @@ _LOOKUP_TOKENS = 65_536
 _STEPS_BEFORE_EXPLORING = 32
 _TIMINGS_KEPT, _TIMINGS_TRUSTED = 9, 3  # One alone may be a compile of some other part.
 _TIMINGS_LAST = 512  # Steps.
+_PRIOR_DISCOUNT = 0.85  # Neighbouring tokens share more experts than a prior expects.
 _WORTH_A_PROMPT_ROW = 0.5  # Beside a prefill, a draft takes the place of a prompt token.
 _WEIGHT_OF_THE_LATEST = (
     0.25  # Older drafts only hint at the next ones' chances, so they are averaged.
@@ -52,12 +53,19 @@ def propose_ngram(request: Request, count: int) -> DraftTokens:
 class StepTimes:
     """How long a decoding step takes, for each of some numbers of rows."""
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], prior: Callable[[int], float] | None = None) -> None:
+        """`prior` estimates the seconds for some rows, where that is known to grow steeply."""
         self._sizes, self.sizes, self.steps = sizes, np.array(sizes), 0
         self._seconds: dict[int, deque[float]] = {}
         self._medians = np.zeros(len(sizes))  # 0 where there are too few timings.
         self._last_timed = np.zeros(len(sizes), np.int64)
         self._least_ratios = np.minimum(self.sizes[:, None] / self.sizes, 1)
+        self._prior = np.array([*map(prior, sizes)]) if prior else None
+
+    @property
+    def can_choose(self) -> bool:
+        """With a prior, verifying every draft meanwhile would cost more than a compile."""
+        return self._prior is not None or self.steps >= _STEPS_BEFORE_EXPLORING
 
     def record(self, rows: int, seconds: float) -> None:
         self.steps += 1
@@ -75,6 +83,9 @@ class StepTimes:
         """An untimed bucket gets the best that it could do, so that it is tried if it may win."""
         # Old timings lapse, or a slow spell would rule a bucket out for good.
         medians = self._medians * (self._last_timed >= self.steps - _TIMINGS_LAST)
+        if self._prior is not None:
+            scale = (medians / self._prior)[medians > 0].min(initial=np.inf) * _PRIOR_DISCOUNT
+            return np.where(medians, medians, self._prior * (scale if medians.any() else 1))
         return np.where(medians, medians, (self._least_ratios * medians).max(1, initial=1e-9))
 
 
@@ -119,7 +130,7 @@ class DraftPlanner:
             survival = survival.reshape(fits.shape) * fits
             if any(rank.prefilling for rank in ranks):
                 most = np.minimum(most, (survival >= _WORTH_A_PROMPT_ROW).sum(1))
-            elif self.times.steps >= _STEPS_BEFORE_EXPLORING:
+            elif self.times.can_choose:
                 most = _most_profitable(self.times, survival, np.array(sequences), most)
         return DecodeBatch(slots, sequences, most.tolist(), host_drafts)
 
