@@ -62,6 +62,8 @@ def plan(
         "gb10",
     ],
     count: int = 8,
+    host_memory: float | None = None,
+    host_bandwidth: float | None = None,
     model: str | None = None,
     revision: Revision = None,
 ) -> None:
@@ -70,16 +72,23 @@ def plan(
     Args:
         gpu: The kind of GPU.
         count: How many GPUs, on all the hosts together.
+        host_memory: GiB of free memory on each host. By default, as much as is needed.
+        host_bandwidth: Its nominal GB/s, which sets the speed if the experts do not fit the GPUs.
+            By default 307, which is eight channels of DDR5-4800.
         model: A folder with a config.json, or a Hub id. By default, the full checkpoint.
     """
     from checkpoints_convert.plan import report
     from flashjax.checkpoint.config_file import read_config
     from flashjax.checkpoint.source import CONFIG, Source
     from flashjax.config import RELEASE
+    from flashjax.planning.machines import ANY_HOST, Host
 
     require(1 <= count <= 1024, "--count", count, "from 1 to 1024")
+    for flag, value in ("--host-memory", host_memory), ("--host-bandwidth", host_bandwidth):
+        require(value is None or 1 <= value <= 1e5, flag, value, "from 1 to 100,000")
+    host = Host(host_memory, host_bandwidth or ANY_HOST.memory_gigabytes_per_s)
     config = read_config(Source(model, revision).folder / CONFIG) if model else RELEASE
-    print(report(config, model or RELEASE_ID, gpu, count, revision))
+    print(report(config, model or RELEASE_ID, gpu, count, revision, host))
 
 
 def synthesize(

@@ -1,94 +1,56 @@
 """`flashjax plan`: a model's memory and speed on some GPUs in each layout, from shapes alone."""
 
-import dataclasses
 import shlex
 
+from checkpoints_convert.plan_host import host_plan_for, host_report
+from checkpoints_convert.plan_memory import Plan, gpu_model, plan_for
 from checkpoints_convert.plan_speed import Speeds, speed_table, splitting_pays
-from flashjax.cache.layout import size_in_bytes
 from flashjax.checkpoint.manifest import weights_of
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
-from flashjax.model.transformer import ExecutionConfig, Transformer
-from flashjax.options import Options
-from flashjax.planning import memory
-from flashjax.planning.limits import SchedulerConfig
-from flashjax.planning.machines import GPUS, Gpu
+from flashjax.model.transformer import Transformer
+from flashjax.planning.machines import ANY_HOST, GPUS, Gpu, Host
 from flashjax.planning.placement import footprint, workable_layouts
 from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.log import size_text
 from flashjax.utils.table import text_table
 from flashjax.utils.terminal import printable
-from pallas_kernels.backend import Backend
 from sharding.parallel_config import ParallelConfig
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The memory that one parallel layout needs. Sizes are in bytes, for each device."""
-
-    layout: ParallelConfig
-    limits: SchedulerConfig
-    weights: int
-    copies: int  # Of the weights that large steps need whole.
-    tables: int  # The Engram tables; 0 if the host has them.
-    host_tables: int
-    slots: int
-    pages: int
-    scratch: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.copies + self.tables + self.slots + self.pages + self.scratch
-
-
-def gpu_model(config: ModelConfig) -> Transformer:
-    return Transformer(config, ExecutionConfig("bfloat16", True, Backend("pallas", "gpu")))
-
-
-def plan_for(model: Transformer, gpu: Gpu, layout: ParallelConfig) -> Plan | None:
-    """Work out what the engine would choose by default, or None if the model does not fit."""
-    weights, shards, tables, _ = footprint(model, layout)
-    free = int(gpu.gibibytes * 2**30 * DEFAULT_SHARE) - weights
-    options = Options(
-        tensor_parallel_size=layout.tensor,
-        data_parallel_size=layout.data,
-        enable_expert_parallel=layout.expert_parallel,
-    )
-    on_device = shards if memory.tables_fit_on_device(model, options, shards, free) else 0
-    try:
-        limits = memory.choose_limits(model, options, free - on_device, warn=False)
-    except FlashjaxError:
-        return None
-    pages = size_in_bytes(memory.cache_layout(model, limits).abstract().pages) // limits.ranks
-    slots = memory.slot_bytes(model, limits, layout)
-    scratch = memory.scratch_estimate(model, limits, layout)
-    on_host = 0 if on_device else tables
-    copies = memory.copy_bytes(model, limits, layout)
-    return Plan(layout, limits, weights, copies, on_device, on_host, slots, pages, scratch)
-
-
 def report(
-    config: ModelConfig, name: str, gpu_name: str, count: int, revision: str | None = None
+    config: ModelConfig,
+    name: str,
+    gpu_name: str,
+    count: int,
+    revision: str | None = None,
+    host: Host = ANY_HOST,
 ) -> str:
     model, gpu = gpu_model(config), GPUS[gpu_name]
-    plans = {layout: plan_for(model, gpu, layout) for layout in workable_layouts(model, count)}
+    plans = {each: plan_for(model, gpu, each, host) for each in workable_layouts(model, count)}
     title = f"{count} x {gpu_name.upper()}"
+    heading = printable(
+        f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each"
+    )
     if not (fitting := [plan for plan in plans.values() if plan]):
         counts = (
             n
             for n in (1, 2, 4, 8, 16, 32, 64)
             if any(plan_for(model, gpu, each) for each in workable_layouts(model, n))
         )
-        cause = "does not fit in" if plans else "cannot be divided among"
         fix = f"use --count {least}" if (least := next(counts, None)) else "use a larger GPU"
+        if offloaded := host_plan_for(config, gpu, count, host):
+            command = printable(_command(name, revision, gpu, offloaded.device))
+            faster = f"To keep all the experts on GPUs, which is far faster, {fix}."
+            return "\n\n".join([heading, *host_report(offloaded, gpu, host), faster, command])
+        cause = "does not fit in" if plans else "cannot be divided among"
         raise FlashjaxError(f"the model {cause} {title}; {fix}")
 
     sizes = "Weights", "Copies", "Engram", "Slots", "Scratch", "Pages"
     rows = [["GB on each GPU", *sizes, "Cached tokens"]]
-    rows += [_table_row(model, gpu, layout, plan) for layout, plan in plans.items()]
+    rows += [_table_row(model, layout, plan) for layout, plan in plans.items()]
     speeds = {plan: Speeds.of(model, gpu, plan.layout, plan.limits) for plan in fitting}
-    heading = f"{name} on {title}, using {DEFAULT_SHARE:.0%} of {gpu.gibibytes:g} GiB each"
-    parts = [printable(heading), text_table(rows), speed_table(list(speeds.values()))]
+    parts = [heading, text_table(rows), speed_table(list(speeds.values()))]
 
     longest = max(plan.limits.max_model_len for plan in fitting)
     choices = [plan for plan in fitting if plan.limits.max_model_len == longest]
@@ -114,14 +76,11 @@ def _command(name: str, revision: str | None, gpu: Gpu, plan: Plan) -> str:
     return command
 
 
-def _table_row(
-    model: Transformer, gpu: Gpu, layout: ParallelConfig, plan: Plan | None
-) -> list[str]:
+def _table_row(model: Transformer, layout: ParallelConfig, plan: Plan | None) -> list[str]:
     weights = f"{footprint(model, layout).weights / 1e9:.1f}"
     if plan is None:
         return [layout.flags, weights, *[""] * 5, "does not fit"]
-    elsewhere = "disk" if gpu.shares_host_memory else "host"
-    engram = elsewhere if plan.host_tables else f"{plan.tables / 1e9:.1f}"
+    engram = plan.engram if plan.host_tables else f"{plan.tables / 1e9:.1f}"
     sizes = (f"{size / 1e9:.1f}" for size in (plan.slots, plan.scratch, plan.pages))
     tokens = plan.limits.num_pages * plan.limits.block_size * layout.data
     return [layout.flags, weights, f"{plan.copies / 1e9:.1f}", engram, *sizes, f"{tokens:,}"]
@@ -133,7 +92,7 @@ def _details(model: Transformer, gpu: Gpu, plan: Plan, aim: str) -> str:
     uploaded = (w for w in weights_of(model) if plan.tables or ".embed." not in w.names[0])
     shard = max(weight.size for weight in uploaded) // layout.size
     tables = f"{size_text(plan.host_tables)} for Engram (none with --engram disk), and "
-    holds_tables = bool(plan.host_tables) and not gpu.shares_host_memory
+    holds_tables = plan.engram == "host"
     lines = [
         f"For {aim}, {layout.flags}:",
         f"  Each host: {tables * holds_tables}{size_text(shard)} while loading",

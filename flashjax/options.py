@@ -158,7 +158,8 @@ class Options:
 
     fuse_layers: bool | None = None
     """Compile the encoder and the decoder as one executable each, but for the largest prefill
-    steps. By default, only on a GPU; and never with the experts on the host."""
+    steps. With the experts on the host, it is what lies between two layers' experts, in the
+    smallest steps. By default, only on a GPU or with the experts on the host."""
 
     def __post_init__(self) -> None:
         for name, kind in typing.get_type_hints(type(self)).items():

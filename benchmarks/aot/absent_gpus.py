@@ -10,18 +10,21 @@ import dataclasses
 from typing import Any, cast
 
 import numpy as np
+from jax.sharding import Mesh
 
-from checkpoints_convert.plan import plan_for
+from checkpoints_convert.plan_host import host_plan_for
+from checkpoints_convert.plan_memory import plan_for
 from flashjax.checkpoint.weights import spread_abstract_weights
 from flashjax.config import RELEASE
 from flashjax.engine.runner.abstract import AbstractRunner
+from flashjax.model.moe import ExpertsOnHost
 from flashjax.model.transformer import EngramHost, ExecutionConfig, Transformer
-from flashjax.planning.machines import GPUS
+from flashjax.planning.machines import ANY_HOST, GPUS
 from pallas_kernels.defaults import backend_for
 from pallas_kernels.formats import QuantizedArray
 from pallas_kernels.offline.devices import absent_gpus, lowering_for, start_on_cpu
 from sharding.mesh import DeviceMesh
-from sharding.parallel_config import ParallelConfig
+from sharding.parallel_config import EVERY, ParallelConfig
 
 start_on_cpu()
 
@@ -36,12 +39,20 @@ class AbstractFullModel:
         self, gpu: str, layout: ParallelConfig, limits: Changes = None, backend: Changes = None
     ) -> None:
         self.gpu = target = GPUS[gpu].target
-        self.mesh = mesh = DeviceMesh.of(layout, absent_gpus(target, layout.size))
+        # Even one GPU needs a mesh here, as it is not JAX's default device.
+        grid = np.reshape(absent_gpus(target, layout.size), (layout.data, layout.tensor))
+        self.mesh = mesh = DeviceMesh(layout, Mesh(grid, EVERY))
         kernels = dataclasses.replace(backend_for(target), **backend or {})
         execution = ExecutionConfig("bfloat16", True, kernels, mesh)
         self.model = model = Transformer(RELEASE, execution)
         plan = plan_for(model, GPUS[gpu], layout)
-        assert plan is not None
+        if plan is None:  # The experts stay on the host.
+            offloaded = host_plan_for(RELEASE, GPUS[gpu], layout.size, ANY_HOST)
+            assert offloaded is not None
+            plan, host = offloaded.device, offloaded.model.execution.host_backend
+            model.execution = dataclasses.replace(execution, host_backend=host)
+            for moe in model.moe_layers().values():
+                moe.experts = ExpertsOnHost()
         tables: Any = {}
         for layer in RELEASE.engram_layer_ids if plan.host_tables else ():
             del model.layers[layer].engram.embed

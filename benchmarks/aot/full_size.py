@@ -21,6 +21,7 @@ from absent_gpus import AbstractFullModel
 from flashjax.cache.layout import size_in_bytes
 from flashjax.engine.runner.vision import ImageEncoder, _on_every_device
 from flashjax.inputs.images import Grid
+from flashjax.planning.experts import GROUPS_AHEAD, group_slots
 from flashjax.planning.machines import GPUS
 from sharding.parallel_config import ParallelConfig
 
@@ -30,22 +31,39 @@ MACHINES = {
     "b200_tp": ("b200", ParallelConfig(tensor=4)),
     "mi355x_tp": ("mi355x", ParallelConfig(tensor=4)),
     "a100_tp": ("a100", ParallelConfig(tensor=8)),
+    # With the experts on the host.
+    "rtx4090_one": ("rtx4090", ParallelConfig()),
+    "rtx4090_two": ("rtx4090", ParallelConfig(tensor=2)),
+    "h100_one": ("h100", ParallelConfig()),
 }
 ROWS = {"decode": 1, "verify": 8, "full_batch": 1536, "prefill": 4096}  # Of each rank.
 _COLLECTIVE = re.compile(r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all)(?:-start)?\(")
 
 
 def other_parts(full: AbstractFullModel) -> Iterator[Any]:
-    """The drafter at its largest, and for one machine the ViT."""
+    """The drafter at its largest, and for the smaller machines the ViT."""
     model, mesh, weights = full.model, full.mesh, full.runner.weights
-    yield full.runner.drafter_lowerings()[-1]()
-    if mesh.size == 4:
+    drafter = full.runner.drafter_lowerings()
+    yield from (lower() for lower in (drafter if full.runner.host_experts else drafter[-1:]))
+    if mesh.size <= 4:
         images = ImageEncoder(model)
         image = images.blank(images.buckets[-1]), images.layout(Grid(1, 1, 1, 1))
         stacked = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct((mesh.size, *a.shape), a.dtype), image
         )
         yield _on_every_device(mesh, model.execution.backend).lower(weights.vision, *stacked)
+
+
+def between_launches(full: AbstractFullModel, rows: int) -> int:
+    """With the experts on the host: a hand-off's three arrays, and the experts being uploaded."""
+    if not (host := full.runner.host_experts):
+        return 0
+    config, streams = full.model.config, full.plan.limits.streams_experts(rows)
+    group = host.upload.abstract(0, group_slots(config) if streams else 1)
+    shards = sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in group)
+    return (GROUPS_AHEAD + 1) * shards + 4 * rows * (
+        3 * config.hidden_size + 2 * config.num_experts_per_tok
+    )
 
 
 def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
@@ -55,7 +73,8 @@ def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
     with full.on_its_gpus():
         # Everything that stays on a device, as XLA lays it out.
         snapshots = mesh.abstract(runner.layout.abstract_snapshots())
-        arrays = {id(each): each for each in jax.tree.leaves((model, runner.weights.large))}
+        hot = runner.host_experts.hot.slots if runner.host_experts else {}
+        arrays = {id(each): each for each in jax.tree.leaves((model, runner.weights.large, hot))}
         kept = [*arrays.values()], runner.cache, snapshots, runner.penalties, runner.masks
         hold = jax.jit(lambda *_: 0, keep_unused=True, out_shardings=mesh.sharding(jax.P()))
         resident: Any = hold.lower(*kept).compile().memory_analysis()
@@ -63,6 +82,7 @@ def compile_step(gpu: str, layout: ParallelConfig, step: str) -> dict[str, Any]:
         whole = size_in_bytes(runner.stage_inputs(ROWS[step])[0]) // layout.data
         parts = runner.forward.programs(ROWS[step]).mesh.parallel.parts("tokens")
         carries = whole + 2 * whole // parts
+        carries += between_launches(full, ROWS[step])
         for lowered in full.lower(ROWS[step]):
             compiled = lowered.compile()
             memory = compiled.memory_analysis()

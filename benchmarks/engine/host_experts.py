@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from engines import step_seconds, submit
 
+from flashjax.checkpoint.manifest import weights_of
 from flashjax.engine.core import Engine
 from flashjax.engine.loader import Loader
 from flashjax.model.moe import Router
@@ -41,6 +42,13 @@ def decode_steps(loaders: list[Loader], options: list[Options]) -> list[list[flo
     return [list(own) for own in zip(*turns[WARM_UP:], strict=True)]
 
 
+def share_dense_weights(first: Loader, second: Loader) -> None:
+    """Two copies can differ in speed by more than a hand-off takes."""
+    arrays = {weight.names[0]: weight.variable.get_value() for weight in weights_of(first.read())}
+    for weight in weights_of(second.read()):
+        weight.variable.set_value(arrays[weight.names[0]])
+
+
 def choose_none(router: Router, *inputs: Any, route: Any = Router.route) -> Any:
     ids, weights = route(router, *inputs)
     return jnp.where(weights < jnp.inf, -1, ids), weights  # XLA cannot drop the router from this.
@@ -50,6 +58,7 @@ def main(folder: Path) -> None:
     shared: Any = {"async_scheduling": False, "max_model_len": 1024, "num_speculative_tokens": 0}
     options = [Options(**place, **shared) for place in PLACES]
     loaders = [Loader.from_checkpoint(folder, each) for each in options]
+    share_dense_weights(*loaders)
     device, host = (1 / statistics.median(own) for own in decode_steps(loaders, options))
     print(f"device: {device:.2f} tokens/s; host: {host:.2f} tokens/s, {host / device:.1%} of that")
 

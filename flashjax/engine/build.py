@@ -76,8 +76,8 @@ def build_parts(
     logger.info("%s", description := _describe(loader, options, limits))
 
     copy_futures: dict[int, Future[HostKV]] = {}
-    on_cpu = model.execution.backend.on_cpu
-    fused = not on_cpu if options.fuse_layers is None else options.fuse_layers
+    pays = not model.execution.backend.on_cpu or model.expert_host is not None
+    fused = pays if options.fuse_layers is None else options.fuse_layers
     model_runner = ModelRunner(model, limits, fused, lambda op_id: copy_futures.pop(op_id, None))
     runner = _start(model_runner, options)
     fingerprint, layout = loader.kv_fingerprint(options, limits.block_size), model_runner.layout

@@ -7,7 +7,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, c_int, c_int64, c_void_p
+from ctypes import POINTER, byref, c_char, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,6 +70,8 @@ class HostExperts:
             )
             for layer, own in layers.items()
         }
+        types = c_int, c_void_p, POINTER(_Layer), c_void_p, c_int64, c_void_p
+        self._functions = {name: function(name, *types) for name in ("host_experts", "host_gather")}
         cpus = np.array(usable_cpus(), np.int32)
         self.num_threads, self.num_nodes = len(cpus), len(set(cpus[:, 1]))
         start = function("host_start", c_void_p, c_int, c_void_p, c_int)
@@ -86,9 +88,9 @@ class HostExperts:
 
         An id below zero is skipped.
         """
-        own, rows = self.layers[layer], np.ascontiguousarray(rows, np.int32)
-        if rows.shape[1:] != (own.hidden + 2 * own.top_k,):
-            raise ValueError(f"rows of shape {rows.shape} are not this layer's")
+        own = self.layers[layer]
+        if rows.shape[1:] != (own.hidden + 2 * own.top_k,) or rows.itemsize != 4:
+            raise ValueError(f"{rows.dtype} rows of shape {rows.shape} are not this layer's")
         out = np.empty((len(rows), own.hidden), np.float32)
         self._call("host_experts", layer, rows, out)
         return out
@@ -117,9 +119,9 @@ class HostExperts:
         return misplaced.value
 
     def _call(self, name: str, layer: int, items: np.ndarray, out: np.ndarray) -> None:
-        call = function(name, c_int, c_void_p, POINTER(_Layer), c_void_p, c_int64, c_void_p)
-        own = self._structures[layer]
-        _check(call(self._host, own, items.ctypes.data, len(items), out.ctypes.data))
+        call, own = self._functions[name], self._structures[layer]
+        # NumPy's own pointers take longer to make than a decoding step's rows do to copy.
+        _check(call(self._host, own, items.tobytes(), len(items), byref(c_char.from_buffer(out))))
 
 
 def _check(status: int) -> None:

@@ -6,7 +6,8 @@ import pytest
 from conformance import TINY, greedy
 from fakes import scheduler_for, step_without_a_model
 
-from checkpoints_convert.plan import gpu_model, plan_for, report
+from checkpoints_convert.plan import report
+from checkpoints_convert.plan_memory import gpu_model, plan_for
 from flashjax import LLM, FlashjaxError
 from flashjax.config import RELEASE
 from flashjax.engine.request import Request

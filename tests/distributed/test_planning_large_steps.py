@@ -6,7 +6,8 @@ import re
 import pytest
 from conformance import TINY
 
-from checkpoints_convert.plan import gpu_model, plan_for, report
+from checkpoints_convert.plan import report
+from checkpoints_convert.plan_memory import gpu_model, plan_for
 from flashjax import FlashjaxError
 from flashjax.checkpoint.config_file import read_config
 from flashjax.config import RELEASE

@@ -7,7 +7,7 @@ import jax
 
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.forward import ForwardPass
-from flashjax.engine.runner.host_experts.moe import HostExpertRunner
+from flashjax.engine.runner.host_experts.runner import HostExpertRunner
 from flashjax.engine.runner.input_batch import BatchBuilder
 from flashjax.engine.runner.logits_processing import Masks, PenaltyState
 from flashjax.engine.runner.padding import step_buckets
@@ -30,7 +30,7 @@ class AbstractRunner:
         self.buckets = step_buckets(limits, mesh.parallel.tensor)
         self._builder = BatchBuilder(slots, self.buckets, mesh.data)
         self.host_experts = HostExpertRunner.of(model, limits)
-        parts = model, slots, limits, fused and not self.host_experts, self.host_experts
+        parts = model, slots, limits, fused, self.host_experts
         self.forward = ForwardPass(*parts)
         self.drafter = DSparkRunner(*parts) if model.drafter else None
         self.cache = mesh.abstract(self.layout.abstract())

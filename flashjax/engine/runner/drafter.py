@@ -11,8 +11,9 @@ from jaxtyping import Array, Int32
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.executables import StageProgram, run_calls
-from flashjax.engine.runner.host_experts.moe import HostExpertRunner
+from flashjax.engine.runner.executables import run_calls
+from flashjax.engine.runner.host_experts.runner import HostExpertRunner
+from flashjax.engine.runner.host_experts.stage_program import stage_program
 from flashjax.engine.runner.padding import bucket_for, coarse_buckets
 from flashjax.engine.runner.prepare import Batch
 from flashjax.engine.runner.sampler import sampling_metadata
@@ -49,7 +50,8 @@ class DSparkRunner:
         execution, mesh = model.execution, model.execution.mesh
         seqs = min(limits.max_num_seqs, limits.max_num_batched_tokens)
         self.buckets = coarse_buckets(seqs, limits.bucket_ratio)
-        self.blocks = StageProgram(model, "drafter", math.inf if fused else 0, mesh, host_experts)
+        self.blocks = stage_program(model, "drafter", math.inf if fused else 0, mesh, host_experts)
+        fused = fused and not host_experts
         structure = jax.tree.structure((model.drafter.head, model.head))
         self._head = _compiled_head(structure, layout, execution.backend, mesh, fused)
         static = {"layout": layout, "config": model.config, "dtype": execution.dtype}
@@ -81,9 +83,15 @@ class DSparkRunner:
     def lowerings(
         self, weights: ModelWeights, cache: Cache, table: Any, state: Any
     ) -> dict[Any, Callable[[], Any]]:
-        """For each bucket, if the layers are fused. The arrays may be abstract."""
+        """The layers' executables, for each bucket in turn. The arrays may be abstract."""
         operands = weights.drafter, cache, (weights.embedding, weights.draft_head), table, state
-        return {each: functools.partial(each.lower, *operands) for each in self._fused.values()}
+        found: dict[Any, Callable[[], Any]]
+        found = {each: functools.partial(each.lower, *operands) for each in self._fused.values()}
+        for embed in () if self._fused else self._embeds.values():
+            inputs = embed.eval_shape(weights.embedding, table, Replicated(state))
+            batch, carry, _ = self.blocks.mesh.abstract(inputs)
+            found |= self.blocks.lowerings(weights.drafter, cache, carry, batch)
+        return found
 
 
 def _drafter(

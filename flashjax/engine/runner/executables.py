@@ -1,8 +1,7 @@
 """The layers of a step, as compiled functions that update the KV cache in place.
 
 With `fuse_layers`, as on a GPU, many stages share an executable. On a CPU a launch costs little, so
-each stage is its own, and all the stages of one kind share one compile. It is the same with the
-experts on the host, which works in the middle of every layer.
+each stage is its own, and all the stages of one kind share one compile.
 """
 
 import functools
@@ -16,7 +15,6 @@ from jaxtyping import Array
 
 from flashjax.cache.layout import Cache
 from flashjax.config import ModelConfig
-from flashjax.engine.runner.host_experts.moe import HostExpertRunner, HostMoE
 from flashjax.engine.runner.prepare import Batch
 from flashjax.engine.runner.trace_capture import Watcher
 from flashjax.engine.runner.weights import StageWeights, stages_in
@@ -35,7 +33,7 @@ _MOST_QUEUED = 16  # Stages, on a mesh of CPU devices.
 _STAGE_SPECS = BY_TOKEN, BY_RANK  # Of a stage's carry, and of its parts of the KV cache.
 
 
-class _Call(NamedTuple):
+class StageCall(NamedTuple):
     """A stage without its weights."""
 
     function: Any  # Jitted. It returns the carry, and the parts of the KV cache that it uses.
@@ -52,7 +50,7 @@ class Fused:
     the parts of the KV cache that the calls use do.
     """
 
-    def __init__(self, jitted: Any, calls: tuple[_Call, ...]) -> None:
+    def __init__(self, jitted: Any, calls: tuple[StageCall, ...]) -> None:
         self._jitted, self._call, self.calls = jitted, BoundCall(jitted), calls
         used = [(field, key) for call in calls for _, field, key in call.uses]
         self._keys = {name: {key for field, key in used if field == name} for name in _BY_LAYER}
@@ -75,26 +73,19 @@ class StageProgram:
     """The encoder, the decoder or the drafter, compiled. It takes its weights on each call."""
 
     def __init__(
-        self,
-        model: Transformer,
-        part: str,
-        most_fused_rows: float,
-        mesh: DeviceMesh,
-        host_experts: HostExpertRunner | None = None,
+        self, model: Transformer, part: str, most_fused_rows: float, mesh: DeviceMesh
     ) -> None:
-        self._backend, self._mesh = model.execution.backend, mesh
+        self.backend, self.mesh = model.execution.backend, mesh
         draft_block = model.config.dspark_block_size if part == "drafter" else 0
-        compiled = functools.partial(_compiled_stage, self._backend, self._mesh, draft_block)
+        compiled = functools.partial(_compiled_stage, self.backend, self.mesh, draft_block)
         calls, inner = [], []
         for kind, modules, layer, _ in stages_in(model, part):
             structure, uses = jax.tree.structure(modules), _uses(model.config, kind, layer)
-            calls.append(_Call(compiled(kind, structure, False), kind, structure, layer, uses))
+            calls.append(StageCall(compiled(kind, structure, False), kind, structure, layer, uses))
             inner.append(calls[-1]._replace(function=compiled(kind, structure, True)))
-        if host_experts:
-            calls = _with_host_experts(calls, host_experts, mesh)
         self.calls, self.inner_calls = tuple(calls), tuple(inner)  # The latter are for fusing.
         self._sliced: tuple[Any, dict[int, StageWeights]] = None, {}
-        self._most_fused_rows = most_fused_rows * self._mesh.data
+        self._most_fused_rows = most_fused_rows * self.mesh.data
         # A stage that needs rows from the host starts an executable, so those before it can run.
         tables = model.engram_host.tables if model.engram_host else {}
         self._host_layers = {c.layer for c in calls if c.kind.takes_lookup and c.layer in tables}
@@ -105,7 +96,7 @@ class StageProgram:
         }
 
     def is_one_executable(self, size: int) -> bool:
-        return size * self._mesh.data <= self._most_fused_rows and not self._host_layers
+        return size * self.mesh.data <= self._most_fused_rows and not self._host_layers
 
     def fused_with(self, function: Callable[..., Any], *static: Any, out: Any) -> Fused:
         """All its stages, inside a function that does more. That takes `static` first."""
@@ -125,10 +116,8 @@ class StageProgram:
         while index < len(self.calls):
             call, count = self.calls[index], 1
             if not index % _MOST_QUEUED:
-                self._mesh.drain_if_simulated(carry.pre)
-            if read_rows and self._waits(call):
-                rows = self._mesh.put(read_rows(call.layer))
-                batch = batch._replace(lookups=batch.lookups | {call.layer: rows})
+                self.mesh.drain_if_simulated(carry.pre)
+            batch = self.with_host_rows(batch, call, read_rows)
             if is_fused:
                 group, count = self._groups[index], len(self._groups[index].calls)
                 part = _part_for(group.calls, batch)
@@ -137,10 +126,10 @@ class StageProgram:
                 )
             elif watch:
                 before, own = carry, weights[index : index + 1]
-                copy = _copy(self._mesh, ByToken(carry))
+                copy = _copy(self.mesh, ByToken(carry))
                 cache, carry = run_calls((call,), own, cache, copy, batch)
                 modules = jax.tree.unflatten(call.structure, own[0])
-                before, after = joined(self._mesh, before), joined(self._mesh, carry)
+                before, after = joined(self.mesh, before), joined(self.mesh, carry)
                 watch(Stage(call.kind, modules, call.layer), before, after, batch)
             else:
                 cache, carry = run_calls((call,), [weights[index]], cache, carry, batch)
@@ -151,29 +140,36 @@ class StageProgram:
         self, weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
     ) -> dict[Any, Callable[[], Any]]:
         """A function that lowers each executable of `run`, under a key that tells them apart."""
-        launches: list[tuple[Any, tuple[Any, ...]]] = []
-        if len(carry.pre) <= self._most_fused_rows:
-            for start, group in self._groups.items():
-                launches.append(
-                    (
-                        group,
-                        (self._slice(weights, start), cache, carry, _part_for(group.calls, batch)),
-                    )
-                )
-        else:
-            for call, leaves in zip(self.calls, weights, strict=True):
-                own = _operands(call, leaves, cache, carry, batch)
-                is_several = isinstance(call.function, HostMoE)
-                launches += call.function.launches(*own) if is_several else [(call.function, own)]
         distinct: dict[Any, Callable[[], Any]] = {}
-        for function, operands in launches:
+        for function, operands in self.launches(weights, cache, carry, batch):
             arrays, structure = jax.tree.flatten(operands)
             key = function, structure, *(array.shape for array in arrays)
             distinct[key] = functools.partial(function.lower, *operands)
         return distinct
 
-    def _fuse(self, function: Any, static: Any, calls: tuple[_Call, ...], out: Any) -> Fused:
-        return Fused(_fused(function, static, calls, self._backend, self._mesh, out), calls)
+    def launches(
+        self, weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
+    ) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+        """Each function that `run` calls, and operands like its own."""
+        if len(carry.pre) <= self._most_fused_rows:
+            for start, group in self._groups.items():
+                own = self._slice(weights, start)
+                yield group, (own, cache, carry, _part_for(group.calls, batch))
+        else:
+            for call, leaves in zip(self.calls, weights, strict=True):
+                yield call.function, operands_of(call, leaves, cache, carry, batch)
+
+    def with_host_rows(
+        self, batch: Batch, call: StageCall, read_rows: Callable[[int], Any] | None
+    ) -> Batch:
+        """With the call's rows of Engram, if it takes some from a table that is off the device."""
+        if not (read_rows and self._waits(call)):
+            return batch
+        rows = self.mesh.put(read_rows(call.layer))
+        return batch._replace(lookups=batch.lookups | {call.layer: rows})
+
+    def _fuse(self, function: Any, static: Any, calls: tuple[StageCall, ...], out: Any) -> Fused:
+        return Fused(_fused(function, static, calls, self.backend, self.mesh, out), calls)
 
     def _slice(self, weights: StageWeights, start: int) -> StageWeights:
         """A group's part. It stays the same object for as long as the whole does."""
@@ -182,21 +178,11 @@ class StageProgram:
             self._sliced = weights, {at: weights[at : at + len(own.calls)] for at, own in groups}
         return self._sliced[1][start]
 
-    def _waits(self, call: _Call) -> bool:
+    def _waits(self, call: StageCall) -> bool:
         return call.kind.takes_lookup and call.layer in self._host_layers
 
 
-def _with_host_experts(calls: list[_Call], host: HostExpertRunner, mesh: DeviceMesh) -> list[_Call]:
-    layers = [call.layer for call in calls if call.kind.executable == "moe"]
-    return [
-        call._replace(function=host.stage(mesh, call.structure, call.layer, layers[-1]))
-        if call.kind.executable == "moe"
-        else call
-        for call in calls
-    ]
-
-
-def _part_for(calls: Sequence[_Call], batch: Batch) -> Batch:
+def _part_for(calls: Sequence[StageCall], batch: Batch) -> Batch:
     layers = [call.layer for call in calls if call.kind.takes_lookup]
     return Batch(batch.tokens, {layer: batch.lookups[layer] for layer in layers})
 
@@ -205,7 +191,7 @@ def _part_for(calls: Sequence[_Call], batch: Batch) -> Batch:
 def _fused(
     function: Callable[..., Any],
     static: Sequence[Any],
-    calls: tuple[_Call, ...],
+    calls: tuple[StageCall, ...],
     backend: Backend,
     mesh: DeviceMesh,
     out: Any,
@@ -276,18 +262,18 @@ def _compiled_stage(
 
 
 def run_calls(
-    calls: tuple[_Call, ...], weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
+    calls: tuple[StageCall, ...], weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
 ) -> tuple[Cache, Carry]:
     for call, leaves in zip(calls, weights, strict=True):
         with jax.named_scope(f"layer_{call.layer}"):
-            carry, owned = call.function(*_operands(call, leaves, cache, carry, batch))
+            carry, owned = call.function(*operands_of(call, leaves, cache, carry, batch))
         for name, field, key in call.uses:
             cache = cache._replace(**{field: getattr(cache, field) | {key: getattr(owned, name)}})
     return cache, carry
 
 
-def _operands(
-    call: _Call, weights: list[Array], cache: Cache, carry: Carry, batch: Batch
+def operands_of(
+    call: StageCall, weights: list[Array], cache: Cache, carry: Carry, batch: Batch
 ) -> tuple[Any, ...]:
     owned = LayerCache(**{name: getattr(cache, field)[key] for name, field, key in call.uses})
     table = None if owned.pages is None else cache.page_table

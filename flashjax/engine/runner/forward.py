@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, Int32
 from flashjax.cache.layout import Cache
 from flashjax.engine.runner.decoder_rows import take_decoder_rows
 from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
-from flashjax.engine.runner.executables import StageProgram, run_calls
-from flashjax.engine.runner.host_experts.moe import HostExpertRunner
+from flashjax.engine.runner.executables import run_calls
+from flashjax.engine.runner.host_experts.runner import HostExpertRunner
+from flashjax.engine.runner.host_experts.stage_program import stage_program
 from flashjax.engine.runner.input_batch import Half, InputBatch
 from flashjax.engine.runner.padding import bucket_for, step_buckets
 from flashjax.engine.runner.prepare import Batch, Prepared, SamplerInputs, embed
@@ -54,8 +55,8 @@ class _Programs:
     ) -> None:
         static = {"layout": layout, "config": model.config, "dtype": model.execution.dtype}
         self.mesh, self.embed = mesh, embed.compiled(mesh, parallel=mesh.parallel, **static)
-        self.encoder = StageProgram(model, "encoder", most_fused_rows, mesh, host_experts)
-        self.decoder = StageProgram(model, "decoder", most_fused_rows, mesh, host_experts)
+        self.encoder = stage_program(model, "encoder", most_fused_rows, mesh, host_experts)
+        self.decoder = stage_program(model, "decoder", most_fused_rows, mesh, host_experts)
         specs = BY_RANK, BY_TOKEN, BY_RANK, BY_RANK
         self.whole_encoder = self.encoder.fused_with(_encoder, self.embed, out=specs)
         self.whole_decoder = self.decoder.fused_with(_decoder, mesh, out=BY_RANK)

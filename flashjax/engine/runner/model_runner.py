@@ -13,7 +13,7 @@ from flashjax.cache.layout import Cache
 from flashjax.engine.interrupts import interruptible
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.forward import ForwardPass, Hidden
-from flashjax.engine.runner.host_experts.moe import HostExpertRunner
+from flashjax.engine.runner.host_experts.runner import HostExpertRunner
 from flashjax.engine.runner.input_batch import BatchBuilder, InputBatch
 from flashjax.engine.runner.kv_copy import KVCopier, TakeFuture
 from flashjax.engine.runner.logits import LogprobsArrays, PromptScorer, fetch_logprobs
@@ -40,6 +40,7 @@ from sharding.mesh import WHOLE
 # A launch blocks once a few dozen executables are queued, which would hold back the results of the
 # step before. So where each stage is one, `execute` launches about a layer.
 _HEAD_START = 5
+_HEAD_START_FOR_HOST = 2  # The embedding and one more. Later launches wait for the host's experts.
 
 
 @dataclasses.dataclass
@@ -68,7 +69,7 @@ class ModelRunner:
         self.buckets = step_buckets(limits, self.mesh.parallel.tensor)
         self.builder = BatchBuilder(self.slots, self.buckets, limits.ranks)
         self.host_experts = HostExpertRunner.of(model, limits)
-        parts = model, self.slots, limits, fused and not self.host_experts, self.host_experts
+        parts = model, self.slots, limits, fused, self.host_experts
         self.forward = ForwardPass(*parts)
         self.scorer = PromptScorer(model.execution, limits)
         self.images = ImageEncoder(model, self.buckets[-1]) if model.vision else None
@@ -117,7 +118,8 @@ class ModelRunner:
             images = self.images.embeddings(weights.vision, batch.encoder)
         step = _Step(plan, batch, self.forward.run(weights, self.cache, self.state, batch, images))
         is_fused = batch.encoder.size <= self.forward.most_fused_rows
-        self._launch(step, None if is_fused else _HEAD_START)
+        most = None if is_fused else _HEAD_START
+        self._launch(step, _HEAD_START_FOR_HOST if self.host_experts else most)
         return step
 
     @interruptible

@@ -1,4 +1,4 @@
-"""The device's part of a layer's MoE, as executables that the host works between.
+"""The device's part of a layer's MoE, as functions that the host works between.
 
 `route` gives one array of rows, which is all that the host fetches. A row has a token's input, its
 experts' ids and their weights. The id `i` of an expert that the device holds is written `-2 - i`,
@@ -6,7 +6,6 @@ so the host and the device cannot disagree on which of them runs it.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ from flashjax.model.moe import ExpertSlots
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.xla_options import step_options
-from pallas_kernels.shapes import Hidden, TopKIds, TopKWeights
+from pallas_kernels.shapes import Hidden, HiddenF32, TopKIds, TopKWeights
 from sharding.collectives import sum_for_own_tokens
 from sharding.context_parallel import all_parts
 from sharding.mesh import BY_DEVICE, BY_RANK, BY_TOKEN, ByDevice, ByToken, DeviceMesh, Replicated
@@ -31,6 +30,8 @@ type Slots = list[Array]  # The arrays of an `ExpertSlots`, with its ids first.
 
 
 class Programs(NamedTuple):
+    """Each is jitted. `route` and `finish` can also be traced, by their `__wrapped__`."""
+
     route: Any  # The router.
     chosen: Any  # The ids alone, for a step that is streamed.
     resident: Any  # The shared expert and the hot experts.
@@ -43,23 +44,20 @@ def flipped(ids: Any) -> Any:
     return -2 - ids
 
 
-def slots_structure(config: ModelConfig) -> Any:
-    return jax.tree.structure(ExpertSlots(config, 1))
-
-
 @functools.cache
 def compiled(
     execution: ExecutionConfig, mesh: DeviceMesh, config: ModelConfig, structure: Any
 ) -> Programs:
     """`structure` is that of the stage's modules, whose arrays `weights` are."""
-    backend, parallel, own_slots = execution.backend, mesh.parallel, slots_structure(config)
+    backend, parallel = execution.backend, mesh.parallel
+    own_slots = jax.tree.structure(ExpertSlots(config, 1))
 
     def unpack(rows: Rows) -> tuple[Hidden, TopKIds, TopKWeights]:
         x, ids, weights = jnp.split(rows, [config.hidden_size, -config.num_experts_per_tok], 1)
         x, weights = (lax.bitcast_convert_type(each, jnp.float32) for each in (x, weights))
         return x.astype(execution.dtype), ids, weights
 
-    def jit(out: Any, **options: Any) -> Callable[[Any], Any]:
+    def jit(out: Any, **options: Any) -> Any:
         options |= {"out_shardings": mesh.shardings(out), "compiler_options": step_options(backend)}
         return functools.partial(jax.jit, **options)
 
@@ -99,8 +97,8 @@ def compiled(
         return mesh.map(run, group, rows, ByDevice(partial), out=BY_DEVICE)
 
     @jit(BY_TOKEN)
-    def moe_finish(partial: Partial, from_host: Float32[Array, "tokens hidden"] | None) -> Hidden:
-        def run(partial: ByDevice, from_host: Array | None) -> Hidden:
+    def moe_finish(partial: Partial, from_host: HiddenF32 | None) -> Hidden:
+        def run(partial: ByDevice, from_host: HiddenF32 | None) -> Hidden:
             total = partial.value
             if from_host is not None:
                 is_first = parallel.tensor == 1 or lax.axis_index(TENSOR) == 0

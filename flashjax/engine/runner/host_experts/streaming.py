@@ -28,19 +28,19 @@ class ExpertStream:
         self._ahead: deque[_Group] = deque()
 
     def groups(
-        self, layer: int, needed: Sequence[int], following: int | None, likeliest: Sequence[int]
+        self, layer: int, needed: Sequence[int], likeliest: Sequence[int]
     ) -> Iterator[Slots]:
         """At least one group, and each needed expert in just one. Finish each before the next.
 
-        The following layer's routing is not known yet, so its `likeliest` experts go first.
+        The next layer's routing is not known yet, so its `likeliest` experts go first.
         """
         if self._ahead and self._ahead[0].layer != layer:
             self.drop()
         started = {expert for group in self._ahead for expert in group.ids}
         own = self._split(layer, [expert for expert in needed if expert not in started])
         waiting = deque(own if own or self._ahead else [(layer, ())])
-        if following is not None:
-            waiting += self._split(following, likeliest)[:GROUPS_AHEAD]
+        if likeliest:
+            waiting += self._split(layer + 1, likeliest)[:GROUPS_AHEAD]
         self._start(waiting)
         while self._ahead and self._ahead[0].layer == layer:
             slots = self._ahead.popleft().slots.result()
