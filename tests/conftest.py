@@ -225,6 +225,12 @@ def notices(caplog, monkeypatch):
 
 
 @pytest.fixture
+def own_cache_folder(tmp_path, monkeypatch):
+    """For what flashjax keeps from one start to the next, but for compiled code."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
 def checkpoint(tmp_path):
     """A copy of the tiny checkpoint, to damage."""
     return shutil.copytree(TINY, tmp_path / "tiny")

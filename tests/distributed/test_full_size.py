@@ -81,6 +81,17 @@ def test_a_step_fits_and_gathers_only_activations(machine, kind):
         assert math.prod(rows) in (step["rows"], step["rows"] // parts), shape
 
 
+@pytest.mark.parametrize("kind", ["decode", "verify", "full_batch", "prefill"])
+@pytest.mark.parametrize("machine", ["rtx4090_one", "rtx4090_two", "h100_one"])
+@pytest.mark.exhaustive
+def test_the_devices_half_fits_with_the_experts_on_the_host(machine, kind):
+    step = run_benchmark("benchmarks/aot/full_size.py", f"{machine}-{kind}")
+    assert step["max_model_len"] == 1_048_576
+    assert step["xla_bytes"] <= step["plan_bytes"] <= 0.9 * step["gpu_bytes"]
+    assert step["scratch_bytes"] < step["plan_scratch_bytes"]
+    assert not step["gathered"]
+
+
 @pytest.mark.parametrize("context", ["8K", "1M"])
 @pytest.mark.exhaustive
 def test_a_large_step_shares_its_work_and_sends_less(context):

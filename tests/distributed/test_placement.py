@@ -90,5 +90,6 @@ def test_a_gpu_that_shares_its_hosts_memory_keeps_engram_on_disk():
 
 @pytest.mark.slow
 def test_a_plan_that_does_not_fit_says_what_would():
-    with pytest.raises(FlashjaxError, match="does not fit in 2 x H200; use --count 4"):
-        report(RELEASE, "m", "h200", 2)
+    assert "which is far faster, use --count 4." in report(RELEASE, "m", "h200", 2)
+    with pytest.raises(FlashjaxError, match="does not fit in 16 x RTX4090; use --count 32"):
+        report(RELEASE, "m", "rtx4090", 16)

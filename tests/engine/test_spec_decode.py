@@ -336,6 +336,24 @@ def test_a_size_that_was_dropped_in_a_slow_spell_is_tried_again():
     assert times.estimates()[1] == 1
 
 
+@pytest.mark.parametrize(("seconds_a_row", "kept"), [(0.0, 5), (1.0, 2), (99.0, 0)])
+def test_a_prior_chooses_the_drafts_before_any_step_is_timed(seconds_a_row, kept):
+    scheduler = scheduler_for(SchedulerConfig(99, 2, 16, 0, 8, 99, num_drafts=5))
+    scheduler.add(Request([0], SamplingParams(), 99))
+    step_without_a_model(scheduler)
+    planner = scheduler.draft_planner
+    planner.drafter = lambda _, n: DraftTokens([0] * n, [0.8] * n)
+    planner.times = StepTimes(range(1, 9), lambda rows: 1.5 + seconds_a_row * rows)
+    assert scheduler.schedule().decoding.num_drafts == [kept]
+
+
+def test_timings_replace_a_prior_and_scale_the_rest_of_it():
+    times = StepTimes([1, 2, 4], lambda rows: 1.0 + rows)
+    for _ in range(4):
+        times.record(1, 20.0)
+    assert times.estimates() == pytest.approx([20, 0.85 * 30, 0.85 * 50])
+
+
 def test_one_slow_step_does_not_rule_a_size_out():
     times = StepTimes([1, 8])
     for rows, seconds in [(1, 1.0)] * 9 + [(8, 30.0)] * 2:

@@ -337,13 +337,12 @@ def test_the_array_of_files_is_the_files_themselves(checkpoint):
         assert bytes(np.asarray(files.array)[row:].reshape(-1)[column:][:3]) == b"new"
 
 
-@pytest.mark.parametrize("read_ahead", [False, True])
+@pytest.mark.parametrize("experts", ["device", "host", "disk"])
 @pytest.mark.slow
-def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, monkeypatch, read_ahead):
-    if read_ahead:
-        monkeypatch.setattr("flashjax.engine.loader.TABLE_SHARE", 0)
+@pytest.mark.usefixtures("own_cache_folder")
+def test_an_engine_reads_in_place_until_it_is_closed(checkpoint, experts):
     shards = {str(path) for path in checkpoint.glob("*.safetensors")}
-    with LLM(checkpoint, **SMALL_ENGINE | FEW_SIZES | {"kernels": "cpp"}) as llm:
+    with LLM(checkpoint, **SMALL_ENGINE | FEW_SIZES | {"kernels": "cpp"}, experts=experts) as llm:
         assert "engram=disk" in repr(llm)
         assert shards & mapped_files()
         types = [a.dtype for a in jax.tree.leaves(llm.engine.runner.weights.encoder)]
