@@ -68,7 +68,7 @@ def stage_calls(full: AbstractFullModel) -> Iterator[tuple[Any, tuple[Any, ...]]
         for call, own in zip(getattr(programs, part).calls, getattr(weights, part), strict=True):
             yield (
                 call,
-                executables._operands(call, own, runner.cache, carry, getattr(prepared, part)),
+                executables.operands_of(call, own, runner.cache, carry, getattr(prepared, part)),
             )
 
 

@@ -1,16 +1,18 @@
 """The full checkpoint's 510 GB on one machine: the time to start, and the memory that it keeps.
 
     flashjax synthesize --preset release DIR
-    python benchmarks/memory/workstation.py DIR
+    python benchmarks/memory/workstation.py DIR [experts=disk kernels=xla ...]
 
 The files are sparse, so this shows addressing and memory, not a disk's speed. Linux only.
 """
 
+import json
 import re
 import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 PROMPT, REPLY = 512, 16
 
@@ -23,7 +25,7 @@ def kept_bytes(process: int | str = "self") -> int:
     return 1024 * sum(map(int, sizes))
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, options: dict[str, Any]) -> None:
     start, peak = time.perf_counter(), [0]
 
     def watch() -> None:
@@ -34,7 +36,7 @@ def main(folder: Path) -> None:
     threading.Thread(target=watch, daemon=True).start()
     from flashjax import LLM, SamplingParams  # Importing is part of starting.
 
-    llm = LLM(folder)
+    llm = LLM(folder, **options)
     print(f"loaded after {time.perf_counter() - start:.0f} s", flush=True)
     llm.generate([[300, 301]], SamplingParams(max_tokens=1))
     print(f"first token after {time.perf_counter() - start:.0f} s", flush=True)
@@ -45,4 +47,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    pairs = (argument.split("=") for argument in sys.argv[2:])
+    main(Path(sys.argv[1]), {k: v if v.isalpha() else json.loads(v) for k, v in pairs})
