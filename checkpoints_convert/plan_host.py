@@ -82,7 +82,8 @@ def host_report(plan: HostPlan, gpu: Gpu, host: Host) -> list[str]:
         f"The routed experts stay on the {experts.place}, as {experts.reason}.",
         f"  On the GPU too: the {hot_slots(config, limits.device_expert_share)} most used of each "
         f"layer's {config.n_routed_experts}",
-        f"  Free host memory: {least} GiB holds the experts, and {most} GiB Engram too",
+        *[f"  Free host memory: {least} GiB holds the experts, and {most} GiB Engram too"]
+        * (not gpu.shares_host_memory),
         f"  Engram: on the {device.engram}",
         f"  The longest context: {limits.max_model_len:,} tokens",
         f"  Steps of {limits.stream_experts_from:,} tokens or more stream experts through the GPU"

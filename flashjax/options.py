@@ -46,8 +46,8 @@ class Options:
     auto is cpp if that is built, and pallas and triton are interpreted."""
 
     engram: Literal["auto", "device", "host", "disk"] = "auto"
-    """Where the Engram tables are kept. auto is the first of the others that fits. It leaves the
-    device's room to experts that are not all there, and is disk if they are."""
+    """Where the Engram tables are kept. auto is the first of the others that fits, but not device
+    unless the experts are loaded there, and disk if the experts are on disk."""
 
     experts: Literal["auto", "device", "host", "disk"] = "auto"
     """Where the routed experts are kept. auto is the first of the others that fits. With host or
@@ -59,7 +59,8 @@ class Options:
 
     stream_experts_from: int | None = None
     """With host or disk, the smallest step, once padded, whose experts are streamed through the
-    device; 0 for never. By default it is worked out from rates that are measured at start-up."""
+    device; 0 for never. It counts all the ranks' tokens. By default it is worked out from rates
+    that are measured at start-up."""
 
     max_model_len: int | None = None
     """The most tokens in a prompt and its reply. By default, the model's or KV cache's limit."""

@@ -28,7 +28,7 @@ PLACES: list[dict[str, Any]] = [
     {"experts": "device"},
     {"experts": "host", "device_expert_share": 0},
 ]
-STEPS, WARM_UP = 300, 8
+STEPS, WARM_UP = 1000, 8
 
 
 def decode_steps(loaders: list[Loader], options: list[Options]) -> list[list[float]]:
@@ -57,7 +57,7 @@ def choose_none(router: Router, *inputs: Any, route: Any = Router.route) -> Any:
 def main(folder: Path) -> None:
     shared: Any = {"async_scheduling": False, "max_model_len": 1024, "num_speculative_tokens": 0}
     options = [Options(**place, **shared) for place in PLACES]
-    loaders = [Loader.from_checkpoint(folder, each) for each in options]
+    loaders = [Loader.from_checkpoint(folder, each, keeps_counts=False) for each in options]
     share_dense_weights(*loaders)
     device, host = (1 / statistics.median(own) for own in decode_steps(loaders, options))
     print(f"device: {device:.2f} tokens/s; host: {host:.2f} tokens/s, {host / device:.1%} of that")

@@ -9,13 +9,11 @@ counts and a share of 0.2, decodes 500 tokens, and is measured over the next 100
 
 import contextlib
 import dataclasses
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -50,9 +48,8 @@ class Result(NamedTuple):
 @contextlib.contextmanager
 def decoding(loader: Loader) -> Iterator[tuple[Any, Any]]:
     """A new engine's hot experts, and a function that decodes and gives the device's share."""
-    with tempfile.TemporaryDirectory() as new, mock.patch.dict(os.environ, XDG_CACHE_HOME=new):
-        engine: Any = Engine.from_options(loader, OPTIONS)
-        hot = engine.runner.host_experts.hot
+    with contextlib.closing(Engine.from_options(loader, OPTIONS)) as engine:
+        hot = cast(Any, engine.runner).host_experts.hot
         engine.add_requests([Request([5], SamplingParams(), OPTIONS.max_model_len or 0, seed=0)])
 
         def decode(tokens: int) -> float:
@@ -61,8 +58,7 @@ def decoding(loader: Loader) -> Iterator[tuple[Any, Any]]:
                 engine.step()
             return float((hot.num_hits - hits) / (hot.num_picks - picks))
 
-        with contextlib.closing(engine):
-            yield hot, decode
+        yield hot, decode
 
 
 def measure(like: Path, folder: Path) -> Result:
@@ -70,7 +66,8 @@ def measure(like: Path, folder: Path) -> Result:
     config = read_config(like / "config.json")
     config = dataclasses.replace(config, n_routed_experts=experts, num_experts_per_tok=top_k)
     write_random_checkpoint(config, folder, like / "tokenizer.json")
-    loader, rng = Loader.from_checkpoint(folder, OPTIONS), np.random.default_rng(0)
+    loader = Loader.from_checkpoint(folder, OPTIONS, keeps_counts=False)
+    rng = np.random.default_rng(0)
     gates = [moe.gate for moe in loader.read().moe_layers().values()]
     favoured = np.array([rng.permutation(experts) < SHARE * experts - 1 for _ in gates])
 

@@ -1,7 +1,7 @@
 """Routed experts that are not loaded as stacks: a CPU's own, and those left to a device's host."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -15,6 +15,7 @@ from flashjax.checkpoint.safetensors_format import Tensor
 from flashjax.checkpoint.tensors import AnyTensor, read_piece
 from flashjax.model.moe import ExpertsInFiles, ExpertsOnHost, RoutedExperts
 from flashjax.model.transformer import ExpertHost, Transformer
+from flashjax.runtime.device import cpu_quota
 from flashjax.utils.log import logger, progress, size_text
 from pallas_kernels.moe.host import HostExperts, HostLayer
 from pallas_kernels.moe.types import MappedExperts
@@ -37,9 +38,12 @@ def map_experts(model: Transformer, tensors: Mapping[str, AnyTensor], touch: boo
 
 
 def leave_experts_on_host(
-    model: Transformer, tensors: Mapping[str, AnyTensor], cached_share: float
-) -> None:
-    """Take the experts out of the model. `cached_share` is how much of them memory can hold."""
+    model: Transformer, tensors: Mapping[str, AnyTensor], cached_share: float, keeps_counts: bool
+) -> Callable[[], None]:
+    """Take the experts out of the model. `cached_share` is how much of them memory can hold.
+
+    The result brings them into memory, if they fit. Call it last, or other reads would evict them.
+    """
     by_layer, on_disk = _expert_tensors(model, tensors), cached_share < 1
     stored: list[Any] = _flat(by_layer.values())
     memory: MappedFiles | UInt8[np.ndarray, " bytes"]
@@ -59,12 +63,17 @@ def leave_experts_on_host(
         layers[layer] = HostLayer(own.reshape(-1, _PARTS), *shape, config.swiglu_limit)
         moe.experts = ExpertsOnHost()
     assert model.execution.host_backend is not None
-    experts = HostExperts(layers, memory, model.execution.host_backend, on_disk)
-    model.expert_host = ExpertHost(experts, cached_share, _router_fingerprint(model, tensors))
-    if experts.num_nodes > 1 and not on_disk:
-        _spread_over_nodes(experts, {key: _size(own) for key, own in by_layer.items()})
-    elif isinstance(memory, MappedFiles) and not on_disk:
-        _touch(memory, stored)
+    experts = HostExperts(layers, memory, model.execution.host_backend, on_disk, cpu_quota())
+    fingerprint = _router_fingerprint(model, tensors) if keeps_counts else None
+    model.expert_host = ExpertHost(experts, cached_share, fingerprint)
+
+    def bring_in() -> None:
+        if experts.num_nodes > 1 and not on_disk:
+            _spread_over_nodes(experts, {key: _size(own) for key, own in by_layer.items()})
+        elif isinstance(memory, MappedFiles) and not on_disk:
+            _touch(memory, stored)
+
+    return bring_in
 
 
 def _expert_tensors(
@@ -89,6 +98,7 @@ def _touch(files: MappedFiles, stored: Sequence[Tensor]) -> None:
 
 
 def _spread_over_nodes(experts: HostExperts, sizes: Mapping[int, int]) -> None:
+    """It asks for no huge pages, as a node's rows of a matrix are hardly larger than one."""
     misplaced, total = 0, sum(sizes.values())
     with progress("Mapping", total, in_bytes=True) as advance:
         for layer, size in sizes.items():

@@ -178,11 +178,13 @@ class Loader:
         options: Options,
         dequantize: bool = False,
         for_engine: bool = True,
+        keeps_counts: bool = True,
     ) -> Self:
         """From the small files alone.
 
         A module for a user holds its experts as arrays, which can be changed and saved. An engine
-        on a CPU reads them in place, and so does the host of a device that they do not fit.
+        on a CPU reads them in place, and so does the host of a device that they do not fit. With
+        `keeps_counts`, the use of such experts is carried over from one start to the next.
         """
         local_folder(name)  # A mistyped name need not wait for JAX, or for the other hosts.
         backend, source = device.start_jax(options), Source(name, options.revision)
@@ -215,8 +217,9 @@ class Loader:
                 _check_device(model, options, free.device - left + engine_bytes)
             tensors = source.tensors(expected := tensor_specs(model))
             check_tensors(expected, tensors)
+            bring_in = None
             if experts.place != "device":
-                leave_experts_on_host(model, tensors, experts.cached_share)
+                bring_in = leave_experts_on_host(model, tensors, experts.cached_share, keeps_counts)
             elif in_place:
                 map_experts(model, tensors)
             tables = read_weights(model, tensors, engram)
@@ -226,6 +229,8 @@ class Loader:
                 model.dequantize()
             elif for_engine:
                 repack_weights(model)
+            if bring_in:
+                bring_in()
 
         return cls(source.name, model, tokenizer, left, engram, source.folder, fill, experts.place)
 

@@ -53,7 +53,7 @@ class ExpertHost:
 
     experts: HostExperts
     cached_share: float  # Of them, that memory can hold. The others are read from disk.
-    router_fingerprint: str
+    router_fingerprint: str | None  # Names the file of their counts, if one is kept.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

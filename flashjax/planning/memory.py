@@ -123,7 +123,7 @@ def choose_limits(
         raise FlashjaxError(
             f"device_expert_share is {options.device_expert_share}, which takes {size_text(hot)} "
             f"of memory, but {size_text(free - fixed + hot)} is left for that and the KV cache; "
-            f"lower it below {most:.3g}, or leave it unset"
+            f"lower it to {math.floor(most * 1000) / 1000:g}, or leave it unset"
         )
     if (room := (free - fixed) // page) < 1:
         or_unsplit = ", or set context_parallel_from to 0" if limits.context_parallel_from else ""

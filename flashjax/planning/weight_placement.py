@@ -43,7 +43,8 @@ def place_experts(
     on_cpu, experts = model.execution.backend.on_cpu, expert_bytes(model)
     weights = footprint(model, options.layout)
     left = free.device - weights.without_experts
-    host = max(left * options.layout.size if on_cpu else free.host, 0)
+    host = (left * options.layout.size if on_cpu else free.host) - _offloaded_bytes(options)
+    host = max(host - (weights.tables if options.engram == "host" else 0), 0)
     too_large = f"they take {size_text(experts)}, and {size_text(host)} of host memory is left"
     on_disk = ExpertPlacement("disk", too_large, min(host / experts, 1) * TABLE_SHARE)
     if options.experts == "disk":
@@ -61,13 +62,11 @@ def place_experts(
         return ExpertPlacement("device")
     if on_cpu:
         return on_disk
-    reason = (
-        f"they take {size_text(weights.experts)} a GPU, where the other weights and a step leave "
-        f"{size_text(max(room, 0))}"
-    )
+    reason = f"they take {size_text(weights.experts)} a GPU, which "
+    reason += "leaves no room for a step" if weights.experts <= left else "is more than it has left"
     if experts <= host * TABLE_SHARE:
         return ExpertPlacement("host", reason)
-    reason += f", and over {TABLE_SHARE:.0%} of the host's {size_text(host)}"
+    reason += f", and over {TABLE_SHARE:.0%} of the {size_text(host)} that the host has for them"
     return on_disk._replace(reason=reason)
 
 
@@ -93,6 +92,7 @@ def place_engram(
     if on_cpu:
         left -= held // sharing
     host = left * sharing if on_cpu else free.host - held
+    host -= _offloaded_bytes(options) if experts != "device" else 0
     place = options.engram
     if place == "auto":
         if is_loaded and tables_fit_on_device(model, options, sizes.table_shards, left):
@@ -109,6 +109,10 @@ def place_engram(
         )
     taken = size if place == "device" else size // sharing if on_cpu else 0
     return place, left - taken
+
+
+def _offloaded_bytes(options: Options) -> int:
+    return int(options.kv_offloading_size * 2**30)
 
 
 def _does_not_fit(size: int, dense: int, free: int, on_cpu: bool, dequantize: bool) -> Exception:

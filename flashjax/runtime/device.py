@@ -35,6 +35,7 @@ _GET_TRITON = "install flashjax with its triton extra, which is for Linux"
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CGROUP_NAMES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+_QUOTA_NAMES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
 
 
 def start_jax(options: Options) -> Backend:
@@ -189,24 +190,33 @@ def free_host_memory() -> int:
     import psutil  # Timing a GPU needs only the model's own imports.
 
     free = int(psutil.virtual_memory().available)
-    for folder, limit_file, resident in _own_cgroups():
-        with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
-            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            free = min(free, int((folder / limit_file).read_text()) - int(stats[resident]))
+    for controller, (limit_file, resident) in _CGROUP_NAMES.items():
+        for folder in _own_cgroups(controller):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                free = min(free, int((folder / limit_file).read_text()) - int(stats[resident]))
     return free
 
 
-def _own_cgroups() -> Iterator[tuple[Path, str, str]]:
-    """Yield each cgroup that holds this process, with its names for the limit and the usage."""
-    paths = {"": "/", "memory": "/"}  # By controller, which version 2 leaves empty.
+def cpu_quota() -> int | None:
+    """The whole CPUs that a container or job may keep busy, if it has a limit."""
+    quotas = []
+    for controller, names in _QUOTA_NAMES.items():
+        for folder in _own_cgroups(controller):
+            with contextlib.suppress(OSError, ValueError):  # It has no limit.
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                quotas += [max(int(quota) // int(period), 1)] if int(quota) > 0 else []
+    return min(quotas, default=None)
+
+
+def _own_cgroups(controller: str) -> list[Path]:
+    """Each cgroup that holds this process. Version 2 leaves the controller's name empty."""
+    own = Path()
     with contextlib.suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            paths |= dict.fromkeys(controllers.split(","), path)
-    for controller, (limit_file, resident) in _CGROUP_NAMES.items():
-        own = Path(paths[controller].lstrip("/"))
-        for folder in own, *own.parents:
-            yield _CGROUP / controller / folder, limit_file, resident
+            own = Path(path.lstrip("/")) if controller in controllers.split(",") else own
+    return [_CGROUP / controller / folder for folder in (own, *own.parents)]
 
 
 def free_device_memory(mesh: DeviceMesh = ONE_DEVICE) -> int:

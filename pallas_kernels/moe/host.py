@@ -59,7 +59,12 @@ class HostExperts:
     """Every layer's routed experts. Any thread may call it, and calls take turns."""
 
     def __init__(
-        self, layers: Mapping[int, HostLayer], memory: object, backend: Backend, on_disk: bool
+        self,
+        layers: Mapping[int, HostLayer],
+        memory: object,
+        backend: Backend,
+        on_disk: bool,
+        most_threads: int | None = None,
     ) -> None:
         """It keeps `memory`, which owns the addresses. `on_disk` prefetches before each use."""
         self.layers, self._memory = layers, memory
@@ -73,6 +78,8 @@ class HostExperts:
         types = c_int, c_void_p, POINTER(_Layer), c_void_p, c_int64, c_void_p
         self._functions = {name: function(name, *types) for name in ("host_experts", "host_gather")}
         cpus = np.array(usable_cpus(), np.int32)
+        if most_threads and most_threads < len(cpus):  # Evenly, so that the nodes share them.
+            cpus = cpus[np.arange(most_threads) * len(cpus) // most_threads]
         self.num_threads, self.num_nodes = len(cpus), len(set(cpus[:, 1]))
         start = function("host_start", c_void_p, c_int, c_void_p, c_int)
         self._host = start(instruction_sets().index(backend.target), cpus.ctypes.data, len(cpus))

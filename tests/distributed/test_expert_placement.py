@@ -54,6 +54,21 @@ def test_auto_takes_the_first_place_that_fits(model, gpus, device, host, experts
         assert place_engram(model, options, free, experts)[0] == engram
 
 
+@pytest.mark.parametrize(
+    ("asked", "experts", "engram"),
+    [
+        ({"kv_offloading_size": 100}, "host", "disk"),
+        ({"kv_offloading_size": 300}, "disk", "disk"),
+        ({"engram": "host"}, "disk", "host"),
+    ],
+)
+@pytest.mark.slow
+def test_what_else_is_asked_of_the_hosts_memory_comes_first(model, asked, experts, engram):
+    options, free = Options(**asked), Memory(22 * GB, 560 * GB)
+    assert place_experts(model, options, free).place == experts
+    assert place_engram(model, options, free, experts)[0] == engram
+
+
 @pytest.mark.slow
 def test_limits_that_are_too_high_do_not_move_the_experts(model):
     options = Options(tensor_parallel_size=8, max_num_seqs=10_000)
@@ -67,7 +82,7 @@ def test_what_does_not_fit_is_refused(model, offloaded):
         place_experts(model, Options(experts="host"), free)
     with pytest.raises(FlashjaxError, match=r'resident take 307\.5 GB.*experts set to "auto"'):
         place_engram(model, Options(experts="device"), free, "device")
-    with pytest.raises(FlashjaxError, match=r"share is 0\.5.*lower it below 0\.0\d+,"):
+    with pytest.raises(FlashjaxError, match=r"share is 0\.5.*lower it to 0\.0\d+,"):
         choose_limits(offloaded, Options(device_expert_share=0.5), 11 * GB)
 
 

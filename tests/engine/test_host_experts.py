@@ -1,9 +1,11 @@
 """Engines whose routed experts are on the host. A CPU device stands in for a GPU."""
 
+import functools
 import gc
 import itertools
 import re
 import shutil
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -29,9 +31,12 @@ import flashjax
 from benchmarks.engine import hot_experts
 from checkpoints_convert.convert import convert
 from flashjax import LLM, FlashjaxError
-from flashjax.engine.runner.host_experts import hot
+from flashjax.bench.load.engines import Engines
+from flashjax.engine.runner.host_experts import hand_off, hot
 from flashjax.engine.runner.host_experts.hand_off import HandOff
 from flashjax.engine.runner.host_experts.uploads import ExpertUploader
+from flashjax.engine.sync_engine import run_requests
+from flashjax.options import Options
 from flashjax.planning.experts import GROUPS_AHEAD
 from pallas_kernels.cpp import library
 from pallas_kernels.moe.host import HostExperts
@@ -106,21 +111,30 @@ def test_nothing_compiles_after_warm_up_or_for_a_swap():
 
 @pytest.mark.slow
 def test_a_decoding_layer_crosses_once_while_the_device_works(monkeypatch):
-    events = []
+    events, run, sums = [], HostExperts.run, hand_off.Sums
 
-    def note(owner, name, describe):
-        original = getattr(owner, name)
+    class Running(NamedTuple):
+        """The device's result, which nothing may wait for until the host has done its part."""
 
-        def noted(*arguments):
-            events.append(describe(*arguments))
-            return original(*arguments)
+        partial: jax.Array
 
-        monkeypatch.setattr(owner, name, noted)
+    def note_host(experts, layer, rows):
+        events.append((layer, rows.shape))
+        return run(experts, layer, rows)
+
+    def launch(resident, *operands):
+        events.append("device")
+        return Running(resident(*operands))
 
     with LLM(TINY, **PLAIN | {"device_expert_share": 0}) as llm:
-        note(HandOff, "start", lambda *_: "device")
-        note(HostExperts, "run", lambda _, layer, rows: (layer, rows.shape))
-        note(HostExperts, "gather", lambda *_: "weights")
+        programs = llm.engine.runner.forward.programs(1)
+        for own in [*programs.encoder.hand_offs.values(), *programs.decoder.hand_offs.values()]:
+            resident = functools.partial(launch, own.programs.resident)
+            own.programs = own.programs._replace(resident=resident)
+        monkeypatch.setattr(hand_off, "Sums", lambda running, host: sums(running.partial, host))
+        monkeypatch.setattr(HostExperts, "run", note_host)
+        monkeypatch.setattr(HostExperts, "gather", lambda *_: pytest.fail("weights crossed"))
+        monkeypatch.setattr(jax, "block_until_ready", lambda _: pytest.fail("it waited"))
         llm.generate([[5]], greedy(3, ignore_eos=True))
     step = [event for layer in range(10) for event in ("device", (layer, (1, 128 + 2 * 4)))]
     assert events[: 3 * len(step)] == 3 * step
@@ -191,6 +205,16 @@ def test_the_next_start_has_the_experts_that_were_used(closes):
     with LLM(TINY, **PLAIN) as llm:
         for layer, ids in llm.engine.runner.host_experts.hot.ids.items():
             assert counts[layer][ids].min() > np.sort(counts[layer])[-4] - 0.02 > 0
+
+
+@pytest.mark.slow
+def test_a_benchmark_keeps_no_counts(tmp_path):
+    engines = Engines(str(TINY), options := Options(**PLAIN))
+    with engines.running(options) as engine:
+        run_requests(engine, engine.input_processor.process(prompt_of("odd"), greedy(1), []))
+        assert engine.runner.host_experts.hot.num_picks
+    assert engines.facts["device_expert_share"] == 0.3
+    assert not list(tmp_path.rglob("*.json"))
 
 
 @pytest.mark.slow

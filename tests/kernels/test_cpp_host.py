@@ -29,14 +29,14 @@ def stacks():
 
 @pytest.fixture
 def experts_on(stacks, monkeypatch):
-    def make(nodes, on_disk=False):
+    def make(nodes, on_disk=False, most_threads=None):
         """Made-up nodes, each with two threads. The system has a node 0, and no node 999."""
         cpu = host.usable_cpus()[0][0]
         monkeypatch.setattr(host, "usable_cpus", lambda: [(cpu, n) for n in nodes for _ in "ab"])
         parts = jax.tree.leaves(stacks)
         addresses = np.array([[a[i].ctypes.data for a in parts] for i in range(EXPERTS)], np.uint64)
         layer = host.HostLayer(addresses, TOP_K, HIDDEN, WIDTH, LIMIT)
-        return host.HostExperts({7: layer}, stacks, library.fastest(True), on_disk)
+        return host.HostExperts({7: layer}, stacks, library.fastest(True), on_disk, most_threads)
 
     return make
 
@@ -74,6 +74,12 @@ def test_threads_may_share_it_and_it_gathers_each_experts_bytes(experts_on, stac
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(use, range(40)))
+
+
+def test_a_quota_limits_the_threads_of_every_node(experts_on):
+    for most, wanted in (None, (6, 3)), (3, (3, 3)), (1, (1, 1)), (9, (6, 3)):
+        experts = experts_on([0, 1, 2], most_threads=most)
+        assert (experts.num_threads, experts.num_nodes) == wanted
 
 
 def test_bad_ids_and_shapes_are_refused(experts_on, stacks):

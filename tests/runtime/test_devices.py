@@ -185,6 +185,24 @@ def test_the_memory_limit_of_a_job_is_seen(monkeypatch, tmp_path, line, root, li
     assert device.free_host_memory() == 4000
 
 
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({"job/cpu.max": "1650000 100000", "cpu.max": "max 100000"}, 16),
+        ({"job/cpu.max": "max 100000", "cpu.max": "50000 100000"}, 1),
+        ({"cpu/job/cpu.cfs_quota_us": "400000", "cpu/job/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu/job/cpu.cfs_quota_us": "-1", "cpu/job/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_the_cpu_quota_of_a_job_is_seen(monkeypatch, tmp_path, files, cpus):
+    for name, text in (files | {"own": "0::/job\n3:cpu,cpuacct:/job"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(device, "_CGROUP", tmp_path)
+    monkeypatch.setattr(device, "_OWN_CGROUPS", tmp_path / "own")
+    assert device.cpu_quota() == cpus
+
+
 @pytest.mark.parametrize(("tensor", "data", "apart"), [(1, 2, True), (2, 1, False)])
 def test_hosts_autotune_apart_or_else_keep_no_compiled_code(monkeypatch, tensor, data, apart):
     options = Options(nnodes=2, tensor_parallel_size=tensor, data_parallel_size=data)

@@ -32,7 +32,9 @@ class Engines:
     """
 
     def __init__(self, model: str, options: Options) -> None:
-        self.options, self._loader = options, Loader.from_checkpoint(model, options)
+        # Random tokens say nothing of which experts a user's requests take.
+        self.options = options
+        self._loader = Loader.from_checkpoint(model, options, keeps_counts=False)
         self.config, self.limits = self._loader.model.config, self.limits_for(options)
 
     def limits_for(self, options: Options) -> SchedulerConfig:
@@ -51,7 +53,7 @@ class Engines:
 
     @property
     def facts(self) -> Row:
-        limits, options = self.limits, self.options
+        limits, options, on_host = self.limits, self.options, self._loader.experts != "device"
         return {
             "model": self._loader.name,
             "kernels": str(self._loader.model.execution.backend),
@@ -60,6 +62,7 @@ class Engines:
             "kv_cache_dtype": options.kv_cache_dtype,
             "engram": self._loader.engram,
             "experts": self._loader.experts,
+            **({"device_expert_share": limits.device_expert_share} if on_host else {}),
             "decoder_replay": options.decoder_replay,
             "enable_prefix_caching": options.enable_prefix_caching,
             "max_num_seqs": limits.max_num_seqs,

@@ -99,8 +99,10 @@ class HandOff:
 
     def _add_streamed(self, rows: Rows, ids: np.ndarray, partial: Partial) -> Partial:
         runner, needed = self._runner, np.unique(ids[ids >= 0]).tolist()
-        goes_on = needed and not self._is_last  # Warming up runs only padding.
-        likeliest = runner.hot.likeliest_cold(self._layer + 1) if goes_on else []
+        if (ids == -1).all():  # A warm-up, which must launch a group and need read none.
+            empty = runner.upload(self._layer, (), group_slots(self._config))
+            return self.programs.streamed(empty, rows, partial).block_until_ready()
+        likeliest = [] if self._is_last else runner.hot.likeliest_cold(self._layer + 1)
         with TraceAnnotation("stream_experts"):
             for group in runner.stream.groups(self._layer, needed, likeliest):
                 partial = self.programs.streamed(group, rows, partial).block_until_ready()

@@ -17,7 +17,8 @@ class HostExpertRunner:
         self.model, self.limits, self.upload = model, limits, ExpertUploader(model)
         host, configs = model.expert_host, self.upload.configs
         sizes = {layer: config.n_routed_experts for layer, config in configs.items()}
-        counts = ExpertCounts(sizes, counts_file(host.router_fingerprint) if host else None)
+        name = host.router_fingerprint if host else None
+        counts = ExpertCounts(sizes, counts_file(name) if name else None)
         self.hot = HotExperts(self.upload, counts, limits.device_expert_share)
         self.stream = ExpertStream(self.upload)
         self.hot.fill()

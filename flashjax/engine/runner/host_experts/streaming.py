@@ -30,15 +30,14 @@ class ExpertStream:
     def groups(
         self, layer: int, needed: Sequence[int], likeliest: Sequence[int]
     ) -> Iterator[Slots]:
-        """At least one group, and each needed expert in just one. Finish each before the next.
+        """Each needed expert is in just one group. Finish with each before taking the next.
 
         The next layer's routing is not known yet, so its `likeliest` experts go first.
         """
         if self._ahead and self._ahead[0].layer != layer:
             self.drop()
         started = {expert for group in self._ahead for expert in group.ids}
-        own = self._split(layer, [expert for expert in needed if expert not in started])
-        waiting = deque(own if own or self._ahead else [(layer, ())])
+        waiting = deque(self._split(layer, [each for each in needed if each not in started]))
         if likeliest:
             waiting += self._split(layer + 1, likeliest)[:GROUPS_AHEAD]
         self._start(waiting)
