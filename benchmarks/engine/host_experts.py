@@ -28,15 +28,16 @@ PLACES: list[dict[str, Any]] = [
     {"experts": "device"},
     {"experts": "host", "device_expert_share": 0},
 ]
-STEPS, WARM_UP = 1000, 8
+# A hand-off is a hundredth of a step, which varies by far more, so it takes many more steps.
+RATE_STEPS, HAND_OFF_STEPS, WARM_UP = 200, 3000, 8
 
 
-def decode_steps(loaders: list[Loader], options: list[Options]) -> list[list[float]]:
+def decode_steps(loaders: list[Loader], options: list[Options], count: int) -> list[list[float]]:
     """Each engine's seconds for each step of one sequence."""
     engines = list(map(Engine.from_options, loaders, options))
     for engine in engines:
-        submit(engine, [300], WARM_UP + STEPS + 1)
-    turns = [[step_seconds(engine) for engine in engines] for _ in range(WARM_UP + STEPS)]
+        submit(engine, [300], WARM_UP + count + 1)
+    turns = [[step_seconds(engine) for engine in engines] for _ in range(WARM_UP + count)]
     for engine in engines:
         engine.close()
     return [list(own) for own in zip(*turns[WARM_UP:], strict=True)]
@@ -55,20 +56,23 @@ def choose_none(router: Router, *inputs: Any, route: Any = Router.route) -> Any:
 
 
 def main(folder: Path) -> None:
-    shared: Any = {"async_scheduling": False, "max_model_len": 1024, "num_speculative_tokens": 0}
+    shared: Any = {"async_scheduling": False, "max_model_len": 4096, "num_speculative_tokens": 0}
     options = [Options(**place, **shared) for place in PLACES]
     loaders = [Loader.from_checkpoint(folder, each, keeps_counts=False) for each in options]
     share_dense_weights(*loaders)
-    device, host = (1 / statistics.median(own) for own in decode_steps(loaders, options))
+    steps = decode_steps(loaders, options, RATE_STEPS)
+    device, host = (1 / statistics.median(own) for own in steps)
     print(f"device: {device:.2f} tokens/s; host: {host:.2f} tokens/s, {host / device:.1%} of that")
 
     jax.clear_caches()
     with mock.patch.object(Router, "route", choose_none):
-        steps = decode_steps(loaders, options)
+        steps = decode_steps(loaders, options, HAND_OFF_STEPS)
     layers = loaders[0].model.config.num_hidden_layers
     extra = [1e6 * (host - device) / layers for device, host in zip(*steps, strict=True)]
-    low, middle, high = statistics.quantiles(extra)
-    print(f"the hand-off: {middle:.0f} us a layer, with quartiles of {low:.0f} and {high:.0f}")
+    # The median's 95% confidence interval is this many places to each side of it.
+    middle, margin = len(extra) // 2, round(0.98 * len(extra) ** 0.5)
+    low, median, high = (sorted(extra)[middle + side * margin] for side in (-1, 0, 1))
+    print(f"the hand-off: {median:.0f} us a layer; with 95% confidence, {low:.0f} to {high:.0f}")
 
 
 if __name__ == "__main__":
