@@ -1,8 +1,9 @@
 """Experts on the host of several devices: JAX_NUM_CPU_DEVICES=8 pytest -m mesh"""
 
 import pytest
+from compiling import recording_compiles
 from conformance import TINY
-from host_experts import HOST_ENGINE, assert_conformance, compiles
+from host_experts import HOST_ENGINE, assert_conformance
 
 from flashjax import LLM
 
@@ -30,6 +31,6 @@ def test_conformance(name):
 @pytest.mark.exhaustive
 def test_nothing_compiles_after_warm_up():
     with LLM(TINY, **HOST_ENGINE | CASES["tp2"], tensor_parallel_size=2, warmup=True) as llm:
-        with compiles() as seen:
+        with recording_compiles() as seen:
             assert_conformance(llm, 0.3)
         assert not seen

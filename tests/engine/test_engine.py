@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import psutil
 import pytest
+from compiling import recording_compiles
 from conformance import (
     CASES,
     FEATURES,
@@ -239,14 +240,7 @@ def test_nothing_compiles_after_warm_up(options, monkeypatch):
             warmup=True,
             **SMALL_ENGINE | FEATURES | options,
         )
-    compiles = []
-
-    def listen(event, _, **details):
-        if event.startswith("/jax/core/compile/"):
-            compiles.append((event, details))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with recording_compiles() as compiles:
         settings = [
             {"logprobs": 3},
             {"logprobs": -1, "prompt_logprobs": 2},
@@ -270,8 +264,6 @@ def test_nothing_compiles_after_warm_up(options, monkeypatch):
         assert not compiles
         jax.jit(lambda x: x + 1)(0)
         assert compiles
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize("ending", ["close", "del"])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+from compiling import recording_compiles
 from conformance import (
     CASES,
     FEATURES,
@@ -25,7 +26,7 @@ from conformance import (
     whole_case,
 )
 from fuzz import assert_any_mix
-from host_experts import HOST_ENGINE, assert_conformance, compiles
+from host_experts import HOST_ENGINE, assert_conformance
 
 import flashjax
 from benchmarks.engine import hot_experts
@@ -104,7 +105,7 @@ def test_unfused_steps_and_traces_are_the_devices(llm):
 def test_nothing_compiles_after_warm_up_or_for_a_swap():
     jax.clear_caches()
     with LLM(TINY, **HOST_ENGINE, experts="host", device_expert_share=0.3, warmup=True) as llm:
-        with compiles() as seen:
+        with recording_compiles() as seen:
             assert_conformance(llm, 0.3)
         assert not seen
 

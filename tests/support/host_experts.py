@@ -1,9 +1,7 @@
 """What every engine with its experts on the host must do."""
 
-import contextlib
 from unittest import mock
 
-import jax
 from conformance import (
     CASES,
     FEATURES,
@@ -47,18 +45,3 @@ def assert_conformance(llm, share):
     served = hot.num_hits / hot.num_picks
     assert served == share if share in (0, 1) else 0.2 < served < 0.6
     assert_idle(llm)
-
-
-@contextlib.contextmanager
-def compiles():
-    seen = []
-
-    def listen(event, _, **details):
-        if event.startswith("/jax/core/compile/"):
-            seen.append((event, details))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
