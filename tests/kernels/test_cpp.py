@@ -255,11 +255,9 @@ def test_wrong_shapes_and_ids_are_refused():
         refused("expert id is out of range", route, expert, ExpertWeights(gate, up, down))
     refused("weights do not match", route, 0, ExpertWeights(gate, up, up))
     files, places = np.zeros((1, 1056 * 16), np.uint8), np.zeros((1, 3, 2, 2), np.int32)
-    assert not route(0, MappedExperts(files, places, 32, True)).any()
+    assert not route(0, MappedExperts(files, places, 32)).any()
     for shift in 1, -1:
-        refused(
-            "outside the mapped files", route, 0, MappedExperts(files, places + shift, 32, True)
-        )
+        refused("outside the mapped files", route, 0, MappedExperts(files, places + shift, 32))
 
     inputs = attention_case()
     window, groups = inputs.window, inputs.groups
