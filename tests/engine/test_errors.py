@@ -136,7 +136,10 @@ def test_weights_that_exceed_memory(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(config_to_json(RELEASE)))
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.runtime.device.{probe}", lambda *_: 80 * 10**9)
-    with refused(r"resident take 307.5 GB a device, but 80.0 GB .* more memory.*in place"):
+    with refused(r"resident take 307.5 GB a device, but 80.0 GB .* more memory.*auto"):
+        LLM(tmp_path, kernels="xla", experts="device")
+    monkeypatch.setattr("flashjax.runtime.device.free_device_memory", lambda *_: 8 * 10**9)
+    with refused(r"resident take 11.5 GB a device, but 8.0 GB .* more memory$"):
         LLM(tmp_path, kernels="xla")
     for probe in "free_host_memory", "free_device_memory":
         monkeypatch.setattr(f"flashjax.runtime.device.{probe}", lambda *_: 400 * 10**9)
