@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from checkpoints_convert.plan_memory import Plan, gpu_model
+from checkpoints_convert.plan_memory import Plan, gpu_model, pool_bytes
 from checkpoints_convert.plan_speed import PROMPTS
 from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError
@@ -13,7 +13,7 @@ from flashjax.planning import memory
 from flashjax.planning.experts import expert_bytes, hot_slots
 from flashjax.planning.host_speed import HostRates, HostSpeedEstimate
 from flashjax.planning.machines import Gpu, Host
-from flashjax.planning.placement import footprint, workable_layouts
+from flashjax.planning.placement import workable_layouts
 from flashjax.planning.weight_placement import (
     ExpertPlacement,
     Memory,
@@ -21,7 +21,6 @@ from flashjax.planning.weight_placement import (
     place_experts,
     why_not_on_host,
 )
-from flashjax.runtime.device import DEFAULT_SHARE
 from flashjax.utils.table import text_table
 
 _REACHED = 0.7  # An assumption: the share of the memory's, the link's and the disk's nominal rates.
@@ -42,7 +41,7 @@ def host_plan_for(config: ModelConfig, gpu: Gpu, count: int, host: Host) -> Host
     divides = options.layout in workable_layouts(model, count)
     if count > gpu.per_host or not divides or why_not_on_host(model, options):
         return None
-    pool = int(gpu.gibibytes * 2**30 * DEFAULT_SHARE)
+    pool = pool_bytes(gpu)
     rest = int(gpu.gibibytes * 2**30) - pool
     free = Memory(pool, rest if gpu.shares_host_memory else host.memory_bytes)
     experts, model = place_experts(model, options, free), gpu_model(config, has_experts=False)
@@ -75,7 +74,7 @@ def host_report(plan: HostPlan, gpu: Gpu, host: Host) -> list[str]:
             f"{limits.num_pages * limits.block_size:,}",
         ],
     ]
-    size, tables = expert_bytes(model), footprint(model, device.layout).tables
+    size, tables = expert_bytes(model), device.host_tables
     needs = size / memory.TABLE_SHARE, size + tables / memory.TABLE_SHARE
     least, most = (math.ceil(each / 2**30) for each in needs)
     lines = [

@@ -13,6 +13,7 @@ from flashjax.planning import memory
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.machines import ANY_HOST, Gpu, Host
 from flashjax.planning.placement import footprint
+from flashjax.planning.weight_placement import Memory, place_engram
 from flashjax.runtime.device import DEFAULT_SHARE
 from pallas_kernels.backend import Backend
 from sharding.parallel_config import ParallelConfig
@@ -64,24 +65,24 @@ def gpu_model(config: ModelConfig, has_experts: bool = True) -> Transformer:
     return Transformer(config, execution)
 
 
+def pool_bytes(gpu: Gpu) -> int:
+    """JAX's share of a GPU, by default."""
+    return int(gpu.gibibytes * 2**30 * DEFAULT_SHARE)
+
+
 def plan_for(
     model: Transformer, gpu: Gpu, layout: ParallelConfig, host: Host = ANY_HOST
 ) -> Plan | None:
     """What the engine would choose by default, or None if the GPUs cannot hold the experts."""
-    weights, shards, tables, _ = footprint(model, layout)
-    free = int(gpu.gibibytes * 2**30 * DEFAULT_SHARE) - weights
     options = Options(
         tensor_parallel_size=layout.tensor,
         data_parallel_size=layout.data,
         enable_expert_parallel=layout.expert_parallel,
     )
-    engram: Place = "host"
-    if memory.tables_fit_on_device(model, options, shards, free):
-        engram, free = "device", free - shards
-    elif gpu.shares_host_memory or tables > host.memory_bytes * memory.TABLE_SHARE:
-        engram = "disk"
+    free = Memory(pool_bytes(gpu), 0 if gpu.shares_host_memory else host.memory_bytes)
     try:
-        limits = memory.choose_limits(model, options, free, warn=False)
+        engram, left = place_engram(model, options, free, "device")
+        limits = memory.choose_limits(model, options, left, warn=False)
     except FlashjaxError:
         return None
     return Plan.of(model, layout, limits, engram)

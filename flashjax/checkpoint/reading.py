@@ -17,12 +17,12 @@ from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.errors import FlashjaxError
 from flashjax.runtime import device
 from flashjax.utils.log import progress
+from pallas_kernels.aligned import aligned
 from sharding.mesh import DeviceMesh
 
 type Advance = Callable[[int], None]
 type _Buffer = UInt8[np.ndarray, "tensors rows columns"]
 
-_ALIGNMENT = 64  # A CPU device uses a buffer with this alignment without copying it.
 _READ_SIZE = 2**24
 _READERS = 16
 _MOST_IN_FLIGHT = 2**35  # Bytes of host memory. Two of a table's shards fit.
@@ -148,7 +148,8 @@ def _read(
     height = stored[0].spec.shape[0]
     width = stored[0].spec.size // height
     first, last = min(s.rows.start for s in shards), min(max(s.rows.stop for s in shards), height)
-    buffers, step = [_aligned_zeros(shard) for shard in shards], max(_READ_SIZE // width, 1)
+    buffers = [aligned(np.zeros, tuple(map(len, shard))) for shard in shards]
+    step = max(_READ_SIZE // width, 1)
     is_fp8_matmul = stored[0].spec.dtype == "F8_E4M3" and ".embed." not in shards[0].names[0]
 
     def read_piece(index: int, start: int) -> None:
@@ -181,11 +182,6 @@ def _refuse_nan(name: str, codes: UInt8[np.ndarray, "rows columns"]) -> None:
         raise FlashjaxError(
             f"the tensor {name} holds NaN, so the checkpoint is damaged; download or make it again"
         )
-
-
-def _aligned_zeros(shard: _Shard) -> _Buffer:
-    flat = np.zeros(shard.size + _ALIGNMENT, np.uint8)
-    return flat[-flat.ctypes.data % _ALIGNMENT :][: shard.size].reshape(tuple(map(len, shard)))
 
 
 def _upload(weight: Weight, batch: _Batch, buffers: list[_Buffer], mesh: DeviceMesh) -> list[Any]:

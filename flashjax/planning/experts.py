@@ -11,8 +11,12 @@ GROUPS_AHEAD = 3  # Of streamed experts: uploaded, or on their way, while one mo
 _GROUP_BYTES, _FEWEST_GROUPS = 2**28, 4  # A whole layer would not fit on a small GPU.
 
 
+def weights_per_expert(config: ModelConfig) -> int:
+    return 3 * config.hidden_size * config.moe_intermediate_size
+
+
 def bytes_per_expert(config: ModelConfig) -> int:
-    weights = 3 * config.hidden_size * config.moe_intermediate_size
+    weights = weights_per_expert(config)
     return weights // 2 + weights // BLOCK
 
 

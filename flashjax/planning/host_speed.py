@@ -6,7 +6,12 @@ from typing import NamedTuple
 from flashjax.config import ModelConfig
 from flashjax.model.block import Block
 from flashjax.model.transformer import Transformer
-from flashjax.planning.experts import FEWEST_STREAMED, bytes_per_expert, hot_slots
+from flashjax.planning.experts import (
+    FEWEST_STREAMED,
+    bytes_per_expert,
+    hot_slots,
+    weights_per_expert,
+)
 from flashjax.planning.flops import dense_bytes, distinct_experts
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.machines import Gpu
@@ -32,7 +37,7 @@ class HostRates(NamedTuple):
 
     def host_seconds(self, config: ModelConfig, tokens: float, share: float) -> float:
         """For a layer's experts on the host, if the device has `share` of them."""
-        weights = 3 * config.hidden_size * config.moe_intermediate_size
+        weights = weights_per_expert(config)
         flops = 2 * tokens * config.num_experts_per_tok * weights * _cold(config, share)
         return max(self.read_seconds(_cold_bytes(config, tokens, share)), flops / self.flops)
 

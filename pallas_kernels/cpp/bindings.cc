@@ -122,12 +122,6 @@ Matrix matrix_of(const AnyBuffer& data, const AnyBuffer& scale, Format packed) {
   return matrix;
 }
 
-Choice choice_of(const InstructionSet& set, bool rounds) {
-  return [&set, rounds](Format format, int tokens) -> const Arithmetic& {
-    return set.choose(format, tokens, rounds);
-  };
-}
-
 ffi::Error repack(ffi::ThreadPool pool, std::string_view instructions, AnyBuffer data,
                   AnyBuffer scale, ffi::Result<ffi::Buffer<ffi::U8>> new_data,
                   ffi::Result<ffi::Buffer<ffi::BF16>> new_scale) {

@@ -82,10 +82,7 @@ EXPORTED Status flashjax_host_experts(Host& host, const Layer& layer, const int3
     Experts op = {x.data(), ids.data(), weights.data(), tokens, top_k};
     op.expert = [&](int id) { return layer.expert(id); };
     op.limit = layer.limit, op.read_ahead = layer.on_disk, op.out = out;
-    const auto choose = [&](Format format, int tokens) -> const Arithmetic& {
-      return host.set.choose(format, tokens, layer.rounds);
-    };
-    host.set.kernels->experts(host.threads, choose, op);
+    host.set.kernels->experts(host.threads, choice_of(host.set, layer.rounds), op);
     return kDone;
   });
 }

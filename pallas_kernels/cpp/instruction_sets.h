@@ -49,6 +49,12 @@ struct InstructionSet {
   }
 };
 
+inline Choice choice_of(const InstructionSet& set, bool rounds) {
+  return [&set, rounds](Format format, int tokens) -> const Arithmetic& {
+    return set.choose(format, tokens, rounds);
+  };
+}
+
 #ifdef __x86_64__
 // Not every compiler knows the newer features by name.
 inline bool cpuid_7_has(int subleaf, char register_name, int bit) {

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float32, Int32, UInt64
 
+from pallas_kernels.aligned import aligned
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp.library import function, instruction_sets
 from pallas_kernels.formats import BLOCK, CODES_PER_WORD, QuantizedArray
 from pallas_kernels.moe.types import ExpertWeights
 
 _CPUS = Path("/sys/devices/system/cpu")
-_ALIGNMENT = 64  # A CPU device uses a buffer with this alignment without copying it.
 _ERRORS = {1: (ValueError, "an expert id is out of range"), 2: (MemoryError, "in the C++ experts")}
 
 
@@ -109,8 +109,8 @@ class HostExperts:
         _, _, hidden, width, _ = self.layers[layer]
         matrices: Any = [
             (
-                _empty((slots, rows, inner // CODES_PER_WORD), np.uint32),
-                _empty((slots, rows, inner // BLOCK), np.uint8),
+                aligned(np.empty, (slots, rows, inner // CODES_PER_WORD), np.uint32),
+                aligned(np.empty, (slots, rows, inner // BLOCK), np.uint8),
             )
             for rows, inner in ((width, hidden), (width, hidden), (hidden, width))
         ]
@@ -135,9 +135,3 @@ def _check(status: int) -> None:
     if status:
         kind, message = _ERRORS[status]
         raise kind(message)
-
-
-def _empty(shape: tuple[int, int, int], dtype: Any) -> np.ndarray:
-    size = shape[0] * shape[1] * shape[2] * np.dtype(dtype).itemsize
-    flat = np.empty(size + _ALIGNMENT, np.uint8)
-    return flat[-flat.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -268,8 +268,12 @@ def run_calls(
         with jax.named_scope(f"layer_{call.layer}"):
             carry, owned = call.function(*operands_of(call, leaves, cache, carry, batch))
         for name, field, key in call.uses:
-            cache = cache._replace(**{field: getattr(cache, field) | {key: getattr(owned, name)}})
+            cache = with_part(cache, field, key, getattr(owned, name))
     return cache, carry
+
+
+def with_part(cache: Cache, field: str, key: int, part: Any) -> Cache:
+    return cache._replace(**{field: getattr(cache, field) | {key: part}})
 
 
 def operands_of(

@@ -9,7 +9,7 @@ import numpy as np
 
 from flashjax.engine.runner.host_experts.uploads import ExpertUploader
 from flashjax.model.transformer import Transformer
-from flashjax.planning.experts import bytes_per_expert, group_slots
+from flashjax.planning.experts import bytes_per_expert, group_slots, weights_per_expert
 from flashjax.planning.host_speed import HostRates
 
 _LAYERS = 8  # Of the full checkpoint, a token's experts in these outgrow any CPU's cache.
@@ -40,7 +40,7 @@ def measure_rates(model: Transformer) -> HostRates:
     many = _seconds(lambda: host.experts.run(0, rows), _PASSES)
     return HostRates(
         memory_bytes=read / again,
-        flops=rows[:, :top_k].size * 6 * config.hidden_size * config.moe_intermediate_size / many,
+        flops=2 * _MANY_TOKENS * top_k * weights_per_expert(config) / many,
         link_bytes=group_slots(config) * size / _seconds(one_group, _PASSES),
         # Only the first pass can have missed the page cache.
         disk_bytes=read / (first - again) if first > again else math.inf,

@@ -14,7 +14,13 @@ import jax
 from jaxtyping import Array
 
 from flashjax.cache.layout import Cache
-from flashjax.engine.runner.executables import StageCall, StageProgram, operands_of, run_calls
+from flashjax.engine.runner.executables import (
+    StageCall,
+    StageProgram,
+    operands_of,
+    run_calls,
+    with_part,
+)
 from flashjax.engine.runner.host_experts.hand_off import HandOff, Launch, Sums
 from flashjax.engine.runner.host_experts.programs import Programs, Rows
 from flashjax.engine.runner.host_experts.runner import HostExpertRunner
@@ -75,7 +81,7 @@ class _Span:
 
     def merged(self, cache: Cache, parts: Sequence[Any]) -> Cache:
         for (field, key), part in zip(self._parts, parts, strict=True):
-            cache = cache._replace(**{field: getattr(cache, field) | {key: part}})
+            cache = with_part(cache, field, key, part)
         return cache
 
 
