@@ -105,7 +105,7 @@ def platform(request):
 @pytest.fixture(scope="session", params=["xla", "pallas", "triton", "cpp"])
 def backend(request, platform):
     if request.param == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton" if platform == "cpu" else "jax_triton")
     if request.param != "cpp":
         return Backend(request.param, platform)
     if platform != "cpu" or not shutil.which("c++"):

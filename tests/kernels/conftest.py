@@ -20,7 +20,7 @@ def normal():
 @pytest.fixture(params=["pallas", "triton"])
 def gpu_kernels(request, platform):
     if request.param == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton" if platform == "cpu" else "jax_triton")
     return Backend(request.param, platform, "h100" if platform == "cpu" else "")
 
 
