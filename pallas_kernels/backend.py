@@ -24,6 +24,8 @@ from pallas_kernels.table import (
 )
 from pallas_kernels.tuning import Tile, TuningKey
 
+_SMALL_OPERATIONS: tuple[Operation, ...] = "norm_rope_store", "router"
+
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
@@ -44,6 +46,7 @@ class Backend:
     triton_for: tuple[Operation, ...] = ()  # With pallas, these run on native Triton.
     # These round the inputs of quantised weights to MXFP8. Only triton and the references can.
     mxfp8_for: tuple[Operation, ...] = ()
+    differentiable: bool = dataclasses.field(default=False, repr=False)  # See `for_gradients`.
     # Called for each tile that a kernel looks up, which is how the autotuner finds them.
     record_key: Callable[[TuningKey], None] | None = dataclasses.field(default=None, repr=False)
     # Called in place of each launch, which is how the offline compiler finds them.
@@ -79,6 +82,12 @@ class Backend:
     def reference(self) -> "Backend":
         """The references, with inputs rounded as these kernels round them to MXFP8."""
         return dataclasses.replace(self.xla, replaced=OPERATIONS, mxfp8_for=self.mxfp8_for)
+
+    @property
+    def for_gradients(self) -> "Backend":
+        """The large operations get their references' derivatives. The small ones run on those."""
+        replaced = tuple(dict.fromkeys((*self.replaced, *_SMALL_OPERATIONS)))
+        return dataclasses.replace(self, differentiable=True, replaced=replaced)
 
     @property
     def oracle(self) -> "Backend":

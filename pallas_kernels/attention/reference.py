@@ -11,6 +11,7 @@ from pallas_kernels.formats import FP4_16, FP8_ROWS
 from pallas_kernels.shapes import Heads
 
 _CPU_TILE, _GPU_TILE = 8, 256  # Tokens. In the full checkpoint, each one's rows take 1.3 MB.
+_LEAST_GATHERED = 2**19  # Elements.
 
 
 def softmax_with_sink(
@@ -28,6 +29,7 @@ def softmax_with_sink(
 def attend(inputs: AttentionInput, backend: Backend) -> Heads:
     queries, rope, sink, window, groups = inputs
 
+    @jax.checkpoint  # Or a backward pass would keep every token's rows.
     def attend_token(token: tuple[Array, Array, Array | None]) -> Array:
         query, recent, selected = token
 
@@ -49,7 +51,11 @@ def attend(inputs: AttentionInput, backend: Backend) -> Heads:
         weights = softmax_with_sink(scores, seen, sink).astype(rows.dtype)
         return einsum_f32("hr,rd->hd", weights, rows).astype(query.dtype)
 
-    tile = largest_divisor(queries.shape[0], _CPU_TILE if backend.on_cpu else _GPU_TILE)
+    most = _CPU_TILE if backend.on_cpu else _GPU_TILE
+    if backend.differentiable:  # Each tile's gradient is as large as the tables, so few are best.
+        rows_each = sum(each.ids.shape[1] for each in (window, groups) if each)
+        most = max(most, _LEAST_GATHERED // (rows_each * queries.shape[2]))
+    tile = largest_divisor(queries.shape[0], most)
     tokens = rope(queries.value()), window.ids, groups and groups.ids
     return rope.inverse(lax.map(attend_token, tokens, batch_size=tile))
 

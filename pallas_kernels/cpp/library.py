@@ -4,7 +4,6 @@ import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -90,10 +89,3 @@ def call(
 
 def data_and_scale(stored: MaybeQuantized) -> tuple[Any, Any]:
     return stored if isinstance(stored, QuantizedArray) else (stored, np.zeros(0, np.uint8))
-
-
-def with_derivative_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> Callable[..., Any]:
-    """`fast`, with the derivative of `plain`, since a custom call has none of its own."""
-    both = jax.custom_jvp(fast)
-    both.defjvp(functools.partial(jax.jvp, plain))
-    return both

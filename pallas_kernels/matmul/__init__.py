@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import MaybeQuantized
+from pallas_kernels.matmul import gradients
 from pallas_kernels.shapes import Grouped, Projected
 from pallas_kernels.split_k import SplitKPartials
 
@@ -23,4 +24,5 @@ def matmuls(
 
     A split-K matmul returns partial sums, which the next kernel adds.
     """
-    return backend.implementation("matmul").matmuls(x, weights, backend, dtype)
+    kernels = gradients if backend.differentiable else backend.implementation("matmul")
+    return kernels.matmuls(x, weights, backend, dtype)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.cpp.library import WITH_BFLOAT16, call, data_and_scale, with_derivative_of
+from pallas_kernels.cpp.library import WITH_BFLOAT16, call, data_and_scale
 from pallas_kernels.formats import BLOCK, MaybeQuantized, QuantizedArray
 from pallas_kernels.matmul import reference, xla
 from pallas_kernels.shapes import Grouped, Projected
@@ -35,14 +35,9 @@ def is_supported(x: Grouped, data: Array, scale: Array) -> bool:
 
 
 def matmul(x: Grouped, weight: MaybeQuantized, backend: Backend) -> Projected:
-    def fast(x: Array, weight: MaybeQuantized) -> Array:
-        data, scale = data_and_scale(weight)
-        operands = x.astype(jnp.float32), data, scale
-        return call(
-            "dense", backend, (len(x), len(data)), *operands, rounds=backend.rounds(data.size)
-        )
-
-    return with_derivative_of(reference.matmul, fast)(x, weight)
+    data, scale = data_and_scale(weight)
+    operands = x.astype(jnp.float32), data, scale
+    return call("dense", backend, (len(x), len(data)), *operands, rounds=backend.rounds(data.size))
 
 
 def repacks(data: Any, backend: Backend) -> bool:

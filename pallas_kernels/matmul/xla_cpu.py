@@ -34,6 +34,7 @@ def matmul(x: Grouped, weight: MaybeQuantized) -> Projected:
     blocks = jax.tree.map(lambda a: a.reshape(out // rows, -1, a.shape[-1]), weight)
     by_group = x.swapaxes(0, 1)
 
+    @jax.checkpoint  # Or a backward pass would keep every dequantised block.
     def block_matmul(group_and_block: tuple[Array, MaybeQuantized]) -> Array:
         group, block = group_and_block
         if isinstance(block, QuantizedArray):

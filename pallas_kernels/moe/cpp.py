@@ -1,6 +1,5 @@
 """The experts' MXFP4 matmul in C++, from stacks or straight from the checkpoint's files."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,8 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.cpp.library import call, with_derivative_of
-from pallas_kernels.moe import reference
+from pallas_kernels.cpp.library import call
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
 from pallas_kernels.shapes import Hidden, HiddenF32, TopK
 
@@ -29,6 +27,4 @@ def mxfp4_experts(
     if isinstance(weights, MappedExperts):
         operands = x, *topk, weights.files, weights.places
         return run("mapped_experts", *operands, width=width)
-    plain = functools.partial(reference.mxfp4_experts, limit=limit, backend=backend)
-    matmul = with_derivative_of(plain, lambda *inputs: run("experts", *jax.tree.leaves(inputs)))
-    return matmul(x, topk, weights)
+    return run("experts", x, *topk, *jax.tree.leaves(weights))

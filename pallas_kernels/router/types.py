@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float32
+from jaxtyping import Array, Bool, Float32, Int32
 
 
 class Routing(NamedTuple):
@@ -11,3 +11,5 @@ class Routing(NamedTuple):
     image_bias: Float32[Array, " experts"]
     in_image: Bool[Array, " tokens"]
     valid: Bool[Array, " tokens"]
+    # Experts to take in place of the top-k, unless a row has -1. Only the reference can.
+    replayed: Int32[Array, "tokens top_k"] | None = None

@@ -31,6 +31,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import build, library
 from pallas_kernels.formats import FP4_16, FP8_ROWS, MXFP4, QuantizedArray
 from pallas_kernels.hyper_connection import cpp as hyper
+from pallas_kernels.hyper_connection import hyper_connection
 from pallas_kernels.hyper_connection import reference as plain_hyper
 from pallas_kernels.hyper_connection.types import HyperConnectionInput, HyperSettings, HyperWeights
 from pallas_kernels.indexer import cpp as indexer
@@ -226,7 +227,11 @@ def test_hyper_connection_and_its_derivative(cpp, tokens, copies, hidden, rounds
     close = functools.partial(assert_close, tolerance=1e-5)
     jax.tree.map(close, run(inputs, cpp), run(inputs, XLA))
     if cpp == PORTABLE and rounds == 20:
-        slope = jax.grad(lambda x, backend: run(inputs._replace(residual=x), backend)[0].sum())
+
+        @jax.grad
+        def slope(x, backend):
+            return hyper_connection(inputs._replace(residual=x), backend.for_gradients)[0].sum()
+
         assert_close(slope(residual, cpp), slope(residual, XLA))
 
 
