@@ -8,12 +8,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flashjax.api import LLM, generate, load, save
+    from flashjax.api import LLM, add_lora, generate, load, load_lora, save, save_lora
     from flashjax.completion import Completion
     from flashjax.errors import FlashjaxError
     from flashjax.sampling_params import SamplingParams
 
-__all__ = ["LLM", "Completion", "FlashjaxError", "SamplingParams", "generate", "load", "save"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "FlashjaxError",
+    "SamplingParams",
+    "add_lora",
+    "generate",
+    "load",
+    "load_lora",
+    "save",
+    "save_lora",
+]
 
 _MODULES = dict.fromkeys(__all__, "api")
 _MODULES.update(Completion="completion", FlashjaxError="errors", SamplingParams="sampling_params")

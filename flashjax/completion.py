@@ -1,9 +1,13 @@
 """What a request returns."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from flashjax.utils.notebook import html_table
+
+if TYPE_CHECKING:
+    import numpy as np
+    from jaxtyping import Int32
 
 type FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 type Logprobs = dict[int, float]
@@ -40,6 +44,14 @@ class Completion:
 
     accepted_tokens: int = 0
     """Draft tokens that became part of the reply."""
+
+    prompt_token_ids: list[int] = dataclasses.field(default_factory=list, compare=False)
+    """The prompt as the model saw it."""
+
+    routed_experts: 'Int32[np.ndarray, "tokens layers top_k"] | None' = dataclasses.field(
+        default=None, compare=False
+    )
+    """With `return_routed_experts`, for the prompt's and the reply's tokens but the last."""
 
     def __repr__(self) -> str:
         """Leaves out the token ids and logprobs, which can run to millions of numbers."""

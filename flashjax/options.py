@@ -1,6 +1,7 @@
 """The engine's options. The command's flags are made from this one dataclass."""
 
 import dataclasses
+import os
 import typing
 from pathlib import Path
 from typing import Any, Literal
@@ -114,6 +115,16 @@ class Options:
     adaptive_verification: bool = True
     """Verify only the draft tokens that are likely to pay for their time."""
 
+    lora: str | Path | None = None
+    """The folder of a LoRA adapter in PEFT's layout, which every request then uses."""
+
+    max_lora_rank: int | None = None
+    """Leave room for an adapter of up to this rank, which `update_weights` brings later."""
+
+    lora_target_modules: tuple[str, ...] | None = None
+    """The layers in which `max_lora_rank` leaves room, by the ends of their names. By default, the
+    attention projections and the shared expert."""
+
     tensor_parallel_size: int = 1
     """Devices that share each request: heads, expert width and the vocabulary are split."""
 
@@ -187,6 +198,17 @@ class Options:
         require(holds, "gpu_memory_utilization", share, "above 0 and at most 1")
         self._check_experts()
         self._check_offloading()
+        self._check_lora()
+
+    def _check_lora(self) -> None:
+        is_path = isinstance(self.lora, str | os.PathLike) and self.lora != ""
+        require(self.lora is None or is_path, "lora", self.lora, "an adapter's folder")
+        if (targets := self.lora_target_modules) is not None:
+            is_list = isinstance(targets, list | tuple) and targets
+            holds = is_list and all(isinstance(name, str) for name in targets)
+            require(holds, "lora_target_modules", targets, "a list of module names")
+            require(self.max_lora_rank, "max_lora_rank", None, "set, for lora_target_modules")
+            object.__setattr__(self, "lora_target_modules", tuple(targets))
 
     def _check_experts(self) -> None:
         share = self.device_expert_share

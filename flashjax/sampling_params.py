@@ -18,7 +18,7 @@ from flashjax.errors import (
 
 _SWITCHES = (
     *("ignore_eos", "strict_schema", "stop_in_reasoning", "include_stop_str_in_output"),
-    "skip_special_tokens",
+    *("skip_special_tokens", "return_routed_experts"),
 )
 
 
@@ -71,6 +71,9 @@ class SamplingParams:
 
     prompt_logprobs: int | None = None
     """The same for each token of the prompt."""
+
+    return_routed_experts: bool = False
+    """Report the experts that each layer chose for each token. The prompt gets no prefix hit."""
 
     logit_bias: Mapping[int, float] | None = None
     """Added to these tokens' logits."""

@@ -76,7 +76,7 @@ def batch(
         load()  # All hosts must connect, even with nothing to do. Only the first returns.
 
     settings = ServerConfig(names=(model,), media_domains=allowed_media_domains)
-    run_batch(source, results, settings, load)
+    run_batch(source, results, settings, load, options.lora)
 
 
 def _engine(model: str, keywords: dict[str, Any]) -> "Engine":

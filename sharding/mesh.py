@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from jaxlib.xla_client import batched_device_put
 
 from sharding.parallel_config import DATA, EVERY, TENSOR, Axes, ParallelConfig
 
@@ -97,6 +98,11 @@ class DeviceMesh:
     def spec(self, axes: Axes) -> PartitionSpec:
         return PartitionSpec(*(self.parallel.mesh_axes(axis) or None for axis in axes))
 
+    def spec_of(self, variable: nnx.Variable[Any]) -> PartitionSpec:
+        """One that a user has added names no axes, and is replicated."""
+        weight_spec = getattr(variable, "weight_spec", None)
+        return self.spec(weight_spec.axes) if weight_spec else WHOLE
+
     def sharding(self, spec: PartitionSpec) -> Any:
         return self.devices and NamedSharding(self.devices, self._resolved(spec))
 
@@ -115,7 +121,7 @@ class DeviceMesh:
         specs: list[PartitionSpec] = []
         for node in jax.tree.leaves(arguments, lambda x: isinstance(x, (nnx.Variable, *_MARKS))):
             if isinstance(node, nnx.Variable):
-                specs.append(self.spec(node.weight_spec.axes))
+                specs += [self.spec_of(node)] * len(jax.tree.leaves(node))
             elif type(node) in _MARKS:
                 specs += [_MARKS[type(node)]] * len(jax.tree.leaves(node))
             else:
@@ -137,6 +143,20 @@ class DeviceMesh:
             lambda a: jax.make_array_from_callback(a.shape, self.sharding(spec), a.__getitem__),
             arrays,
         )
+
+    def place(self, array: Any, spec: PartitionSpec, copy: bool = False) -> jax.Array:
+        """An array from anywhere, as the loader would have placed it. It may share its memory."""
+        if self.devices is not None and self.devices.is_multi_process:
+            return self.put(np.asarray(array), spec)
+        may_alias = False if copy else None
+        if self.devices is not None:
+            return jax.device_put(array, self.sharding(spec), may_alias=may_alias)
+        if not getattr(array, "committed", False):
+            return jax.device_put(array, may_alias=may_alias)
+        # What a committed array reaches would compile again, and no public call uncommits it.
+        array = jax.device_put(array, device := jax.local_devices()[0], may_alias=may_alias)
+        kind: Any = jax.core.ShapedArray(array.shape, array.dtype)
+        return batched_device_put(kind, array.sharding, [array], [device], False)
 
     def fetch[T](self, arrays: T) -> T:
         """Copy arrays to the host. Every host must call it."""

@@ -36,6 +36,7 @@ class Weight(NamedTuple):
 
 
 def weights_of(model: Transformer) -> Iterator[Weight]:
+    """Those of a checkpoint, without adapters and whatever else a user has added."""
     renames = {
         r"(hc_attn|hc_ffn)\.": r"\1_",
         r"\.(?=compressor|indexer)": ".attn.",
@@ -44,7 +45,7 @@ def weights_of(model: Transformer) -> Iterator[Weight]:
         r"^drafter": "mtp.0",
     }
     for path, variable in nnx.iter_graph(model):
-        if not isinstance(variable, nnx.Variable):
+        if not (isinstance(variable, nnx.Variable) and is_stored(path, variable)):
             continue
         name = ".".join(map(str, path))
         for pattern, replacement in renames.items():
@@ -56,6 +57,10 @@ def weights_of(model: Transformer) -> Iterator[Weight]:
         if weight_spec.axes[0] == "experts":
             names = [name.replace(".experts.", f".experts.{e}.") for e in range(shape.pop(0))]
         yield Weight(variable, names, TensorSpec(weight_spec.stored, tuple(shape)))
+
+
+def is_stored(path: tuple[Any, ...], variable: nnx.Variable[Any]) -> bool:
+    return "lora" not in path and hasattr(variable, "weight_spec")
 
 
 def tensor_specs(model: Transformer) -> dict[str, TensorSpec]:

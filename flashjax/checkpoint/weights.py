@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Integer, UInt8
 
 from flashjax.checkpoint.manifest import weights_of
@@ -14,6 +15,7 @@ from flashjax.checkpoint.tensors import AnyTensor
 from flashjax.model.transformer import Transformer
 from flashjax.utils.log import progress
 from pallas_kernels.formats import QuantizedArray
+from sharding.mesh import DeviceMesh
 
 type Place = Literal["device", "host", "disk"]
 
@@ -57,21 +59,37 @@ def read_weights(
 
 
 def spread_weights(model: Transformer) -> None:
-    """Move a loaded module onto its mesh."""
+    """Move a loaded module onto its mesh. An array that is already there is shared."""
     mesh = model.execution.mesh
-    for variable, _, _ in weights_of(model) if mesh.devices else ():
-        array, axes = np.asarray(variable.get_value()), variable.weight_spec.axes
-        if (shape := mesh.parallel.padded_shape(array.shape, axes)) != array.shape:
-            array = np.pad(array, [(0, shape[0] - len(array)), (0, 0)])
-        sharding = mesh.sharding(mesh.spec(axes))
-        variable.set_value(jax.make_array_from_callback(shape, sharding, array.__getitem__))
+    for variable in _variables_of(model):
+        array, spec = variable.get_value(), mesh.spec_of(variable)
+        variable.set_value(placed(mesh, array, spec, _padded_shape(mesh, variable)))
+
+
+def placed(
+    mesh: DeviceMesh, array: Any, spec: jax.P, shape: tuple[int, ...], copy: bool = False
+) -> jax.Array:
+    """A table's padding is changed to give this shape, by way of the host."""
+    if array.shape != shape:
+        rows = np.asarray(array)[: shape[0]]
+        array = np.pad(rows, [(0, shape[0] - len(rows)), (0, 0)])
+    return mesh.place(array, spec, copy)
 
 
 def spread_abstract_weights(model: Transformer) -> None:
     """Give a model that has no weights the shapes and shardings that they would have."""
     mesh = model.execution.mesh
-    for variable, _, _ in weights_of(model):
-        array, axes = variable.get_value(), variable.weight_spec.axes
-        shape = mesh.parallel.padded_shape(array.shape, axes)
-        sharding = mesh.sharding(mesh.spec(axes))
-        variable.set_value(jax.ShapeDtypeStruct(shape, array.dtype, sharding=sharding))
+    for variable in _variables_of(model):
+        shape, dtype = _padded_shape(mesh, variable), variable.get_value().dtype
+        variable.set_value(
+            mesh.abstract(jax.ShapeDtypeStruct(shape, dtype), mesh.spec_of(variable))
+        )
+
+
+def _variables_of(model: Transformer) -> list[nnx.Variable[Any]]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
+
+
+def _padded_shape(mesh: DeviceMesh, variable: nnx.Variable[Any]) -> tuple[int, ...]:
+    shape, weight_spec = np.shape(variable.get_value()), getattr(variable, "weight_spec", None)
+    return mesh.parallel.padded_shape(shape, weight_spec.axes) if weight_spec else shape

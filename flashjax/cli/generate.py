@@ -16,7 +16,7 @@ from flashjax.sampling_params import SamplingParams
 from flashjax.utils.log import logger
 
 if TYPE_CHECKING:
-    from flashjax.engine.sync_engine import Piece
+    from flashjax.engine.replies import Piece
 
 
 def generate(
@@ -41,7 +41,8 @@ def generate(
     if not as_json:
         _refuse_logprobs(params)
     from flashjax.engine.core import Engine
-    from flashjax.engine.sync_engine import run_requests, stream_text
+    from flashjax.engine.replies import Job
+    from flashjax.engine.sync_engine import run_requests, stream_reply
 
     requests: list[Any] = []
 
@@ -51,12 +52,16 @@ def generate(
 
     with contextlib.closing(Engine.from_options(model, options, process)) as engine:
         if len(requests) == 1 and not as_json:
-            for piece in stream_text(engine, requests[0]):
+            for piece in stream_reply(engine, Job(requests[0])):
                 print(piece.text, end="", flush=True)
             print()
             return
         for completion in (state.completion() for state in run_requests(engine, requests)):
-            fields = json.dumps(dataclasses.asdict(completion), ensure_ascii=False)
+            fields = json.dumps(
+                dataclasses.asdict(completion),
+                ensure_ascii=False,
+                default=lambda array: array.tolist(),
+            )
             print(fields if as_json else completion.text)
 
 
@@ -99,11 +104,13 @@ def chat(
         return {"role": "user", "content": [*images, text] if images else text}
 
     def ask(inputs: Any, text: str) -> Any:
-        return inputs.process_chat([*opening, *turns, question(text)], params, thinking, effort)
+        messages = [*opening, *turns, question(text)]
+        (request,), prompt = inputs.process_chat(messages, params, thinking, effort)
+        return Job(request, prompt)
 
     def take_turn(text: str) -> None:
         try:
-            reply = _print_reply(stream_chat(engine, *ask(engine.input_processor, text)))
+            reply = _print_reply(stream_reply(engine, ask(engine.input_processor, text)))
         except PromptTooLong:
             if not turns:
                 raise
@@ -114,7 +121,8 @@ def chat(
         images.clear()
 
     from flashjax.engine.core import Engine
-    from flashjax.engine.sync_engine import stream_chat
+    from flashjax.engine.replies import Job
+    from flashjax.engine.sync_engine import stream_reply
 
     engine = Engine.from_options(model, options, lambda inputs: ask(inputs, message or ""))
     with contextlib.closing(engine):
@@ -135,6 +143,8 @@ def chat(
 def _refuse_logprobs(params: SamplingParams) -> None:
     if params.logprobs is not None or params.prompt_logprobs is not None:
         raise FlashjaxError("plain text has no place for logprobs; use `flashjax generate --json`")
+    if params.return_routed_experts:
+        raise FlashjaxError("plain text has no place for experts; use `flashjax generate --json`")
 
 
 def _standard_input() -> TextIO:

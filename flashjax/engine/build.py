@@ -26,6 +26,7 @@ from flashjax.engine.scheduler.data_parallel import DataParallelScheduler
 from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from flashjax.engine.scheduler.spec_decode import DraftPlanner, StepTimes, propose_ngram
 from flashjax.engine.step import SchedulerOutput
+from flashjax.engine.weight_update import WeightUpdater
 from flashjax.model.repack import describe_activations
 from flashjax.model.transformer import Transformer
 from flashjax.options import Options
@@ -59,6 +60,7 @@ class EngineParts(NamedTuple):
     description: Description
     checkpoint_folder: Path | None  # None for a module.
     async_scheduling: bool
+    updater: WeightUpdater
 
 
 def build_parts(
@@ -102,6 +104,7 @@ def build_parts(
     return EngineParts(
         *(inputs, scheduler, runner, offload, layout, fingerprint, description, loader.folder),
         async_scheduling=options.async_scheduling,
+        updater=WeightUpdater(model),
     )
 
 
@@ -135,6 +138,7 @@ def _describe(loader: Loader, options: Options, limits: SchedulerConfig) -> Desc
         "engram": loader.engram,
         "experts": loader.experts,
         **expert_facts(loader.model, limits),
+        **loader.adapter.facts,
         "max_model_len": limits.max_model_len,
         "num_pages": limits.num_pages,
         "num_speculative_tokens": limits.num_drafts,

@@ -4,6 +4,7 @@ With `async_scheduling`, the next step is scheduled and launched before this one
 """
 
 import contextlib
+import functools
 import gc
 import sys
 import threading
@@ -13,20 +14,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 from flashjax.engine.build import AnyRunner, EngineParts, ModelSource, build_parts
+from flashjax.engine.drain import Drain
 from flashjax.engine.input_processor import InputProcessor
 from flashjax.engine.interrupts import uninterrupted
+from flashjax.engine.multihost import BroadcastingRunner
 from flashjax.engine.output_processor import OutputProcessor, RequestState
 from flashjax.engine.request import Request
 from flashjax.engine.runner.kv_copy import warmup_copies
 from flashjax.engine.scheduler.scheduler import SchedulerStats
 from flashjax.engine.step import SchedulerOutput, StepOutput
+from flashjax.engine.weight_update import WeightUpdater
 from flashjax.errors import FlashjaxError
+from flashjax.model.transformer import Transformer
 from flashjax.options import Options
 
 if TYPE_CHECKING:
     from flashjax.inputs.chat import ChatTemplate
 
 _IDLE_SECONDS = 0.01
+
+
+def _no_fingerprint() -> bytes:
+    raise FlashjaxError("this LLM's weights have been updated, so no files vouch for its KV cache")
 
 
 class EngineStats(NamedTuple):
@@ -49,7 +58,10 @@ class Engine:
         self.checkpoint_folder = parts.checkpoint_folder
         self._kv_fingerprint = parts.kv_fingerprint
         self._output_processor = OutputProcessor(parts.input_processor.vocabulary)
-        self._inbox: deque[Request | int] = deque()  # New requests, and the ids of aborted ones.
+        self._inbox: deque[Request | Drain | int] = deque()  # An int is an aborted request's id.
+        self._drain: Drain | None = None
+        self._updater: WeightUpdater | None = parts.updater
+        self._updating = threading.Lock()
         self._outputs: list[StepOutput] = []
         self._runs_ahead = parts.async_scheduling
         self._lock, self._unlocked = threading.Lock(), threading.Condition()
@@ -129,6 +141,26 @@ class Engine:
         ranks = [scheduler.stats() for scheduler in self.scheduler.ranks]
         return EngineStats(ranks, SchedulerStats(*map(sum, zip(*ranks, strict=True))))
 
+    def update_weights(self, module: Transformer) -> None:
+        """Requests that came earlier finish with the old weights, and later ones get the new."""
+        with self._updating:
+            if isinstance(runner := self.runner, BroadcastingRunner):
+                raise FlashjaxError("weights cannot be updated on several hosts; start them again")
+            updater = cast(WeightUpdater, self._updater)
+            swap = runner.prepare_update(model := updater.updated(module))
+
+            def work() -> None:
+                swap()
+                updater.model, self._kv_fingerprint = model, _no_fingerprint
+                self._forget_prefixes(with_disk=True)
+
+            self._when_drained(work)
+
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache and offloading's host memory, once earlier requests have ended."""
+        with self._updating:
+            self._when_drained(functools.partial(self._forget_prefixes, with_disk=False))
+
     def reset_prefix_cache(self) -> None:
         """Forget the device's KV cache. Running requests are preempted."""
         with uninterrupted(), self._try_lock(blocking=True):
@@ -153,6 +185,22 @@ class Engine:
         # At exit the module's globals may be gone already, so `sys` is bound above.
         if self._runner and not is_finalizing():
             self.close()
+
+    def _when_drained(self, work: Callable[[], None]) -> None:
+        drain = Drain(work)
+        try:
+            self._inbox.append(drain)
+            while not drain.is_over:
+                self.check_open()
+                self.step()
+        finally:
+            drain.is_over = True
+        self.check_open()
+
+    def _forget_prefixes(self, with_disk: bool) -> None:
+        self.scheduler.restart()
+        if self.offload:
+            self.offload.forget(with_disk)
 
     def _finish_unread_step(self) -> None:
         if self._runner and self.scheduler.unread:
@@ -182,7 +230,7 @@ class Engine:
         self._process_inbox()
         if closing:
             scheduler.restart()  # This cancels the pending copies to the host.
-            was_open, self._runner = self._runner, None
+            was_open, self._runner, self._updater = self._runner, None, None
             if was_open:
                 was_open.close()
             if was_open and self.offload:
@@ -203,16 +251,29 @@ class Engine:
             with uninterrupted():
                 self.runner.execute(leftovers)
         self._step_was_cut_short = False
+        if (drain := self._drain) and not (drain.is_over or scheduler.requests or scheduler.unread):
+            drain.work()
+            drain.is_over = True
         if self.offload and not has_run:
             self.offload.wait(_IDLE_SECONDS)
 
     def _process_inbox(self) -> None:
         aborted = list(self.scheduler.requests) if self._closing else []
-        while self._inbox:
-            if isinstance(item := self._inbox.popleft(), Request):
+        while self._inbox or (self._drain and (self._drain.is_over or self._closing)):
+            if (drain := self._drain) and (drain.is_over or self._closing):
+                self._inbox.extendleft(reversed(drain.held.values()))
+                self._drain = None
+            elif isinstance(item := self._inbox.popleft(), Drain):
+                self._drain = item if not item.is_over else drain
+            elif isinstance(item, int):
+                aborted.append(item)
+                if drain and item in drain.held:
+                    self.scheduler.add(drain.held.pop(item))
+            elif drain:
+                drain.held[item.id] = item
+            else:
                 self.scheduler.add(item)
-            if self._closing or isinstance(item, int):
-                aborted.append(item if isinstance(item, int) else item.id)
+                aborted += [item.id] * self._closing
         if aborted or self.scheduler.unreported:
             self._report(StepOutput(others=self.scheduler.abort(aborted)))
         self.scheduler.free_finished()

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+import weakref
 from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from flashjax.engine.request import Request
 from flashjax.engine.step import Capture
 from flashjax.errors import FlashjaxError, PromptTooLong, are_integers, require
 from flashjax.inputs.detokenizer import Vocabulary
-from flashjax.inputs.grammars import ToolUse, grammar_for
+from flashjax.inputs.grammars import Grammar, ToolUse, grammar_for
 from flashjax.inputs.images import ImageSource, Span, place_images, place_last_images
 from flashjax.inputs.structured_output import GrammarCompiler
 from flashjax.inputs.token_filter import TokenFilter
@@ -40,6 +41,7 @@ class InputProcessor:
         self.most_tokenized = max(2 * self.max_model_len, 100_000)  # Longer texts are not counted.
         self._block_size, self._options = limits.block_size, options
         self.grammars, self.vocabulary = GrammarCompiler(config, tokenizer), Vocabulary(tokenizer)
+        self._latest: tuple[Any, ToolUse | None, Any] = lambda: None, None, None
 
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
@@ -49,13 +51,12 @@ class InputProcessor:
 
     def process_chat(
         self, messages: Any, params: SamplingParams, *options: Any, **named: Any
-    ) -> "tuple[Request, ChatPrompt]":
-        """For one reply. The options are those of `ChatTemplate.render`."""
+    ) -> "tuple[list[Request], ChatPrompt]":
+        """The options are those of `ChatTemplate.render`."""
         prompt = self.chat_template.render(
             messages, *options, **named, is_truncated=params.truncate_prompt_tokens is not None
         )
-        (request,) = self.process(prompt.token_ids, params, prompt.images, prompt.tool_use)
-        return request, prompt
+        return self.process(prompt.token_ids, params, prompt.images, prompt.tool_use), prompt
 
     def process(
         self,
@@ -77,10 +78,7 @@ class InputProcessor:
     ) -> list[Request]:
         """As `process`, for prompts by their names. What `params` calls for is built only once."""
         sequences = [self._truncated(each, images, name, params) for name, each in prompts.items()]
-        for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
-            self.config.check_token_ids(name, getattr(params, name) or ())
-        token_filter = TokenFilter.of(params, self.tokenizer, self.config)
-        grammar = grammar_for(params, tool_use)
+        token_filter, grammar = self._constraints(params, tool_use)
         # Nothing can follow the end of a grammar.
         goes_on = params.ignore_eos and (grammar is None or grammar.on_markup)
         ends = frozenset((*params.stop_token_ids, *(() if goes_on else self.config.eos_token_id)))
@@ -103,6 +101,19 @@ class InputProcessor:
             if self._options.enable_prefix_caching:  # Here, so that the engine's thread need not.
                 extend_page_hashes(hashes, request, len(ids) // self._block_size, self._block_size)
         return requests
+
+    def _constraints(
+        self, params: SamplingParams, tool_use: ToolUse | None
+    ) -> tuple[TokenFilter | None, Grammar | None]:
+        """The latest are kept, since a dataset's items come one by one with the same parameters."""
+        held, held_use, constraints = self._latest
+        if held() is not params or repr(held_use) != repr(tool_use):  # 1 is not True.
+            for name in "stop_token_ids", "logit_bias", "allowed_token_ids":
+                self.config.check_token_ids(name, getattr(params, name) or ())
+            token_filter = TokenFilter.of(params, self.tokenizer, self.config)
+            constraints = token_filter, grammar_for(params, tool_use)
+            self._latest = weakref.ref(params), tool_use, constraints
+        return constraints
 
     def process_for_capture(
         self, prompt: Prompt, images: Sequence[ImageSource], capture: Capture

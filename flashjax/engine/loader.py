@@ -15,14 +15,17 @@ from flashjax.checkpoint.config_file import read_config
 from flashjax.checkpoint.experts import leave_experts_on_host, map_experts
 from flashjax.checkpoint.fingerprint import checkpoint_fingerprint
 from flashjax.checkpoint.manifest import check_tensors, tensor_specs
+from flashjax.checkpoint.peft_format import base_fingerprint
 from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source, local_folder
 from flashjax.checkpoint.tensors import is_converted
 from flashjax.checkpoint.weights import read_weights, spread_weights
 from flashjax.config import ModelConfig
+from flashjax.engine.served_adapter import NO_ADAPTER, AdapterSummary, ServedAdapter
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
 from flashjax.kernel_check.startup import with_checked_kernels
+from flashjax.model.adapters import set_adapters
 from flashjax.model.repack import repack_weights, repacked_bytes, to_repack
 from flashjax.model.transformer import CheckpointAssets, EngramHost, ExecutionConfig, Transformer
 from flashjax.options import Options
@@ -148,6 +151,7 @@ class Loader:
     folder: Path | None = None
     fill: Callable[[int], None] | None = None  # What `read` has yet to do.
     experts: str = "device"
+    adapter: AdapterSummary = NO_ADAPTER
 
     @classmethod
     def from_module(cls, module: Transformer, options: Options) -> Self:
@@ -157,19 +161,35 @@ class Loader:
         require(holds, "experts", options.experts, "auto for a module, which holds its own")
         if options.kv_offloading_dir is not None:
             raise FlashjaxError(_NO_FINGERPRINT)
+        if module.head.is_overridden or module.head.adapter:
+            raise FlashjaxError(
+                "an engine multiplies by head.weight itself, so it would ignore the head's own "
+                "__call__; change that weight, or call the module"
+            )
         execution = execution_config(options, device.start_jax(options))
         model = module.share_weights(
             execution, options.wants_drafter, not options.language_model_only
         )
         _give_mesh(model, options)
+        adapter = ServedAdapter.of(model, options)
+        if adapter.saved:
+            adapter.saved.check_base(assets.name, assets.fingerprint)
         spread_weights(model)
+        set_adapters(model, adapter.adapters)
         free = _free_after_repacking(model, options)
 
         def fill(engine_bytes: int) -> None:
             _check_device(model, options, engine_bytes)
             repack_weights(model)
 
-        return cls(f"a module from {assets.name}", model, assets.tokenizer, free, fill=fill)
+        return cls(
+            f"a module from {assets.name}",
+            model,
+            assets.tokenizer,
+            free,
+            fill=fill,
+            adapter=adapter.summary,
+        )
 
     @classmethod
     def from_checkpoint(
@@ -195,10 +215,13 @@ class Loader:
             config, execution, options.wants_drafter, not options.language_model_only
         )
         _give_mesh(model, options, for_engine)
-        mesh = model.execution.mesh
+        mesh, adapter = model.execution.mesh, ServedAdapter.of(model, options)
         host, converted = device.free_host_memory(), is_converted(source.folder)
         host = multihost.min_over_hosts(host) if mesh.devices else host
-        free, experts = Memory(device.free_device_memory(mesh), host), ExpertPlacement("device")
+        free, experts = (
+            Memory(device.free_device_memory(mesh) - adapter.size, host),
+            ExpertPlacement("device"),
+        )
         in_place = for_engine and backend.kernels == "cpp" and mesh.size == 1 and not converted
         if for_engine:
             experts = _place_experts(model, options, free, in_place, converted)
@@ -217,6 +240,11 @@ class Loader:
                 _check_device(model, options, free.device - left + engine_bytes)
             tensors = source.tensors(expected := tensor_specs(model))
             check_tensors(expected, tensors)
+            fingerprint = ""
+            if adapter.saved or not for_engine:
+                fingerprint = base_fingerprint(config.num_hidden_layers, tensors)
+            if adapter.saved:
+                adapter.saved.check_base(source.name, fingerprint)
             bring_in = None
             if experts.place != "device":
                 bring_in = leave_experts_on_host(model, tensors, experts.cached_share, keeps_counts)
@@ -224,7 +252,10 @@ class Loader:
                 map_experts(model, tensors)
             tables = read_weights(model, tensors, engram)
             model.engram_host = EngramHost(hasher, dict(tables)) if hasher else None
-            model.assets = CheckpointAssets(source.name, tokenizer, source.small_files())
+            model.assets = CheckpointAssets(
+                source.name, tokenizer, source.small_files(), fingerprint
+            )
+            set_adapters(model, adapter.adapters)
             if dequantize:
                 model.dequantize()
             elif for_engine:
@@ -232,7 +263,17 @@ class Loader:
             if bring_in:
                 bring_in()
 
-        return cls(source.name, model, tokenizer, left, engram, source.folder, fill, experts.place)
+        return cls(
+            source.name,
+            model,
+            tokenizer,
+            left,
+            engram,
+            source.folder,
+            fill,
+            experts.place,
+            adapter.summary,
+        )
 
     def read(self, engine_bytes: int = 0) -> Transformer:
         """`engine_bytes` is what each device will need beside the weights."""
@@ -249,6 +290,7 @@ class Loader:
         folder, is_bounded = self.folder, options.decoder_replay == "bounded"
         dtype = self.model.execution.dtype
         settings = f"{options.kv_cache_dtype} {dtype} {block_size} {is_bounded}"
+        settings += self.adapter.digest
 
         def fingerprint() -> bytes:
             if folder is None:

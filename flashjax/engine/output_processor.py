@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from flashjax.completion import Completion, FinishReason
 from flashjax.engine.flat_logprobs import FlatLogprobs
 from flashjax.engine.request import Request
-from flashjax.engine.step import DecodedTokens, RequestOutput, StepOutput
+from flashjax.engine.step import DecodedTokens, RequestOutput, RoutedRows, StepOutput
 from flashjax.inputs.detokenizer import IncrementalDetokenizer, Vocabulary
-from flashjax.trace import LayerTrace
 
 
 class OutputDelta(NamedTuple):
@@ -35,7 +36,9 @@ class RequestState:
         self.logprobs = FlatLogprobs()
         # From the second token on; or captured logits.
         self.prompt_logprobs: Any = [] if request.capture else FlatLogprobs()
-        self.trace: list[LayerTrace] | None = None
+        self.captured: Any = None  # A trace, or hidden states.
+        self._routed_experts = bytearray()
+        self._routed_shape: tuple[int, ...] = ()  # Of one token's.
         self.finish_reason: FinishReason | None = None  # Once it is set, all else is final.
         self.error: Exception | None = None
         self.num_cached_tokens = self.num_draft_tokens = self.num_accepted_tokens = 0
@@ -66,9 +69,17 @@ class RequestState:
             output = output._replace(finish_reason="stop")
         self.num_draft_tokens += output.num_draft_tokens
         self.num_accepted_tokens += output.num_accepted_tokens
-        self.trace, self.error = output.trace, output.error
+        self.captured, self.error = output.captured, output.error
         self.finish_reason = output.finish_reason
         return output
+
+    def add_routed_experts(self, rows: RoutedRows) -> None:
+        """After a preemption, positions come again. Those whose tokens are known are kept."""
+        self._routed_shape, size = rows.experts.shape[1:], rows.experts[0].nbytes
+        known = self.prompt_length + len(self.token_ids) - 1
+        del self._routed_experts[max(known, rows.start) * size :]
+        if (held := len(self._routed_experts) // size) >= rows.start:
+            self._routed_experts += rows.experts[held - rows.start :].tobytes()
 
     def take_delta(self) -> OutputDelta | None:
         reason = self.finish_reason
@@ -81,6 +92,10 @@ class RequestState:
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         scores_prompt = self.params.prompt_logprobs is not None
+        routed = None
+        if self._routed_experts:
+            routed = np.frombuffer(self._routed_experts, np.int32).reshape(-1, *self._routed_shape)
+            routed = routed[: self.prompt_length + len(self.token_ids) - 1].copy()
         return Completion(
             text=self.detokenizer.text,
             token_ids=self.token_ids,
@@ -91,6 +106,8 @@ class RequestState:
             cached_tokens=self.num_cached_tokens,
             drafted_tokens=self.num_draft_tokens,
             accepted_tokens=self.num_accepted_tokens,
+            prompt_token_ids=list(self.prompt_token_ids),
+            routed_experts=routed,
         )
 
     @property
@@ -114,7 +131,9 @@ class OutputProcessor:
 
     def process(self, step: StepOutput) -> tuple[StepOutput, dict[int, int]]:
         """The outputs as merged, and by id the length of each reply that met a stop string."""
-        states, (decoded, others, logprobs) = self._states, self._singling_out_stops(step)
+        states, (decoded, others, logprobs, _) = self._states, self._singling_out_stops(step)
+        for key in step.routed_experts.keys() & states.keys() if step.routed_experts else ():
+            states[key].add_routed_experts(step.routed_experts[key])
         for key in logprobs.keys() & decoded.ids if logprobs else ():
             states[key].logprobs.extend(logprobs[key])
         # Every decoding request passes through this loop, so it calls nothing but for drafts.

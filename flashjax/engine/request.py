@@ -70,7 +70,8 @@ class Request:
     @property
     def skip_prefix_cache(self) -> bool:
         """Every position's output is wanted, so every layer has to run on every token."""
-        return bool(self.capture or self.positions_to_score(0, self.prompt_length))
+        is_wanted = self.capture or self.params.return_routed_experts
+        return bool(is_wanted or self.positions_to_score(0, self.prompt_length))
 
     def positions_to_score(self, start: int, end: int) -> range:
         """The prompt positions between these whose logits or logprobs are still wanted."""

@@ -21,8 +21,15 @@ from flashjax.trace import LayerTrace
 NO_TOKEN = -1
 """What the sampler gives for logits that are not finite."""
 
-type Capture = Literal["logits", "trace", "trace_with_residual"]
+
+class HiddenStates(NamedTuple):
+    layers: tuple[int, ...]
+
+
+type Capture = Literal["logits", "trace", "trace_with_residual"] | HiddenStates
 """What a request collects from its prompt, in place of a reply."""
+
+type Captured = list[LayerTrace] | Float32[np.ndarray, "layers tokens hidden"]
 
 type GrammarMasks = Mapping[int, Sequence[Mask | None]]
 """By slot index: a bitmask for the next token, and one for the token after each draft."""
@@ -161,13 +168,21 @@ class SampledTokens(NamedTuple):
     survival: Float32[np.ndarray, "slots drafts"]
 
 
+class RoutedRows(NamedTuple):
+    """The experts that the routers chose for a run of a request's positions."""
+
+    start: int
+    experts: Int32[np.ndarray, "tokens layers top_k"]
+
+
 class RunnerOutput(NamedTuple):
     """A step's results. The mappings are by request id."""
 
     sampled: SampledTokens | None = None
     logprobs: Mapping[int, Sequence[RankedLogprobs]] = {}
     prompt_logprobs: Mapping[int, Sequence[RankedLogprobs | np.ndarray]] = {}  # Or captured logits.
-    traces: Mapping[int, list[LayerTrace]] = {}
+    captured: Mapping[int, Captured] = {}
+    routed_experts: Mapping[int, RoutedRows] = {}
 
 
 class PendingOutput(NamedTuple):
@@ -185,7 +200,7 @@ class RequestOutput(NamedTuple):
     token_ids: Sequence[int] = ()
     logprobs: Sequence[RankedLogprobs] = ()
     prompt_logprobs: Sequence[RankedLogprobs | np.ndarray] = ()
-    trace: list[LayerTrace] | None = None
+    captured: Captured | None = None
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     finish_reason: FinishReason | None = None
@@ -207,3 +222,4 @@ class StepOutput(NamedTuple):
     decoded: DecodedTokens = DecodedTokens()
     others: Sequence[RequestOutput] = ()
     logprobs: Mapping[int, Sequence[RankedLogprobs]] = {}  # For `decoded`, by request id.
+    routed_experts: Mapping[int, RoutedRows] = {}  # For any request.

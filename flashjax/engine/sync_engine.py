@@ -1,28 +1,14 @@
 """Running requests by stepping the engine on the caller's thread, as `LLM` and the commands do."""
 
 import contextlib
-import dataclasses
 from collections.abc import Generator, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
-from flashjax.completion import Completion
 from flashjax.engine.core import Engine
 from flashjax.engine.interrupts import routing_signals
 from flashjax.engine.output_processor import RequestState
+from flashjax.engine.replies import Job, Piece, Reply
 from flashjax.engine.request import Request
 from flashjax.utils.log import progress
-
-if TYPE_CHECKING:
-    from flashjax.inputs.chat import ChatPrompt
-
-
-class Piece(NamedTuple):
-    """What a step added to a reply."""
-
-    reasoning: str
-    text: str
-    completion: Completion | None = None  # In the last piece only.
-    stopped_by: str | None = None
 
 
 @contextlib.contextmanager
@@ -51,33 +37,12 @@ def run_requests(engine: Engine, requests: Sequence[Request]) -> list[RequestSta
     return states
 
 
-def stream_text(engine: Engine, request: Request) -> Generator[Piece]:
+def stream_reply(engine: Engine, job: Job) -> Generator[Piece]:
     """Closing the generator aborts the request."""
-    with running(engine, [request]) as (state,):
-        while not (delta := state.take_delta()) or not delta.finish_reason:
-            if delta and delta.text:
-                yield Piece("", delta.text)
+    with running(engine, [job.request]) as (state,):
+        reply = Reply(engine, state, job.chat)
+        while not (piece := reply.take_piece()) or not piece.completion:
+            if piece:
+                yield piece
             engine.step()
-    yield Piece("", delta.text, state.completion(), state.detokenizer.stopped_by)
-
-
-def stream_chat(engine: Engine, request: Request, prompt: "ChatPrompt") -> Generator[Piece]:
-    """As `stream_text`, with the reasoning and the tool calls parsed out."""
-    from flashjax.inputs import reply_parser  # Only chats need its large library.
-
-    parser, end = reply_parser.ReplyParser(prompt), engine.input_processor.grammars.end_think
-    with contextlib.closing(stream_text(engine, request)) as pieces:
-        for _, text, completion, stopped_by in pieces:
-            reasoning, answer = parser.push(text, last=completion is not None)
-            if completion is not None:
-                calls = parser.tool_calls() if completion.finish_reason == "stop" else []
-                if stopped_by and prompt.starts_in_reasoning and end not in completion.token_ids:
-                    reply_parser.explain_empty_answer("stop", stopped_by)
-                completion = dataclasses.replace(
-                    completion,
-                    text=parser.answer,
-                    reasoning=parser.reasoning,
-                    tool_calls=[call.in_openai_form() for call in calls],
-                    finish_reason="tool_calls" if calls else completion.finish_reason,
-                )
-            yield Piece(reasoning, answer, completion)
+    yield piece

@@ -2,15 +2,19 @@
 
 from typing import NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.indexer import Selection, Selector
 from pallas_kernels.norm_rope_store.types import NormRopeInput
 from pallas_kernels.rope import RopeCosSin
-from pallas_kernels.shapes import CopyWeights, Heads, Hidden, Residual, TopK
+from pallas_kernels.shapes import CopyWeights, Heads, Hidden, Residual, TopK, TopKIds
 from pallas_kernels.split_k import SplitKPartials
 from sharding.parallel_config import ParallelConfig
+
+type Record = Int32[Array, "tokens layers top_k"] | None
+"""What the routers have chosen so far. Only an engine's own layers keep it."""
 
 
 class Carry(NamedTuple):
@@ -24,6 +28,12 @@ class Carry(NamedTuple):
     candidates: Int32[Array, "tokens blocks"]  # The blocks that later selections keep to.
     aux_hidden: Float[Array, "tokens targets hidden"]  # The hidden states that DSpark reads.
     routing: TopK | None = None  # The router's choice, kept until the experts run.
+    routed_experts: Record = None
+
+
+def recorded(record: Record, topk_ids: TopKIds) -> Record:
+    """A stage does not know its layer, so the oldest entry makes way for the new one."""
+    return None if record is None else jnp.concatenate([record[:, 1:], topk_ids[:, None]], 1)
 
 
 class IndexQueries(NamedTuple):
@@ -37,7 +47,8 @@ class IndexQueries(NamedTuple):
 class Context(Protocol):
     """The attention back end: the tokens being run, and the keys and values that they can see.
 
-    `PagedContext` serves the engine. `DenseContext` is the plain, differentiable form.
+    `PagedContext` serves the engine, and `SequenceContext` the module. `DenseContext` is the plain
+    form.
     """
 
     @property

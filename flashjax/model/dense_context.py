@@ -1,4 +1,4 @@
-"""One whole sequence with no KV cache: the plain path, against which the paged one is checked.
+"""One whole sequence with no KV cache: the plain path, against which the others are checked.
 
 It works with dense masks, so its memory grows with the square of the length.
 """
@@ -25,7 +25,7 @@ from sharding.parallel_config import ParallelConfig
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class DenseContext:
-    """The `Context` of `Transformer.__call__` and of training. It owns one sequence's KV rows."""
+    """The `Context` of the demo's trainer. It owns one sequence's KV rows."""
 
     backend: Backend = dataclasses.field(metadata={"static": True})
     packed: bool = dataclasses.field(metadata={"static": True})  # Round as the KV cache does.

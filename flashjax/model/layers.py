@@ -4,7 +4,6 @@ A module is built abstract: each weight is a shape, a stored type and logical ax
 in the values, so no size has to fit in memory to be described.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -15,6 +14,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
+from flashjax.model.lora import LoRA
+from flashjax.model.weight_spec import WeightSpec
 from pallas_kernels import formats
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import BLOCK, CODES_PER_WORD, MaybeQuantized, QuantizedArray
@@ -29,14 +30,6 @@ type Input = Float[Array, "tokens *groups inner"] | SplitKPartials
 
 class Quantized(nnx.Variable[Any]):
     """Packed elements or their scales. They are integers, and take no gradient."""
-
-
-@dataclasses.dataclass(frozen=True)
-class WeightSpec:
-    """A weight's metadata. `axes` names its dimensions for sharding."""
-
-    stored: str  # The safetensors type.
-    axes: Axes
 
 
 _TYPES: dict[str, DTypeLike] = {
@@ -116,13 +109,26 @@ class Matrix(nnx.Module):
 
 
 class Linear(Matrix):
-    """`W x`. With groups, each run of W's rows takes its own part of x."""
+    """`W x`. With groups, each run of W's rows takes its own part of x.
+
+    The model calls the other methods, which fuse better, unless `__call__` has been overridden.
+    """
+
+    lora: LoRA  # Only once one has been added.
 
     def __init__(self, inner: int, out: int, axes: Axes, format: Format = "fp8_tiles") -> None:
         super().__init__((out, inner), axes, format)
 
+    @property
+    def adapter(self) -> LoRA | None:
+        return getattr(self, "lora", None)
+
+    @property
+    def is_overridden(self) -> bool:
+        return type(self).__call__ is not _PLAIN_CALL
+
     def __call__(self, x: Input, backend: Backend) -> Float[Array, "tokens out"]:
-        return self.partials(x, backend).value()
+        return multiply([self], x, backend, x.dtype)[0].value()
 
     def partials(self, x: Input, backend: Backend) -> SplitKPartials:
         return apply_each([self], x, backend, x.dtype)[0]
@@ -131,11 +137,40 @@ class Linear(Matrix):
         return apply_each([self], x, backend, jnp.float32)[0].value()
 
 
+_PLAIN_CALL = Linear.__call__
+
+
 def apply_each(
     linears: Sequence[Linear], x: Input, backend: Backend, dtype: DTypeLike
 ) -> list[SplitKPartials]:
-    """Apply several linear layers to one input. On a GPU, this is one launch."""
-    return matmuls(SplitKPartials.of(x), [each.stored for each in linears], backend, dtype)
+    """Apply several linear layers to one input. On a GPU, their matmuls are one launch."""
+    if not any(each.is_overridden for each in linears):
+        return multiply(linears, x, backend, dtype)
+    rows = SplitKPartials.of(x).value()
+    return [SplitKPartials.of(each(rows, backend).astype(dtype)) for each in linears]
+
+
+def multiply(
+    linears: Sequence[Linear], x: Input, backend: Backend, dtype: DTypeLike
+) -> list[SplitKPartials]:
+    """What `Linear.__call__` computes, for each of these."""
+    x, weights = SplitKPartials.of(x), [each.stored for each in linears]
+    if not any(each.adapter for each in linears):
+        return matmuls(x, weights, backend, dtype)
+    # Added to a result that was already rounded, a small adapter's term would be lost.
+    results, rows = matmuls(x, weights, backend, jnp.float32), x.value()
+    return [
+        SplitKPartials(
+            _with_first(own.parts, each.adapter(rows)) if each.adapter else own.parts, dtype
+        )
+        for each, own in zip(linears, results, strict=True)
+    ]
+
+
+def _with_first(
+    parts: Float32[Array, "parts tokens out"], term: Float32[Array, "tokens out"]
+) -> Float32[Array, "parts tokens out"]:
+    return parts + jnp.pad(term[None], ((0, len(parts) - 1), (0, 0), (0, 0)))
 
 
 class RMSNorm(nnx.Module):

@@ -9,7 +9,8 @@ from flax import nnx
 
 from flashjax.config import ModelConfig
 from flashjax.model.context import Context
-from flashjax.model.layers import Linear, Matrix, WeightSpec, apply_each, declare
+from flashjax.model.layers import Linear, Matrix, apply_each, declare
+from flashjax.model.weight_spec import WeightSpec
 from pallas_kernels.backend import Backend
 from pallas_kernels.moe import routed_experts
 from pallas_kernels.moe.types import ExpertWeights, MappedExperts
@@ -29,10 +30,10 @@ class Router(Linear):
             self.bias_vl = declare("F32", (config.n_routed_experts,))
 
     @jax.named_scope("router")
-    def route(self, x: Hidden, context: Context) -> TopK:
+    def route(self, x: Hidden, context: Context, replayed: TopKIds | None = None) -> TopK:
         config, logits = self.config, self.in_float32(x, context.backend)
         biases = self.bias[...], (self.bias_vl if config.vision else self.bias)[...]
-        routing = Routing(logits, *biases, context.in_image, context.valid)
+        routing = Routing(logits, *biases, context.in_image, context.valid, replayed)
         top_k = config.num_experts_per_tok
         return route(routing, top_k, config.routed_scaling_factor, context.backend)
 

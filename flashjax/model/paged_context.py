@@ -96,13 +96,8 @@ class PagedContext:
     def select(self, queries: IndexQueries, selector: Selector, ratio: int) -> Selection:
         heads, weights, candidates = queries
         keys = PagedKeys(self.cache.pages.index_keys, self.cache.page_table)
-        if isinstance(keys.pool, QuantizedArray):
-            # MXFP4 values are exact in bfloat16, which is the faster type on a GPU only.
-            dtype = jnp.float32 if self.backend.on_cpu else jnp.bfloat16
-            heads = INDEX_FORMAT.round(heads).astype(dtype)
-        else:
-            heads = heads.astype(jnp.float32)
         visible = (self.positions + 1) // ratio
+        heads = index_heads(heads, keys, self.backend)
         rows = Queries(heads, weights, self._own.slot, visible, candidates)
         return select(rows, keys, selector, self.backend)
 
@@ -187,6 +182,16 @@ class PagedContext:
         entry, row = jnp.divmod(jnp.maximum(groups, 0), _rows_in(pool))
         ids = self.cache.page_table[self._own.slot[:, None], entry] * _rows_in(pool) + row
         return Groups(pool, jnp.where((groups >= 0) & self.valid[:, None], ids, -1))
+
+
+def index_heads(
+    heads: Float[Array, "tokens heads key"], keys: PagedKeys, backend: Backend
+) -> Float[Array, "tokens heads key"]:
+    """The indexer's queries, rounded as its keys are."""
+    if not isinstance(keys.pool, QuantizedArray):
+        return heads.astype(jnp.float32)
+    # MXFP4 values are exact in bfloat16, which is the faster type on a GPU only.
+    return INDEX_FORMAT.round(heads).astype(jnp.float32 if backend.on_cpu else jnp.bfloat16)
 
 
 def _rows_in(arrays: Any) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 from flax import nnx
 
-from flashjax.model.layers import Linear, Quantized, WeightSpec, values_of
-from flashjax.model.transformer import Transformer
+from flashjax.model.layers import Linear, Quantized, values_of
+from flashjax.model.transformer import ExecutionConfig, Transformer
+from flashjax.model.weight_spec import WeightSpec
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats import BLOCK
 from pallas_kernels.matmul import cpp
@@ -22,13 +23,17 @@ class Repacked(Quantized):
 
 def repack_weights(model: Transformer) -> None:
     """Replace the weights one at a time. The model can no longer be saved."""
-    backend, mesh = model.execution.backend, model.execution.mesh
     for linear in to_repack(model):
-        axes = linear.weight.weight_spec.axes
-        data, scale = jax.block_until_ready(_compiled(backend, mesh, axes)(linear.variables))
-        # The manifest counts "I8" as two weights, and this has one in a byte, as FP8 does.
-        linear.weight = Repacked(data, weight_spec=WeightSpec("F8_E4M3", axes))
-        linear.scale = Repacked(scale, weight_spec=WeightSpec("BF16", axes))
+        repack(linear, model.execution)
+
+
+def repack(linear: Linear, execution: ExecutionConfig) -> None:
+    axes = linear.weight.weight_spec.axes
+    compiled = _compiled(execution.backend, execution.mesh, axes)
+    data, scale = jax.block_until_ready(compiled(linear.variables))
+    # The manifest counts "I8" as two weights, and this has one in a byte, as FP8 does.
+    linear.weight = Repacked(data, weight_spec=WeightSpec("F8_E4M3", axes))
+    linear.scale = Repacked(scale, weight_spec=WeightSpec("BF16", axes))
 
 
 def to_repack(model: Transformer) -> list[Linear]:

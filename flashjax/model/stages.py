@@ -17,13 +17,14 @@ from jaxtyping import Array, Float, Integer
 from flashjax.config import ModelConfig
 from flashjax.model.attention import Attention
 from flashjax.model.compressor import Compressor
-from flashjax.model.context import Carry, Context
+from flashjax.model.context import Carry, Context, recorded
 from flashjax.model.engram import Engram, EngramInput
 from flashjax.model.hyper_connection import HyperConnection
 from flashjax.model.indexer import Indexer
 from flashjax.model.layers import RMSNorm
 from flashjax.model.moe import Experts, Router, SharedExpert
 from pallas_kernels.hyper_connection.reference import sublayer_input
+from pallas_kernels.shapes import TopKIds
 from sharding.collectives import sharded_gather, sum_for_own_tokens
 from sharding.context_parallel import all_parts, own_part
 from sharding.mesh import ONE_DEVICE
@@ -144,10 +145,12 @@ def attend(attention: Attention, carry: Carry, context: Context, _: None) -> Car
 
 
 @stage_kind("moe")
-def router(gate: Router, carry: Carry, context: Context, _: None) -> Carry:
+def router(gate: Router, carry: Carry, context: Context, replayed: TopKIds | None) -> Carry:
     """From here to the experts' sum, each device has all the step's tokens."""
-    x, routing = all_parts(context.parallel, (carry.input, gate.route(carry.input, context)))
-    return carry._replace(input=x, routing=routing)
+    own = gate.route(carry.input, context, replayed)
+    x, routing = all_parts(context.parallel, (carry.input, own))
+    record = recorded(carry.routed_experts, own[0])
+    return carry._replace(input=x, routing=routing, routed_experts=record)
 
 
 @stage_kind("moe")

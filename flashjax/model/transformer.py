@@ -1,26 +1,24 @@
-"""The whole model, and its plain forward pass."""
+"""The whole model, as a Flax module."""
 
 import dataclasses
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float32, Integer
+from jaxtyping import Array, ArrayLike, Float32, Integer, Shaped
 from tokenizers import Tokenizer
 
 from flashjax.config import ModelConfig
-from flashjax.errors import FlashjaxError
-from flashjax.model import stages
+from flashjax.errors import is_number, require
+from flashjax.model import sequence_pass
 from flashjax.model.block import Block, stages_of
-from flashjax.model.context import Carry
-from flashjax.model.dense_context import DenseContext
 from flashjax.model.dspark import Drafter
-from flashjax.model.engram import EngramInput, HashConstants, HostTable, traced_row_ids
+from flashjax.model.engram import HashConstants, HostTable
 from flashjax.model.layers import Linear, Matrix, RMSNorm, declare
 from flashjax.model.moe import MoE
+from flashjax.model.sequence_batch import SequenceBatch, batch_to_score, checked_ids
 from flashjax.model.stages import Stage
 from flashjax.model.vision import Aligner, VisionTower
 from pallas_kernels.backend import Backend
@@ -63,6 +61,7 @@ class CheckpointAssets:
     name: str
     tokenizer: Tokenizer
     files: dict[str, bytes]  # The checkpoint's small files, by name.
+    fingerprint: str = ""  # Names the base model in an adapter's files.
 
 
 class Transformer(nnx.Module):
@@ -125,17 +124,32 @@ class Transformer(nnx.Module):
         self, token_ids: Integer[ArrayLike, "*batch tokens"]
     ) -> Float32[Array, "*batch tokens vocab"]:
         """Every position's logits. Under a transformation, an id out of range gives NaN."""
-        ids = self._checked(token_ids)
-        if ids.ndim > 1:
-            return jax.vmap(self)(ids)
-        execution, lookups = self.execution, self._engram_lookups(ids)
-        context = DenseContext(execution.backend, execution.packed_cache, len(ids))
-        carry = _embed(self.embed.stored, ids, self.config, execution.dtype)
-        for kind, modules, layer, _ in stages.by_executable(self.stages()):
-            lookup = lookups[layer] if kind.takes_lookup else None
-            carry, context = _run_stage(kind.run, modules, carry, context, lookup)
-        in_range = ((ids >= 0) & (ids < self.config.vocab_size)).all()
-        return jnp.where(in_range, _logits(self.head, carry, execution.backend), jnp.nan)
+        ids = checked_ids(self.config, token_ids)
+        rows = ids.reshape(-1, ids.shape[-1])
+        logits = sequence_pass.logits(self, SequenceBatch(rows, jnp.ones(rows.shape, bool)))
+        return logits.reshape(*ids.shape, -1)
+
+    def logprobs(
+        self,
+        token_ids: Integer[ArrayLike, "*batch tokens"] | Sequence[Sequence[int]],
+        mask: Shaped[ArrayLike, "*batch tokens"] | None = None,
+        routed_experts: Integer[ArrayLike, "*batch rows layers top_k"]
+        | Sequence[Any]
+        | None = None,
+        temperature: float | Array = 1.0,
+    ) -> Float32[Array, "*batch tokens-1"]:
+        """The logprob of each token but the first. It holds only a few rows of logits at a time.
+
+        `mask` is false in padding, on either side, where the result is 0. Sequences of several
+        lengths are padded on the right. `routed_experts`, as a `Completion` has them, take the
+        place of the routers' own choices.
+        """
+        if not isinstance(temperature, jax.Array):
+            require(
+                is_number(temperature) and temperature > 0, "temperature", temperature, "above 0"
+            )
+        batch, as_the_input = batch_to_score(self.config, token_ids, mask, routed_experts)
+        return as_the_input(sequence_pass.following_logprobs(self, batch, jnp.float32(temperature)))
 
     def dequantize(self) -> None:
         """Hold every weight as a float32 parameter, which `grad` can reach through XLA."""
@@ -151,40 +165,9 @@ class Transformer(nnx.Module):
         for _, node in list(nnx.iter_graph(self)):
             if isinstance(node, Matrix):
                 node.quantize()
-            elif isinstance(node, nnx.Param) and node.weight_spec.stored == "BF16":
+            elif (
+                isinstance(node, nnx.Param)
+                and getattr(node, "weight_spec", None)
+                and node.weight_spec.stored == "BF16"
+            ):
                 node.set_value(node[...].astype(jnp.bfloat16))
-
-    def _checked(self, token_ids: ArrayLike) -> Array:
-        ids = token_ids if isinstance(token_ids, jax.core.Tracer) else np.asarray(token_ids)
-        if not (ids.ndim and ids.size and jnp.issubdtype(ids.dtype, jnp.integer)):
-            raise FlashjaxError("the model takes a non-empty array of integer token ids")
-        if isinstance(ids, np.ndarray):
-            self.config.check_token_ids("the input", (ids.min(), ids.max()))
-        return jnp.asarray(ids, jnp.int32)
-
-    def _engram_lookups(self, token_ids: Integer[Array, " tokens"]) -> dict[int, EngramInput]:
-        if (host := self.engram_host) is None:
-            return {}
-        row_ids = _row_ids(host.hasher, token_ids).swapaxes(0, 1)
-        lookups: dict[int, Any] = dict(zip(self.config.engram_layer_ids, row_ids, strict=True))
-        for layer, table in host.tables.items():
-            ids = lookups[layer]
-            like = table(np.zeros(ids.shape, np.int32))
-            lookups[layer] = jax.pure_callback(table, like, ids, vmap_method="expand_dims")
-        return lookups
-
-
-_embed = jax.jit(stages.embed, static_argnums=(2, 3))
-_row_ids = jax.jit(traced_row_ids, static_argnums=0)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _run_stage(
-    run: stages.StageFunction, modules: Any, carry: Carry, context: DenseContext, lookup: Any
-) -> tuple[Carry, DenseContext]:
-    return run(modules, carry, context, lookup), context
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _logits(head: Linear, carry: Carry, backend: Backend) -> Array:
-    return head.in_float32(carry.input, backend)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from flashjax.config import VisionConfig
-from flashjax.model.layers import Input, Linear, RMSNorm, declare
+from flashjax.model.layers import Input, Linear, RMSNorm, declare, multiply
 from pallas_kernels.backend import Backend, einsum_f32, largest_divisor
 
 _EPS = 1e-6
@@ -35,7 +35,9 @@ class Affine(Linear):
         self.bias = declare("BF16", (out,))
 
     def __call__(self, x: Input, backend: Backend) -> Float[Array, "rows out"]:
-        return (self.in_float32(x, backend) + self.bias[...]).astype(x.dtype)
+        return (multiply([self], x, backend, jnp.float32)[0].value() + self.bias[...]).astype(
+            x.dtype
+        )
 
 
 class VisionBlock(nnx.Module):

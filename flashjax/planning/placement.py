@@ -49,6 +49,7 @@ def held_twice(model: Transformer, layout: ParallelConfig) -> list[nnx.Variable[
         each
         for each in jax.tree.leaves(model.layers, lambda node: isinstance(node, nnx.Variable))
         if isinstance(each, nnx.Variable)
+        and hasattr(each, "weight_spec")
         and any(large.parts(axis) != layout.parts(axis) for axis in each.weight_spec.axes)
     ]
 

@@ -11,7 +11,8 @@ from PIL import Image
 
 from flashjax.config import ModelConfig
 from flashjax.engine.core import Engine
-from flashjax.engine.sync_engine import stream_chat
+from flashjax.engine.replies import Job
+from flashjax.engine.sync_engine import stream_reply
 from flashjax.kernel_check.compare import compare, describe
 from flashjax.model.transformer import ExecutionConfig
 from flashjax.runtime.platforms import driver_version, package_versions, unused_gpu
@@ -71,8 +72,8 @@ def answer_checks(engine: Engine, has_vision: bool) -> Iterator[Check]:
     def ask(content: Any, wanted: str) -> tuple[bool, str]:
         params = SamplingParams(temperature=0, max_tokens=32)
         messages = [{"role": "user", "content": content}]
-        chat = engine.input_processor.process_chat(messages, params, thinking=False)
-        text = "".join(piece.text for piece in stream_chat(engine, *chat))
+        (request,), chat = engine.input_processor.process_chat(messages, params, thinking=False)
+        text = "".join(piece.text for piece in stream_reply(engine, Job(request, chat)))
         return wanted in text.lower(), ascii(text)
 
     yield "17*19", functools.partial(ask, "What is 17*19? Return only the integer.", "323")

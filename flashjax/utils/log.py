@@ -54,12 +54,12 @@ def size_text(size: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int, in_bytes: bool = False) -> Iterator[Advance]:
+def progress(label: str, total: int | None, in_bytes: bool = False) -> Iterator[Advance]:
     """Show a bar in a terminal or a notebook, and log lines elsewhere. One item shows nothing.
 
-    Yields the function that advances it, which any thread may call.
+    Yields the function that advances it, which any thread may call. `total` is None if unknown.
     """
-    if total <= 1:
+    if total is not None and total <= 1:
         yield lambda _: None
         return
     console, lock = Console(stderr=True), threading.Lock()
@@ -74,7 +74,7 @@ def progress(label: str, total: int, in_bytes: bool = False) -> Iterator[Advance
 
 
 @contextlib.contextmanager
-def _bar(label: str, total: int, in_bytes: bool) -> Iterator[Advance]:
+def _bar(label: str, total: int | None, in_bytes: bool) -> Iterator[Advance]:
     with warnings.catch_warnings(action="ignore"):  # It warns in a notebook with no ipywidgets.
         from tqdm.auto import tqdm
 
@@ -92,7 +92,7 @@ def _bar(label: str, total: int, in_bytes: bool) -> Iterator[Advance]:
 
 
 @contextlib.contextmanager
-def _log_lines(label: str, total: int, in_bytes: bool) -> Iterator[Advance]:
+def _log_lines(label: str, total: int | None, in_bytes: bool) -> Iterator[Advance]:
     """Log from a separate thread, since a single item may take minutes."""
     text = size_text if in_bytes else str
     done, start, ended = 0, time.monotonic(), threading.Event()
@@ -104,10 +104,11 @@ def _log_lines(label: str, total: int, in_bytes: bool) -> Iterator[Advance]:
     def log() -> None:
         while not ended.wait(LOG_SECONDS):
             seconds = time.monotonic() - start
-            line = f"{label.lower()}: {text(done)} of {text(total)} after {_time_text(seconds)}"
+            of_total = f" of {text(total)}" if total else ""
+            line = f"{label.lower()}: {text(done)}{of_total} after {_time_text(seconds)}"
             if done and in_bytes:
                 line += f", {size_text(done / seconds)}/s"
-            if 0 < done < total:
+            if total and 0 < done < total:
                 line += f", about {_time_text(seconds * (total - done) / done)} left"
             logger.info(line)
 

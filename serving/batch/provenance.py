@@ -2,9 +2,11 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from flashjax.checkpoint.peft_format import SavedAdapter
 from flashjax.checkpoint.quick_fingerprint import QuickFingerprint, quick_fingerprint
 from flashjax.checkpoint.source import local_folder
 from flashjax.errors import FlashjaxError
@@ -25,6 +27,14 @@ def local_fingerprint(name: str) -> QuickFingerprint | None:
         if folder := local_folder(name):
             return quick_fingerprint(folder)
     return None
+
+
+def with_adapter(lora: str | Path | None) -> Callable[[QuickFingerprint], QuickFingerprint]:
+    """A function from a base model's fingerprint to that of the model with this adapter."""
+    if lora is None:
+        return lambda base: base
+    digest = SavedAdapter.read(lora).digest()[:16]
+    return lambda base: base._replace(content=base.content + digest)
 
 
 class Provenance:

@@ -11,7 +11,7 @@ from flashjax.engine.interrupts import uninterrupted
 from flashjax.errors import FlashjaxError
 from flashjax.utils.log import Advance, logger, progress
 from serving.batch.lines import Lines, open_lines
-from serving.batch.provenance import local_fingerprint, model_tag
+from serving.batch.provenance import local_fingerprint, model_tag, with_adapter
 from serving.batch.results import Results, open_results
 from serving.errors import ApiError
 from serving.protocols import ROUTES, RequestHandler
@@ -31,14 +31,22 @@ class Job(NamedTuple):
         return isinstance(self.work, ApiError) or all(s.finish_reason for s in self.work.states)
 
 
-def run_batch(source: Path, target: Path, settings: ServerConfig, load: LoadEngine) -> None:
-    name = settings.names[0]
+def run_batch(
+    source: Path,
+    target: Path,
+    settings: ServerConfig,
+    load: LoadEngine,
+    lora: str | Path | None = None,
+) -> None:
+    """`lora` is the adapter that `load` gives the model."""
+    model, adapted = settings.names[0], with_adapter(lora)
+    name = model if lora is None else f"{model} with the adapter {lora}"
     with open_lines(source) as lines, open_results(target, lines) as results:
         provenance, missing = results.provenance, results.missing
-        if provenance and (early := local_fingerprint(name)):  # Loading may take many minutes.
-            provenance.require(name, early)
+        if provenance and (early := local_fingerprint(model)):  # Loading may take many minutes.
+            provenance.require(name, adapted(early))
         elif provenance and not missing and provenance.name != name:
-            provenance.require(name, _fingerprint(load()))
+            provenance.require(name, adapted(_fingerprint(load())))
         if done := len(lines) - len(missing):
             logger.info("%s already has %d of the %d results", target, done, len(lines))
         if not missing:
@@ -46,7 +54,7 @@ def run_batch(source: Path, target: Path, settings: ServerConfig, load: LoadEngi
             results.finish()
             return
         served = ServedModel(load(), settings)
-        provenance.require(name, fingerprint := _fingerprint(served.engine))
+        provenance.require(name, fingerprint := adapted(_fingerprint(served.engine)))
         provenance.warn_if_unsure(name, fingerprint)
         results.begin(tag := model_tag(fingerprint))
         with progress("Answering", len(missing)) as advance:

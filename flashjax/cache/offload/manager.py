@@ -123,6 +123,16 @@ class Offload:
         if self.folder:
             self._writer.wait()
 
+    def forget(self, with_disk: bool) -> None:
+        """Empty host memory. `with_disk` also stops using the folder, and leaves its files."""
+        self.flush()
+        self._loads.clear()
+        if with_disk and self.folder:
+            logger.info("kv_offloading_dir is no longer in use, as the weights have been updated")
+            self.close()
+            self.folder, self._unwritten = None, LRUCache(0)
+        self.host.make_room(self.host.capacity)
+
     def close(self) -> None:
         self.flush()
         if self.folder:
@@ -146,9 +156,9 @@ class Offload:
         return any(name in tier for tier in tiers)
 
     def _read(self, names: list[str], kvs: dict[str, HostKV]) -> None:
-        assert self.folder is not None
         for name in names:  # Past a corrupt file too, so that one request fixes them all.
-            if kv := self.folder.read(name):
+            # A read that was stuck may end after the weights have changed.
+            if (folder := self.folder) and (kv := folder.read(name)) and self.folder:
                 kvs[name] = kv
                 self.host.add(name, kv.size, kv)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Float, Int32
 
 from flashjax.cache.layout import Cache
+from flashjax.engine.runner import hidden_states, trace_capture
 from flashjax.engine.runner.decoder_rows import take_decoder_rows
 from flashjax.engine.runner.engram_prefetch import EngramPrefetcher
 from flashjax.engine.runner.executables import run_calls
@@ -19,8 +20,9 @@ from flashjax.engine.runner.host_experts.stage_program import stage_program
 from flashjax.engine.runner.input_batch import Half, InputBatch
 from flashjax.engine.runner.padding import bucket_for, step_buckets
 from flashjax.engine.runner.prepare import Batch, Prepared, SamplerInputs, embed
+from flashjax.engine.runner.request_table import Segment
 from flashjax.engine.runner.slots import SlotLayout
-from flashjax.engine.runner.trace_capture import watcher
+from flashjax.engine.runner.trace_capture import Watcher
 from flashjax.engine.runner.weights import ModelWeights, StageWeights
 from flashjax.model.context import Carry
 from flashjax.model.transformer import Transformer
@@ -40,6 +42,7 @@ class Hidden(NamedTuple):
     rows: Float[Array, "tokens hidden"]  # If the decoder ran none, it is only to wait for.
     to_sample: Float[Array, "capacity hidden"] | None
     sampler_inputs: SamplerInputs
+    routed_experts: Int32[Array, "tokens layers top_k"] | None = None
 
 
 class _Programs:
@@ -76,7 +79,7 @@ class ForwardPass:
         config, execution, mesh = model.config, model.execution, model.execution.mesh
         buckets = step_buckets(limits, mesh.parallel.tensor)
         self._mesh, self._most_tokens, self._is_large = mesh, buckets[-1], limits.is_large
-        self._watcher = functools.partial(watcher, config=config, execution=execution)
+        self._config, self._execution = config, execution
         self.engram = EngramPrefetcher(config, model.engram_host)
         self._uploads: dict[int, Upload] = {}
         most = max(_MOST_FUSED_ROWS, layout.sampled_rows)
@@ -142,7 +145,7 @@ class ForwardPass:
             for cache, carry in _annotated("decoder", stages):  # noqa: B007
                 yield cache
             hidden = list(_hidden(second.mesh, carry, sampler.rows))
-        yield Hidden(hidden[0], hidden[1], sampler)
+        yield Hidden(hidden[0], hidden[1], sampler, hidden[2])
 
     def stage_inputs(
         self, weights: ModelWeights, cache: Cache, state: Any, batch: InputBatch, images: Any
@@ -177,6 +180,21 @@ class ForwardPass:
             operands = weights.decoder, cache, carry, decoder, sampler.rows
             return found | {(whole, size): functools.partial(whole.lower, *operands)}
         return found | own.decoder.lowerings(weights.decoder, cache, carry, decoder)
+
+    def _watcher(self, segments: Sequence[Segment]) -> Watcher | None:
+        """For one half of a step, if any of its requests looks inside the layers."""
+        if not any(segment.request.capture for segment in segments):
+            return None
+        tracing = trace_capture.watcher(segments, self._config, self._execution)
+        capturing = hidden_states.watcher(segments, self._config, self._mesh)
+        if not (tracing and capturing):
+            return tracing or capturing
+
+        def both(*shown: Any) -> None:
+            tracing(*shown)
+            capturing(*shown)
+
+        return both
 
     def _upload(self, batch: InputBatch) -> Array:
         if upload := self._uploads.get(batch.encoder.size):
@@ -225,14 +243,15 @@ def _decoder(
     carry: Carry,
     batch: Batch,
     rows: Array,
-) -> tuple[Cache, Array, Array]:
+) -> tuple[Cache, Array, Array, Array]:
     cache, carry = run_calls(calls, weights, cache, carry, batch)
     return cache, *_hidden(mesh, carry, rows)
 
 
-def _hidden(mesh: DeviceMesh, carry: Carry, rows: Array) -> tuple[Array, Array]:
-    hidden = joined(mesh, carry.input)
-    return hidden, _rows_to_sample(mesh, hidden, rows)
+def _hidden(mesh: DeviceMesh, carry: Carry, rows: Array) -> tuple[Array, Array, Array]:
+    assert carry.routed_experts is not None
+    hidden, routed_experts = joined(mesh, (carry.input, carry.routed_experts))
+    return hidden, _rows_to_sample(mesh, hidden, rows), routed_experts
 
 
 @per_rank()

@@ -11,6 +11,7 @@ from jax.profiler import TraceAnnotation
 
 from flashjax.cache.layout import Cache
 from flashjax.engine.interrupts import interruptible
+from flashjax.engine.runner import hidden_states
 from flashjax.engine.runner.drafter import DSparkRunner
 from flashjax.engine.runner.forward import ForwardPass, Hidden
 from flashjax.engine.runner.host_experts.runner import HostExpertRunner
@@ -19,6 +20,7 @@ from flashjax.engine.runner.kv_copy import KVCopier, TakeFuture
 from flashjax.engine.runner.logits import LogprobsArrays, PromptScorer, fetch_logprobs
 from flashjax.engine.runner.padding import step_buckets
 from flashjax.engine.runner.request_table import RequestTable
+from flashjax.engine.runner.routed_experts import rows_by_request
 from flashjax.engine.runner.sampler import Sampler
 from flashjax.engine.runner.slots import SlotLayout
 from flashjax.engine.runner.trace_capture import finished_traces
@@ -51,6 +53,9 @@ class _Step:
     batch: InputBatch
     launches: Iterator[Cache | Hidden]
     hidden: Any = None
+    routed: tuple[Mapping[int, int], Callable[[], Any]] | None = (
+        None  # Who wants them, and a fetch.
+    )
 
 
 class ModelRunner:
@@ -95,6 +100,16 @@ class ModelRunner:
         if self.host_experts:
             self.host_experts.reset()
 
+    def prepare_update(self, model: Transformer) -> Callable[[], None]:
+        """The result swaps these weights in. Call it when no request is running."""
+        weights = ModelWeights.of(model, self.limits, self.weights)
+
+        def swap() -> None:
+            self.weights = weights
+            self.forward.engram.tables = model.engram_host.tables if model.engram_host else {}
+
+        return swap
+
     def close(self) -> None:
         if self.host_experts:
             self.host_experts.close()
@@ -131,9 +146,14 @@ class ModelRunner:
 
     def finish(self, step: _Step, masks: GrammarMasks) -> PendingOutput:
         self._launch(step, None)
-        batch, (_, hidden, inputs) = step.batch, step.hidden
+        batch, (_, hidden, inputs, _) = step.batch, step.hidden
         state = logprobs = None
         wanted = dict(self.requests.logprobs)
+        if routed := self.requests.routed_experts:
+            experts = step.hidden.routed_experts
+            step.routed = (
+                (dict(routed), self.mesh.fetch_later(experts)) if batch.decoder.size else None
+            )
         if batch.sampled_rows:
             with TraceAnnotation("sample"):
                 self.state, logits, tokens = self.sampler.sample(
@@ -166,7 +186,7 @@ class ModelRunner:
         logprobs: Callable[[], LogprobsArrays] | None,
         wanted: Mapping[int, tuple[int, int]],
     ) -> RunnerOutput:
-        sampled, reports = None, {}
+        sampled, slots, reports, routed = None, None, {}, {}
         with TraceAnnotation("read_back"):  # The only wait of an ordinary step.
             if state is None:
                 step.hidden.rows.block_until_ready()  # Or a long prompt's steps would all queue up.
@@ -174,8 +194,12 @@ class ModelRunner:
                 slots = np.asarray(state).reshape(-1).view(self.slots.state)
                 sampled = SampledTokens._make([slots[name] for name in SampledTokens._fields])
                 reports = self._reports(slots, logprobs(), wanted) if logprobs else {}
+            if step.routed:
+                routed = rows_by_request(
+                    *step.routed, step.batch.decoder, slots, self.slots.num_slots
+                )
         if not step.plan.scheduled:
-            return RunnerOutput(sampled, reports)
+            return RunnerOutput(sampled, reports, routed_experts=routed)
         segments = {segment.request.id: segment for segment in step.batch.decoder.segments}
         score = functools.partial(self.scorer.score, self.weights.head, step.hidden.rows)
         scores = {
@@ -183,8 +207,10 @@ class ModelRunner:
             for each in step.plan.scheduled
             if each.positions_to_score
         }
-        traces = finished_traces(step.batch.encoder.segments, self.layout.config)
-        return RunnerOutput(sampled, reports, scores, traces)
+        config, last = self.layout.config, step.hidden.rows
+        captured: dict[int, Any] = finished_traces(step.batch.encoder.segments, config)
+        captured |= hidden_states.finished(step.batch.decoder.segments, last, config, self.mesh)
+        return RunnerOutput(sampled, reports, scores, captured, routed)
 
     def _reports(
         self, slots: np.ndarray, logprobs: LogprobsArrays, wanted: Mapping[int, tuple[int, int]]

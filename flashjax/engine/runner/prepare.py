@@ -77,6 +77,8 @@ def embed(
         entry += tokens.slot * page_table.shape[2]
         table = scatter(page_table[0], jnp.where(opens_page, entry, -1), tokens.page)
     carry = stages.embed(embedding[...], tokens.id, config, dtype, parallel)
+    shape = len(carry.pre), config.num_hidden_layers, config.num_experts_per_tok
+    carry = carry._replace(routed_experts=jnp.zeros(shape, jnp.int32))
     if images is not None:
         in_image, vectors = own_tokens(parallel, (tokens.in_image != 0, images[: len(tokens.id)]))
         carry = carry._replace(residual=_where(in_image, vectors[:, None], carry.residual))

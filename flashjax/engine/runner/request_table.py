@@ -28,6 +28,7 @@ class CachedRequestState:
         self.engram_rows: Any = None
         self.open_images: dict[bytes, Any] = {}
         self.trace: dict[int, dict[str, Any]] = {}
+        self.hidden_states: Any = None
 
     @property
     def has_penalties(self) -> bool:
@@ -65,6 +66,7 @@ class RequestTable:
         self.entries = np.zeros(limits.ranks * layout.num_slots, layout.table)  # By slot index.
         self._pages, self._limits = self.entries["pages"], self.entries["limit"]
         self.logprobs: dict[int, tuple[int, int]] = {}  # By request id: slot index, and how many.
+        self.routed_experts: dict[int, int] = {}  # The slot index of each that wants them.
 
     def __getitem__(self, request_id: int) -> CachedRequestState:
         return self._by_id[request_id]
@@ -73,6 +75,7 @@ class RequestTable:
         for request_id in plan.released_ids:
             self._by_id.pop(request_id, None)  # A reset may have come between.
             self.logprobs.pop(request_id, None)
+            self.routed_experts.pop(request_id, None)
         for gained in plan.new_pages:
             self._add_pages(*gained)
         for new in plan.new_requests:
@@ -112,3 +115,5 @@ class RequestTable:
         self._add_pages(index, 0, new.pages)
         if params.logprobs is not None:
             self.logprobs[new.id] = index, params.logprobs
+        if params.return_routed_experts:
+            self.routed_experts[new.id] = index

@@ -24,7 +24,7 @@ def warm_up(runner: ModelRunner) -> None:
             if size < least_large:  # A large step's decoder may be small.
                 _run_padding(runner, least_large, size)
             batch, step = _run_padding(runner, size, size)
-            rows, hidden, inputs = step.hidden
+            rows, hidden, inputs, _ = step.hidden
             scorer.logits(weights.head, rows, 0, 0, scorer.buckets[0])
             advance(1)
         for size in sampler.buckets:

@@ -40,7 +40,8 @@ class ModelWeights(NamedTuple):
     large: tuple[StageWeights, StageWeights]
 
     @classmethod
-    def of(cls, model: Transformer, limits: SchedulerConfig) -> Self:
+    def of(cls, model: Transformer, limits: SchedulerConfig, earlier: Self | None = None) -> Self:
+        """What has not changed since `earlier` is not copied again."""
         encoder, decoder, drafter = (
             [jax.tree.leaves(stage.modules) for stage in stages_in(model, part)]
             for part in ("encoder", "decoder", "drafter")
@@ -50,22 +51,25 @@ class ModelWeights(NamedTuple):
         text = model.embed.weight, encoder, decoder, drafter, model.head.variables, heads
         large = encoder, decoder
         if limits.context_parallel_from:
-            copies = _copies_for_large_steps(model)
+            copies = _copies_for_large_steps(model, earlier)
             large = jax.tree.map(lambda array: copies.get(id(array), array), large)
-        return cls(*text, vision, _hashing(model), large)
+        return cls(*text, vision, earlier.hashing if earlier else _hashing(model), large)
 
     def for_mesh(self, mesh: DeviceMesh) -> Self:
         encoder, decoder = self.large
         return self._replace(encoder=encoder, decoder=decoder) if mesh.parallel.large_step else self
 
 
-def _copies_for_large_steps(model: Transformer) -> dict[int, Array]:
+def _copies_for_large_steps(model: Transformer, earlier: ModelWeights | None) -> dict[int, Array]:
     """By the id of each one's array in the model."""
-    mesh = model.execution.mesh.for_large_steps
-    return {
-        id(each.get_value()): mesh.copy(each.get_value(), mesh.spec(each.weight_spec.axes))
-        for each in held_twice(model, model.execution.mesh.parallel)
-    }
+    mesh, copies = model.execution.mesh.for_large_steps, {}
+    if earlier:
+        originals, large = map(jax.tree.leaves, ((earlier.encoder, earlier.decoder), earlier.large))
+        copies = dict(zip(map(id, originals), large, strict=True))
+    for each in held_twice(model, model.execution.mesh.parallel):
+        if id(array := each.get_value()) not in copies:
+            copies[id(array)] = mesh.copy(array, mesh.spec_of(each))
+    return copies
 
 
 def _hashing(model: Transformer) -> HashArrays | None:

@@ -83,14 +83,15 @@ class DataParallelScheduler:
             chunked = [self.requests[key] for key in step.chunks]
             self.unreported = chunked + decoding.requests[step.most_tokens > 0].tolist()
             if sampled is None:
-                return StepOutput(others=[self._update(r, step, output) for r in chunked])
+                others = [self._update(request, step, output) for request in chunked]
+                return StepOutput(others=others, routed_experts=output.routed_experts)
             plain, filled, special = decoding.advance(step, sampled)
             each = dict.fromkeys(chunked + decoding.requests[special].tolist())
             others = [self._update(request, step, output) for request in each]
             decoded = self._append_to_each(plain, sampled)
             for request in decoding.requests[filled]:
                 self.ranks[request.rank].kv_cache.cache_computed(request)
-            return StepOutput(decoded, others, output.logprobs)
+            return StepOutput(decoded, others, output.logprobs, output.routed_experts)
 
     def drop_wasted_step(self) -> bool:
         """Forget the unread step if all its requests have left, and nothing counts on its work."""

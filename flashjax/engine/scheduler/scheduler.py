@@ -150,7 +150,7 @@ class Scheduler:
             *(key, request.rank, request.num_cached_tokens, kept),
             logprobs=output.logprobs.get(key, ())[: len(kept)],
             prompt_logprobs=scores,
-            trace=output.traces.get(key),
+            captured=output.captured.get(key),
             num_draft_tokens=drafted,
             num_accepted_tokens=accepted,
             finish_reason=request.finish_reason,

@@ -53,10 +53,11 @@ class HandOff:
         self, weights: list[Array], owned: Any, _: None, carry: Carry, inputs: Any
     ) -> tuple[Carry, Any]:
         """All of it, in the place of the stage's executable."""
-        rows = self.programs.route(weights, self.hot_ids, carry.input, inputs[0])
+        own = carry.input, carry.routed_experts
+        rows, record = self.programs.route(weights, self.hot_ids, *own, inputs[0])
         output = self.programs.finish(*self.wait(started := self.start(weights, rows)))
         self.record(started)
-        return carry._replace(output=output), owned
+        return carry._replace(output=output, routed_experts=record), owned
 
     def start(self, weights: list[Array], rows: Rows) -> Started:
         """Start the fetch, and the device's part. It does not wait."""

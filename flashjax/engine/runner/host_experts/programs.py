@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from flashjax.config import ModelConfig
+from flashjax.model.context import Record, recorded
 from flashjax.model.moe import ExpertSlots
 from flashjax.model.paged_context import LayerCache, PagedContext, TokenMetadata
 from flashjax.model.transformer import ExecutionConfig
@@ -32,7 +33,7 @@ type Slots = list[Array]  # The arrays of an `ExpertSlots`, with its ids first.
 class Programs(NamedTuple):
     """Each is jitted. `route` and `finish` can also be traced, by their `__wrapped__`."""
 
-    route: Any  # The router.
+    route: Any  # The router. It also adds its choice to `Carry.routed_experts`.
     chosen: Any  # The ids alone, for a step that is streamed.
     resident: Any  # The shared expert and the hot experts.
     streamed: Any  # Adds a group of experts.
@@ -61,18 +62,22 @@ def compiled(
         options |= {"out_shardings": mesh.shardings(out), "compiler_options": step_options(backend)}
         return functools.partial(jax.jit, **options)
 
-    @jit(BY_RANK)
-    def moe_route(weights: list[Array], hot: Array | None, x: Hidden, tokens: Array) -> Rows:
-        def run(router: Any, hot: Replicated, own: ByToken, tokens: Array) -> Rows:
-            metadata = TokenMetadata(*tokens[0])
+    @jit(routed := (BY_RANK, BY_TOKEN))
+    def moe_route(
+        weights: list[Array], hot: Array | None, x: Hidden, record: Record, tokens: Array
+    ) -> tuple[Rows, Record]:
+        def run(router: Any, hot: Replicated, own: ByToken, tokens: Array) -> tuple[Rows, Record]:
+            (x, record), metadata = own.value, TokenMetadata(*tokens[0])
             context = PagedContext(backend, metadata, LayerCache(), parallel=parallel)
-            x, (ids, gates) = all_parts(parallel, (own.value, router.route(own.value, context)))
+            chosen = router.route(x, context)
+            x, (ids, gates) = all_parts(parallel, (x, chosen))
             if hot.value is not None:
                 ids = jnp.where((ids[..., None] == hot.value).any(-1), flipped(ids), ids)
-            return jnp.hstack([_bits(x), ids.astype(jnp.int32), _bits(gates)])
+            rows = jnp.hstack([_bits(x), ids.astype(jnp.int32), _bits(gates)])
+            return rows, recorded(record, chosen[0])
 
         router, _, _ = jax.tree.unflatten(structure, weights)
-        return mesh.map(run, router, Replicated(hot), ByToken(x), tokens)
+        return mesh.map(run, router, Replicated(hot), ByToken((x, record)), tokens, out=routed)
 
     @jit(BY_RANK)
     def moe_chosen(rows: Rows) -> TopKIds:

@@ -141,8 +141,8 @@ class HostStageProgram(StageProgram):
                 yield span.jitted, (*span.operands(weights, cache, carry, batch), sums)
             if span.after:
                 own, moe = span.after.programs, span.moe_weights(weights)
-                routing = moe, span.after.hot_ids, carry.input, batch.tokens
-                rows = self.mesh.abstract(own.route.eval_shape(*routing))
+                routing = moe, span.after.hot_ids, carry.input, carry.routed_experts, batch.tokens
+                rows = self.mesh.abstract(own.route.eval_shape(*routing)[0])
                 launches, sums = span.after.launches(moe, rows)
                 yield from launches
                 yield from [] if is_fused else [(own.route, routing), (own.finish, tuple(sums))]
@@ -175,7 +175,11 @@ def _compiled_span(
         # Every part has a number of its own, so one dict serves for all the fields.
         cache = Cache(page_table, *[dict(enumerate(parts))] * (len(Cache._fields) - 1))
         cache, carry = run_calls(calls, weights, cache, carry, batch)
-        rows = after.route.__wrapped__(*router, carry.input, batch.tokens) if after else None
+        rows = None
+        if after:
+            own = carry.input, carry.routed_experts
+            rows, record = after.route.__wrapped__(*router, *own, batch.tokens)
+            carry = carry._replace(routed_experts=record)
         return [getattr(cache, fields[key])[key] for key in range(len(parts))], carry, rows
 
     return jax.jit(
