@@ -64,6 +64,7 @@ def plan(
     count: int = 8,
     host_memory: float | None = None,
     host_bandwidth: float | None = None,
+    lora_rank: int | None = None,
     model: str | None = None,
     revision: Revision = None,
 ) -> None:
@@ -75,9 +76,11 @@ def plan(
         host_memory: GiB of free memory on each host. By default, as much as is needed.
         host_bandwidth: Its nominal GB/s, which sets the speed if the experts do not fit the GPUs.
             By default 307, which is eight channels of DDR5-4800.
+        lora_rank: Plan for training a LoRA adapter of this rank, and not for serving.
         model: A folder with a config.json, or a Hub id. By default, the full checkpoint.
     """
     from checkpoints_convert.plan import report
+    from checkpoints_convert.plan_training import training_report
     from flashjax.checkpoint.config_file import read_config
     from flashjax.checkpoint.source import CONFIG, Source
     from flashjax.config import RELEASE
@@ -88,7 +91,10 @@ def plan(
         require(value is None or 1 <= value <= 1e5, flag, value, "from 1 to 100,000")
     host = Host(host_memory, host_bandwidth or ANY_HOST.memory_gigabytes_per_s)
     config = read_config(Source(model, revision).folder / CONFIG) if model else RELEASE
-    print(report(config, model or RELEASE_ID, gpu, count, revision, host))
+    if lora_rank is None:
+        print(report(config, model or RELEASE_ID, gpu, count, revision, host))
+    else:
+        print(training_report(config, model or RELEASE_ID, gpu, count, host, lora_rank))
 
 
 def synthesize(

@@ -40,7 +40,8 @@ class AbstractFullModel:
     ) -> None:
         self.gpu = target = GPUS[gpu].target
         # Even one GPU needs a mesh here, as it is not JAX's default device.
-        grid = np.reshape(absent_gpus(target, layout.size), (layout.data, layout.tensor))
+        devices = absent_gpus(target, layout.size, int(GPUS[gpu].gibibytes * 2**30))
+        grid = np.reshape(devices, (layout.data, layout.tensor))
         self.mesh = mesh = DeviceMesh(layout, Mesh(grid, EVERY))
         kernels = dataclasses.replace(backend_for(target), **backend or {})
         execution = ExecutionConfig("bfloat16", True, kernels, mesh)

@@ -18,7 +18,7 @@ from pallas_kernels.split_k import clamped_swiglu
 from pallas_kernels.tuning import next_power_of_2
 
 _LEAST_ROWS, _MOST_ROWS = 8, 256  # Of a tile.
-_CPU_ELEMENTS, _GPU_ELEMENTS = 2**20, 2**26  # Dequantised at once, for each of the three matrices.
+_CPU_ELEMENTS, GPU_ELEMENTS = 2**20, 2**26  # Dequantised at once, for each of the three matrices.
 _LEAST_STEPS = 4  # Over the stack, however small it is.
 
 
@@ -27,7 +27,7 @@ def mxfp4_experts(
 ) -> HiddenF32:
     (topk_ids, topk_weights), (experts, width, _) = topk, weights.gate.data.shape
     rows = min(max(next_power_of_2(topk_ids.size // experts), _LEAST_ROWS), _MOST_ROWS)
-    room = (_CPU_ELEMENTS if backend.on_cpu else _GPU_ELEMENTS) // (width * x.shape[1])
+    room = (_CPU_ELEMENTS if backend.on_cpu else GPU_ELEMENTS) // (width * x.shape[1])
     at_once = max(min(room, experts // _LEAST_STEPS), 1)
     tiles = sort_into_tiles(topk_ids, experts, rows)
     places = jnp.zeros(len(tiles.token), jnp.float32).at[tiles.row]

@@ -49,11 +49,15 @@ def start_on_cpu() -> None:
 
 
 @functools.cache
-def absent_gpus(target: str, count: int = 1) -> list[Any]:
+def absent_gpus(target: str, count: int = 1, memory_bytes: int | None = None) -> list[Any]:
+    """`memory_bytes` replaces the target's own, past which XLA would rematerialise."""
     start_on_cpu()
     if GPUS[target].is_amd:
         _register_rocm()
-    options: Any = {"target_config": _description(target), "topology": f"1x1x{count}"}
+    description = _description(target)
+    if memory_bytes:
+        description = re.sub(r"(?<=device_memory_size: )\d+", str(memory_bytes), description)
+    options: Any = {"target_config": description, "topology": f"1x1x{count}"}
     platform = "rocm" if GPUS[target].is_amd else "cuda"
     return list(topologies.get_topology_desc("offline", platform, **options).devices)
 

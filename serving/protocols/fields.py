@@ -42,7 +42,7 @@ _REFUSED = {
     ),
     "the model takes text and images, and writes text": "audio modalities prompt_embeds suffix",
     "images are resized only as the model was trained": "mm_processor_kwargs",
-    "the server has no adapters, and returns no hidden states": "lora_path return_hidden_states",
+    "a request cannot choose an adapter, or get hidden states": "lora_path return_hidden_states",
     "reasoning is always parsed out, and is streamed": "separate_reasoning stream_reasoning",
     "use tools and tool_choice": "functions function_call",
     "it needs a server started with --kv-role": "kv_transfer_params",

@@ -50,6 +50,13 @@ def test_no_other_gpu_has_more_launches(gpu, tensor):
 
 
 @pytest.mark.exhaustive
+def test_a_lora_step_fits_eight_h200():
+    step = run_benchmark("benchmarks/aot/lora_step.py")
+    assert step["micro_batches"] == [4, 2, 4096]
+    assert step["xla_bytes"] <= step["plan_bytes"] <= step["pool_bytes"]
+
+
+@pytest.mark.exhaustive
 def test_the_sampler_has_little_scratch_and_gathers_no_logits():
     for sampler in run_benchmark("benchmarks/aot/sampler.py").values():
         assert sampler["rows"] == 1536

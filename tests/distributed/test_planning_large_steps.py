@@ -10,6 +10,7 @@ from checkpoints_convert.plan import report
 from checkpoints_convert.plan_memory import gpu_model, plan_for
 from flashjax import FlashjaxError
 from flashjax.checkpoint.config_file import read_config
+from flashjax.cli.main import main
 from flashjax.config import RELEASE
 from flashjax.engine.runner.padding import step_buckets, token_buckets
 from flashjax.options import Options
@@ -18,6 +19,7 @@ from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.machines import GPUS
 from flashjax.planning.placement import bytes_held_twice
 from flashjax.planning.speed import SpeedEstimate
+from flashjax.planning.training import TrainingMemory
 from sharding.parallel_config import ParallelConfig
 
 TP8 = ParallelConfig(tensor=8)
@@ -128,3 +130,25 @@ def test_a_plan_for_a_model_with_a_short_context(tiny):
     assert re.search(r"\d +too long +too long\n", text)
     assert text.count("flashjax serve") == 1
     assert "For latency and throughput, -tp 1:" in text
+
+
+@pytest.mark.parametrize(
+    ("layout", "tokens", "xla_bytes"),
+    [
+        (ParallelConfig(tensor=8), 4096, 83.2e9),
+        (ParallelConfig(tensor=8), 8192, 102.6e9),
+        (ParallelConfig(data=8, expert_parallel=True), 32768, 118.0e9),
+    ],
+)
+def test_the_plan_for_a_lora_step_is_just_above_what_xla_took(release, layout, tokens, xla_bytes):
+    memory = TrainingMemory.of(release, layout, 16, tables=True)
+    assert xla_bytes < memory.total(tokens) < 1.15 * xla_bytes
+    assert memory.most_tokens(memory.total(tokens)) == tokens
+
+
+def test_the_plan_for_training(capsys):
+    assert main(["plan", "--gpu", "h200", "--lora-rank", "16"]) == 0
+    (row,) = re.findall(r"^-tp 8  .*", capsys.readouterr().out, re.M)
+    assert 8192 < int(row.split()[-1].replace(",", "")) < 16384
+    assert main(["plan", "--gpu", "rtx4090", "--count", "1", "--lora-rank", "16"]) == 2
+    assert "needs every expert on a GPU" in capsys.readouterr().err

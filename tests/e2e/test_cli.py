@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conformance import CASES, DEMO_ENGINE, PICTURES, SMALL_ENGINE, TINY, greedy
 
@@ -34,10 +35,11 @@ def test_generate(capsys, monkeypatch):
 
 
 def test_generate_a_batch_as_json(capsys):
-    flags = ["--json", "--logprobs", "1", "--logit-bias", '{"1": -50}']
+    flags = ["--json", "--logprobs", "1", "--logit-bias", '{"1": -50}', "--return-routed-experts"]
     assert main(["generate", SHORT["prompt"], CASES["odd"]["prompt"], *flags, *GREEDY]) == 0
     first, second = map(json.loads, capsys.readouterr().out.split("\n")[:-1])
     assert (first["text"], len(first["logprobs"])) == (SHORT["greedy_text"], 24)
+    assert np.shape(first["routed_experts"]) == (len(first["prompt_token_ids"]) + 23, 10, 4)
     assert second["token_ids"][:8] == CASES["odd"]["greedy_ids"]
 
 

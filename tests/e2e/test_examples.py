@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -33,16 +34,47 @@ def test_a_pages_python(page, tmp_path):
     subprocess.run([sys.executable, "-c", "".join(blocks)], cwd=tmp_path, check=True)
 
 
-@pytest.mark.exhaustive
-def test_the_notebook():
+def notebook_outputs(name, settings=""):
+    """`settings` is run after the first cell of code."""
     import nbclient
     import nbformat
 
-    notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", as_version=4)
+    notebook = nbformat.read(ROOT / "examples" / name, as_version=4)
+    next(cell for cell in notebook.cells if cell.cell_type == "code").source += f"\n{settings}"
     nbclient.NotebookClient(notebook, timeout=600).execute()
     if keep := os.environ.get("EXECUTED_NOTEBOOK"):
         nbformat.write(notebook, keep)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+@pytest.mark.parametrize(("settings", "least"), [("STEPS = 60", 60), ("", 90)])
+@pytest.mark.exhaustive_if(settings="")
+def test_the_lora_notebook(settings, least):
+    outputs = notebook_outputs("lora.ipynb", settings)
+    printed = "".join(each.text for each in outputs if each.get("name") == "stdout")
+    products, before, after = map(int, re.findall(r"^\w[\w ,]*: (\d+)%$", printed, re.M))
+    assert products > 95
+    assert before < 20
+    assert after > least
+    assert not any("Warning" in each.get("text", "") for each in outputs)
+
+
+@pytest.mark.parametrize(("steps", "seed"), [(40, 0), (80, 0), (80, 1), (80, 2)])
+@pytest.mark.exhaustive_if(steps=80)
+def test_grpos_reward_rises(steps, seed, tmp_path):
+    command = [sys.executable, ROOT / "examples/grpo.py", f"--steps={steps}", f"--seed={seed}"]
+    command += ["--plot=reward.png", "--save=adapter"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    rewards = list(map(float, re.findall(r"mean reward (\S+)", done.stdout)))
+    assert len(rewards) == steps
+    assert np.mean(rewards[-10:]) > np.mean(rewards[:10]) + steps / 800
+    assert Image.open(tmp_path / "reward.png").size == (600, 350)
+    assert (tmp_path / "adapter/adapter_config.json").exists()
+
+
+@pytest.mark.exhaustive
+def test_the_notebook():
+    outputs = notebook_outputs("quickstart.ipynb")
     printed = "".join(output.get("text", "") for output in outputs)
     shown = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
     for text in (
@@ -62,7 +94,6 @@ def test_the_notebook():
 @pytest.mark.exhaustive
 def test_the_trainers_objective_knows_the_bundled_model():
     import jax
-    import numpy as np
 
     import flashjax
     from examples.demo.objective import losses

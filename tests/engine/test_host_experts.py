@@ -102,6 +102,16 @@ def test_unfused_steps_and_traces_are_the_devices(llm):
 
 
 @pytest.mark.slow
+def test_the_routed_experts_are_the_devices_and_weights_cannot_be_updated(llm):
+    asking = [prompt_of("odd")], greedy(4, return_routed_experts=True)
+    with LLM(TINY, **HOST_ENGINE, experts="host", device_expert_share=0.3) as server:
+        actual, wanted = (each.generate(*asking)[0].routed_experts for each in (server, llm))
+        np.testing.assert_array_equal(actual, wanted)
+        with pytest.raises(FlashjaxError, match="experts are on the host"):
+            server.update_weights(flashjax.load(TINY))
+
+
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up_or_for_a_swap():
     jax.clear_caches()
     with LLM(TINY, **HOST_ENGINE, experts="host", device_expert_share=0.3, warmup=True) as llm:

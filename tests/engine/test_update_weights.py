@@ -1,5 +1,6 @@
 """Serving adapters, and changing an engine's weights."""
 
+import json
 import threading
 
 import jax
@@ -12,6 +13,7 @@ from training import EXACT, adapted, move, sampled_logprobs
 
 import flashjax
 from flashjax import LLM, FlashjaxError
+from flashjax.cli.main import main
 from flashjax.engine.sync_engine import running
 from pallas_kernels.cpp import library
 
@@ -227,3 +229,13 @@ def test_training_goes_on_without_reaching_the_engine(versions):
         assert_serves(llm, versions[0])
         llm.update_weights(module)
         assert_serves(llm, module)
+
+
+def test_the_commands_take_an_adapter(versions, tmp_path, capsys):
+    flashjax.save_lora(versions[0], tmp_path)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+    flags += ["--json", "--logprobs=0", "--max-tokens=3", "--lora", str(tmp_path)]
+    assert main(["generate", "Hello", *flags, "--lora-target-modules", "wo_a", "gate"]) == 0
+    fields = json.loads(capsys.readouterr().out)
+    fields["logprobs"] = [{int(k): v for k, v in row.items()} for row in fields["logprobs"]]
+    assert_from(flashjax.Completion(**fields), versions[0])

@@ -45,7 +45,7 @@ def run(demo, tmp_path, monkeypatch):
     """The demo's engine stands in for any model. `after_step` is called after each of its steps."""
     engine, step, add = demo.engine, demo.engine.step, demo.engine.add_requests
 
-    def run(data, target="out", model="demo", after_step=lambda: None):
+    def run(data, target="out", model="demo", after_step=lambda: None, lora=None):
         (tmp_path / "in").write_bytes(data.encode() if isinstance(data, str) else data)
         run.states, folder = [], local_folder(model) or run.hub_folder
         with monkeypatch.context() as patch:
@@ -53,7 +53,7 @@ def run(demo, tmp_path, monkeypatch):
             patch.setattr(engine, "step", lambda: (step(), after_step()))
             patch.setattr(engine, "add_requests", lambda r: run.states.extend(s := add(r)) or s)
             settings = ServerConfig(names=(str(model),))
-            run_batch(tmp_path / "in", tmp_path / target, settings, lambda: engine)
+            run_batch(tmp_path / "in", tmp_path / target, settings, lambda: engine, lora)
         return tmp_path / target
 
     return run
@@ -229,6 +229,25 @@ def test_only_the_same_model_may_resume(run, models):
 
 
 @pytest.mark.slow
+def test_only_the_same_adapter_may_resume(run, tmp_path):
+    adapter = shutil.copytree(DATA / "adapter_v1", tmp_path / "adapter")
+    run(CLEAN, "plain")
+    run(CLEAN, "adapted", lora=DATA / "adapter_v1")
+    run(CLEAN + line(12), "adapted", lora=adapter)
+    assert len(run.states) == 1
+    config = adapter / "adapter_config.json"
+    config.write_text(config.read_text().replace('"lora_alpha": 4', '"lora_alpha": 5'))
+    shutil.copy(DATA / "batch-results-format-1.jsonl", tmp_path / "untagged")
+    for target, lora in (
+        ("plain", adapter),
+        ("adapted", None),
+        ("adapted", adapter),
+        ("untagged", adapter),
+    ):
+        with pytest.raises(FlashjaxError, match="does not match"):
+            run(CLEAN + line(12), target, lora=lora)
+
+
 def test_a_model_from_the_hub_is_checked_once_it_is_loaded(run, models):
     run(first(1))
     same, run.hub_folder = models
