@@ -10,6 +10,7 @@ from typing import Any
 from flashjax.api.jobs import naming
 from flashjax.completion import Completion
 from flashjax.engine.core import Engine
+from flashjax.engine.interrupts import routing_signals
 from flashjax.engine.output_processor import RequestState
 from flashjax.engine.replies import Job, Reply
 from flashjax.utils.log import progress
@@ -77,16 +78,17 @@ def map_items(
     with progress("Generating", total) as advance:
         try:
             while is_open or window.replies:
-                while is_open and window.has_room:
-                    try:
-                        item = next(source)
-                        with naming(f"item {next(indices)}"):
-                            window.add(jobs_for(item))
-                    except StopIteration:
-                        is_open = False
-                    except Exception as error:  # The iterable's own errors too.
-                        is_open, failure = False, error
-                window.step()
+                with routing_signals():  # Or each item and each step would take system calls.
+                    while is_open and window.has_room:
+                        try:
+                            item = next(source)
+                            with naming(f"item {next(indices)}"):
+                                window.add(jobs_for(item))
+                        except StopIteration:
+                            is_open = False
+                        except Exception as error:  # The iterable's own errors too.
+                            is_open, failure = False, error
+                    window.step()
                 for completion in window.take_finished():
                     advance(1)
                     yield completion
