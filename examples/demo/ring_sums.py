@@ -48,6 +48,7 @@ def ring_sums(devices: int) -> Iterator[None]:
     jax.clear_caches()
     with (
         mock.patch.object(layers.Linear, "__call__", attention_output),
+        mock.patch.object(layers.Linear, "is_overridden", False),  # The others stay as they are.
         mock.patch.object(layers.Linear, "in_float32", shared_parts),
         mock.patch.object(moe.Experts, "__call__", routed_parts),
         mock.patch.object(stages, "sum_for_own_tokens", lambda _, parts: _ring(parts)),

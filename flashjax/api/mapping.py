@@ -80,14 +80,17 @@ def map_items(
             while is_open or window.replies:
                 with routing_signals():  # Or each item and each step would take system calls.
                     while is_open and window.has_room:
+                        name = f"item {next(indices)}"
                         try:
                             item = next(source)
-                            with naming(f"item {next(indices)}"):
+                            with naming(name):
                                 window.add(jobs_for(item))
                         except StopIteration:
                             is_open = False
                         except Exception as error:  # The iterable's own errors too.
                             is_open, failure = False, error
+                            if not str(error).startswith(name):
+                                error.add_note(f"This was raised for {name} of map.")
                     window.step()
                 for completion in window.take_finished():
                     advance(1)

@@ -21,8 +21,15 @@ from flashjax.checkpoint.safetensors_format import (
 )
 from flashjax.checkpoint.tensors import AnyTensor, read_piece
 from flashjax.checkpoint.writer import encode_header
-from flashjax.errors import FlashjaxError, explaining, is_number, require
-from flashjax.model.adapters import Adapter, adapters_of, check_rank, linears_of, shapes_for
+from flashjax.errors import FlashjaxError, explaining, require
+from flashjax.model.adapters import (
+    Adapter,
+    adapters_of,
+    check_alpha,
+    check_rank,
+    linears_of,
+    shapes_for,
+)
 from flashjax.model.transformer import CheckpointAssets, Transformer
 from flashjax.utils.log import logger
 
@@ -188,7 +195,7 @@ def _rank_and_alpha(config: Mapping[str, Any], path: Path) -> tuple[int, np.floa
     for key in _UNSUPPORTED:
         require(not config.get(key), f"{key} in {path}", config.get(key), "unset, for plain LoRA")
     check_rank(f"r in {path}", rank)
-    require(is_number(alpha) and 0 < alpha < 1e30, f"lora_alpha in {path}", alpha, "above 0")
+    check_alpha(f"lora_alpha in {path}", alpha)
     return rank, np.float32(alpha * (math.sqrt(rank) if config.get("use_rslora") else 1))
 
 

@@ -20,7 +20,12 @@ from flashjax.checkpoint.source import CONFIG, TOKENIZER, Source, local_folder
 from flashjax.checkpoint.tensors import is_converted
 from flashjax.checkpoint.weights import read_weights, spread_weights
 from flashjax.config import ModelConfig
-from flashjax.engine.served_adapter import NO_ADAPTER, AdapterSummary, ServedAdapter
+from flashjax.engine.served_adapter import (
+    NO_ADAPTER,
+    AdapterSummary,
+    ServedAdapter,
+    warn_of_other_settings,
+)
 from flashjax.errors import FlashjaxError, require
 from flashjax.inputs.engram import NgramHasher
 from flashjax.inputs.tokenizer import read_tokenizer
@@ -174,6 +179,8 @@ class Loader:
         adapter = ServedAdapter.of(model, options)
         if adapter.saved:
             adapter.saved.check_base(assets.name, assets.fingerprint)
+        elif adapter.adapters:  # It is being trained.
+            warn_of_other_settings(module.execution, execution)
         spread_weights(model)
         set_adapters(model, adapter.adapters)
         free = _free_after_repacking(model, options)

@@ -7,8 +7,9 @@ from flashjax.checkpoint.peft_format import SavedAdapter
 from flashjax.errors import FlashjaxError, require
 from flashjax.model import adapters
 from flashjax.model.adapters import Adapter
-from flashjax.model.transformer import Transformer
+from flashjax.model.transformer import ExecutionConfig, Transformer
 from flashjax.options import Options
+from flashjax.utils.log import warn_once
 from flashjax.utils.terminal import printable
 
 
@@ -56,10 +57,20 @@ class ServedAdapter(NamedTuple):
         return AdapterSummary(facts, self.saved.digest())
 
 
+def warn_of_other_settings(module: ExecutionConfig, engine: ExecutionConfig) -> None:
+    for field, option in ("packed_cache", "kv_cache_dtype"), ("dtype", "dtype"):
+        if getattr(module, field) != getattr(engine, field):
+            warn_once(
+                f"the module and the LLM differ in {option}, so their logprobs differ by more than "
+                "they need to; for RL, give load and LLM the same"
+            )
+
+
 def fitted(
     model: Transformer, given: Mapping[str, Adapter], ranks: Mapping[str, int]
 ) -> dict[str, Adapter]:
     """The given adapters, with zeros to fill these layers and ranks."""
+    linears = adapters.linears_of(model)
     for name, own in given.items():
         if name not in ranks:
             fix = "name it in lora_target_modules" if ranks else "set max_lora_rank"
@@ -72,7 +83,8 @@ def fitted(
                 f"the adapter's rank is {len(own.a)}, and this LLM has room for {ranks[name]}; "
                 "make it with a higher max_lora_rank"
             )
-    linears = adapters.linears_of(model)
+        shapes, wanted = (own.a.shape, own.b.shape), adapters.shapes_for(linears[name], len(own.a))
+        require(shapes == wanted, f"the shape of the adapter for {name}", shapes, str(wanted))
     return {
         name: given[name].padded(rank)
         if name in given

@@ -12,14 +12,13 @@ from flax import nnx
 
 from flashjax.checkpoint.weights import EngramTable, placed
 from flashjax.engine.loader import assets_of
-from flashjax.engine.served_adapter import fitted
+from flashjax.engine.served_adapter import fitted, warn_of_other_settings
 from flashjax.errors import FlashjaxError
 from flashjax.model import adapters
 from flashjax.model.layers import Linear, Quantized
 from flashjax.model.moe import ExpertsInFiles
 from flashjax.model.repack import Repacked, repack
 from flashjax.model.transformer import Transformer
-from flashjax.utils.log import warn_once
 from pallas_kernels.aligned import aligned
 from pallas_kernels.moe.types import MappedExperts
 
@@ -87,11 +86,7 @@ class WeightUpdater:
                 "this LLM's experts are on the host, where they cannot be updated; save the "
                 "adapter, and make an LLM with lora set to its folder"
             )
-        if module.execution.packed_cache != self.model.execution.packed_cache:
-            warn_once(
-                "the module and the LLM differ in kv_cache_dtype, so their logprobs differ by more "
-                'than they need to; for RL, give both the same, such as kv_cache_dtype="packed"'
-            )
+        warn_of_other_settings(module.execution, self.model.execution)
 
     def _made(self, path: Path, held: Any, sources: Sequence[Any], make: Callable[[], Any]) -> Any:
         """`held`, if it was made from these very arrays."""

@@ -20,7 +20,7 @@ DEFAULT_TARGETS = (
     *(f"attn.{name}" for name in ("wq_a", "wq_b", "wkv", "wo_a", "wo_b")),
     *(f"shared_experts.{name}" for name in ("w1", "w2", "w3")),
 )
-MAX_RANK = 1024
+MAX_RANK, _MAX_ALPHA = 1024, 1e9
 
 type Targets = str | Sequence[str]
 
@@ -33,14 +33,12 @@ class Adapter(NamedTuple):
     alpha: Float32[Any, ""]
 
     def padded(self, rank: int) -> "Adapter":
-        """With the same product. It is done on the host, so that no rank needs a compile."""
-        if not (extra := rank - len(self.a)):
+        """In float32, with the same product. It is changed on the host, which needs no compile."""
+        if not (extra := rank - len(self.a)) and all(each.dtype == np.float32 for each in self):
             return self
-        a, b, alpha = jax.device_get(self)
-        widths = (0, 0), (0, extra)
-        return Adapter(
-            np.pad(a, widths[::-1]), np.pad(b, widths), alpha * np.float32(rank / len(a))
-        )
+        a, b, alpha = (np.asarray(each, np.float32) for each in jax.device_get(self))
+        widths, factor = ((0, 0), (0, extra)), np.float32(rank / len(a))
+        return Adapter(np.pad(a, widths[::-1]), np.pad(b, widths), alpha * factor)
 
 
 def linears_of(model: Transformer) -> dict[str, Linear]:
@@ -83,7 +81,7 @@ def matching(model: Transformer, targets: Targets) -> dict[str, Linear]:
         if not any(map(pattern.fullmatch, linears)):
             known = dict.fromkeys(name.split(".", 2)[2] for name in linears)
             raise FlashjaxError(
-                f"no layer that can have an adapter matches {target!r}; list some of "
+                f"no layer that can have an adapter matches {target!r}; give a list of some of "
                 f"{', '.join(known)}"
             )
     every = patterns.values()
@@ -95,13 +93,18 @@ def check_rank(name: str, rank: Any) -> None:
     require(rank <= MAX_RANK, name, rank, f"at most {MAX_RANK}")
 
 
+def check_alpha(name: str, alpha: Any) -> None:
+    require(is_number(alpha) and 0 < alpha <= _MAX_ALPHA, name, alpha, "above 0 and at most 1e9")
+
+
 def add_adapters(
     model: Transformer, rank: int, alpha: float, targets: Targets, rngs: nnx.Rngs
 ) -> None:
     """As PEFT starts them: A is Kaiming-uniform and B is zero."""
     check_rank("rank", rank)
-    require(is_number(alpha) and alpha > 0, "alpha", alpha, "a number above 0")
-    require(isinstance(rngs, nnx.Rngs), "rngs", rngs, "an nnx.Rngs")
+    check_alpha("alpha", alpha)
+    has_key = isinstance(rngs, nnx.Rngs) and ("params" in rngs or "default" in rngs)
+    require(has_key, "rngs", type(rngs).__name__, "an nnx.Rngs with a default or a params key")
     if adapters_of(model):
         raise FlashjaxError("the module already has an adapter; load another module for a new one")
     linears = matching(model, targets)

@@ -13,6 +13,7 @@ from flashjax.config import ModelConfig
 from flashjax.errors import FlashjaxError, require
 
 _SHORT, _SHORT_MULTIPLE, _LONG_MULTIPLE = 256, 8, 64  # The kernels' tiles must divide a length.
+_LEAST_SPAN = 4  # An image's tokens: its start, a cell, a newline and its end.
 _IDS = "a non-empty array of integer token ids"
 
 
@@ -22,6 +23,7 @@ class SequenceBatch(NamedTuple):
     ids: Int32[Array, "batch length"]
     mask: Bool[Array, "batch length"]
     routed_experts: Int32[Array, "batch length layers top_k"] | None = None  # -1 where it is free.
+    is_refused: Bool[Array, " batch"] | None = None  # For a fault that was found under `jit`.
 
     def padded(self, config: ModelConfig, ranks: int) -> "SequenceBatch":
         """To as many sequences for each rank, of whole groups. Every id is then in range."""
@@ -38,8 +40,10 @@ class SequenceBatch(NamedTuple):
         experts = None if self.routed_experts is None else pad(self.routed_experts, -1)
         return SequenceBatch(pad(ids, 0), pad(self.mask, False), experts)
 
-    def in_range(self, config: ModelConfig) -> Bool[Array, " batch"]:
+    def is_valid(self, config: ModelConfig) -> Bool[Array, " batch"]:
         holds = (~self.mask | (self.ids >= 0) & (self.ids < config.vocab_size)).all(1)
+        if self.is_refused is not None:
+            holds &= ~self.is_refused
         if self.routed_experts is None:
             return holds
         return holds & (self.routed_experts < config.n_routed_experts).all((1, 2, 3))
@@ -63,7 +67,7 @@ def batch_to_score(
 
     That function takes the logprob of the token that follows each of the batch's.
     """
-    if _is_list(token_ids) and token_ids and np.ndim(token_ids[0]):
+    if _is_list(token_ids) and token_ids and _as_array(token_ids[0]).ndim:
         rows = [_as_array(row) for row in token_ids]
         require(all(row.ndim == 1 and row.size for row in rows), "token_ids", token_ids, _IDS)
         if len(lengths := {len(row) for row in rows}) > 1:
@@ -79,18 +83,35 @@ def batch_to_score(
 
     ids, mask = jnp.atleast_2d(ids), jnp.atleast_2d(mask)
     sequence, order = jnp.arange(len(ids))[:, None], jnp.argsort(~mask, 1, stable=True)
-    experts = None
+    experts, is_refused = None, _has_image(config, ids, mask)
+    if not _is_traced(is_refused) and is_refused.any():
+        index = int(is_refused.argmax())
+        raise FlashjaxError(f"sequence {index} has an image, and the module takes only text")
     if routed_experts is not None:
         is_by_sequence = _is_list(routed_experts) and len(shape) == 2
         experts = _checked_experts(config, routed_experts, shape, mask, is_by_sequence)
-        experts = experts if is_by_sequence else experts[sequence, order]
+        if is_by_sequence:
+            extra = mask.sum(1) - np.array([len(own) for own in routed_experts])
+            is_refused |= (extra < 0) | (extra > 1)
+        else:
+            experts = experts[sequence, order]
 
     def as_the_input(following: Float32[Array, "batch length"]) -> Array:
         before = mask.cumsum(1)[:, :-1]
         own = following[sequence, jnp.maximum(before - 1, 0)]
         return jnp.where(mask[:, 1:] & (before > 0), own, 0).reshape(*shape[:-1], -1)
 
-    return SequenceBatch(ids[sequence, order], mask[sequence, order], experts), as_the_input
+    batch = SequenceBatch(ids[sequence, order], mask[sequence, order], experts, is_refused)
+    return batch, as_the_input
+
+
+def _has_image(
+    config: ModelConfig, ids: Int32[Array, "batch length"], mask: Bool[Array, "batch length"]
+) -> Bool[Array, " batch"]:
+    """A lone placeholder is a token like any other, to an engine too."""
+    placeholder = -1 if config.image_token_id is None else config.image_token_id
+    before = jnp.pad(mask & (ids == placeholder), ((0, 0), (_LEAST_SPAN, 0))).cumsum(1)
+    return (before[:, _LEAST_SPAN:] - before[:, :-_LEAST_SPAN] == _LEAST_SPAN).any(1)
 
 
 def _checked_experts(

@@ -56,7 +56,7 @@ def _forward(model: Any, batch: SequenceBatch, temperature: Any, head: _Head) ->
 
 def _run(model: Any, given: SequenceBatch, temperature: Any, head: _Head) -> Array:
     config, mesh = model.config, model.execution.mesh
-    batch, in_range = _prepare(given, config, mesh.data)
+    batch, is_valid = _prepare(given, config, mesh.data)
 
     def on_each_device(model: Any, batch: SequenceBatch, lookups: Any, own: Replicated) -> Array:
         hidden, context = _layers(model, batch, lookups)
@@ -66,7 +66,7 @@ def _run(model: Any, given: SequenceBatch, temperature: Any, head: _Head) -> Arr
     operands = model, batch, _engram_lookups(model, batch.ids), Replicated(temperature)
     result = mesh.map(on_each_device, *operands, out=head.spec)
     result = result[: len(given.ids), : given.ids.shape[1]]
-    return jnp.where(jnp.expand_dims(in_range, range(1, result.ndim)), result, jnp.nan)
+    return jnp.where(jnp.expand_dims(is_valid, range(1, result.ndim)), result, jnp.nan)
 
 
 _run_compiled = jax.jit(_run, static_argnums=3)
@@ -75,7 +75,7 @@ _embed = jax.jit(stages.embed, static_argnums=(2, 3, 4))
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _prepare(batch: SequenceBatch, config: Any, ranks: int) -> tuple[SequenceBatch, Array]:
-    return batch.padded(config, ranks), batch.in_range(config)
+    return batch.padded(config, ranks), batch.is_valid(config)
 
 
 @functools.partial(jax.jit, static_argnums=0)

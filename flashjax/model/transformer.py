@@ -144,10 +144,11 @@ class Transformer(nnx.Module):
         lengths are padded on the right. `routed_experts`, as a `Completion` has them, take the
         place of the routers' own choices.
         """
-        if not isinstance(temperature, jax.Array):
-            require(
-                is_number(temperature) and temperature > 0, "temperature", temperature, "above 0"
-            )
+        if isinstance(temperature, jax.core.Tracer):
+            require(not temperature.ndim, "temperature", temperature, "one number")
+        else:
+            value: Any = temperature.tolist() if hasattr(temperature, "tolist") else temperature
+            require(is_number(value) and value > 0, "temperature", value, "a number above 0")
         batch, as_the_input = batch_to_score(self.config, token_ids, mask, routed_experts)
         return as_the_input(sequence_pass.following_logprobs(self, batch, jnp.float32(temperature)))
 

@@ -184,11 +184,13 @@ def test_an_adapters_digest_follows_its_values(folder):
         ({"rank": 0}, "rank is 0"),
         ({"rank": 10**9}, "at most 1024"),
         ({"alpha": float("nan")}, "alpha"),
-        ({"targets": ["q_proj"]}, "matches 'q_proj'; list some of attn.wkv"),
-        ({"targets": "wq_a"}, "matches 'wq_a'; list"),
+        ({"targets": ["q_proj"]}, "matches 'q_proj'; give a list of some of attn.wkv"),
+        ({"targets": "wq_a"}, "matches 'wq_a'; give a list"),
         ({"targets": "("}, "not a regex"),
         ({"targets": []}, "a list of module names"),
         ({"rngs": 0}, "nnx.Rngs"),
+        ({"rngs": nnx.Rngs(dropout=0)}, "a params key"),
+        ({"alpha": 1e300}, "at most 1e9"),
     ],
 )
 def test_bad_settings_are_refused(module, options, cause):

@@ -104,3 +104,13 @@ def test_the_trainers_objective_knows_the_bundled_model():
     assert any((row.image_rows >= 0).any() for row in rows)
     wrong = sum(jax.jit(losses)(model, row, False).wrong_tokens for row in rows)
     assert wrong <= 0.01 * sum(row.taught.sum() for row in rows)
+
+
+@pytest.mark.exhaustive
+def test_the_emulated_sums_of_a_mesh():
+    from examples.demo.ring_sums import ring_sums
+    from flashjax import LLM, SamplingParams, load
+
+    with ring_sums(8), LLM(load(), dtype="bfloat16", batch_bucket_ratio=16) as llm:
+        question = [{"role": "user", "content": "What is 7*3?"}]
+        assert llm.chat(question, SamplingParams(temperature=0), thinking=False).text == "21"

@@ -116,7 +116,7 @@ def test_a_bad_item_names_its_index_and_loses_nothing(llm, bad, cause):
 
 def test_an_iterables_own_error_comes_after_the_results_before_it(llm):
     found = []
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="item 2 of map"):
         found += llm.map(([6 // n] for n in (3, 2, 0)), greedy(2))
     assert len(found) == 2
     for items in "text", {"a": "b"}, 5:

@@ -59,7 +59,11 @@ def test_each_way_to_serve_an_adapter_gives_the_modules_logits(platform, version
 def test_no_update_compiles(platform, versions, fuse_layers):
     committed, base = nnx.clone(versions[1]), flashjax.load("demo", **EXACT)
     nnx.update(committed, jax.device_put(nnx.state(committed), jax.devices()[0]))
-    modules = [versions[0], committed, adapted("demo", 2, 3, targets=["attn.wo_a"]), base]
+    narrow = nnx.clone(versions[1])
+    nnx.update(
+        narrow, jax.tree.map(lambda a: a.astype("bfloat16"), nnx.state(narrow, nnx.LoRAParam))
+    )
+    modules = [versions[0], committed, narrow, adapted("demo", 2, 3, targets=["attn.wo_a"]), base]
     with LLM(**OPTIONS, fuse_layers=fuse_layers, warmup=True) as llm:
         with recording_compiles() as seen:
             replies = []
@@ -220,6 +224,14 @@ def test_an_engine_with_no_room_or_another_cache_says_so(versions, notices):
         assert "differ in kv_cache_dtype" in notices.text
     with pytest.raises(FlashjaxError, match="closed"):
         llm.update_weights(versions[0])
+
+
+def test_an_engine_of_a_module_in_training_warns_at_once(versions, notices):
+    LLM(flashjax.load("demo"), **DEMO_ENGINE).close()
+    assert "differ" not in notices.text
+    LLM(versions[0], **DEMO_ENGINE, dtype="bfloat16").close()
+    assert "differ in kv_cache_dtype" in notices.text
+    assert "differ in dtype" in notices.text
 
 
 def test_training_goes_on_without_reaching_the_engine(versions):

@@ -69,11 +69,43 @@ def test_a_temperature_divides_the_logits(module):
         ((IDS, None, [np.zeros((39, 4, 2), int)]), "one a sequence"),
         ((IDS, None, np.full((2, 39, 4, 2), 8)), "expert 8, but the model has 8"),
         ((IDS, None, None, 0), "temperature"),
+        ((IDS, None, None, np.ones((1, 3))), "temperature"),
+        (([[[1], [1, 2]]],), "differ in length"),
+        (([[5, 6], [5, *[1919] * 4, 6]],), "sequence 1 has an image"),
     ],
 )
 def test_bad_input_is_refused(module, arguments, cause):
     with pytest.raises(FlashjaxError, match=cause):
         module.logprobs(*arguments)
+
+
+@pytest.mark.slow
+def test_what_cannot_be_refused_under_jit_gives_nan(module):
+    ids, routes = np.tile(IDS[0, :12], (4, 1)), [np.full((n, 4, 2), -1) for n in (11, 3, 11, 11)]
+    ids[0, 3:6] = ids[2, 3:7] = module.config.image_token_id
+    ids[3, 0] = -1
+    found = jax.jit(type(module).logprobs)(module, ids, np.ones_like(ids), routes)
+    assert np.isfinite(found[0]).all()
+    assert np.isnan(found[1:]).all()
+
+
+@pytest.mark.exhaustive
+def test_flaxs_own_optimiser_need_not_copy_the_base_weights():
+    def step(module, optimizer):
+        loss = nnx.value_and_grad(
+            lambda m: -m.logprobs(IDS).mean(), argnums=nnx.DiffState(0, nnx.LoRAParam)
+        )
+        value, gradient = loss(module)
+        optimizer.update(module, gradient)
+        return value
+
+    import optax
+
+    module, step = adapted("demo"), nnx.jit(step, graph_updates=False)
+    optimizer = nnx.Optimizer(module, optax.adam(1e-3), wrt=nnx.LoRAParam)
+    before = module.head.weight.get_value()
+    assert step(module, optimizer) > step(module, optimizer)
+    assert module.head.weight.get_value() is before
 
 
 @pytest.mark.slow
