@@ -42,7 +42,7 @@ def launches(hlo: str) -> Iterator[Launch]:
             continue
         if found := re.search(r"/layer_(\d+)/", rest):
             layer = int(found[1])
-        elif "rows_to_sample" in rest:  # It follows the last layer.
+        elif re.search("rows_to_sample|record_routes", rest):  # These follow the last layer.
             continue
         called = computations.get((re.findall(r"calls=%([\w.-]+)", rest) or [""])[0], "")
         kernel = re.search(r'/(\w+)/(?:pallas_call|triton_kernel_call)"', rest)

@@ -130,6 +130,8 @@ def _trace_step(job: Job, backend: Backend, tensor: int, tokens: int) -> None:
         is_large = part != "drafter" and limits.is_large(rows)
         runner = runner_for(limits if is_large else SchedulerConfig(*sizes))
         carry, prepared = runner.stage_inputs(rows + -rows % tensor if is_large else rows)
+        if part == "drafter":  # Its routers are not recorded, and may choose fewer experts.
+            carry = carry._replace(routed_experts=None)
         batch = prepared.encoder if part == "encoder" else prepared.decoder
         calls = StageProgram(model, part, 0, mesh.for_large_steps if is_large else mesh).inner_calls
         pairs = zip(calls, getattr(runner.weights, part), strict=True)

@@ -264,11 +264,21 @@ def _compiled_stage(
 def run_calls(
     calls: tuple[StageCall, ...], weights: StageWeights, cache: Cache, carry: Carry, batch: Batch
 ) -> tuple[Cache, Carry]:
+    # Fused routers each start from an empty record, since adding to one takes a launch a layer.
+    record = carry.routed_experts if len(calls) > 1 else None
+    entries: list[Any] = []
     for call, leaves in zip(calls, weights, strict=True):
+        if record is not None:
+            carry = carry._replace(routed_experts=record[:, :0])
         with jax.named_scope(f"layer_{call.layer}"):
             carry, owned = call.function(*operands_of(call, leaves, cache, carry, batch))
+        entries.append(carry.routed_experts)
         for name, field, key in call.uses:
             cache = with_part(cache, field, key, getattr(owned, name))
+    if record is not None:
+        with jax.named_scope("record_routes"):
+            record = jnp.concatenate([record, *entries], 1)[:, -record.shape[1] :]
+        carry = carry._replace(routed_experts=record)
     return cache, carry
 
 
