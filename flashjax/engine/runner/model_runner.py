@@ -53,9 +53,8 @@ class _Step:
     batch: InputBatch
     launches: Iterator[Cache | Hidden]
     hidden: Any = None
-    routed: tuple[Mapping[int, int], Callable[[], Any]] | None = (
-        None  # Who wants them, and a fetch.
-    )
+    # The requests that want the routers' choices, and the function that fetches those.
+    routed: tuple[Mapping[int, int], Callable[[], Any]] | None = None
 
 
 class ModelRunner:
@@ -149,11 +148,8 @@ class ModelRunner:
         batch, (_, hidden, inputs, _) = step.batch, step.hidden
         state = logprobs = None
         wanted = dict(self.requests.logprobs)
-        if routed := self.requests.routed_experts:
-            experts = step.hidden.routed_experts
-            step.routed = (
-                (dict(routed), self.mesh.fetch_later(experts)) if batch.decoder.size else None
-            )
+        if (routed := self.requests.routed_experts) and batch.decoder.size:
+            step.routed = dict(routed), self.mesh.fetch_later(step.hidden.routed_experts)
         if batch.sampled_rows:
             with TraceAnnotation("sample"):
                 self.state, logits, tokens = self.sampler.sample(

@@ -18,10 +18,9 @@ def rows_by_request(
 ) -> dict[int, RoutedRows]:
     """`wanted` has slot indexes by request id, and `slots` is the state after sampling."""
     rows, found = fetched(), {}
-    for key, index in wanted.items() if slots is not None else ():
-        assert slots is not None
+    for key, index in wanted.items():
         # Decoding rows come first in a rank, in the order of their logits.
-        if count := int(slots["num_tokens"][index]):
+        if slots is not None and (count := int(slots["num_tokens"][index])):
             first = index // slots_per_rank * decoder.size + slots["first_row"][index]
             found[key] = RoutedRows(int(slots["length"][index]) - count - 1, rows[first:][:count])
     for request, start, end, first in decoder.segments:
