@@ -14,10 +14,11 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KVTransferConfig:
-    role: Literal["prefill", "decode"]
+    role: Literal["prefill", "decode", "both"]
     key: bytes = dataclasses.field(repr=False)
     ip: str = "127.0.0.1"
     expiry_seconds: float = 60
+    transport: Literal["jax", "nixl"] = "jax"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
