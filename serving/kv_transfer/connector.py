@@ -26,7 +26,7 @@ from flashjax.utils.log import logger
 from serving.errors import ApiError
 from serving.kv_transfer.budget import Budget
 from serving.kv_transfer.handles import Handle, KVTransferError, Signer
-from serving.kv_transfer.transport import JaxTransport, Transport
+from serving.kv_transfer.transport import start_transport
 from serving.metrics import Metrics
 from serving.protocols.schemas import Object
 from serving.settings import KVTransferConfig
@@ -42,7 +42,7 @@ type FinishHook = Callable[[Sequence[RequestState]], Awaitable[Object]]
 
 
 class KVConnector:
-    """The KV connector of a prefill or a decode worker.
+    """The KV connector of a worker that prefills, decodes or does both.
 
     It owns the transport and the threads that transfer. The endpoints call `take_params` on an
     input thread, and `begin` on the event loop.
@@ -57,7 +57,10 @@ class KVConnector:
         self._metrics = metrics.watch_kv_transfer(lambda: self._budget.held)
         self._threads = ThreadPoolExecutor(_THREADS, "kv-transfer")
         self._warned: dict[str, float] = {}
-        self.transport: Transport = JaxTransport(settings.ip)
+        self.transport = start_transport(settings)
+        logger.info(
+            "KV transfers use the %s transport, at %s", settings.transport, self.transport.address
+        )
         engine.warm_up_kv_copies()
 
     def take_params(self, content: Object, generates: bool) -> Object | None:
@@ -76,7 +79,7 @@ class KVConnector:
     ) -> FinishHook | None:
         """Replace the list's requests with ones that export or import their prompts' KV cache."""
         prefills, role = bool(params.get("do_remote_decode")), self._settings.role
-        if prefills != (role == "prefill"):
+        if role == ("decode" if prefills else "prefill"):
             message = f"this is a {role} worker; check the router's --prefill and --decode"
             raise ApiError(400, message, FIELD)
         if prefills and streams:
@@ -114,14 +117,21 @@ class KVConnector:
         # A pull that starts at the last moment must still find it.
         self.transport.offer(self._signer.transfer_id(nonce), buffers, seconds + min(seconds, 5))
         address, expires = self.transport.address, time.time() + seconds
-        fingerprint = self._fingerprint.hex()
-        handle = Handle(address, nonce, expires, fingerprint, _hash_of(prompts), sizes, cached)
+        fingerprint, transport = self._fingerprint.hex(), self._settings.transport
+        handle = Handle(
+            address, nonce, expires, fingerprint, _hash_of(prompts), sizes, cached, transport
+        )
         return self._signer.sign(handle)
 
     async def _claim(self, prompts: list[bytes], signed: Any) -> list[RemoteKV]:
         if signed is None:
             raise KVTransferError("failed", "the prefill worker gave no handle")
         handle = self._signer.verify(signed)
+        if handle.transport != self._settings.transport:
+            reason = f"the prefill worker uses the {handle.transport} transport"
+            raise KVTransferError(
+                "mismatched", f"{reason}; give both --kv-transfer-config, or neither"
+            )
         if handle.fingerprint != self._fingerprint.hex():
             differ = "weights, dtype, kv_cache_dtype, block_size or decoder_replay"
             raise KVTransferError("mismatched", f"the prefill worker has other {differ}")

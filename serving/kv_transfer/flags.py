@@ -1,6 +1,7 @@
 """The flags of prefill/decode disaggregation. Nothing here imports JAX."""
 
 import dataclasses
+import importlib.util
 import ipaddress
 import os
 import socket
@@ -10,9 +11,11 @@ from flashjax.errors import FlashjaxError, explaining, is_number, require
 from flashjax.options import Options
 from flashjax.utils.log import logger
 from serving.kv_transfer.handles import key_of_this_user
+from serving.kv_transfer.vllm_config import Role, read_vllm_config
 from serving.settings import KVTransferConfig
 
 _KEY_VARIABLE = "FLASHJAX_KV_TRANSFER_KEY"
+_HOST_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST"
 _DAY = 86_400
 
 
@@ -20,6 +23,10 @@ _DAY = 86_400
 class KVTransferFlags:
     kv_role: Literal["prefill", "decode"] | None = None
     """This worker's role behind vllm-router --vllm-pd-disaggregation."""
+
+    kv_transfer_config: str | None = None
+    """vLLM's JSON, which chooses NIXL as the transport:
+    {"kv_connector": "NixlConnector", "kv_role": "kv_both"}."""
 
     kv_transfer_key: str | None = None
     """Signs KV transfers; the same on every worker, and required off loopback.
@@ -32,25 +39,30 @@ class KVTransferFlags:
     """Seconds for which a prefill worker holds a KV cache that nobody has pulled."""
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        if self.kv_role != "prefill" or Options(**given).wants_drafter:
+        """A worker with both roles keeps its options, since a drafter would change its decoding."""
+        if self._role() != "prefill" or Options(**given).wants_drafter:
             return given
         logger.info("a prefill worker loads the drafter anyway, to transfer its KV cache too")
         return given | {"speculative_method": "dspark", "num_speculative_tokens": None}
 
     def kv_transfer(self, listening: str) -> KVTransferConfig | None:
         """The KV connector's config, for a server that listens on this address."""
-        if self.kv_role is None:
+        if (role := self._role()) is None:
             if self != KVTransferFlags():
-                raise FlashjaxError("--kv-ip and the --kv-transfer flags need --kv-role; add it")
+                raise FlashjaxError(
+                    "--kv-ip and the --kv-transfer flags need --kv-role or --kv-transfer-config; "
+                    "add one"
+                )
             return None
-        listed = os.environ.get("JAX_PLATFORMS") or "cpu"
-        require("cpu" in listed, "JAX_PLATFORMS", listed, "unset or include cpu, for --kv-role")
+        transport, host = self._transport(), self.kv_ip
+        if transport == "nixl":
+            host = host or os.environ.get(_HOST_VARIABLE)
         seconds = self.kv_transfer_expiry
         holds = is_number(seconds) and 0 < seconds <= _DAY
         require(holds, "--kv-transfer-expiry", seconds, f"above 0 and at most {_DAY}")
         require(self.kv_transfer_key != "", "--kv-transfer-key", "", "text that is not empty")
         key = os.fsencode(self.kv_transfer_key or os.environ.get(_KEY_VARIABLE, ""))
-        ip = _own_address(self.kv_ip or listening)
+        ip = _own_address(host or listening)
         if not key and not (is_loopback(listening) and is_loopback(ip)):
             raise FlashjaxError(
                 "off loopback, KV transfers must be signed; give every worker the same "
@@ -59,7 +71,29 @@ class KVTransferFlags:
         if is_loopback(ip) and not is_loopback(listening):
             logger.warning("only workers on this machine can reach %s; set --kv-ip", ip)
         key = key or key_of_this_user()
-        return KVTransferConfig(role=self.kv_role, key=key, ip=ip, expiry_seconds=seconds)
+        return KVTransferConfig(
+            role=role, key=key, ip=ip, expiry_seconds=seconds, transport=transport
+        )
+
+    def _role(self) -> Role | None:
+        if self.kv_transfer_config is None:
+            return self.kv_role
+        return read_vllm_config(self.kv_transfer_config, self.kv_role).role
+
+    def _transport(self) -> Literal["jax", "nixl"]:
+        """The chosen transport, which is checked here as the model has not been loaded yet."""
+        if self.kv_transfer_config is None:
+            listed = os.environ.get("JAX_PLATFORMS") or "cpu"
+            require("cpu" in listed, "JAX_PLATFORMS", listed, "unset or include cpu, for --kv-role")
+            return "jax"
+        if importlib.util.find_spec("nixl_cu13") is None:
+            raise FlashjaxError(
+                "NixlConnector needs NIXL, which is not installed; install flashjax[nixl] on "
+                "Linux, or use --kv-role in place of --kv-transfer-config"
+            )
+        for notice in read_vllm_config(self.kv_transfer_config, self.kv_role).notices:
+            logger.info("%s", notice)
+        return "nixl"
 
 
 def is_loopback(address: str) -> bool:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from flashjax.errors import explaining
 from flashjax.utils.paths import cache_folder
 
-_VERSION = 1
+# Version 2 adds the transport. JAX's handles stay at version 1, which every release reads.
+_JAX_VERSION, _VERSION = 1, 2
 
 
 class KVTransferError(Exception):
@@ -31,6 +32,7 @@ class Handle(NamedTuple):
     prompts: str  # One hash of all the prompts.
     sizes: list[int]  # Bytes in each prompt's encoded KV cache.
     cached: list[int]  # Each prompt's prefix cache hit, in tokens.
+    transport: str = "jax"
 
 
 class Signer:
@@ -38,7 +40,8 @@ class Signer:
         self._key = key
 
     def sign(self, handle: Handle) -> str:
-        text = json.dumps([_VERSION, *handle], separators=(",", ":"))
+        fields = [_JAX_VERSION, *handle[:-1]] if handle.transport == "jax" else [_VERSION, *handle]
+        text = json.dumps(fields, separators=(",", ":"))
         claims = base64.urlsafe_b64encode(text.encode()).decode()
         return f"{claims}.{self._mac('handle', claims).hex()}"
 
@@ -49,7 +52,7 @@ class Signer:
         if not hmac.compare_digest(signature, self._mac("handle", claims).hex()):
             raise KVTransferError("forged", "its handle was not signed with this worker's key")
         version, *fields = json.loads(base64.urlsafe_b64decode(claims))
-        if version != _VERSION:
+        if version not in (_JAX_VERSION, _VERSION):
             raise KVTransferError("mismatched", "the prefill worker runs another flashjax version")
         return Handle(*fields)
 

@@ -13,6 +13,7 @@ from jax.sharding import SingleDeviceSharding
 
 from flashjax.cache.serialization import Bytes
 from flashjax.errors import explaining, first_line
+from serving.settings import KVTransferConfig
 
 _POLL_SECONDS = 0.001
 _UNOFFERED = 2**63  # No transfer id is this large.
@@ -31,6 +32,14 @@ class Transport(Protocol):
 
     def sweep(self) -> None:
         """Called every second or so, to free the buffers that have expired."""
+
+
+def start_transport(settings: KVTransferConfig) -> Transport:
+    if settings.transport == "jax":
+        return JaxTransport(settings.ip)
+    with explaining("NIXL cannot be loaded", "reinstall flashjax[nixl]", ImportError):
+        from serving.kv_transfer.nixl_transport import NixlTransport
+    return NixlTransport(settings.ip, settings.key)
 
 
 class JaxTransport:

@@ -1,6 +1,7 @@
 """Workers as the command starts them, each in its own process, behind the stock router."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -16,10 +17,17 @@ pytestmark = pytest.mark.exhaustive
 
 
 @contextlib.contextmanager
-def worker(folder, role, **options):
+def worker(folder, role, transport, **options):
     flags = servers.flags_for(SMALL_ENGINE | FEATURES | FEW_SIZES | options)
     command = [sys.executable, "-m", "flashjax", "serve", TINY, "--port=0", "--no-warmup", *flags]
-    command += [f"--kv-role={role}", "--api-key=secret"]
+    command += ["--api-key=secret"]
+    if transport == "nixl":
+        pytest.importorskip("nixl_cu13")
+        name = {"prefill": "kv_producer", "decode": "kv_both"}[role]
+        config = {"kv_connector": "NixlConnector", "kv_role": name}
+        command += ["--kv-transfer-config", json.dumps(config)]
+    else:
+        command += [f"--kv-role={role}"]
     environment, log = os.environ | {"XDG_CACHE_HOME": str(folder)}, folder / f"{role}.log"
     with log.open("w") as file, subprocess.Popen(command, stderr=file, env=environment) as process:
 
@@ -29,6 +37,7 @@ def worker(folder, role, **options):
 
         def client():
             servers.wait_until(address)
+            assert f"use the {transport} transport" in log.read_text()
             made = servers.Client(address()[1])
             made.http.headers["x-api-key"] = "secret"
             return made
@@ -49,11 +58,12 @@ def assert_right(reply, case):
     assert reply.json()["choices"][0]["message"]["content"] == CASES[case]["greedy_text"]
 
 
-def test_tp_2_feeds_tp_1_until_it_is_killed_in_mid_transfer(tmp_path):
+@pytest.mark.parametrize("transport", ["jax", "nixl"])
+def test_tp_2_feeds_tp_1_until_it_is_killed_in_mid_transfer(tmp_path, transport):
     prefill_options = {"tensor_parallel_size": 2, "num_speculative_tokens": 0}
     with (
-        worker(tmp_path, "prefill", **prefill_options) as (process, prefill),
-        worker(tmp_path, "decode") as (decoding, decode),
+        worker(tmp_path, "prefill", transport, **prefill_options) as (process, prefill),
+        worker(tmp_path, "decode", transport) as (decoding, decode),
         servers.split_router(prefill := prefill(), decode := decode(), "secret") as front,
     ):
         cases = "odd", "images"
@@ -69,6 +79,8 @@ def test_tp_2_feeds_tp_1_until_it_is_killed_in_mid_transfer(tmp_path):
             reply = pool.submit(ask, decode, "long", kv_transfer_params=params)
             with pytest.raises(TimeoutError):
                 reply.result(1)
+            assert_right(ask(decode, "odd"), "odd")  # Other requests do not wait for it.
+            assert not reply.done()
             process.kill()
         assert_right(reply.result(), "long")
         assert decode.metric("flashjax_kv_transfer_failures_total", reason="failed") == 1

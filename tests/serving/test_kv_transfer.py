@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import json
 import threading
 import time
@@ -59,9 +60,11 @@ class Worker(NamedTuple):
 
 
 @contextlib.contextmanager
-def worker(role, model=TINY, key=b"shared", expiry=60, **options):
+def worker(role, model=TINY, key=b"shared", expiry=60, transport="jax", **options):
+    if transport == "nixl":
+        pytest.importorskip("nixl_cu13")
     llm = model if isinstance(model, LLM) else LLM(model, **SMALL_ENGINE | FEATURES | options)
-    kv_transfer = KVTransferConfig(role=role, key=key, expiry_seconds=expiry)
+    kv_transfer = KVTransferConfig(role=role, key=key, expiry_seconds=expiry, transport=transport)
     with serving(llm, kv_transfer=kv_transfer, api_keys=(KEY,)) as client:
         client.http.headers["x-api-key"] = KEY
         yield Worker(llm, client)
@@ -280,7 +283,7 @@ def test_bad_requests_are_refused_in_the_workers_words(front, single, prefill, d
 
 @pytest.fixture
 def falls_back(decode, single, starts):
-    def check(body, params, reason):
+    def check(body, params, reason, decode=decode):
         poison(decode.llm)
         before = decode.client.metric(FAILURES, reason=reason), decode.client.metric(TOKENS)
         assert_same_answer(decode.client, single, body, params=params)
@@ -332,6 +335,64 @@ def test_a_worker_with_other_weights_or_another_key(falls_back, checkpoint):
     for differs, reason in ({"model": checkpoint}, "mismatched"), ({"key": b"other"}, "forged"):
         with worker("prefill", **differs) as other:
             falls_back(body, handle_for(other, body), reason)
+
+
+@pytest.fixture(scope="module")
+def nixl_pair():
+    with worker("both", transport="nixl") as one, worker("both", transport="nixl") as other:
+        yield one, other
+
+
+def test_replies_over_nixl_equal_a_single_servers(nixl_pair, single, starts):
+    prefill, decode = nixl_pair
+    before = decode.client.metric(TOKENS), decode.client.metric(FAILURES)
+    prompts = [random_tokens(length, length) for length in (2, 9, 100)]
+    with split_router(prefill.client, decode.client, KEY) as front:
+        for prompt in prompts[2], prompts[:2]:
+            poison(decode.llm)
+            assert_same_answer(front, single, completion(prompt))
+        assert decode.client.metric(TOKENS) - before[0] == 1 + 8 + 99
+        assert_same_answer(front, single, ASK[CHAT] | {"seed": 1, "max_tokens": 5}, CHAT)
+    assert starts(decode) == [1] * 4
+    assert decode.client.metric(FAILURES) == before[1]
+    wait_until(lambda: not any(each.client.metric(HELD) for each in nixl_pair), 30)
+
+
+def test_a_worker_with_both_roles_takes_either_or_neither(nixl_pair, single, starts):
+    for seed, decode in enumerate(nixl_pair, 20):  # The second pulls from itself.
+        body = completion(random_tokens(seed, 30))
+        params = handle_for(nixl_pair[1], body)
+        starts(decode)
+        assert_same_answer(decode.client, single, body, params=params)
+        assert starts(decode) == [1]
+    assert_same_answer(decode.client, single, completion(random_tokens(22, 30)))
+    assert starts(decode) == [30]
+
+
+def test_bad_handles_fall_back_over_nixl(nixl_pair, single, falls_back, starts):
+    prefill, decode = nixl_pair
+    params = handle_for(prefill, body := completion(random_tokens(23, 30)))
+    falls_back(body, params | {"handle": "A" + params["handle"][1:]}, "forged", decode)
+    falls_back(completion(random_tokens(24, 30)), params, "mismatched", decode)
+    assert_same_answer(decode.client, single, body, params=params)
+    assert starts(decode) == [1]
+    falls_back(body, params, "failed", decode)  # It has been claimed.
+
+
+def test_an_unclaimed_kv_cache_expires_over_nixl(nixl_pair, falls_back, monkeypatch):
+    prefill, decode = nixl_pair
+    its = prefill.client.uvicorn.async_engine.connector
+    monkeypatch.setattr(its, "_settings", dataclasses.replace(its._settings, expiry_seconds=1))
+    params = handle_for(prefill, body := completion(random_tokens(25, 30)))
+    assert prefill.client.metric(HELD) > 50_000
+    wait_until(lambda: not prefill.client.metric(HELD), 30)
+    falls_back(body, params, "expired", decode)
+
+
+def test_workers_with_different_transports_fall_back(nixl_pair, prefill, decode, falls_back):
+    body = completion(random_tokens(26, 30))
+    falls_back(body, handle_for(prefill, body), "mismatched", nixl_pair[1])
+    falls_back(body, handle_for(nixl_pair[1], body), "mismatched", decode)
 
 
 def test_kv_transfers_in_flight_keep_to_a_budget():
