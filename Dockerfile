@@ -19,7 +19,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY . /src
 RUN python3 -m venv /opt/flashjax \
-    && /opt/flashjax/bin/pip install --no-cache-dir "/src[${GPU}]" "jax==${JAX}"
+    && /opt/flashjax/bin/pip install --no-cache-dir "/src[${GPU},otel]" "jax==${JAX}"
 # A plugin that cannot load fails the build, and not the first start.
 RUN if [ "${GPU}" = rocm ]; then \
         ldd /opt/flashjax/lib/python3*/site-packages/jax_plugins/xla_rocm*/*.so > /tmp/ldd \

@@ -21,6 +21,10 @@ _MAY_BE_ZERO = (
 )
 
 
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | Path) and value != "" and "\0" not in str(value)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     device: Literal["auto", "gpu", "cpu"] = "auto"
@@ -28,6 +32,9 @@ class Options:
 
     revision: str | None = None
     """For a Hub id: a branch, a tag or a commit. By default, main."""
+
+    download_dir: str | Path | None = None
+    """Where a Hub id's files are kept. By default, in the Hugging Face cache."""
 
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The type of activations. auto is bfloat16 on a GPU. On a CPU it is float32, which
@@ -85,6 +92,9 @@ class Options:
     num_pages: int | None = None
     """KV cache pages. By default they fill a GPU's share. A CPU gets 256 MB or one context, as does
     a GPU whose experts are on the host."""
+
+    kv_cache_memory_bytes: int | None = None
+    """In place of num_pages: the bytes of KV cache pages on each device."""
 
     gpu_memory_utilization: float | None = None
     """The share of a GPU's memory to use. By default 0.9, and at most 0.93, unless JAX's own
@@ -188,6 +198,8 @@ class Options:
                 object.__setattr__(self, name, int(value))
         holds = self.revision is None or (isinstance(self.revision, str) and self.revision != "")
         require(holds, "revision", self.revision, "a branch, a tag or a commit")
+        holds = self.download_dir is None or _is_path(self.download_dir)
+        require(holds, "download_dir", self.download_dir, "a folder's path")
         require(self.node_rank < self.nnodes, "node_rank", self.node_rank, "below nnodes")
         require(self.master_port < 2**16, "master_port", self.master_port, "below 65536")
         require(isinstance(self.master_addr, str), "master_addr", self.master_addr, "an address")
@@ -223,8 +235,7 @@ class Options:
         folder = self.kv_offloading_dir
         require(is_number(size) and size >= 0, "kv_offloading_size", size, "0 or more GiB")
         require(is_number(cap) and cap > 0, "kv_offloading_dir_size", cap, "above 0 GiB")
-        is_path = isinstance(folder, str | Path) and folder != "" and "\0" not in str(folder)
-        require(folder is None or is_path, "kv_offloading_dir", folder, "a folder's path")
+        require(folder is None or _is_path(folder), "kv_offloading_dir", folder, "a folder's path")
         holds = self.enable_prefix_caching or not (size or folder)
         require(holds, "enable_prefix_caching", False, "True for KV cache offloading")
 

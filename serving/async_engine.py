@@ -12,7 +12,9 @@ from flashjax.engine.output_processor import RequestState
 from flashjax.engine.step import DecodedTokens, RequestOutput
 from flashjax.errors import first_line
 from flashjax.runtime.profiling import profile
-from flashjax.utils.log import logger
+from flashjax.sampling_params import SamplingParams
+from flashjax.utils.log import current_stage, logger
+from serving.engine_calls import EngineCalls
 from serving.errors import ApiError, where_raised
 from serving.fair_share import FairShare, RequestGroup
 from serving.kv_transfer.connector import KVConnector
@@ -23,7 +25,6 @@ from serving.stream_pacer import StreamPacer
 
 _WATCH_SECONDS = 0.5
 _LINGER_SECONDS = 3  # So that probes and routers see a dead engine's 503.
-_STILL_LOADING = "the model is still loading; try again once /health answers 200"
 
 
 class AsyncEngine:
@@ -41,6 +42,7 @@ class AsyncEngine:
         self._unfinished: dict[int, tuple[RequestGroup, RequestStats]] = {}
         self._open: set[RequestGroup] = set()  # Only the event loop touches this.
         self._wake, self._stopping = threading.Event(), False
+        self._calls = EngineCalls(self._wake.set, self.check_health)
         self._step_began: float | None = None
         self._death: str | None = None
         self._died_at = math.inf
@@ -55,6 +57,8 @@ class AsyncEngine:
 
     async def run(self, engine: Engine) -> None:
         """Serve with this engine until cancelled, or until it has died."""
+        has_external_cache = bool(engine.offload or self.connector)
+        self.metrics.start(engine.limits, has_external_cache)
         self.metrics.observe_engine(engine.stats())
         if engine.offload:
             self.metrics.watch_offload(engine.offload)
@@ -79,10 +83,19 @@ class AsyncEngine:
                 self._profile.close()
 
     @property
+    def has_loaded(self) -> bool:
+        return self._served is not None
+
+    @property
     def served(self) -> ServedModel:
         if self._served is None:
-            raise ApiError(503, _STILL_LOADING)
+            doing = f"the model is still loading ({current_stage() or 'starting'})"
+            raise ApiError(503, f"{doing}; try again once /health answers 200")
         return self._served
+
+    @property
+    def num_open_requests(self) -> int:
+        return len(self._open)
 
     @property
     def num_waiting(self) -> int:
@@ -90,9 +103,12 @@ class AsyncEngine:
         return len(self._unfinished) - self._num_running
 
     def check_health(self) -> None:
-        """Raise a 503 if the engine cannot serve. An engine that was only slow recovers."""
-        if self._served is None:
-            raise ApiError(503, _STILL_LOADING)
+        """Raise a 503 if the engine cannot serve."""
+        if self.served:
+            self.check_alive()
+
+    def check_alive(self) -> None:
+        """Raise a 503 if the engine has died or hangs. One that was only slow recovers."""
         if self._death:
             raise ApiError(503, f"the engine has died ({self._death}); the server is exiting")
         began, timeout = self._step_began, self.settings.step_timeout
@@ -100,15 +116,18 @@ class AsyncEngine:
             raise ApiError(503, f"a step has been running for over {timeout:g} seconds")
 
     def check_room(self, num_preparing: int = 0) -> None:
-        """Raise a 429 if the queue is full."""
+        """Raise a 429 if the queue is full, or vLLM's 503 at its limit on those in flight."""
+        most_in_flight = self.settings.max_sequences_in_flight or math.inf
+        if len(self._unfinished) + num_preparing >= most_in_flight:
+            raise ApiError(503, f"{most_in_flight} requests are in flight; try again shortly")
         if self.num_waiting + num_preparing >= (most := self.settings.max_queued_requests):
             raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
 
     @contextlib.contextmanager
     def running(self, group: RequestGroup) -> Iterator[list[RequestState]]:
         """Add the group's requests. Those unfinished when the block ends are aborted."""
-        for request in group.requests:
-            self._unfinished[request.id] = group, RequestStats(request.prompt_length, group.arrived)
+        for request, stats in zip(group.requests, group.stats, strict=True):
+            self._unfinished[request.id] = group, stats
         self._open.add(group)
         try:
             self._fair_share.open(group)
@@ -117,6 +136,40 @@ class AsyncEngine:
         finally:
             self._open.discard(group)
             self._fair_share.close(group)
+
+    async def run_a_step(self) -> None:
+        """Wait for the model to finish a step. An idle one is given a token to run."""
+
+        def step() -> None:
+            engine, states = self.served.engine, list[RequestState]()
+            if not self._unfinished:
+                params = SamplingParams(max_tokens=1, temperature=0)
+                states = engine.add_requests(engine.input_processor.process([0], params))
+            self._step(engine)
+            while not all(state.finish_reason for state in states):
+                self._step(engine)
+            errors.extend(state.error for state in states if state.error)
+
+        errors: list[Exception] = []
+        await self._calls.make(step)
+        if errors:
+            raise ApiError(503, f"the model cannot generate, because {errors[0]}")
+
+    async def reset_prefix_cache(self, preempts: bool, offloaded: bool) -> bool:
+        """As in vLLM, it fails while requests are running, unless it may preempt them."""
+        engine = self.served.engine
+        if offloaded and engine.offload and engine.offload.folder:
+            fix = "stop the server and delete the folder"
+            raise ApiError(400, f"reset_external cannot empty --kv-offloading-dir; {fix}")
+
+        def reset() -> bool:
+            if engine.stats().total.num_running and not preempts:
+                return False
+            with self._watched():
+                engine.reset_prefix_cache(offloaded)
+            return True
+
+        return await self._calls.make(reset)
 
     async def set_profiling(self, on: bool) -> None:
         assert self.settings.profile_dir is not None
@@ -140,25 +193,34 @@ class AsyncEngine:
         try:
             while not self._stopping:
                 self._wake.clear()
+                has_called = self._calls.run_next()
                 if self._unfinished:
                     self._step(self.served.engine)
-                elif not self._stopping:
+                elif not (has_called or self._stopping):
                     self._wake.wait()
         except BaseException as error:
             self._death, self._died_at = first_line(error)[:200], time.monotonic()
             logger.error("the engine has died: %s: %s", self._death, where_raised(error))
             self._loop.call_soon_threadsafe(self._wake_all_if_failed)
 
-    def _step(self, engine: Engine) -> None:
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[float]:
+        """Work that counts as hung after `step_timeout`."""
         self._step_began = began = time.monotonic()
-        steps = engine.step()
-        self._step_began, now = None, time.monotonic()
+        yield began
+        self._step_began = None
+
+    def _step(self, engine: Engine) -> None:
+        with self._watched() as began:
+            steps = engine.step()
+        now = time.monotonic()
         stats, num_held = engine.stats(), self._fair_share.num_held
         urgent, streams = list[RequestGroup](), list[RequestGroup]()
         for step in steps:
             streams += self._observe_decoded(step.decoded, now)
             for group, is_urgent in self._observe_others(step.others, began, now):
                 (urgent if is_urgent else streams).append(group)
+        self.metrics.end_step()
         # Only now, or finished sequences would count as waiting, and idle gauges precede counters.
         self._num_running = stats.total.num_running
         self._fair_share.refill()
@@ -184,6 +246,8 @@ class AsyncEngine:
             self.metrics.observe(request_stats, output, began, now)
             if output.finish_reason:
                 del self._unfinished[output.id]
+                if group.num_unfinished == 1:
+                    self.metrics.observe_choices(group.stats, group.n)
                 group.num_unfinished -= 1
             if output.finish_reason or (group.streams and output.token_ids):
                 yield group, bool(output.finish_reason) or request_stats.first_token == now

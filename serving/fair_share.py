@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from flashjax.engine.core import Engine
 from flashjax.engine.output_processor import RequestState
 from flashjax.engine.request import Request
+from serving.metrics import RequestStats
 
 _SHARE_BESIDE_A_STREAM = 0.25  # Of the slots. A fuller batch would slow each of its tokens.
 
@@ -17,8 +18,14 @@ class RequestGroup:
     def __init__(self, requests: Sequence[Request], streams: bool, arrived: float) -> None:
         self.requests, self.streams, self.arrived = requests, streams, arrived
         self.states: list[RequestState] = []  # Of those that the engine has been given.
+        self.stats = [RequestStats.of(request, arrived) for request in requests]
         self.num_unfinished = len(requests)
         self.changed = asyncio.Event()
+
+    @property
+    def n(self) -> int:
+        """The sequences of each prompt, which are next to one another."""
+        return self.requests[0].params.n
 
 
 class FairShare:

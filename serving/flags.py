@@ -1,7 +1,7 @@
-"""The flags of `flashjax serve`, and what vLLM's mean here. Nothing here imports JAX."""
+"""The flags of `flashjax serve` for its API and its engine. Nothing here imports JAX."""
 
 import dataclasses
-import json
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,30 +9,18 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from flashjax.cli.flags import OptionFlags
-from flashjax.errors import FlashjaxError, explaining, require, require_integer, require_known
-from flashjax.options import Options
-from flashjax.utils.log import logger
+from flashjax.errors import FlashjaxError, require, require_integer, require_known
+from serving.flag_values import json_object
 from serving.settings import ServerConfig
 
 Several = Annotated[tuple[str, ...], Parameter(consume_multiple=True)]
+_CacheDtype = Literal["packed", "float32", "auto", "fp8", "fp8_e4m3", "fp8_ds_mla"]
 _KEY_VARIABLES = ("FLASHJAX_API_KEY", "VLLM_API_KEY")
 _TEMPLATE_SETTINGS = ("thinking", "enable_thinking", "reasoning_effort")
-_SPECULATIVE_OPTIONS = {
-    "method": "speculative_method",
-    "num_speculative_tokens": "num_speculative_tokens",
-    "enable_adaptive_verification": "adaptive_verification",
-    "adaptive_verification": "adaptive_verification",
-}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerFlags:
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-
-    port: int = 8000
-    """The port; 0 takes a free one."""
-
     served_model_name: Several = ()
     """The names that requests may give. By default, MODEL as it was typed."""
 
@@ -44,6 +32,28 @@ class ServerFlags:
 
     stop_in_reasoning: bool = ServerConfig.stop_in_reasoning
     """Whether stop strings apply while the model thinks, for requests that do not say."""
+
+    generation_config: str | None = None
+    """Where sampling defaults come from: auto is the checkpoint's generation_config.json, vllm is
+    nowhere, and anything else is a folder with that file. By default, nowhere."""
+
+    override_generation_config: str = "{}"
+    """JSON with sampling defaults, such as temperature. max_new_tokens is a limit."""
+
+    seed: int | None = None
+    """Requests with no seed draw theirs from this one, as they arrive. By default, at random."""
+
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    """With priority, a request with a lower `priority` is admitted first and preempted last."""
+
+    max_logprobs: int = ServerConfig.max_logprobs
+    """The most alternatives for a token; -1 for no limit."""
+
+    return_tokens_as_token_ids: bool = False
+    """Spell tokens in logprobs as token_id:5, for requests that do not say."""
+
+    enable_force_include_usage: bool = False
+    """Put usage in every chunk of a Completions or Chat Completions stream."""
 
     limit_mm_per_prompt: str = "{}"
     """JSON: {"image": 600} is the most images in a request."""
@@ -60,8 +70,14 @@ class ServerFlags:
     max_queued_requests: int = ServerConfig.max_queued_requests
     """With this many waiting, a request gets 429."""
 
+    max_num_queued_reqs: int | None = None
+    """With this many waiting or running, a request gets 503."""
+
+    disable_log_stats: bool = False
+    """Do not log the line of rates."""
+
     step_timeout: float = ServerConfig.step_timeout
-    """Seconds after which a step counts as hung."""
+    """Seconds after which a step counts as hung, and /live and /health fail."""
 
     shutdown_timeout: int | None = None
     """Seconds that SIGTERM waits for running requests. By default, until they end."""
@@ -72,6 +88,9 @@ class ServerFlags:
         for name in "max_body_mb", "max_queued_requests":
             require_integer(_flag(name), getattr(self, name), 1)
         require_integer("--shutdown-timeout", self.shutdown_timeout, 0, optional=True)
+        require_integer("--max-num-queued-reqs", self.max_num_queued_reqs, 1, optional=True)
+        require_integer("--max-logprobs", self.max_logprobs, -1)
+        require_integer("--seed", self.seed, 0, optional=True)
         require(self.step_timeout > 0, "--step-timeout", self.step_timeout, "above 0")
         require(all(self.api_key), "--api-key", "", "text that is not empty")
         if any(map(os.path.isdir, self.api_key[1:])):
@@ -96,71 +115,26 @@ class ServerFlags:
             max_images=images,
             max_body_bytes=self.max_body_mb * 2**20,
             max_queued_requests=self.max_queued_requests,
+            max_sequences_in_flight=self.max_num_queued_reqs,
+            max_logprobs=self.max_logprobs,
             step_timeout=self.step_timeout,
+            scheduling_policy=self.scheduling_policy,
+            seed=self.seed,
+            generation_config=self.generation_config or "vllm",
+            generation_overrides=_json(self, "override_generation_config"),
+            return_tokens_as_token_ids=self.return_tokens_as_token_ids,
+            force_include_usage=self.enable_force_include_usage,
+            log_seconds=math.inf if self.disable_log_stats else ServerConfig.log_seconds,
         )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServeOptions(OptionFlags):
-    kv_cache_dtype: Literal["packed", "float32", "fp8", "auto"] = "packed"  # type: ignore[assignment]
-    """packed (also fp8 and auto) is the KV cache that the model was trained with."""
+    kv_cache_dtype: _CacheDtype = "packed"  # type: ignore[assignment]
+    """packed is the KV cache that the model was trained with. vLLM's names all mean that."""
 
     warmup: bool = True
     """Compile every batch bucket before /health turns 200."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VllmFlags:
-    swa_bounded_replay: bool | None = None
-    """The same as --decoder-replay bounded; its negation is exact."""
-
-    speculative_config: str = "{}"
-    """JSON with method, num_speculative_tokens and enable_adaptive_verification."""
-
-    engram_config: str = "{}"
-    """JSON: cpu_offload true is --engram host, and false is device."""
-
-    def options(self, given: ServeOptions) -> dict[str, Any]:
-        options = dataclasses.asdict(given)
-        if given.kv_cache_dtype in ("fp8", "auto"):
-            options["kv_cache_dtype"] = "packed"
-        if self.swa_bounded_replay is not None:
-            options["decoder_replay"] = "bounded" if self.swa_bounded_replay else "exact"
-        speculative, engram = _json(self, "speculative_config"), _json(self, "engram_config")
-        if speculative.get("model"):
-            raise FlashjaxError('a separate draft model is not supported; remove "model"')
-        for key in speculative.keys() & _SPECULATIVE_OPTIONS:
-            options[_SPECULATIVE_OPTIONS[key]] = speculative.pop(key)
-        if (offload := engram.pop("cpu_offload", None)) is not None:
-            require(isinstance(offload, bool), "cpu_offload", offload, "true or false")
-            options["engram"] = "host" if offload else "device"
-        for flag, rest in ("--speculative-config", speculative), ("--engram-config", engram):
-            if rest:
-                logger.info("in %s, these have no meaning here: %s", flag, ", ".join(rest))
-        Options.from_keywords(options)
-        return options
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class UnusedFlags:
-    """vLLM needs these, and flashjax has no use for them."""
-
-    tokenizer_mode: str | None = None
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    enable_auto_tool_choice: bool | None = None
-    max_cudagraph_capture_size: str | None = None
-    compilation_config: Annotated[str | None, Parameter(alias="-cc")] = None
-    attention_config: str | None = None
-    kernel_config: str | None = None
-    moe_backend: str | None = None
-    trust_remote_code: bool | None = None
-    enable_tokenizer_info_endpoint: bool | None = None
-    enable_prompt_tokens_details: bool | None = None
-
-    def give_notice(self) -> None:
-        if given := [_flag(name) for name, value in vars(self).items() if value is not None]:
-            logger.info("these flags have no meaning here, and are ignored: %s", ", ".join(given))
 
 
 def _flag(name: str) -> str:
@@ -168,7 +142,4 @@ def _flag(name: str) -> str:
 
 
 def _json(flags: object, name: str) -> dict[str, Any]:
-    with explaining(f"{_flag(name)} is not JSON", "fix it", ValueError):
-        content = json.loads(text := getattr(flags, name))
-    require(isinstance(content, dict), _flag(name), text, "a JSON object")
-    return content
+    return json_object(_flag(name), getattr(flags, name))

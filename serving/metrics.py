@@ -3,21 +3,23 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.monitoring
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from flashjax.cache.offload.manager import Offload
 from flashjax.engine.core import EngineStats
+from flashjax.engine.request import Request
 from flashjax.engine.step import DecodedTokens, RequestOutput
+from flashjax.planning.limits import SchedulerConfig
 from flashjax.utils.log import logger
+from serving.rank_metrics import RankMetrics
 
-_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
-_TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
-_FINISH_REASONS = "stop", "length", "abort"
+_HTTP_SECONDS = 0.1, 0.5, 1
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
@@ -27,69 +29,22 @@ class RequestStats:
 
     prompt_length: int
     arrived: float
+    max_tokens: int = 0
+    rank: int = 0
     admitted: float | None = None
     first_token: float | None = None
     last_token: float = 0
+    first_tokens: int = 0  # Those that came with the first.
     tokens: int = 0
+
+    @classmethod
+    def of(cls, request: Request, arrived: float) -> Self:
+        return cls(request.prompt_length, arrived, request.max_length - request.prompt_length)
 
 
 class KVTransferMetrics(NamedTuple):
     tokens: Any
     failures: Callable[[str], Any]
-
-
-class _RankMetrics:
-    """The metrics of one data-parallel rank, which vLLM calls an engine."""
-
-    def __init__(self, family: Callable[..., Any]) -> None:
-        def gauge(name: str, about: str) -> Any:
-            return family(Gauge, f"vllm:{name}", about)()
-
-        def counter(name: str, about: str, *labels: str) -> Any:
-            """With labels, the result is a function from their values to the counter."""
-            by_labels = family(Counter, f"vllm:{name}", about, *labels)
-            return by_labels if labels else by_labels()
-
-        def histogram(name: str, about: str) -> Any:
-            buckets = _SECONDS if name.endswith("seconds") else _TOKENS
-            return family(Histogram, f"vllm:{name}", about, buckets=buckets)()
-
-        self.running = gauge("num_requests_running", "Sequences that hold a slot.")
-        self.waiting = gauge("num_requests_waiting", "Sequences that wait for a slot.")
-        self.usage = gauge("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.")
-        self.preemptions = counter("num_preemptions", "Preemptions of running sequences.")
-        self.prompt = counter("prompt_tokens", "Prompt tokens processed.")
-        self.generated = counter("generation_tokens", "Tokens generated.")
-        self.queries = counter("prefix_cache_queries", "Tokens looked up in the prefix cache.")
-        self.hits = counter("prefix_cache_hits", "Tokens found in the prefix cache.")
-        self.drafts = counter("spec_decode_num_drafts", "Speculative drafts verified.")
-        self.drafted = counter("spec_decode_num_draft_tokens", "Draft tokens verified.")
-        self.accepted = counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
-        self.accepted_at = counter(
-            "spec_decode_num_accepted_tokens_per_pos", "Accepted, by draft position.", "position"
-        )
-        self.finished = counter("request_success", "Finished sequences.", "finished_reason")
-        self.ttft = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.itl = histogram("inter_token_latency_seconds", "Between a sequence's steps.")
-        self.tpot = histogram("request_time_per_output_token_seconds", "After the first token.")
-        self.e2e = histogram("e2e_request_latency_seconds", "From arrival to the end.")
-        self.queue = histogram("request_queue_time_seconds", "From arrival to the first step.")
-        self.prefill = histogram("request_prefill_time_seconds", "From the first step to a token.")
-        self.decode = histogram("request_decode_time_seconds", "From the first token to the end.")
-        self.prompt_length = histogram("request_prompt_tokens", "Each prompt's length.")
-        self.reply_length = histogram("request_generation_tokens", "Each reply's length.")
-        self.pages = family(Gauge, "flashjax_kv_cache_pages", "Pages in the KV cache.")()
-        self.preempted = 0
-        for reason in _FINISH_REASONS:  # An alert on a rate misses a series that starts at 1.
-            self.finished(reason)
-
-    def count_drafts(self, drafted: int, accepted: int, sequences: int = 1) -> None:
-        if drafted:
-            self.drafts.inc(sequences)
-            self.drafted.inc(drafted * sequences)
-            self.accepted.inc(accepted * sequences)
-            for position in range(accepted):
-                self.accepted_at(str(position)).inc(sequences)
 
 
 class Metrics:
@@ -99,10 +54,39 @@ class Metrics:
         self.registry, self._model_name = CollectorRegistry(), model_name
         ProcessCollector(registry=self.registry)
         self._families: dict[str, Any] = {}
-        self._ranks = [_RankMetrics(self._family)]
+        self._ranks: list[RankMetrics] = []
+        self._has_external_cache = False
+        self._http_requests = Counter(
+            "http_requests",
+            "HTTP requests, but for probes. As in vLLM, a status is like 2xx; code is exact.",
+            ["handler", "method", "status", "code"],
+            registry=self.registry,
+        )
+        self._http_seconds = Histogram(
+            "http_request_duration_seconds",
+            "From a request's arrival to the end of its response.",
+            ["handler", "method"],
+            buckets=_HTTP_SECONDS,
+            registry=self.registry,
+        )
         self._compiles = self._family(Counter, "flashjax_compiles", "Executables built or read.")()
         self._logged = time.monotonic(), 0.0, 0.0
         jax.monitoring.register_event_duration_secs_listener(self._on_jax_event)
+
+    def start(self, limits: SchedulerConfig, has_external_cache: bool = False) -> None:
+        """Add the engine's metrics, whose buckets depend on its limits."""
+        self._has_external_cache = has_external_cache
+        facts = {
+            "block_size": limits.block_size,
+            "num_gpu_blocks": limits.num_pages,
+            "enable_prefix_caching": bool(limits.num_snapshots),
+        }
+        about, labels = "The KV cache of each rank.", [*facts, "engine"]
+        info = Gauge("vllm:cache_config_info", about, labels, registry=self.registry)
+        for rank in range(limits.ranks):
+            info.labels(*facts.values(), rank).set(1)
+            family = functools.partial(self._family, rank=rank)
+            self._ranks.append(RankMetrics(family, limits.max_model_len))
 
     def close(self) -> None:
         jax.monitoring.unregister_event_duration_listener(self._on_jax_event)
@@ -124,18 +108,28 @@ class Metrics:
         restored = self._family(Counter, "flashjax_kv_offload_restored_bytes", "KV restored.")
         offload.on_restore = restored().inc
 
+    def observe_http(self, handler: str, method: str, status: int, seconds: float) -> None:
+        self._http_requests.labels(handler, method, f"{status // 100}xx", status).inc()
+        self._http_seconds.labels(handler, method).observe(seconds)
+
     def observe(self, stats: RequestStats, output: RequestOutput, began: float, now: float) -> None:
         """Record one sequence's output from the step that ran between `began` and `now`."""
-        own = self._ranks[output.rank]
+        own, hit, stats.rank = self._ranks[output.rank], output.cache_hit, output.rank
         if stats.admitted is None and output.num_cached_tokens is not None:
             stats.admitted = began
             own.queue.observe(max(began - stats.arrived, 0))
             own.queries.inc(stats.prompt_length)
-            own.hits.inc(output.num_cached_tokens)
+            own.hits.inc(hit.local)
+            if self._has_external_cache:
+                own.external_queries.inc(stats.prompt_length - hit.local)
+                own.external_hits.inc(hit.external)
         if gained := len(output.token_ids):
             own.generated.inc(gained)
+            own.step_tokens += gained
             if stats.first_token is None:
-                stats.first_token = now
+                stats.first_token, stats.first_tokens = now, gained
+                own.cached.inc(sum(hit))
+                own.step_tokens += stats.prompt_length - sum(hit)  # vLLM also counts them only now.
                 own.ttft.observe(now - stats.arrived)
                 own.prefill.observe(now - (stats.admitted or now))
                 own.prompt.inc(stats.prompt_length)
@@ -148,6 +142,9 @@ class Metrics:
             own.e2e.observe(now - stats.arrived)
             own.prompt_length.observe(stats.prompt_length)
             own.reply_length.observe(stats.tokens)
+            own.max_tokens.observe(stats.max_tokens)
+            if stats.admitted is not None:
+                own.inference.observe(now - stats.admitted)
             if stats.first_token is not None:
                 own.decode.observe(now - stats.first_token)
                 if stats.tokens > 1:
@@ -165,13 +162,25 @@ class Metrics:
                 alike.append((rank, len(tokens), drafted))
         for (rank, gained, drafted), sequences in collections.Counter(alike).items():
             self._ranks[rank].generated.inc(gained * sequences)
+            self._ranks[rank].step_tokens += gained * sequences
             self._ranks[rank].count_drafts(drafted, gained - 1, sequences)
+
+    def observe_choices(self, sequences: Sequence[RequestStats], n: int) -> None:
+        """Record a finished request's prompts, each of which has `n` of these sequences."""
+        for choices in itertools.batched(sequences, n):
+            own = self._ranks[choices[0].rank]
+            own.n.observe(n)
+            own.longest.observe(max(each.tokens for each in choices))
+
+    def end_step(self) -> None:
+        for own in self._ranks:
+            if own.step_tokens:
+                own.step.observe(own.step_tokens)
+                own.step_tokens = 0
 
     def observe_engine(self, stats: EngineStats, num_held: int = 0) -> None:
         """Sequences that the engine has not been given yet count as waiting on the first rank."""
         for rank, each in enumerate(stats.ranks):
-            if rank == len(self._ranks):
-                self._ranks.append(_RankMetrics(functools.partial(self._family, rank=rank)))
             own = self._ranks[rank]
             own.running.set(each.num_running)
             own.waiting.set(each.num_waiting + (0 if rank else num_held))
@@ -191,12 +200,13 @@ class Metrics:
         now = time.monotonic(), total("prompt"), total("generated")
         seconds, prompt, generated = (a - b for a, b in zip(now, self._logged, strict=True))
         self._logged = now
+        hits = total("hits") + total("external_hits")
         if prompt or generated or total("running"):
             logger.info(
                 f"prompt {prompt / seconds:.0f} tokens/s, generation {generated / seconds:.0f} "
                 f"tokens/s, {total('running'):.0f} running, {total('waiting'):.0f} "
                 f"waiting, KV cache {total('usage') / len(self._ranks):.1%} used, prefix hits "
-                f"{total('hits') / max(total('queries'), 1):.0%}, drafts accepted "
+                f"{hits / max(total('queries'), 1):.0%}, drafts accepted "
                 f"{total('accepted') / max(total('drafted'), 1):.0%}"
             )
 

@@ -142,5 +142,7 @@ def exit_abruptly(status: int) -> NoReturn:
     try:
         for clean_up in before_abrupt_exit:
             clean_up()
+        for handler in _logger.handlers:
+            handler.flush()
     finally:
         os._exit(status)

@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 # Before JAX is imported. The tests are bound by compile time, which these flags cut.
@@ -172,6 +173,15 @@ def llm(engine):
 @pytest.fixture(scope="session")
 def demo():
     return LLM(**DEMO_ENGINE)
+
+
+@pytest.fixture
+def gate(demo, monkeypatch):
+    """While it is clear, the demo's steps hang."""
+    opened, run = threading.Event(), demo.engine.runner.execute
+    monkeypatch.setattr(demo.engine.runner, "execute", lambda *a: opened.wait(60) and run(*a))
+    yield opened
+    opened.set()
 
 
 @pytest.fixture

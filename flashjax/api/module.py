@@ -16,15 +16,18 @@ from flashjax.options import DEMO, Options
 type Model = str | os.PathLike[str]
 
 LAYOUT_OPTIONS = "tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"
-_OPTIONS = "device", "revision", "dtype", "activations", "kv_cache_dtype", "kernels", "engram"
+_OPTIONS = (
+    *("device", "revision", "download_dir", "dtype", "activations", "kv_cache_dtype", "kernels"),
+    "engram",
+)
 
 
 def load(model: Model = DEMO, dequantize: bool = False, **options: Any) -> Transformer:
     """The model as a plain Flax module: `module(token_ids)` gives logits, with no engine.
 
     The weights stay packed, and gradients pass through them. `dequantize` makes each a float32
-    parameter, with a gradient of its own. The options are `device`, `revision`, `dtype`,
-    `activations`, `kernels`, `engram`, `kv_cache_dtype`, `tensor_parallel_size`,
+    parameter, with a gradient of its own. The options are `device`, `revision`, `download_dir`,
+    `dtype`, `activations`, `kernels`, `engram`, `kv_cache_dtype`, `tensor_parallel_size`,
     `data_parallel_size` and `enable_expert_parallel`. The module has no KV cache, and quantizes
     keys and values only if `kv_cache_dtype` is "packed".
     """

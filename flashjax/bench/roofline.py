@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
@@ -17,15 +18,21 @@ from flashjax.planning.flops import ModelWork, Work
 from flashjax.runtime.device import make_mesh, start_jax
 
 
-def config_of(name: str | None, revision: str | None = None) -> ModelConfig:
+def config_of(
+    name: str | None, revision: str | None = None, download_dir: str | Path | None = None
+) -> ModelConfig:
     """Read a checkpoint's config. With no name, return the full checkpoint's."""
-    return RELEASE if name is None else read_config(Source(name, revision).folder / CONFIG)
+    return (
+        RELEASE
+        if name is None
+        else read_config(Source(name, revision, download_dir).folder / CONFIG)
+    )
 
 
 def abstract_model(name: str | None, options: Options) -> Transformer:
     """Start JAX, and build a model that has shapes but no weights."""
     execution = execution_config(options, start_jax(options))
-    config = config_of(name, options.revision)
+    config = config_of(name, options.revision, options.download_dir)
     return Transformer(config, dataclasses.replace(execution, mesh=make_mesh(options)))
 
 

@@ -1,7 +1,7 @@
 """The prefix cache: pages and window snapshots that outlive their request, by prefix hash."""
 
 import itertools
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -32,6 +32,12 @@ class PagePool:
 
     def has_room(self, count: int, shared: list[int]) -> bool:
         return count + sum(page in self._idle for page in shared) <= self.available
+
+    def lacking(self, count: int, shared: list[int], released: Iterable[int]) -> int:
+        """How many pages `take` would be short of, if these references were released first."""
+        freed = {page for page, n in Counter(released).items() if n == self._ref_counts[page]}
+        idle = sum(page in self._idle or page in freed for page in shared)
+        return count + idle - self.available - len(freed)
 
     def take(self, count: int, shared: list[int] | None = None) -> list[int] | None:
         """Hold the `shared` pages and `count` new ones, or nothing if there is no room."""

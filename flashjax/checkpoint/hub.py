@@ -35,8 +35,10 @@ _running: set[threading.Event] = set()  # Each download's signal to stop.
 class Repository:
     """A Hub repository at one revision. `Source` calls it, on the thread that loads the model."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, download_dir: str | Path | None) -> None:
         self.name, self._revision = name, revision
+        self._cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser()
+        self._setting = "download_dir" if download_dir else "HF_HOME"
 
     def fetch_small_files(self, names: Sequence[str]) -> Path:
         """Returns the snapshot's folder, which is named after its commit."""
@@ -62,7 +64,7 @@ class Repository:
             if size and size + _SPARE_BYTES > (free := shutil.disk_usage(blobs).free):
                 raise FlashjaxError(
                     f"{self.name} needs {size_text(size)} more on disk, but {size_text(free)} is "
-                    f"free in {constants.HF_HUB_CACHE}; make room, or set HF_HOME to a larger disk"
+                    f"free in {self._cache}; make room, or set {self._setting} to a larger disk"
                 )
             if size:
                 logger.info("downloading %s of %s at %s", size_text(size), self.name, folder.name)
@@ -72,7 +74,7 @@ class Repository:
                 self._download(folder.name, names, advance)
 
     def _snapshot(self, revision: str | None, patterns: Sequence[str], **more: Any) -> Any:
-        patterns = list(patterns)
+        patterns, more = list(patterns), more | {"cache_dir": self._cache}
         return snapshot_download(self.name, revision=revision, allow_patterns=patterns, **more)
 
     def _download(self, commit: str, names: list[str], advance: Callable[[int], None]) -> None:
@@ -84,7 +86,9 @@ class Repository:
         def work() -> None:
             try:
                 while not stop.is_set() and (name := next(waiting, None)):
-                    hf_hub_download(self.name, name, revision=commit, tqdm_class=bar)
+                    hf_hub_download(
+                        self.name, name, revision=commit, cache_dir=self._cache, tqdm_class=bar
+                    )
                 ended.put(_Stopped() if stop.is_set() else None)
             except BaseException as error:
                 ended.put(error)
@@ -116,7 +120,7 @@ class Repository:
             elif constants.HF_HUB_OFFLINE:
                 fix = "check the name and the revision, or unset HF_HUB_OFFLINE"
             elif any(sign in str(error) for sign in ("No space left", "quota exceeded")):
-                fix = f"make room in {constants.HF_HUB_CACHE}, or set HF_HOME to a larger disk"
+                fix = f"make room in {self._cache}, or set {self._setting} to a larger disk"
             raise FlashjaxError(
                 f"{self.name} is not a folder, and fetching it from the Hub failed "
                 f"({first_line(error)}); {fix}"

@@ -27,13 +27,18 @@ class Source:
     The small files are fetched first, so a model that cannot run is refused before its weights are.
     """
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        download_dir: str | Path | None = None,
+    ) -> None:
         folder, self._hub = local_folder(model), None
         self.name = printable(os.fspath(model))  # Reports print it. A Hub id has nothing to escape.
         if folder is None:
             from flashjax.checkpoint.hub import Repository  # Slow to import.
 
-            self._hub = Repository(self.name, revision)
+            self._hub = Repository(self.name, revision, download_dir)
             folder = self._hub.fetch_small_files([*SMALL_FILES, INDEX, MANIFEST])
         elif revision is not None:
             logger.warning("revision has no effect, as %s is a folder and not a Hub id", self.name)

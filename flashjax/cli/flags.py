@@ -38,6 +38,7 @@ class OptionFlags(Options):
     )
     tensor_parallel_size: Annotated[int, Parameter(alias="-tp")] = 1
     data_parallel_size: Annotated[int, Parameter(alias="-dp")] = 1
+    enable_expert_parallel: Annotated[bool, Parameter(alias="-ep")] = False
     lora_target_modules: Annotated[tuple[str, ...] | None, SEVERAL] = None
 
 

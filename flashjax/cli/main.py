@@ -1,6 +1,7 @@
 """The entry point. Other packages add commands through the entry-point group `flashjax.commands`.
 
-Commands import JAX only once they run, so `--help` is instant.
+Commands import JAX only once they run, so `--help` is instant. One that takes more spellings than
+the parser does has an attribute `respell`, a function that rewrites its arguments.
 """
 
 import gc
@@ -34,9 +35,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         benchmarks.command(benchmark)
     for own in generate, chat, selftest, benchmarks, tune:
         app.command(own)
-    for entry in metadata.entry_points(group="flashjax.commands"):
-        app.command(entry.load(), name=entry.name)
+    added = {each.name: each.load() for each in metadata.entry_points(group="flashjax.commands")}
+    for name, function in added.items():
+        app.command(function, name=name)
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
+        if arguments and (respell := getattr(added.get(arguments[0]), "respell", None)):
+            arguments[1:] = respell(arguments[1:], app[arguments[0]].assemble_argument_collection())
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         command(*bound.args, **bound.kwargs)
     except FlashjaxError as error:

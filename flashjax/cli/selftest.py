@@ -55,7 +55,7 @@ def _record(model: str, options: Options, url: str, name: str | None, key: str |
     require(url.startswith(("http://", "https://")), "--record", url, "an http or https URL")
     require((key or "").isprintable(), "--api-key", "hidden", "printable text")
     client = Client(url, "/v1/chat/completions", key)
-    folder = Source(model, options.revision).folder
+    folder = Source(model, options.revision, options.download_dir).folder
     if name is None:
         served = client.models()
         name = model if model in served else served[0]

@@ -33,7 +33,7 @@ from flashjax.options import Options
 from flashjax.planning.limits import SchedulerConfig
 from flashjax.planning.memory import choose_limits, engine_bytes
 from flashjax.runtime.device import hosts_of
-from flashjax.utils.log import logger
+from flashjax.utils.log import logger, stage
 
 type AnyRunner = ModelRunner | BroadcastingRunner
 type ModelSource = str | os.PathLike[str] | Transformer | Loader
@@ -110,7 +110,8 @@ def build_parts(
 
 def _start(runner: ModelRunner, options: Options) -> AnyRunner:
     if hosts := hosts_of(options):
-        hosts.barrier()
+        with stage("Waiting for the other hosts"):
+            hosts.barrier()
     if options.warmup:
         warm_up(runner)
     if hosts and not hosts.leads:

@@ -161,11 +161,13 @@ class Engine:
         with self._updating:
             self._when_drained(functools.partial(self._forget_prefixes, with_disk=False))
 
-    def reset_prefix_cache(self) -> None:
-        """Forget the device's KV cache. Running requests are preempted."""
+    def reset_prefix_cache(self, offloaded: bool = False) -> None:
+        """Forget the device's KV cache, and perhaps host memory's. It preempts running requests."""
         with uninterrupted(), self._try_lock(blocking=True):
             self._finish_unread_step()  # Or the copies that follow it would be cancelled.
             self.scheduler.restart()
+            if offloaded and self.offload:
+                self.offload.forget(with_disk=False)
 
     def warm_up_kv_copies(self) -> None:
         """Compile the copies between the device and the host."""

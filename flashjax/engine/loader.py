@@ -66,7 +66,8 @@ def _give_mesh(model: Transformer, options: Options, for_engine: bool = True) ->
     if not options.node_rank:
         _check_offloading(options)
     model.execution = dataclasses.replace(model.execution, mesh=device.make_mesh(options))
-    if for_engine and not (model.execution.backend.on_cpu or options.num_pages):
+    is_sized = options.num_pages or options.kv_cache_memory_bytes
+    if for_engine and not (model.execution.backend.on_cpu or is_sized):
         device.require_memory_limit(model.execution.mesh)
 
 
@@ -214,7 +215,8 @@ class Loader:
         `keeps_counts`, the use of such experts is carried over from one start to the next.
         """
         local_folder(name)  # A mistyped name need not wait for JAX, or for the other hosts.
-        backend, source = device.start_jax(options), Source(name, options.revision)
+        backend = device.start_jax(options)
+        source = Source(name, options.revision, options.download_dir)
         config = read_config(source.folder / CONFIG)
         _compare_with_other_hosts(source.commit, config, options)
         execution = execution_config(options, backend)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flashjax.cache.serialization import HostKV
 from flashjax.completion import FinishReason
-from flashjax.engine.step import Capture
+from flashjax.engine.step import CacheHit, Capture
 from flashjax.engine.token_ids import TokenIds
 from flashjax.inputs.images import Span
 from flashjax.inputs.structured_output import GrammarState
@@ -47,6 +47,8 @@ class Request:
     # KV transfer stops before the prompt's last token, which has to run again for its logits.
     kv_export: Future[HostKV] | None = None
     kv_import: RemoteKV | None = None
+    priority: int = 0  # Lower goes first.
+    data_parallel_rank: int | None = None  # If the caller chooses it.
 
     def __post_init__(self) -> None:
         self.id, self.prompt_length = next(_IDS), len(self.prompt_token_ids)
@@ -55,6 +57,7 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.num_cached_tokens: int | None = None  # As found when it was first admitted.
+        self.cache_hit = CacheHit()
         self.num_computed_tokens = 0  # In the KV cache, once the scheduled chunks have run.
         self.num_scored_tokens = 0
         self.num_draft_tokens = self.num_accepted_tokens = 0

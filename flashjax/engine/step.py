@@ -191,6 +191,13 @@ class PendingOutput(NamedTuple):
     result: Callable[[], RunnerOutput]
 
 
+class CacheHit(NamedTuple):
+    """The prompt tokens that this engine did not run, by where their KV cache was."""
+
+    local: int = 0  # On the device.
+    external: int = 0  # Offloaded, or with a prefill worker.
+
+
 class RequestOutput(NamedTuple):
     """What one step added to a request."""
 
@@ -205,6 +212,7 @@ class RequestOutput(NamedTuple):
     num_accepted_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: Exception | None = None  # Why the engine aborted it.
+    cache_hit: CacheHit = CacheHit()
 
 
 class DecodedTokens(NamedTuple):

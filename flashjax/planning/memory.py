@@ -107,6 +107,11 @@ def choose_limits(
     length, block_size = limits.max_model_len, limits.block_size
     layout = cache_layout(model, limits._replace(ranks=1))
     page, one_context = max(layout.bytes_per_page, 1), layout.pages_per_sequence
+    if (size := options.kv_cache_memory_bytes) and not options.num_pages:
+        require(size >= page, "kv_cache_memory_bytes", size, f"at least one page, {page}")
+        options = dataclasses.replace(options, num_pages=size // page)
+    else:
+        size = None
     if limits.context_parallel_from and not _splits_tokens(model, options, limits, free):
         if warn:
             logger.warning(
@@ -131,6 +136,9 @@ def choose_limits(
             f"the slots and a step need about {size_text(fixed)} of memory, but the weights leave "
             f"{size_text(free)}; lower max_num_seqs or max_num_batched_tokens{or_unsplit}"
         )
+    if size:
+        fitting = f"at most {room * page}, which is what the weights and a step leave"
+        require(size // page <= room, "kv_cache_memory_bytes", size, fitting)
     if options.num_pages and options.num_pages > room:
         raise FlashjaxError(
             f"num_pages is {options.num_pages}, which takes {size_text(options.num_pages * page)} "
@@ -148,7 +156,8 @@ def choose_limits(
         held = f"the KV cache's {pages} pages hold {pages * block_size} tokens"
         if options.max_model_len:
             raise FlashjaxError(
-                f"max_model_len is {length}, but {held}; lower it or raise num_pages"
+                f"max_model_len is {length}, but {held}; lower it or raise "
+                f"{'kv_cache_memory_bytes' if size else 'num_pages'}"
             )
         if warn:
             logger.warning("%s, so max_model_len is that and not the model's %d", held, length)

@@ -18,7 +18,7 @@ from flashjax.errors import FlashjaxError, first_line
 from flashjax.options import Options
 from flashjax.runtime import compile_cache, platforms
 from flashjax.runtime.tile_cache import load_tiles
-from flashjax.utils.log import logger, size_text
+from flashjax.utils.log import logger, size_text, stage
 from pallas_kernels import gpus
 from pallas_kernels.backend import Backend
 from pallas_kernels.cpp import library
@@ -138,7 +138,8 @@ def hosts_of(options: Options) -> multihost.Hosts | None:
 @contextlib.contextmanager
 def _joining(options: Options) -> Iterator[None]:
     try:
-        yield
+        with stage("Waiting for the other hosts"):
+            yield
     except (RuntimeError, ValueError, OSError) as error:
         fix = "check the address and each host's flags, and start before anything else uses JAX"
         if isinstance(error, TimeoutError):

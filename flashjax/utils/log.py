@@ -1,6 +1,7 @@
 """Logging and progress bars. All of it goes to standard error."""
 
 import contextlib
+import dataclasses
 import logging
 import sys
 import threading
@@ -53,6 +54,38 @@ def size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
+@dataclasses.dataclass(eq=False)
+class Stage:
+    """Long work that is under way, for a health check to report."""
+
+    label: str
+    total: int | None = None
+    in_bytes: bool = False
+    done: int = 0
+
+    def __str__(self) -> str:
+        text = size_text if self.in_bytes else str
+        count = f": {text(self.done)} of {text(self.total)}" if self.total else ""
+        return self.label.lower() + count
+
+
+_stages: list[Stage] = []
+
+
+def current_stage() -> Stage | None:
+    """Of those under way in any thread, the one that began last."""
+    return next(iter(_stages[-1:]), None)
+
+
+@contextlib.contextmanager
+def stage(label: str, total: int | None = None, in_bytes: bool = False) -> Iterator[Stage]:
+    _stages.append(own := Stage(label, total, in_bytes))
+    try:
+        yield own
+    finally:
+        _stages.remove(own)
+
+
 @contextlib.contextmanager
 def progress(label: str, total: int | None, in_bytes: bool = False) -> Iterator[Advance]:
     """Show a bar in a terminal or a notebook, and log lines elsewhere. One item shows nothing.
@@ -64,10 +97,11 @@ def progress(label: str, total: int | None, in_bytes: bool = False) -> Iterator[
         return
     console, lock = Console(stderr=True), threading.Lock()
     display = _bar if console.is_jupyter or console.is_terminal else _log_lines
-    with display(label, total, in_bytes) as advance:
+    with stage(label, total, in_bytes) as own, display(label, total, in_bytes) as advance:
 
         def advance_locked(amount: int) -> None:
             with lock:
+                own.done += amount
                 advance(amount)
 
         yield advance_locked

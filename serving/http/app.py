@@ -4,26 +4,32 @@ import asyncio
 import functools
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from importlib import metadata
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-import prometheus_client
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from serving.async_engine import AsyncEngine
 from serving.errors import ApiError
 from serving.http import tokenize
 from serving.http.auth import ApiKeyMiddleware, read_body
 from serving.http.input_threads import InputThreads
-from serving.http.responses import GenerationResponse, JsonResponse, error_response
+from serving.http.observer import REQUEST_ID, ObserverMiddleware, record_of
+from serving.http.probes import PROBES, Endpoint, operation_routes, version
+from serving.http.responses import ErrorResponse, GenerationResponse, JsonResponse
+from serving.http.root_path import RootPathMiddleware
+from serving.http.routing_headers import steered
 from serving.protocols import ROUTES, RequestHandler, handler_for_body, num_sequences, schemas
 from serving.protocols.schemas import Object, parse_json
 from serving.protocols.served_model import ServedModel
+from serving.request_record import request_id
 
-type Endpoint = Callable[[Request], Awaitable[Response]]
+if TYPE_CHECKING:
+    from serving.tracing import Tracing
+
 type Reader[T] = Callable[[ServedModel, Object], T]
 
 _TOKENIZER_ROUTES: dict[str, tuple[Any, Reader[Object]]] = {
@@ -44,21 +50,26 @@ class Endpoints:
         self._started = int(time.time())
 
     async def generate(self, protocol: Reader[RequestHandler], request: Request) -> Response:
-        engine, arrived = self._engine, time.monotonic()
+        engine, record = self._engine, record_of(request.scope)
         engine.check_health()
         self._reserve(key := object(), 1)
 
         def read(served: ServedModel, content: Object) -> RequestHandler:
+            if isinstance(named := content.get("request_id"), str) and not record.has_clients_id:
+                record.id = request_id(named.encode(errors="replace"))
             if (count := num_sequences(content)) > 1:  # Before thousands of them are made.
                 self._reserve(key, count)
-            return protocol(served, content)
+            handler = protocol(served, content)
+            handler.requests = steered(handler.requests, request.headers, served)
+            record.reply_id, record.model = handler.id, handler.model
+            return handler
 
         try:
             handler, params = await self._read(request, read, generates=True)
             hook = None
             if engine.connector and params:
                 hook = await engine.connector.begin(handler.requests, params, handler.body.stream)
-            return GenerationResponse(handler, engine, arrived, hook)
+            return GenerationResponse(handler, engine, record, hook)
         finally:
             # Only once the response has queued them, which it does before the loop's next turn.
             asyncio.get_running_loop().call_soon(self._release, key)
@@ -69,14 +80,6 @@ class Endpoints:
 
     async def tokenizer_info(self, _: Request) -> Response:
         return JsonResponse(tokenize.tokenizer_info(self._engine.served))
-
-    async def health(self, _: Request) -> Response:
-        self._engine.check_health()
-        return Response()
-
-    async def metrics(self, _: Request) -> Response:
-        text = prometheus_client.generate_latest(self._engine.metrics.registry)
-        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def models(self, _: Request) -> Response:
         return JsonResponse({"object": "list", "data": [*map(self._card, self._settings.names)]})
@@ -118,10 +121,15 @@ class Endpoints:
         return await self._input_threads.run(job, len(raw), request.receive)
 
 
-def create_app(engine: AsyncEngine) -> FastAPI:
-    version = metadata.version("flashjax")
-    app = FastAPI(title="flashjax", version=version, docs_url=None, redoc_url=None)
+def create_app(engine: AsyncEngine, tracing: "Tracing | None" = None) -> FastAPI:
     settings, endpoints, body_types = engine.settings, Endpoints(engine), set()
+    app = FastAPI(
+        title="flashjax",
+        version=version(),
+        docs_url=None,
+        redoc_url=None,
+        openapi_url="/openapi.json" if settings.http.has_openapi else None,
+    )
 
     def route(method: str, path: str, handle: Endpoint, body: Any = None) -> None:
         """Bodies are parsed off the event loop, so their OpenAPI schema is declared here."""
@@ -130,7 +138,7 @@ def create_app(engine: AsyncEngine) -> FastAPI:
             try:
                 return await handle(request)
             except Exception as error:
-                return error_response(error, path)
+                return ErrorResponse(error)
 
         extra = None
         if body:
@@ -141,9 +149,7 @@ def create_app(engine: AsyncEngine) -> FastAPI:
 
     async def no_route(request: Request, error: Any) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path[:200]}"
-        response = error_response(ApiError(error.status_code, message), request.url.path)
-        response.headers.update(error.headers or {})
-        return response
+        return ErrorResponse(ApiError(error.status_code, message), error.headers)
 
     for path, protocol in ROUTES.items():
         route("POST", path, functools.partial(endpoints.generate, protocol), protocol.Body)
@@ -155,8 +161,8 @@ def create_app(engine: AsyncEngine) -> FastAPI:
     )
     for path, (body, read) in _TOKENIZER_ROUTES.items():
         route("POST", path, functools.partial(endpoints.tokenizer, read), body)
-    route("GET", "/health", endpoints.health)
-    route("GET", "/metrics", endpoints.metrics)
+    for method, path, handle in operation_routes(engine):
+        route(method, path, handle)
     route("GET", "/v1/models", endpoints.models)
     route("GET", "/v1/models/{name:path}", endpoints.model)
     route("GET", "/tokenizer_info", endpoints.tokenizer_info)
@@ -164,8 +170,7 @@ def create_app(engine: AsyncEngine) -> FastAPI:
         route("POST", "/start_profile", functools.partial(endpoints.set_profiling, True))
         route("POST", "/stop_profile", functools.partial(endpoints.set_profiling, False))
     app.add_exception_handler(HTTPException, no_route)
-    if settings.api_keys:
-        app.add_middleware(ApiKeyMiddleware, keys=settings.api_keys)
+    _add_middleware(app, engine, tracing)
 
     models: list[Any] = [(body, "validation") for body in body_types]
     _, definitions = models_json_schema(models, ref_template="#/components/schemas/{model}")
@@ -174,3 +179,18 @@ def create_app(engine: AsyncEngine) -> FastAPI:
     parameter = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
     document["paths"]["/v1/models/{name}"]["get"]["parameters"] = [parameter]
     return app
+
+
+def _add_middleware(app: FastAPI, engine: AsyncEngine, tracing: "Tracing | None") -> None:
+    """The last one added is the first to see a request. A preflight carries no key."""
+    settings, config = engine.settings, engine.settings.http
+    routes = {getattr(route, "path", "") for route in app.routes}
+    if settings.api_keys:
+        app.add_middleware(ApiKeyMiddleware, keys=settings.api_keys)
+    if config.cors:
+        app.add_middleware(
+            CORSMiddleware, expose_headers=[REQUEST_ID, "Retry-After"], **config.cors
+        )
+    app.add_middleware(ObserverMiddleware, config, engine.metrics, tracing, routes, PROBES)
+    if config.root_path:
+        app.add_middleware(RootPathMiddleware, config.root_path, routes)

@@ -10,9 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serving.errors import ApiError
-from serving.http.responses import error_response
+from serving.http.probes import PROBES
+from serving.http.responses import ErrorResponse
+from serving.http.root_path import route_path
 
-_OPEN_PATHS = ("/health", "/metrics")
 _STALL_SECONDS = 60
 
 
@@ -22,10 +23,10 @@ class ApiKeyMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        guarded = scope["type"] == "http" and scope["path"] not in _OPEN_PATHS
+        guarded = scope["type"] == "http" and route_path(scope) not in PROBES
         if guarded and not self._admits(Headers(scope=scope)):
             message = "the API key is missing or wrong; send it as a Bearer token or as x-api-key"
-            app = error_response(ApiError(401, message, code="invalid_api_key"), scope["path"])
+            app = ErrorResponse(ApiError(401, message, code="invalid_api_key"))
         await app(scope, receive, send)
 
     def _admits(self, headers: Headers) -> bool:

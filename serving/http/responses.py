@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from starlette.responses import Response
@@ -13,9 +13,11 @@ from starlette.types import Receive, Scope, Send
 from serving.async_engine import AsyncEngine
 from serving.errors import ApiError
 from serving.fair_share import RequestGroup
+from serving.http.observer import record_of
 from serving.kv_transfer.connector import FinishHook
 from serving.protocols import RequestHandler
 from serving.protocols.json_writer import json_pieces
+from serving.request_record import RequestRecord, cause_of
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,6 +26,7 @@ _STREAM_HEADERS = [
 ]
 _LONG_REPLY = 2000  # Tokens. Decoding more would hold up the event loop.
 _BLOCK_BYTES = 2**16
+_CLIENT_LEFT = "the client has left"
 
 
 class JsonResponse(Response):
@@ -87,20 +90,37 @@ async def _send_blocks(
     return bool(block)
 
 
-def error_response(error: Exception, path: str) -> Response:
-    fault = ApiError.of(error)
-    return JsonResponse(fault.body(path), fault.status, fault.headers)
+class ErrorResponse(Response):
+    """An error in the shape of the request's protocol. Its cause goes into the request's record."""
+
+    def __init__(self, error: Exception, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__()
+        # Not the error itself, whose traceback would keep the request's body.
+        own = ApiError.of(error)
+        self._error = ApiError(own.status, own.message, own.param, own.code)
+        self._extra_headers = {**own.headers, **(headers or {})}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error, record = self._error, record_of(scope)
+        record.cause = cause_of(error)
+        response = JsonResponse(error.body(record.path), error.status, self._extra_headers)
+        await response(scope, receive, send)
 
 
 class GenerationResponse(Response):
     """Runs one HTTP request's sequences and sends their output. It lives on the event loop."""
 
     def __init__(
-        self, handler: RequestHandler, engine: AsyncEngine, arrived: float, hook: FinishHook | None
+        self,
+        handler: RequestHandler,
+        engine: AsyncEngine,
+        record: RequestRecord,
+        hook: FinishHook | None,
     ) -> None:
         super().__init__()
         self._handler, self._engine, self._finish_hook = handler, engine, hook
-        self._group = RequestGroup(handler.requests, handler.body.stream, arrived)
+        self._group = RequestGroup(handler.requests, handler.body.stream, record.arrived)
+        self._record, record.group = record, self._group
         self._has_ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -110,14 +130,14 @@ class GenerationResponse(Response):
                 # Again, since others that came with this one may have filled the queue by now.
                 self._engine.check_room()
             except ApiError as error:
-                return await error_response(error, scope["path"])(scope, receive, send)
+                return await ErrorResponse(error)(scope, receive, send)
             with self._engine.running(self._group) as self._handler.states:
                 if self._group.streams:
                     return await self._stream(send)
                 try:
                     response = await self._full_response()
                 except Exception as error:
-                    response = error_response(error, scope["path"])
+                    response = ErrorResponse(error)
         await response(scope, receive, send)
 
     async def _wait_for_output(self) -> None:
@@ -132,7 +152,7 @@ class GenerationResponse(Response):
         states = self._handler.states
         while self._group.num_unfinished:
             if self._client_left.done():
-                return Response(status_code=499)
+                return ErrorResponse(ApiError(499, _CLIENT_LEFT))
             await self._wait_for_output()
             self._check_health()
             if error := next((state.error for state in states if state.error), None):
@@ -157,6 +177,8 @@ class GenerationResponse(Response):
             pieces = self._events(is_idle=time.monotonic() - sent >= interval)
             if await _send_blocks(_in_blocks(pieces), send, self._client_left):
                 sent = time.monotonic()
+        if not self._has_ended:
+            self._record.cause = _CLIENT_LEFT
         await send({"type": "http.response.body"})
 
     def _events(self, is_idle: bool) -> Iterator[str]:
@@ -168,5 +190,5 @@ class GenerationResponse(Response):
             self._has_ended = self._handler.ended
             yield self._handler.keep_alive * is_idle
         except Exception as error:
-            self._has_ended = True
-            yield self._handler.error_event(ApiError.of(error))
+            self._has_ended, self._record.cause = True, cause_of(fault := ApiError.of(error))
+            yield self._handler.error_event(fault)

@@ -1,4 +1,4 @@
-"""Listening, loading and draining."""
+"""Loading, serving and draining."""
 
 import asyncio
 import concurrent.futures
@@ -14,30 +14,17 @@ from collections.abc import Generator
 import uvicorn
 
 from flashjax.engine.core import Engine
-from flashjax.errors import explaining
 from flashjax.utils.log import logger
 from serving.async_engine import AsyncEngine
 from serving.http.app import create_app
+from serving.http.listeners import url_of
 from serving.protocols.served_model import LoadEngine, warm_up_inputs
 from serving.settings import ServerConfig
 from sharding.multihost import exit_abruptly
 
-_BACKLOG = 2048
 # Longer than clients keep an idle connection, so that none is closed as a request is being sent.
 _IDLE_SECONDS = 120
 _DRAIN_AFTER_DEATH_SECONDS = 5
-
-
-def listen(host: str, port: int) -> socket.socket:
-    failure, fix = f"cannot listen on {host}:{port}", "choose another --host or --port"
-    with explaining(failure, fix, OSError, OverflowError, UnicodeError):
-        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        both = host == "::" and socket.has_dualstack_ipv6()
-        listener = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both
-        )
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-    return listener
 
 
 class Server(uvicorn.Server):
@@ -50,14 +37,21 @@ class Server(uvicorn.Server):
     def __init__(self, settings: ServerConfig, load: LoadEngine, drain: int | None = None) -> None:
         self.async_engine, self._load, self.died = AsyncEngine(settings), load, False
         self.loaded: concurrent.futures.Future[Engine] = concurrent.futures.Future()
+        self._tracing = None
+        if settings.http.traces_endpoint:
+            from serving.tracing import Tracing
+
+            self._tracing = Tracing(settings.http.traces_endpoint)
         config = uvicorn.Config(
-            create_app(self.async_engine),
+            create_app(self.async_engine, self._tracing),
             access_log=False,
-            log_level="warning",
+            log_config=None,
+            log_level=settings.http.uvicorn_log_level,
             lifespan="off",
             ws="none",
             timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=drain,
+            **settings.http.tls or {},
         )
         super().__init__(config)
 
@@ -66,6 +60,8 @@ class Server(uvicorn.Server):
         try:
             await super().serve(sockets)
         finally:
+            if self._tracing:
+                self._tracing.close()
             engine.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await engine  # Raises whatever stopped the model from loading.
@@ -116,8 +112,8 @@ class Server(uvicorn.Server):
         threading.Thread(target=load, name="loading", daemon=True).start()
         try:
             engine = await asyncio.wrap_future(self.loaded)
-            for host, port, *_ in (listener.getsockname() for listener in sockets):
-                logger.info("ready at http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            for listener in sockets:
+                logger.info("ready at %s", url_of(listener, self.config.is_ssl))
             await self.async_engine.run(engine)
             # The engine has died, so a client that does not read its error is not waited for.
             self.died, self.config.timeout_graceful_shutdown = True, _DRAIN_AFTER_DEATH_SECONDS
@@ -139,6 +135,7 @@ def serve(
     # A thread waits this long for a busy one to get the GIL back, and a step gives it up ten times.
     sys.setswitchinterval(0.0002)
     server = Server(settings, load_and_settle, drain_seconds)
+    logger.info("listening at %s, and loading the model", url_of(listener, server.config.is_ssl))
     server.run([listener])
     if server.died:
         logger.error("error: exiting, as the engine has died")

@@ -12,6 +12,7 @@ from serving.errors import ApiError
 from serving.protocols.json_writer import json_pieces
 from serving.protocols.schemas import Generation, Object
 from serving.protocols.served_model import ServedModel
+from serving.protocols.server_policy import with_defaults, with_priority_and_seeds
 
 DONE = "data: [DONE]\n\n"
 
@@ -28,10 +29,10 @@ class RequestHandler(abc.ABC):
     keep_alive: ClassVar[str] = ": keep-alive\n\n"
 
     def __init__(self, served: ServedModel, content: Object) -> None:
-        self.served, self.body = served, self.Body.read(content)
+        self.served, self.body = served, with_defaults(self.Body.read(content), served)
         self.model = served.name_for(self.body.model)
         self.id, self.created = self.id_prefix + secrets.token_hex(12), int(time.time())
-        self.requests = self.prepare(self.body)
+        self.requests = with_priority_and_seeds(self.prepare(self.body), self.body, served)
         self.states: list[RequestState] = []  # Grows as the requests are added to the engine.
 
     @abc.abstractmethod

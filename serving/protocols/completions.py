@@ -32,7 +32,7 @@ class CompletionHandler(RequestHandler):
             message = "max_tokens can be 0 only with echo or prompt_logprobs"
             raise ApiError(400, message, "max_tokens")
         params = sampling_params(
-            *(served.settings, body, body.response_format, body.max_tokens),
+            *(served, body, body.response_format, body.max_tokens),
             n=body.n,
             logprobs=body.logprobs,
             prompt_logprobs=scored,

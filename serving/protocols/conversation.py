@@ -47,7 +47,7 @@ class ConversationHandler(RequestHandler):
         if prompt.tool_use and prompt.tool_use.required:  # There will be no text to format.
             format = None
         params = sampling_params(
-            served.settings, self.body, format, max_tokens, thinking_budget=budget, **others
+            served, self.body, format, max_tokens, thinking_budget=budget, **others
         )
         _check_continuation(prompt, params)
         images = Media(served.settings).load(prompt.images)

@@ -45,7 +45,7 @@ _REFUSED = {
     "a request cannot choose an adapter, or get hidden states": "lora_path return_hidden_states",
     "reasoning is always parsed out, and is streamed": "separate_reasoning stream_reasoning",
     "use tools and tool_choice": "functions function_call",
-    "it needs a server started with --kv-role": "kv_transfer_params",
+    "it needs a server started with --kv-role or --kv-transfer-config": "kv_transfer_params",
     "it belongs to another route": (
         "prompt messages input system instructions text output_config output_format tools "
         "tool_choice parallel_tool_calls thinking enable_thinking reasoning reasoning_effort "
@@ -68,7 +68,7 @@ _NEUTRAL: dict[str, Any] = {
 # Nearly every client sends some of these, and they ask nothing of the answer.
 _BOOKKEEPING = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
-    *("prompt_cache_retention", "priority", "request_id", "client_metadata", "cache_control"),
+    *("prompt_cache_retention", "request_id", "client_metadata", "cache_control"),
     "stream_options",
 }
 

@@ -8,7 +8,8 @@ from flashjax.engine.request import Request
 from flashjax.sampling_params import SamplingParams
 from serving.errors import ApiError
 from serving.protocols.schemas import Format, Generation, Object, OpenAIGeneration
-from serving.settings import MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, MAX_STOPS, ServerConfig
+from serving.protocols.served_model import ServedModel
+from serving.settings import MAX_PROMPT_LOGPROBS, MAX_STOPS
 
 _OBJECT = {"type": "object"}
 _SAME_NAMES = (
@@ -32,7 +33,7 @@ def schema_of(format: Format | None) -> Object | None:
 
 
 def sampling_params(
-    settings: ServerConfig,
+    served: ServedModel,
     body: Generation,
     format: Format | None,
     max_tokens: int | None,
@@ -55,9 +56,11 @@ def sampling_params(
     if body.top_p == 0:  # Only the likeliest token is left.
         fields |= {"top_p": 1, "temperature": min(body.temperature, 0)}
     return SamplingParams(
-        max_tokens=max_tokens if max_tokens and max_tokens > 0 else None,
+        max_tokens=served.generation_config.max_tokens(max(max_tokens or 0, 0)),
         stop=stops,
-        stop_in_reasoning=settings.stop_in_reasoning if stops_thinking is None else stops_thinking,
+        stop_in_reasoning=served.settings.stop_in_reasoning
+        if stops_thinking is None
+        else stops_thinking,
         allowed_token_ids=body.allowed_token_ids or None,
         thinking_budget=None if budget == -1 else budget,
         **fields,
@@ -68,11 +71,6 @@ def sampling_params(
 
 def prompt_logprobs_of(body: OpenAIGeneration) -> int | None:
     count = body.prompt_logprobs
-    if count is not None and not 0 <= count <= MAX_LOGPROBS:
-        message = (
-            f"prompt_logprobs is {count}, but it must be from 0 to the limit of {MAX_LOGPROBS}"
-        )
-        raise ApiError(400, message, "prompt_logprobs")
     if count and body.stream:
         raise ApiError(400, "prompt_logprobs cannot be streamed; drop one", "prompt_logprobs")
     return None if body.stream else count

@@ -10,7 +10,7 @@ from flashjax.errors import FlashjaxError, first_line
 from flashjax.inputs.json_text import load_json
 from serving.errors import ApiError
 from serving.protocols import fields
-from serving.settings import MAX_LOGPROBS, MAX_N, MAX_STOP_LENGTH
+from serving.settings import MAX_N, MAX_STOP_LENGTH
 
 Object = dict[str, Any]
 # Or pydantic would record an error for each item of a long list, in each branch of a union.
@@ -19,7 +19,8 @@ Objects = Annotated[list[Object], _FAIL_FAST]
 Texts = Annotated[list[str], _FAIL_FAST]
 TokenIds = Annotated[list[int], _FAIL_FAST]
 MaxTokens = Annotated[int, Field(ge=-1)]  # -1 is no limit, and 0 only fills the prefix cache.
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Alternatives = Annotated[int, Field(ge=0)]
+PRIORITIES = range(-(2**31), 2**31)
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _BRANCHES = ("str", "int", "bool", "list", "dict", "float", "constrained-str")
 
@@ -162,6 +163,7 @@ class StreamOptions(_Open):
 
 class Generation(Body):
     stream: bool = False
+    priority: Any = 0  # It is checked only where it has an effect.
     temperature: float = 1
     top_p: float = 1
     top_k: int = 0

@@ -1,6 +1,7 @@
 """The loaded model, as the protocols see it."""
 
 import contextlib
+import random
 from collections.abc import Callable
 
 from PIL import Image
@@ -9,6 +10,7 @@ from flashjax.engine.core import Engine
 from flashjax.errors import FlashjaxError
 from flashjax.sampling_params import SamplingParams
 from serving.errors import ApiError
+from serving.generation_config import GenerationConfig
 from serving.protocols.schemas import TemplateKeywords
 from serving.settings import ServerConfig
 
@@ -22,6 +24,8 @@ class ServedModel:
         self.engine, self.settings, self.inputs = engine, settings, engine.input_processor
         self.template, self.tokenizer = engine.chat_template, self.inputs.tokenizer
         self.template_defaults = TemplateKeywords.read(dict(settings.template_defaults))
+        self.generation_config = GenerationConfig.read(settings, engine.checkpoint_folder)
+        self.seeds = None if settings.seed is None else random.Random(settings.seed)
         self.vocabulary = self.inputs.vocabulary
         self.end_of_thinking = self.inputs.grammars.end_think
 

@@ -125,6 +125,12 @@ def test_a_pinned_revision_works_online_and_offline(hub, monkeypatch):
     assert not shards_of(hub)  # The two commits share them.
 
 
+def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path):
+    flashjax.load(NAME, download_dir=tmp_path / "elsewhere")
+    assert len(list((tmp_path / "elsewhere").rglob("*.safetensors"))) == 3
+    assert not hub.blobs.exists()
+
+
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [

@@ -249,3 +249,13 @@ def test_the_plain_module_refuses_bad_ids():
         module([1, 768])
     with refused("non-empty array"):
         module([])
+
+
+def test_kv_cache_memory_bytes_sizes_the_pages(llm):
+    page, options = llm.engine.cache_layout.bytes_per_page, SMALL_ENGINE | {"num_pages": None}
+    pages = llm.engine.limits.num_pages
+    with LLM(TINY, **options, kv_cache_memory_bytes=pages * page + page - 1) as sized:
+        assert sized.engine.limits.num_pages == pages
+    for size, cause in (page - 1, "at least one page"), (2**60, "must be at most"):
+        with pytest.raises(FlashjaxError, match=f"kv_cache_memory_bytes is .*{cause}"):
+            LLM(TINY, **options, kv_cache_memory_bytes=size)

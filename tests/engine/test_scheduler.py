@@ -22,8 +22,8 @@ from flashjax.engine.runner.slots import SlotLayout
 from flashjax.planning.limits import SchedulerConfig
 
 
-def request(prompt, reply, token=0):
-    return Request([token] * prompt, SamplingParams(), max_length=prompt + reply)
+def request(prompt, reply, token=0, **more):
+    return Request([token] * prompt, SamplingParams(), max_length=prompt + reply, **more)
 
 
 class Device:
@@ -112,6 +112,7 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(se
             while now < 60 and rng.random() < 0.3:
                 prompt = rng.randint(1, length - 1)
                 live.append(request(prompt, rng.randint(1, length - prompt), rng.randint(0, 1)))
+                live[-1].priority = rng.randint(-1, 1) if seed // 6 % 2 else 0
                 everyone.append(live[-1])
                 scheduler.add(live[-1])
             if live and now < 100 and rng.random() < 0.08:
@@ -121,7 +122,11 @@ def test_random_arrivals_and_cancellations_leak_no_page_and_starve_no_request(se
             oldest = running[0] if running else None
             progress = oldest and (oldest.num_computed_tokens, len(oldest.token_ids))
             assert not {each.id for each in device.step()[0]} & {r.id for r in cancelled}
-            if oldest and not oldest.finish_reason:  # It keeps gaining, so waits are bounded.
+            for queue in running, scheduler.ranks[0].waiting:
+                assert [r.priority for r in queue] == sorted(r.priority for r in queue)
+            if oldest and any(r.priority < oldest.priority for r in live):
+                idle_steps = 0
+            elif oldest and not oldest.finish_reason:  # It keeps gaining, so waits are bounded.
                 has_gained = (oldest.num_computed_tokens, len(oldest.token_ids)) > progress
                 idle_steps = 0 if has_gained else idle_steps + 1
                 assert idle_steps <= runs_ahead  # It may have sat out a step while it was youngest.
@@ -159,6 +164,64 @@ def test_a_stream_of_short_requests_does_not_stall_a_long_prefill():
         device.scheduler.add(request(48, 1))
         device.step()
     assert long.finish_reason == "length"
+
+
+@pytest.mark.parametrize("runs_ahead", [True, False], ids=["async", "sync"])
+@pytest.mark.parametrize(("slots", "pages"), [(2, 64), (8, 8)], ids=["slots", "pages"])
+def test_an_urgent_request_preempts_the_least_urgent(slots, pages, runs_ahead):
+    device = Device(SchedulerConfig(32, slots, 64, 0, 4, pages), runs_ahead)
+    (rank,), low, middle = (
+        device.scheduler.ranks,
+        request(9, 7, priority=2),
+        request(9, 7, priority=1),
+    )
+    for each in low, middle:
+        device.scheduler.add(each)
+        device.step()
+    device.scheduler.add(equal := request(9, 3, priority=2))
+    device.step()
+    assert (rank.running, rank.stats().num_preemptions) == ([middle, low], 0)
+    device.scheduler.add(urgent := request(9, 3, priority=-5))
+    device.step()
+    assert (rank.running, list(rank.waiting)) == ([urgent, middle], [low, equal])
+    while device.scheduler.requests:
+        device.step()
+    assert all(len(r.token_ids) == r.max_length for r in (low, middle, equal, urgent))
+
+
+def test_a_full_kv_cache_preempts_by_priority_and_not_by_age():
+    device = Device(SchedulerConfig(32, 4, 64, 0, 4, 8))
+    for each in (old := request(8, 20, priority=1)), (young := request(8, 20)):
+        device.scheduler.add(each)
+        device.step()
+    while not (rank := device.scheduler.ranks[0]).stats().num_preemptions:
+        device.step()
+    assert (rank.running, list(rank.waiting)) == ([young], [old])
+
+
+def test_nothing_is_preempted_in_vain():
+    device = Device(SchedulerConfig(32, 4, 64, 0, 4, 8))
+    for each in request(17, 3), request(1, 3, priority=9):
+        device.scheduler.add(each)
+    device.step()
+    device.scheduler.add(request(17, 3, priority=1))  # The last one's page would not be enough.
+    device.step()
+    assert device.scheduler.ranks[0].stats()[:3] == (2, 1, 0)
+
+
+def test_an_urgent_prompt_gets_the_token_budget():
+    device = Device(SchedulerConfig(2048, 4, 64, 0, 16, 1024))
+    device.scheduler.add(request(200, 1, priority=1))
+    device.step()
+    device.scheduler.add(urgent := request(1000, 1))
+    assert [(chunk.id, chunk.end) for chunk in device.step()[0]] == [(urgent.id, 64)]
+
+
+def test_a_request_may_name_its_rank():
+    scheduler = scheduler_for(SchedulerConfig(64, 2, 64, 0, 4, 16, ranks=3))
+    for _ in range(3):
+        scheduler.add(request(4, 1, data_parallel_rank=2))
+    assert [len(rank.waiting) for rank in scheduler.ranks] == [0, 0, 3]
 
 
 def test_the_allocator_never_lends_a_number_twice():

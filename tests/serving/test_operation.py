@@ -27,29 +27,11 @@ from servers import ASK, CHAT, COMPLETIONS, MESSAGES, PRODUCT, Client, serving, 
 
 from flashjax.engine.request import Request
 from flashjax.planning.limits import SchedulerConfig
-from serving.flags import ServeOptions, VllmFlags
-from serving.http.server import listen
+from serving.http.listeners import listen
+from serving.http.probes import PROBES
 from serving.metrics import Metrics, RequestStats
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 4000}
-
-
-@pytest.fixture
-def gate(demo, monkeypatch):
-    """While it is clear, steps hang."""
-    opened, run = threading.Event(), demo.engine.runner.execute
-    monkeypatch.setattr(demo.engine.runner, "execute", lambda *a: opened.wait(60) and run(*a))
-    yield opened
-    opened.set()
-
-
-def test_health_waits_for_the_model(demo):
-    loaded = threading.Event()
-    with serving(lambda: loaded.wait() and demo, wait=False) as server:
-        assert server.get("/health").status_code == 503
-        assert "still loading" in server.ask(CHAT).json()["error"]["message"]
-        loaded.set()
-        server.wait_until_ready()
 
 
 def test_a_dead_engine_fails_every_request(demo, monkeypatch):
@@ -61,6 +43,7 @@ def test_a_dead_engine_fails_every_request(demo, monkeypatch):
         with pytest.raises(openai.APIError, match="the device is gone"):
             list(server.openai.chat.completions.create(model="demo", messages=PRODUCT, stream=True))
         assert server.get("/health").status_code == server.ask(MESSAGES).status_code == 503
+        assert server.get("/live").status_code == 503
 
 
 @pytest.mark.slow
@@ -92,6 +75,7 @@ def test_each_rank_has_its_own_metrics_from_the_start():
     limits = SchedulerConfig(64, 2, 64, 0, block_size=4, num_pages=16, num_snapshots=4, ranks=2)
     scheduler = scheduler_for(limits)
     with contextlib.closing(Metrics("m")) as metrics:
+        metrics.start(limits)
 
         def values(name, **labels):
             get = metrics.registry.get_sample_value
@@ -169,7 +153,7 @@ def test_a_full_queue_says_when_to_retry(demo, gate):
         assert all(reply.text.endswith("[DONE]\n\n") for reply in held)
 
 
-def test_the_key_guards_everything_but_health_and_metrics(demo):
+def test_the_key_guards_everything_but_the_probes(demo):
     with serving(demo, api_keys=("sesame",)) as server:
         assert server.get("/metrics").status_code == 200
         for path in (
@@ -178,7 +162,7 @@ def test_the_key_guards_everything_but_health_and_metrics(demo):
         ):
             for headers in {}, {"x-api-key": "sesam\xe9"}, {"Authorization": "Basic sesame"}:
                 status = server.post(path, {}, headers=headers).status_code
-                assert status == (405 if path in ("/health", "/metrics") else 401)
+                assert status == (200 if path == "/ping" else 405 if path in PROBES else 401)
         assert server.get("/openapi.json").status_code == 401
         assert server.openai.models.list().data
         assert server.anthropic.messages.count_tokens(model="demo", messages=PRODUCT).input_tokens
@@ -279,17 +263,6 @@ def test_metrics_logs_defaults_and_profiles(demo, tmp_path, caplog):
         assert server.metric("flashjax_compiles_total") > before
         wait_until(lambda: "tokens/s" in caplog.text)
     assert "the door" not in caplog.text
-
-
-def test_vllms_flags_become_options():
-    flags = VllmFlags(
-        swa_bounded_replay=True,
-        speculative_config='{"method": "ngram", "num_speculative_tokens": 3, "other": 1}',
-        engram_config='{"cpu_offload": true}',
-    )
-    wanted = {"decoder_replay": "bounded", "speculative_method": "ngram", "engram": "host"}
-    wanted |= {"num_speculative_tokens": 3, "kv_cache_dtype": "packed", "warmup": True}
-    assert flags.options(ServeOptions(kv_cache_dtype="fp8")).items() >= wanted.items()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Every feature at once, on a small pool, against the plain engine with one request at a time."""
 
+import dataclasses
 import random
 
 from conformance import assert_idle, assert_same_reply, oracle, random_tokens
@@ -64,6 +65,7 @@ def assert_any_mix(llm, server, seed, monkeypatch):
         plain, requests = (
             each.engine.input_processor.process(ids, params, images) for each in (llm, server)
         )
+        requests = [dataclasses.replace(requests[0], priority=len(ids) % 3 * (seed % 2))]
         wanted = run_requests(llm.engine, plain)[0].completion()
         earlier.append((ids + wanted.token_ids, images))
         served.append((*engine.add_requests(requests), wanted))

@@ -20,7 +20,8 @@ import requests
 from fakes import say
 from prometheus_client.parser import text_string_to_metric_families
 
-from serving.http.server import Server, listen
+from serving.http.listeners import listen, url_of
+from serving.http.server import Server
 from serving.settings import ServerConfig
 
 PRODUCT = [{"role": "user", "content": "What is 17*19? Return only the integer."}]
@@ -81,16 +82,14 @@ class Client:
 
 
 @contextlib.contextmanager
-def serving(llm, wait=True, **settings):
+def serving(llm, wait=True, listening=None, **settings):
     """`llm` may be a function that loads one."""
     server = Server(
         ServerConfig(**{"names": ("demo",)} | settings),
         lambda: (llm() if callable(llm) else llm).engine,
     )
-    with listen("127.0.0.1", 0) as listener:
-        client = Client(
-            f"http://127.0.0.1:{listener.getsockname()[1]}", *settings.get("api_keys", ())
-        )
+    with listening or listen("127.0.0.1", 0) as listener:
+        client = Client(url_of(listener, has_tls=False), *settings.get("api_keys", ()))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         client.uvicorn, client.thread = server, thread
         thread.start()

@@ -12,6 +12,7 @@ import flashjax
 from flashjax import trace
 from flashjax.cli.main import main
 from flashjax.options import Options
+from serving.launch.line import spellings
 
 
 def python_names():
@@ -42,7 +43,10 @@ def _parameters(name, function):
 def flags():
     def walk(app, command):
         if app.default_command:
-            for argument in app.assemble_argument_collection():
+            arguments = app.assemble_argument_collection()
+            if hasattr(app.default_command, "respell"):
+                yield from (f"{command} {name}" for name in spellings(arguments))
+            for argument in arguments:
                 names = () if argument.children else argument.names
                 yield from (f"{command} {name}" for name in names)
                 yield from (f"{command} ${name}" for name in argument.parameter.env_var or ())

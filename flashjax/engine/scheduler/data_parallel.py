@@ -51,7 +51,10 @@ class DataParallelScheduler:
         self.unreported: list[Request] = []  # From the start of `update` until `acknowledge`.
 
     def add(self, request: Request) -> None:
-        request.rank = self._choose_rank(request) if len(self.ranks) > 1 else 0
+        if request.data_parallel_rank is not None:
+            request.rank = request.data_parallel_rank
+        elif len(self.ranks) > 1:
+            request.rank = self._choose_rank(request)
         self.requests[request.id] = request
         self.ranks[request.rank].add(request)
 
@@ -109,7 +112,10 @@ class DataParallelScheduler:
         for request in ended:
             self.ranks[request.rank].finish(request, "abort")
         return [
-            RequestOutput(r.id, r.rank, r.num_cached_tokens, finish_reason="abort") for r in ended
+            RequestOutput(
+                r.id, r.rank, r.num_cached_tokens, finish_reason="abort", cache_hit=r.cache_hit
+            )
+            for r in ended
         ]
 
     def acknowledge(self, reply_lengths: Mapping[int, int]) -> None:
@@ -145,12 +151,11 @@ class DataParallelScheduler:
         for index, needed, _ in short:
             if needed > decoding.capacity[index] and (request := decoding.requests[index]):
                 self.ranks[request.rank].grow(request, needed, preempts=True)
-        for rank in self.ranks:
-            rank.admit()
+        preempted = sum(rank.admit() for rank in self.ranks)
         for index, needed, wanted in short:
             if wanted > needed and (request := decoding.requests[index]):
                 self.ranks[request.rank].grow(request, wanted, preempts=False)
-        return decoding.going_on() & decoding.have_pages() if short else going
+        return decoding.going_on() & decoding.have_pages() if short or preempted else going
 
     def _begin(self, plan: SchedulerOutput, batch: DecodeBatch, going: SlotMask, rows: int) -> None:
         most = min(max(batch.num_drafts), self.limits.num_drafts)

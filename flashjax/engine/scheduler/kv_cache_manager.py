@@ -11,6 +11,7 @@ import dataclasses
 import itertools
 import math
 import sys
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 from flashjax.cache.allocator import Allocator
@@ -20,7 +21,14 @@ from flashjax.cache.replay import PrefixHit, Replay, ReplayPlan
 from flashjax.cache.serialization import HostKV
 from flashjax.engine.prefix_hash import extend_page_hashes
 from flashjax.engine.request import Request
-from flashjax.engine.step import CacheOp, CopyFromHost, CopySnapshot, CopyToHost, SetPageTable
+from flashjax.engine.step import (
+    CacheHit,
+    CacheOp,
+    CopyFromHost,
+    CopySnapshot,
+    CopyToHost,
+    SetPageTable,
+)
 from flashjax.planning.limits import SchedulerConfig
 
 _OP_IDS = itertools.count()
@@ -120,7 +128,20 @@ class KVCacheManager:
         own.num_cached_pages, own.exact_from = len(found), min(own.boundaries_to_save or [length])
         if reuses:
             own.replay_plan = self.replay.plan(length, own.exact_from, hit)
+        if request.num_cached_tokens is None:
+            start, remote = own.replay_plan.start, request.kv_import
+            local = min(start, len(found) * block)
+            request.num_cached_tokens = remote.num_cached_tokens if remote else start
+            request.cache_hit = CacheHit(local, start - local)
         return own.replay_plan
+
+    def pages_lacking(self, request: Request, preempted: Sequence[Request] = ()) -> int:
+        """The pages that a waiting request would lack, once these running ones had left."""
+        hashes = self.reusable_hashes(request, self.allocations[request.id].page_hashes)
+        found = [] if request.skip_prefix_cache else self.pages.find(hashes)
+        new = math.ceil(len(request.token_ids) / self.block_size) - len(found)
+        released = (page for each in preempted for page in self.allocations[each.id].pages)
+        return self.pages.lacking(new, found, released)
 
     def plan_for_windows_at(self, request: Request, boundary: int) -> ReplayPlan:
         """The replay plan that a running request needs if its windows are to be saved there."""

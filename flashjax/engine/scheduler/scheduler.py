@@ -1,8 +1,8 @@
 """Continuous batching with chunked prefill and preemption, for one data-parallel rank.
 
 There are no phases: under a token budget, each request's computed tokens catch up with its known
-ones. Requests are admitted in order of arrival, but for those that wait for a shared prefix. They
-are preempted in the reverse order, so the oldest always makes progress.
+ones. Requests are admitted by priority and then arrival, but for those that wait for a shared
+prefix. They are preempted in the reverse order, so the first always makes progress.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from flashjax.completion import FinishReason
 from flashjax.engine.request import Request
+from flashjax.engine.scheduler import priority
 from flashjax.engine.scheduler.decode_slots import DecodeSlots
 from flashjax.engine.scheduler.kv_cache_manager import KVCacheManager
 from flashjax.engine.scheduler.shared_prefill import must_wait
@@ -49,7 +50,7 @@ class Scheduler:
     ) -> None:
         self.limits, self.kv_cache, self._decoding = limits, kv_cache, decoding
         self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # Oldest first.
+        self.running: list[Request] = []  # By priority, and then oldest first.
         self.prefilling: dict[Request, None] = {}  # Those of them with chunks left to schedule.
         self._num_preemptions = 0
         self._finished: list[Request] = []
@@ -58,12 +59,12 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.kv_cache.add(request)
-        self.waiting.append(request)
+        priority.put_behind_equals(self.waiting, request)
 
     def grow(self, request: Request, num_tokens: int, preempts: bool) -> None:
-        """Give a decoding request pages. If it `preempts`, the youngest give up theirs.
+        """Give a decoding request pages. If it `preempts`, the last running requests give theirs.
 
-        The youngest itself sits out a step if its latest tokens are unread, or it would lose them.
+        The last itself sits out a step if its latest tokens are unread, or it would lose them.
         """
         own = self.kv_cache.allocations[request.id]
         held, index = len(own.pages), self.slot_index(request)
@@ -75,23 +76,28 @@ class Scheduler:
             self._new_pages.append(NewPages(index, held, own.pages[held:]))
             self._decoding.set_pages(index, len(own.pages))
 
-    def admit(self) -> None:
-        """Requests that wait for a shared prefix are passed over, and slots are left for them."""
-        kv_cache, waiting, passed = self.kv_cache, self.waiting, 0
-        while passed < len(waiting) and passed <= kv_cache.slots.available:
+    def admit(self) -> bool:
+        """Requests that wait for a shared prefix are passed over, and slots are left for them.
+
+        It says whether it has preempted any request.
+        """
+        kv_cache, waiting, passed, before = self.kv_cache, self.waiting, 0, self._num_preemptions
+        while passed < len(waiting):
             if must_wait(kv_cache, request := waiting[passed], self.prefilling, waiting):
-                passed += 1
+                if (passed := passed + 1) > kv_cache.slots.available:
+                    break
                 continue
             if passed == kv_cache.slots.available or not (plan := kv_cache.admit(request)):
-                return
+                if not priority.may_preempt(kv_cache, request, self.running, passed):
+                    break
+                self.preempt()
+                continue
             del waiting[passed]
-            self.running.append(request)
+            priority.put_behind_equals(self.running, request)
             self.prefilling[request] = None
-            if request.num_cached_tokens is None:
-                remote = request.kv_import
-                request.num_cached_tokens = remote.num_cached_tokens if remote else plan.start
             request.num_computed_tokens, request.kv_import = plan.start, None
             kv_cache.cache_computed(request)
+        return self._num_preemptions > before
 
     def room_for_drafts(self, num_decoding: int) -> int:
         left = self.limits.max_num_batched_tokens - num_decoding
@@ -155,6 +161,7 @@ class Scheduler:
             num_accepted_tokens=accepted,
             finish_reason=request.finish_reason,
             error=request.error,
+            cache_hit=request.cache_hit,
         )
 
     def finish(self, request: Request, reason: FinishReason) -> None:
@@ -176,10 +183,10 @@ class Scheduler:
         return finished
 
     def preempt(self) -> Request:
-        """Send the youngest request back to the head of the queue, to be computed again."""
+        """Send the last running request back, ahead of its equals, to be computed again."""
         request = self.running[-1]
         self._evict(request)
-        self.waiting.appendleft(request)
+        priority.put_before_equals(self.waiting, request)
         self._num_preemptions += 1
         return request
 
@@ -218,7 +225,7 @@ class Scheduler:
         request.num_computed_tokens = 0
 
     def _share_budget(self, budget: int) -> dict[Request, int]:
-        """A share for the oldest prompt, and then first to those with the least left to run."""
+        """A share for the most urgent and oldest prompt; then by priority, and shortest first."""
         longest_chunk = self.limits.long_prefill_token_threshold or budget
         granted = dict.fromkeys(self.prefilling, 0)
 
@@ -237,8 +244,9 @@ class Scheduler:
             return min(runnable(request), awaited) if awaited > 0 else runnable(request)
 
         if granted:
-            budget -= grant(next(iter(granted)), math.ceil(budget * _OLDEST_PROMPT_SHARE))
-        for request in sorted(granted, key=left):
+            oldest = min(granted, key=priority.priority_of)
+            budget -= grant(oldest, math.ceil(budget * _OLDEST_PROMPT_SHARE))
+        for request in sorted(granted, key=lambda each: (each.priority, left(each))):
             budget -= grant(request, budget)
         return {request: tokens for request, tokens in granted.items() if tokens}
 
