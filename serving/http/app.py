@@ -191,6 +191,8 @@ def _add_middleware(app: FastAPI, engine: AsyncEngine, tracing: "Tracing | None"
         app.add_middleware(
             CORSMiddleware, expose_headers=[REQUEST_ID, "Retry-After"], **config.cors
         )
-    app.add_middleware(ObserverMiddleware, config, engine.metrics, tracing, routes, PROBES)
+    # vllm-router tries these before each request, and their 404s would look like clients' errors.
+    unobserved = PROBES | {f"{path}/render" for path in ROUTES}
+    app.add_middleware(ObserverMiddleware, config, engine.metrics, tracing, routes, unobserved)
     if config.root_path:
         app.add_middleware(RootPathMiddleware, config.root_path, routes)

@@ -31,10 +31,10 @@ class ObserverMiddleware:
         metrics: Metrics,
         tracing: "Tracing | None",
         routes: Collection[str],
-        probes: Collection[str],
+        unobserved: Collection[str],
     ) -> None:
         self._app, self._config, self._metrics, self._tracing = app, config, metrics, tracing
-        self._routes, self._probes = routes, probes
+        self._routes, self._unobserved = routes, unobserved
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -52,7 +52,7 @@ class ObserverMiddleware:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if record.path not in self._probes:
+            if record.path not in self._unobserved:
                 self._observe(record, scope, headers)
 
     def _observe(self, record: RequestRecord, scope: Scope, headers: Headers) -> None:

@@ -42,9 +42,7 @@ def read_config_file(name: str) -> list[Entry]:
 
 
 def _entries(name: str, loader: yaml.SafeLoader) -> Iterator[Entry]:
-    if (root := loader.get_single_node()) is None or root.tag == _NULL:
-        return
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(root := loader.get_single_node(), yaml.MappingNode):
         raise FlashjaxError(f"{name} must have a flag on each line, as in `max-model-len: 8K`")
     for key, node in root.value:
         place = f"{name}, line {key.start_mark.line + 1}"

@@ -180,7 +180,7 @@ def _with_key(flag: _Flag, content: Any, keys: Sequence[str], text: str) -> dict
         before = content.get(key := key[:-1], [])
         require(isinstance(before, list), f"{key} in {flag.name}", before, "a list")
         return content | {key: before + text.split(",")}
-    value: Any = {"True": True, "False": False, "None": None}.get(text, text)
+    value: Any = {"true": True, "false": False}.get(text.lower(), None if text == "None" else text)
     with contextlib.suppress(FlashjaxError):  # It is then a word.
         value = json_value(flag.name, text)
     return content | {key: value}

@@ -53,7 +53,7 @@ _IGNORED = """
     enforce-eager compilation-config= optimization-level= performance-mode= additional-config=
     cudagraph-capture-sizes+ max-cudagraph-capture-size= attention-backend= attention-config=
     kernel-config= moe-backend= linear-backend= sparse-indexer-topk-backend= ir-op-priority=
-    enable-flashinfer-autotune monokernel= gdn-prefill-backend= kda-prefill-backend=
+    enable-flashinfer-autotune monokernel gdn-prefill-backend= kda-prefill-backend=
     kda-decode-backend= watchdog-config=
 
     safetensors-load-strategy= safetensors-prefetch-num-threads= safetensors-prefetch-block-size=

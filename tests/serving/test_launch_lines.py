@@ -229,6 +229,7 @@ def test_a_config_file_and_the_flags_that_overrule_it(tmp_path, encoding):
         ("api-key:\nport: 1", "line 1: --api-key has no value"),
         ("a: b\n\tc: d", "line 2 is not valid YAML"),
         ("--port 8000", "a flag on each line"),
+        ("", "a flag on each line"),
         ("config: other.yaml", "cannot name another"),
         ("pipeline-parallel-size: 2", "no pipeline parallelism"),
         ("hf-overrides: !!python/object/apply:os.getpid [{}]", "not valid YAML"),

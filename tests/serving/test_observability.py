@@ -92,6 +92,7 @@ def test_failures_are_logged_even_when_successes_are_not(demo, caplog, gate):
         assert line_of(caplog, stream)["cause"] == "the client has left"
         gate.set()
         server.wait_until_idle()
+        assert server.post(f"{CHAT}/render").status_code == 404
         server.http.request("PATCH", f"{server.url}/made/up")
         assert server.metric("http_requests_total", handler="none", status="4xx") == 1
         assert server.metric("http_requests_total", status="2xx") == 2
