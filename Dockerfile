@@ -20,6 +20,8 @@ RUN apt-get update \
 COPY . /src
 RUN python3 -m venv /opt/flashjax \
     && /opt/flashjax/bin/pip install --no-cache-dir "/src[${GPU},otel]" "jax==${JAX}"
+# NIXL asks for PyTorch, and does not need it.
+RUN /opt/flashjax/bin/pip install --no-cache-dir --no-deps "nixl-cu13==1.5.2"
 # A plugin that cannot load fails the build, and not the first start.
 RUN if [ "${GPU}" = rocm ]; then \
         ldd /opt/flashjax/lib/python3*/site-packages/jax_plugins/xla_rocm*/*.so > /tmp/ldd \

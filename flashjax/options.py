@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import typing
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from flashjax.errors import is_integer, is_number, require, require_integer, req
 from sharding.parallel_config import ParallelConfig
 
 RELEASE_ID = "deepseek-ai/DeepSeek-V4.1-Flash"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 DEMO = "demo"
 """The name of the bundled model. A folder of that name is reached as ./demo."""
 _MAY_BE_ZERO = (

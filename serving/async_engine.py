@@ -116,12 +116,22 @@ class AsyncEngine:
             raise ApiError(503, f"a step has been running for over {timeout:g} seconds")
 
     def check_room(self, num_preparing: int = 0) -> None:
-        """Raise a 429 if the queue is full, or vLLM's 503 at its limit on those in flight."""
-        most_in_flight = self.settings.max_sequences_in_flight or math.inf
-        if len(self._unfinished) + num_preparing >= most_in_flight:
-            raise ApiError(503, f"{most_in_flight} requests are in flight; try again shortly")
+        """Raise a 429 if the queue is full."""
         if self.num_waiting + num_preparing >= (most := self.settings.max_queued_requests):
             raise ApiError(429, f"the queue is full, with {most} requests; try again shortly")
+
+    def check_admission(self, group: RequestGroup) -> None:
+        """As `check_room`, and raise vLLM's 503 past its two limits. The event loop calls it."""
+        self.check_room()
+        most = self.settings.max_sequences_in_flight
+        if most and (total := len(self._unfinished) + len(group.requests)) > most:
+            limit = f"over the limit of {most} (--max-num-queued-reqs)"
+            raise ApiError(503, f"{total} sequences would be in flight, {limit}")
+        if most := self.settings.max_queued_tokens:
+            unanswered = (s for each in self._open for s in each.stats if s.first_token is None)
+            if sum(stats.prompt_length for stats in unanswered) >= most:
+                limit = f"the limit of {most} tokens (--max-num-queued-tokens)"
+                raise ApiError(503, f"the queued prompts have reached {limit}; try again shortly")
 
     @contextlib.contextmanager
     def running(self, group: RequestGroup) -> Iterator[list[RequestState]]:

@@ -49,9 +49,11 @@ def serve(
     """
     if vllm.hf_token:
         os.environ["HF_TOKEN"] = vllm.hf_token
-    with server_log(http.log_format, http.log_level):
+    with server_log(*http.log_format_and_level()):
         if ignored:
-            logger.info("these flags have no meaning here, and are ignored: %s", ", ".join(ignored))
+            logger.warning(
+                "these flags have no meaning here, and are ignored: %s", ", ".join(ignored)
+            )
         vllm.check_tokenizer(model, options.revision)
         keywords = transfer.options(vllm.options(options))
         settings = dataclasses.replace(
@@ -80,7 +82,11 @@ def serve(
 
             from serving.http.server import serve as run
 
-            run(listener, settings, load, server.shutdown_timeout)
+            status = run(listener, settings, load, server.shutdown_timeout)
+    if status is not None:
+        from sharding.multihost import exit_abruptly
+
+        exit_abruptly(status)
 
 
 serve.respell = line.respell  # type: ignore[attr-defined]

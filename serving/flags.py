@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 from flashjax.cli.flags import OptionFlags
 from flashjax.errors import FlashjaxError, require, require_integer, require_known
+from flashjax.options import DEMO, HUB_ID
 from serving.flag_values import json_object
 from serving.settings import ServerConfig
 
@@ -71,7 +72,10 @@ class ServerFlags:
     """With this many waiting, a request gets 429."""
 
     max_num_queued_reqs: int | None = None
-    """With this many waiting or running, a request gets 503."""
+    """The most sequences that are waiting or running. Past it, a request gets 503."""
+
+    max_num_queued_tokens: int | None = None
+    """With this many tokens in prompts that have no reply yet, a request gets 503."""
 
     disable_log_stats: bool = False
     """Do not log the line of rates."""
@@ -88,13 +92,16 @@ class ServerFlags:
         for name in "max_body_mb", "max_queued_requests":
             require_integer(_flag(name), getattr(self, name), 1)
         require_integer("--shutdown-timeout", self.shutdown_timeout, 0, optional=True)
-        require_integer("--max-num-queued-reqs", self.max_num_queued_reqs, 1, optional=True)
+        for name in "max_num_queued_reqs", "max_num_queued_tokens":
+            require_integer(_flag(name), getattr(self, name), 1, optional=True)
         require_integer("--max-logprobs", self.max_logprobs, -1)
         require_integer("--seed", self.seed, 0, optional=True)
         require(self.step_timeout > 0, "--step-timeout", self.step_timeout, "above 0")
         require(all(self.api_key), "--api-key", "", "text that is not empty")
         if any(map(os.path.isdir, self.api_key[1:])):
             raise FlashjaxError("--api-key has taken a folder for a key; name the model first")
+        if model == DEMO and any(map(HUB_ID.fullmatch, self.api_key[1:])):
+            raise FlashjaxError("--api-key has taken a Hub id for a key; name the model first")
         defaults = _json(self, "default_chat_template_kwargs")
         require_known("chat template setting", defaults, _TEMPLATE_SETTINGS)
         for name in defaults.keys() & _TEMPLATE_SETTINGS[:2]:
@@ -116,6 +123,7 @@ class ServerFlags:
             max_body_bytes=self.max_body_mb * 2**20,
             max_queued_requests=self.max_queued_requests,
             max_sequences_in_flight=self.max_num_queued_reqs,
+            max_queued_tokens=self.max_num_queued_tokens,
             max_logprobs=self.max_logprobs,
             step_timeout=self.step_timeout,
             scheduling_policy=self.scheduling_policy,

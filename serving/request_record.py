@@ -14,11 +14,10 @@ from typing import Any
 from flashjax.utils.log import logger
 from serving.errors import ApiError
 from serving.fair_share import RequestGroup
+from serving.redaction import without_quotations
 
-_LONGEST_ID, _LONGEST_TEXT = 512, 200
+_LONGEST_ID, _LONGEST_TEXT, _LONGEST_CAUSE = 512, 200, 400
 _PLAIN = re.compile(r"[\w./:,@+%-]+", re.ASCII)
-# Our errors put what they take from a request in quotes, and a library's words in brackets.
-_QUOTATION = re.compile(r"(?<!\w)'|(?<=\bb)'|[\"`({]|(?<!\w)\[")
 
 
 def request_id(given: bytes) -> str:
@@ -28,9 +27,7 @@ def request_id(given: bytes) -> str:
 
 
 def cause_of(error: ApiError) -> str:
-    """The error's message as far as its first quotation, which could be of a prompt."""
-    head, *quoted = _QUOTATION.split(error.message, maxsplit=1)
-    return head[:_LONGEST_TEXT] + "..." * len(quoted)
+    return without_quotations(error.message)[:_LONGEST_CAUSE]
 
 
 @dataclasses.dataclass(eq=False)

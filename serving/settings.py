@@ -53,6 +53,7 @@ class ServerConfig:
     max_body_bytes: int = 128 * 2**20
     max_queued_requests: int = 2048
     max_sequences_in_flight: int | None = None
+    max_queued_tokens: int | None = None
     max_logprobs: int = 20  # -1 is no limit.
     step_timeout: float = 600
     stalled_reader_seconds: float = 15  # How long a shutdown waits for a client that does not read.

@@ -1,7 +1,6 @@
 """Where a checkpoint's files come from: a folder, or the Hugging Face Hub."""
 
 import os
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from flashjax.checkpoint.orbax_format import HEADERS, MANIFEST, WEIGHTS
 from flashjax.checkpoint.safetensors_format import INDEX, read_index, shard_names
 from flashjax.checkpoint.tensors import AnyTensor, is_converted, open_tensors
 from flashjax.errors import FlashjaxError, require
-from flashjax.options import DEMO, RELEASE_ID
+from flashjax.options import DEMO, HUB_ID, RELEASE_ID
 from flashjax.utils.log import logger
 from flashjax.utils.terminal import printable
 
@@ -18,7 +17,6 @@ CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 INCOMPLETE = "INCOMPLETE"  # A folder has this file while it is being converted into.
 SMALL_FILES = (TOKENIZER, "tokenizer_config.json", "generation_config.json", CONFIG)
 _DEMO_FOLDER = Path(__file__).parents[1] / "demo"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source:
@@ -79,7 +77,7 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
         return folder
     if os.path.exists(folder):
         raise FlashjaxError(f"{name} is a file; name the checkpoint's folder")
-    if isinstance(model, str) and _HUB_ID.fullmatch(model):
+    if isinstance(model, str) and HUB_ID.fullmatch(model):
         return None
     raise FlashjaxError(
         f"there is no folder {name[:200]!r}; name a checkpoint's folder, "

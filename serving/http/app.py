@@ -148,7 +148,7 @@ def create_app(engine: AsyncEngine, tracing: "Tracing | None" = None) -> FastAPI
         app.add_api_route(path, endpoint, methods=[method], name=path, openapi_extra=extra)
 
     async def no_route(request: Request, error: Any) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path[:200]}"
+        message = f"{error.detail}: {request.method} {record_of(request.scope).path[:200]}"
         return ErrorResponse(ApiError(error.status_code, message), error.headers)
 
     for path, protocol in ROUTES.items():

@@ -6,13 +6,14 @@ import os
 import re
 import ssl
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from flashjax.errors import FlashjaxError, explaining, require
-from serving.flag_values import json_value
+from flashjax.errors import FlashjaxError, explaining, require, require_known
+from serving.flag_values import json_object, json_value
 from serving.flags import Several
 from serving.settings import HttpConfig
 
+_Level = Literal["notset", "debug", "info", "warning", "error", "critical"]
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]+")
 
 
@@ -60,14 +61,17 @@ class HttpFlags:
     disable_fastapi_docs: bool = False
     """Do not serve /openapi.json."""
 
-    log_format: Literal["text", "json"] = "text"
-    """json writes an object on each line."""
+    log_format: Literal["text", "json"] | None = None
+    """By default, text. json writes an object on each line."""
 
-    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
-    """The least severe lines that are logged. Refusals are warnings."""
+    log_level: _Level | None = None
+    """The least severe lines that are logged: by default, info. Refusals are warnings."""
+
+    logging_config: str = "{}"
+    """vLLM's JSON: formatter is --log-format, and log_level is --log-level."""
 
     uvicorn_log_level: Literal["trace", "debug", "info", "warning", "error", "critical"] = "warning"
-    """The same, for uvicorn's own lines."""
+    """As --log-level, for uvicorn's own lines."""
 
     enable_log_requests: bool = True
     """Log a line for each request that succeeds. The others always have one."""
@@ -80,6 +84,15 @@ class HttpFlags:
 
     otlp_traces_endpoint: str | None = None
     """Send a span for each request to this OpenTelemetry collector. It needs the otel extra."""
+
+    def log_format_and_level(self) -> tuple[str, str]:
+        config = json_object("--logging-config", self.logging_config)
+        require_known("key of --logging-config", config, ("formatter", "log_level"))
+        format = self.log_format or str(config.get("formatter", "text"))
+        level = self.log_level or str(config.get("log_level", "info")).lower()
+        require_known("log format", [format], ("text", "json"))
+        require_known("log level", [level], get_args(_Level))
+        return format, "debug" if level == "notset" else level
 
     def config(self) -> HttpConfig:
         root = "/".join(["", *filter(None, self.root_path.split("/"))])

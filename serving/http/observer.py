@@ -56,6 +56,8 @@ class ObserverMiddleware:
                 self._observe(record, scope, headers)
 
     def _observe(self, record: RequestRecord, scope: Scope, headers: Headers) -> None:
+        if (record.method, record.status, record.cause) == ("OPTIONS", 400, None):
+            record.cause = "CORS does not allow this origin, method or header"
         fields, config = record.fields(), self._config
         # Clients choose paths and methods, and must not be able to make new series.
         known = record.path if record.path in self._routes else "none"

@@ -128,7 +128,7 @@ class GenerationResponse(Response):
             self._client_left.add_done_callback(lambda _: self._group.changed.set())
             try:
                 # Again, since others that came with this one may have filled the queue by now.
-                self._engine.check_room()
+                self._engine.check_admission(self._group)
             except ApiError as error:
                 return await ErrorResponse(error)(scope, receive, send)
             with self._engine.running(self._group) as self._handler.states:

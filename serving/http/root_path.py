@@ -15,9 +15,11 @@ class RootPathMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, root = scope["path"], self._root
         # Under the root /v1, a path /v1/models has already lost its prefix.
-        if not (
-            path.startswith(f"{root}/") and _first_part(path[len(root) :]) in self._first_parts
-        ):
+        has_prefix = path.startswith(f"{root}/") and (
+            _first_part(path[len(root) :]) in self._first_parts
+            or _first_part(path) not in self._first_parts
+        )
+        if not has_prefix:
             path = root + path
         await self._app({**scope, "path": path, "root_path": root}, receive, send)
 

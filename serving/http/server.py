@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import gc
+import os
 import signal
 import socket
 import sys
@@ -20,7 +21,6 @@ from serving.http.app import create_app
 from serving.http.listeners import url_of
 from serving.protocols.served_model import LoadEngine, warm_up_inputs
 from serving.settings import ServerConfig
-from sharding.multihost import exit_abruptly
 
 # Longer than clients keep an idle connection, so that none is closed as a request is being sent.
 _IDLE_SECONDS = 120
@@ -85,6 +85,8 @@ class Server(uvicorn.Server):
                     seen.get(transport, (0, now)),
                 )
                 seen[transport] = unsent, since if 0 < before <= unsent else now
+                if self.config.is_ssl and not unsent and transport.is_closing():
+                    _stop_reading(transport)
                 if now - seen[transport][1] > patience:
                     logger.warning(
                         "a client has read nothing for %g s, so its reply ends", patience
@@ -121,9 +123,23 @@ class Server(uvicorn.Server):
             self.should_exit = True
 
 
+def _stop_reading(transport: asyncio.Transport) -> None:
+    """TLS waits 30 s for the client to close too, which an idle pool never does.
+
+    Unlike `abort`, this still sends what is buffered.
+    """
+    with (
+        contextlib.suppress(OSError, AttributeError),  # It may have closed by now.
+        socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno())) as own,
+    ):
+        own.shutdown(socket.SHUT_RD)
+
+
 def serve(
     listener: socket.socket, settings: ServerConfig, load: LoadEngine, drain_seconds: int | None
-) -> None:
+) -> int | None:
+    """Returns a status if the process must exit abruptly."""
+
     def load_and_settle() -> Engine:
         engine = load()
         warm_up_inputs(engine)
@@ -139,8 +155,9 @@ def serve(
     server.run([listener])
     if server.died:
         logger.error("error: exiting, as the engine has died")
-        exit_abruptly(1)  # An orderly exit would tell the other hosts that all is well.
+        return 1  # An orderly exit would tell the other hosts that all is well.
     if any(thread.name in ("loading", "engine") for thread in threading.enumerate()):
         if server.loaded.done() and (error := server.loaded.exception()):
             raise error
-        exit_abruptly(0)  # Neither a compile nor a stuck step can be interrupted.
+        return 0  # Neither a compile nor a stuck step can be interrupted.
+    return None

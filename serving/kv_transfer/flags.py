@@ -88,8 +88,8 @@ class KVTransferFlags:
             return "jax"
         if importlib.util.find_spec("nixl_cu13") is None:
             raise FlashjaxError(
-                "NixlConnector needs NIXL, which is not installed; install flashjax[nixl] on "
-                "Linux, or use --kv-role in place of --kv-transfer-config"
+                "NixlConnector needs NIXL, which is for Linux; add --extra nixl to `uv run`, run "
+                "`pip install --no-deps nixl-cu13`, or use --kv-role in place of the JSON"
             )
         for notice in read_vllm_config(self.kv_transfer_config, self.kv_role).notices:
             logger.info("%s", notice)

@@ -26,6 +26,7 @@ _SWITCH_WORDS = {
 }
 # In a file, an empty value is no value. But a template that left one of these empty has failed.
 _GUARDS = "--api-key", "--kv-transfer-key", "--ssl-certfile", "--ssl-keyfile"
+_PLACEHOLDERS = "", "~", "null", "none", "true", "false"
 _UNSET = {"--max-model-len": ("auto", "-1"), "--hf-token": ("true",)}  # They ask for the default.
 
 
@@ -109,7 +110,8 @@ def _from_command_line(tokens: Sequence[str], flags: dict[str, _Flag]) -> Iterat
         flag, keys = _find(spelt, flags)
         texts = [first] if equals else []
         while rest and rest[0] != "--" and not _LOOKS_LIKE_A_FLAG.match(rest[0]):
-            if flag.arity == "switch" or (texts and flag.arity == "one"):
+            # As in vLLM, what follows --flag=value is the model, unless that has been named.
+            if flag.arity == "switch" or (texts and flag.arity == "one") or (equals and not models):
                 break
             texts.append(rest.popleft())
         if not texts and (flag.arity == "switch" or flag.name == "--hf-token"):
@@ -133,7 +135,8 @@ def _from_file(entries: Iterable[Entry], flags: dict[str, _Flag]) -> Iterator[_S
         try:
             name = key.strip().lstrip("-")
             flag, keys = _find(f"-{name}" if f"-{name}" in flags else f"--{name}", flags)
-            if not value and flag.name.startswith(_GUARDS):
+            texts = value if isinstance(value, list) and value else [str(value or "")]
+            if flag.name in _GUARDS and any(text.lower() in _PLACEHOLDERS for text in texts):
                 raise FlashjaxError(f"{flag.name} has no value; give it one, or remove the line")
             if not value:
                 continue
@@ -187,11 +190,14 @@ def _with_key(flag: _Flag, content: Any, keys: Sequence[str], text: str) -> dict
 
 
 def _tokens(flag: _Flag, value: Value) -> list[str]:
+    if value == ["None"] and flag.arity == "one" and flag.name not in (*_GUARDS, "--model"):
+        return []  # vLLM's word for a flag that is not set.
     if theirs := vllm_only.FLAGS.get(flag.name):
         shown = f"--no-{flag.name[2:]}" if value is False else flag.name
         return [f"{IGNORED}={shown}"] if theirs.needs_notice(value) else []
     if isinstance(value, bool):
         return [f"{flag.name}={value}"]
     texts = [text for text in value if text.lower() not in _UNSET.get(flag.name, ())]
+    texts = [text.lower() for text in texts] if flag.name.endswith("log-level") else texts
     texts = [expand_number(flag.name, text) if flag.is_integer else text for text in texts]
     return [f"{flag.name}={text}" for text in texts]

@@ -1,7 +1,9 @@
 """vLLM's flags that mean an option of ours in another form."""
 
 import dataclasses
+import difflib
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -69,13 +71,15 @@ class VllmFlags:
         if speculative.get("model"):
             raise FlashjaxError('a separate draft model is not supported; remove "model"')
         for key in speculative.keys() & _SPECULATIVE_OPTIONS:
-            options[_SPECULATIVE_OPTIONS[key]] = speculative.pop(key)
+            name, value = _SPECULATIVE_OPTIONS[key], speculative.pop(key)
+            if options[name] not in (value, getattr(Options, name)):
+                logger.warning("%s in --speculative-config overrules the flag for it", key)
+            options[name] = value
         if (offload := engram.pop("cpu_offload", None)) is not None:
             require(isinstance(offload, bool), "cpu_offload", offload, "true or false")
             options["engram"] = "host" if offload else "device"
-        for flag, rest in ("--speculative-config", speculative), ("--engram-config", engram):
-            if rest:
-                logger.info("in %s, these have no meaning here: %s", flag, ", ".join(rest))
+        _notice_of_other_keys("--speculative-config", speculative, _SPECULATIVE_OPTIONS)
+        _notice_of_other_keys("--engram-config", engram, ["cpu_offload"])
         options |= self._hosts(given)
         if self.headless and not options["node_rank"]:
             raise FlashjaxError(
@@ -125,3 +129,11 @@ class VllmFlags:
             require(not rest and (first or 0) < ranks, "--data-parallel-start-rank", first, wanted)
             hosts |= {"nnodes": ranks // (local or 1), "node_rank": host}
         return {name: value for name, value in hosts.items() if value is not None}
+
+
+def _notice_of_other_keys(flag: str, others: Collection[str], used: Collection[str]) -> None:
+    """They are not refused, as vLLM has many more, and adds to them."""
+    if others:
+        close = [near for key in others for near in difflib.get_close_matches(key, used, 1, 0.85)]
+        hint = f"; did you mean {close[0]}?" if close else ""
+        logger.warning("in %s, these have no meaning here: %s%s", flag, ", ".join(others), hint)

@@ -1,7 +1,8 @@
 """The flags of `vllm serve` 0.36 that are not flags of ours, and what becomes of each.
 
 In these tables `name` is a switch, `name=` takes a value, and `name+` takes several. After the sign
-come the values, or in braces the JSON keys, that ask for nothing that flashjax lacks.
+come the values, or in braces the JSON keys, that ask for nothing that flashjax lacks. A key that
+starts with ! does so only when it is false.
 """
 
 import re
@@ -79,7 +80,7 @@ _IGNORED = """
     offload-group-size= offload-num-in-group= offload-prefetch-step= offload-params+
 
     max-num-scheduled-tokens= max-num-active-seqs= max-num-inflight-kv-loads=
-    max-async-kv-loads-per-step= max-num-queued-tokens= long-prefill-token-threshold-adaptive
+    max-async-kv-loads-per-step= long-prefill-token-threshold-adaptive
     pp-microbatch-min-tokens= disable-chunked-mm-input encoder-cache-size= watermark=
     scheduler-reserve-full-isl prefill-schedule-interval= enable-prefill-hold
     prefill-hold-ttft-weight= prefill-hold-max-wait= cache-aware-admission-window=
@@ -100,7 +101,7 @@ _IGNORED = """
     fully-sharded-loras specialize-active-lora enable-tower-connector-lora max-lora-cls-labels=
     enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras
 
-    max-log-len= enable-log-deltas log-error-stack aggregate-engine-logging logging-config=
+    max-log-len= enable-log-deltas log-error-stack aggregate-engine-logging
     show-hidden-metrics-for-version= collect-detailed-traces+ per-request-spec-decode-metrics=
     kv-cache-metrics kv-cache-metrics-sample= custom-histogram-buckets= cudagraph-metrics
     enable-layerwise-nvtx-tracing enable-mfu-metrics enable-logging-iteration-details
@@ -125,7 +126,7 @@ _REFUSED = {
         load-format=auto,hf,safetensors,fastsafetensors,instanttensor,runai_streamer
     """,
     "the model runs as its own config.json and weights say; change a copy of those instead": """
-        hf-overrides={} hf-config-path= model-class-overrides={} quantization=fp8,None
+        hf-overrides={} hf-config-path= model-class-overrides={} quantization=fp8,deepseek_v4_fp8
         quantization-config={} disable-sliding-window kv-cache-dtype-skip-layers+
         mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path=
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-every-wrap
@@ -136,17 +137,18 @@ _REFUSED = {
         enable-prompt-token-ids mm-tensor-refs-config={}
     """,
     "images are read only as the model was trained": """
-        mm-processor-kwargs={} media-io-kwargs={} trust-request-mm-kwargs
+        mm-processor-kwargs={} media-io-kwargs={video,audio} trust-request-mm-kwargs
     """,
     "local files are never read; send images as data URLs": "allowed-local-media-path=",
     "the model's own chat template is the only one": """
         chat-template= trust-request-chat-template response-role=assistant reasoning-config={}
-        reasoning-effort-map={} exclude-tools-when-tool-choice-none tool-strict-level=
+        reasoning-effort-map={} exclude-tools-when-tool-choice-none tool-strict-level=auto
         anthropic-disabled-thinking-effort=auto
     """,
     "this way of sampling is not implemented": """
         logprobs-mode=raw_logprobs masked-token-ids+ watermark-config={} enable-trace-replay
-        return-sampling-mask structured-outputs-config={backend,reasoning_parser}
+        return-sampling-mask
+        structured-outputs-config={backend,reasoning_parser,!enable_in_reasoning}
     """,
     "routed experts are returned by the Python API alone": """
         enable-return-routed-experts aux-output-config={}
@@ -162,8 +164,8 @@ _REFUSED = {
     "the server has no such routes or events": """
         grpc grpc-port= enable-scale-out enable-sleep-mode sleep-mode-backend=
         sleep-mode-offload-cudagraph sleep-preserve-parameter-names+ checkpoint-prepare-on-startup
-        weight-transfer-config={} kv-events-config={} ec-events-config={} ec-transfer-config={}
-        ec-manager-config={}
+        weight-transfer-config={} kv-events-config={!enable_kv_cache_events}
+        ec-events-config={} ec-transfer-config={} ec-manager-config={}
     """,
     "prompts and replies are never logged": "enable-log-outputs",
     "a certificate is read once; restart the server to renew it": "enable-ssl-refresh",
@@ -192,7 +194,8 @@ class VllmOnlyFlag(NamedTuple):
             return value is not True
         allowed = set(self.harmless.strip("{}").split(","))
         if self.harmless.startswith("{"):
-            return json_object(self.name, value[0]).keys() <= allowed
+            items = json_object(self.name, value[0]).items()
+            return all(key in allowed or (f"!{key}" in allowed and not on) for key, on in items)
         return set(value) <= allowed
 
 

@@ -217,6 +217,17 @@ def test_an_urgent_prompt_gets_the_token_budget():
     assert [(chunk.id, chunk.end) for chunk in device.step()[0]] == [(urgent.id, 64)]
 
 
+def test_an_urgent_request_does_not_wait_for_a_less_urgent_ones_prefill():
+    device = Device(SchedulerConfig(2048, 4, 64, 0, 16, 1024, num_snapshots=4))
+    device.scheduler.add(request(1000, 1, priority=9))
+    device.step()
+    device.scheduler.add(urgent := request(1000, 1, priority=-9))
+    device.scheduler.add(request(2000, 1, token=1))
+    for _ in range(20):
+        device.step()
+    assert urgent.finish_reason == "length"
+
+
 def test_a_request_may_name_its_rank():
     scheduler = scheduler_for(SchedulerConfig(64, 2, 64, 0, 4, 16, ranks=3))
     for _ in range(3):

@@ -47,6 +47,17 @@ def test_tls_with_client_certificates(demo, tmp_path):
         assert_clients_work(server.url.replace("http", "https"), verify=trusting)
         with pytest.raises(OSError, match="aborted"):
             server.get("/health")
+        # A drain sends the whole of a long reply, and does not wait for an idle client to close.
+        idle, slow = (httpx2.Client(verify=trusting, trust_env=False) for _ in range(2))
+        url, body = server.url.replace("http", "https"), {"tokens": [300] * 100_000}
+        whole = idle.post(f"{url}/detokenize", json=body).content
+        with slow.stream("POST", f"{url}/detokenize", json=body) as reply:
+            server.uvicorn.should_exit = True
+            wait_until(lambda: len(server.uvicorn.server_state.connections) < 2, 20)
+            assert reply.read() == whole
+        assert len(whole) > 200_000
+        server.thread.join(20)
+        assert not server.thread.is_alive()
     with serving(demo, wait=False, http=HttpFlags(**files, ssl_cert_reqs=2).config()) as server:
         url = server.url.replace("http", "https")
         with pytest.raises(httpx2.TransportError):
@@ -81,6 +92,8 @@ def test_a_root_path_whether_or_not_the_proxy_removes_it(demo, root):
             assert client.ask(CHAT).status_code == client.post("/tokenize").status_code == 401
             schema = client.get("/openapi.json", headers={"x-api-key": "sesame"}).json()
             assert schema["servers"] == [{"url": root}]
+        missing = server.get("/llm/absent", headers={"x-api-key": "sesame"})
+        assert missing.text.count("/llm") == (root != "/llm")
 
 
 def test_cors_is_closed_unless_it_is_asked_for(demo):

@@ -105,7 +105,9 @@ def test_what_the_published_lines_mean(capfd):
             {"engram": "host", "decoder_replay": "bounded"},
         ),
         ("--model demo --tokenizer demo --hf-overrides {} --no-enable-lora --hf-token", {}),
-        ("--structured-outputs-config.backend xgrammar", {}),
+        ("--structured-outputs-config.backend xgrammar -q deepseek_v4_fp8 --log-level INFO", {}),
+        ("--kv-events-config.enable_kv_cache_events false --chat-template None", {}),
+        ("--revision None -sc None --kv-transfer-config None", {"revision": None}),
         (
             "-dp 4 -dpl 2 -dpa 10.0.0.1 -dpp 13345",
             {"nnodes": 2, "node_rank": 0, "master_port": 13345},
@@ -121,6 +123,18 @@ def test_spellings_of_options(line, wanted):
     launch = parsed(line)
     assert launch.model == "demo"
     assert has(launch.options, **wanted)
+
+
+def test_a_word_after_a_flag_with_an_equals_sign_is_the_model():
+    model, _, settings, _ = parsed("--api-key=k someone/model --served-model-name=a b")
+    assert (model, settings.api_keys, settings.names) == ("someone/model", ("k",), ("a", "b"))
+
+
+def test_vllms_logging_config_and_a_misspelt_key(capfd):
+    assert parsed(
+        "--logging-config.formatter json --log-level WARNING --engram-config.cpu_ofload 1"
+    )
+    assert "did you mean cpu_offload?" in json.loads(capfd.readouterr().err)["message"]
 
 
 def test_spellings_of_server_flags(monkeypatch):
@@ -162,6 +176,8 @@ def test_spellings_of_server_flags(monkeypatch):
         ("--generation-config nowhere", "nowhere/generation_config.json"),
         ("--allowed-origins example.org", "like https://example.org"),
         ("--api-key ''", "not empty"),
+        ("--api-key k someone/model", "name the model first"),
+        ("--kv-events-config.enable_kv_cache_events true", "no such routes or events"),
         ("--ssl-keyfile key.pem", "need --ssl-certfile"),
         ("--ssl-certfile absent.pem", "must be a file"),
         (f"--ssl-certfile {shlex.quote(__file__)}", "give a PEM certificate"),
@@ -227,6 +243,8 @@ def test_a_config_file_and_the_flags_that_overrule_it(tmp_path, encoding):
         ("port: [1, 2]", "one value"),
         ("warmup: maybe", "true or false"),
         ("api-key:\nport: 1", "line 1: --api-key has no value"),
+        ("api-key: false", "has no value"),
+        ("api-key: [a, null]", "has no value"),
         ("a: b\n\tc: d", "line 2 is not valid YAML"),
         ("--port 8000", "a flag on each line"),
         ("", "a flag on each line"),

@@ -71,7 +71,7 @@ def test_keys_for_vllms_insides_get_one_notice(caplog):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl_cu13", None)
-    with pytest.raises(FlashjaxError, match=r"install flashjax\[nixl\]"):
+    with pytest.raises(FlashjaxError, match="--extra nixl"):
         flags_with({}).kv_transfer("127.0.0.1")
 
 

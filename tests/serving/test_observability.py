@@ -8,6 +8,7 @@ import copy
 import http.server
 import json
 import math
+import random
 import re
 import shutil
 import subprocess
@@ -23,7 +24,9 @@ from launching import launched, parsed
 from prometheus_client.parser import text_string_to_metric_families
 from servers import ASK, CHAT, COMPLETIONS, MESSAGES, Client, free_port, serving, wait_until
 
-from flashjax import LLM
+from flashjax import LLM, FlashjaxError
+from flashjax.errors import require
+from serving.redaction import without_quotations
 from serving.settings import HttpConfig
 
 EXAMPLES = Path(__file__).parents[2] / "examples/operations"
@@ -98,6 +101,35 @@ def test_failures_are_logged_even_when_successes_are_not(demo, caplog, gate):
         assert server.metric("http_requests_total", status="2xx") == 2
         assert server.metric("http_requests_total", handler=MESSAGES, code="429") == 1
     assert "/v1/models" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("message", "logged"),
+    [
+        ("role is 'a', but it must be user", "role is ..., but it must be user"),
+        ("a tool's name is \"it's\"; change it", "a tool's name is ...; change it"),
+        ("stop is ['a', 'b c..., but it must be text", "stop is [..., ..., but it must be text"),
+        ("prompt is [5, 6], but it must be text", "prompt is ..., but it must be text"),
+        ("it failed (at: a) b); simplify it", "it failed ...; simplify it"),
+        (
+            "image 1 (in input[0]) (h is not in --hosts); no",
+            "image 1 (in input[0]) (... --hosts); no",
+        ),
+    ],
+)
+def test_a_cause_keeps_all_but_its_quotations(message, logged):
+    assert without_quotations(message) == logged
+
+
+def test_no_value_gets_through_a_cause():
+    rng = random.Random(0)
+    parts = "'", '"', "\\", "(", ")", "[", " ", "...", ", but it must be ", "\n", "hunter2"
+    for _ in range(3000):
+        text = "".join(rng.choices(parts, k=rng.randint(1, 30)))
+        with pytest.raises(FlashjaxError) as refusal:
+            require(False, "input", rng.choice([text, [text, text], {"a": text}]), "a tool's name")
+        for message in str(refusal.value), f"no ({text}); fix it", f"no (x) {text!r}; fix it":
+            assert "hunter2" not in without_quotations(message), message
 
 
 def with_each_value_replaced(content, new):

@@ -59,12 +59,23 @@ def test_a_step_that_hangs_fails_both_probes(demo, gate):
 
 def test_load_and_vllms_limit_count_what_is_in_flight(demo, gate):
     with serving(demo, max_sequences_in_flight=2) as server, ThreadPoolExecutor() as pool:
+        assert "3 sequences would be in flight" in server.ask(CHAT, n=3).text
         replies = [pool.submit(server.ask, CHAT, max_tokens=2) for _ in range(2)]
         wait_until(lambda: server.get("/load").json() == {"server_load": 2})
         assert server.ask(CHAT).status_code == 503
         gate.set()
         assert all(reply.result().ok for reply in replies)
         assert server.get("/load").json() == {"server_load": 0}
+
+
+def test_vllms_limit_on_queued_tokens(demo, gate):
+    with serving(demo, max_queued_tokens=20) as server, ThreadPoolExecutor() as pool:
+        first = pool.submit(server.ask, CHAT, max_tokens=2)
+        wait_until(lambda: server.get("/load").json()["server_load"])
+        assert server.ask(CHAT).status_code == 503
+        gate.set()
+        assert first.result().ok
+        assert server.ask(CHAT, max_tokens=2).ok
 
 
 @pytest.mark.slow

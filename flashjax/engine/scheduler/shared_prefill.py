@@ -37,6 +37,8 @@ def must_wait(
         return False
     hashes = kv_cache.reusable_hashes(request, own.page_hashes)
     for leader in prefilling:
+        if leader.priority > request.priority:  # It may get no tokens for a long time.
+            continue
         theirs = kv_cache.allocations[leader.id]
         # The page that the leader is in, or else the last cached one, whose windows it rebuilds.
         page = max(leader.num_computed_tokens, theirs.hit.pages_end - 1) // kv_cache.block_size
