@@ -33,7 +33,7 @@ _KV_GROUP = flag_group("Prefill/decode disaggregation")
 def serve(
     model: str = DEMO,
     *,
-    config: Path | None = None,
+    config: Path | None = None,  # `respell` has read it.
     http: Annotated[HttpFlags, Parameter(name="*", group=flag_group("HTTP and logs"))] = _HTTP,
     server: Annotated[ServerFlags, Parameter(name="*", group=flag_group("Server"))] = _SERVER,
     options: Annotated[ServeOptions, Parameter(name="*", group=flag_group("Engine"))] = _OPTIONS,

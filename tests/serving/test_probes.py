@@ -92,12 +92,13 @@ def test_resetting_the_prefix_cache(demo):
         server.http.headers["x-api-key"] = "sesame"
         cached()
         assert (cached(), reset(), cached()) == (64, True, 0)
-        long = {"max_tokens": 600, "ignore_eos": True, "temperature": 0}
-        with ThreadPoolExecutor() as pool:
-            running = pool.submit(server.ask, CHAT, **long)
+        endless = {"max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with server.post(CHAT, ASK[CHAT] | endless, stream=True):
             wait_until(lambda: server.metric("vllm:num_requests_running"))
             assert server.get("/health_generate").ok
             assert (reset(), reset("?reset_running_requests=true")) == (False, True)
-        assert running.result().json()["usage"]["completion_tokens"] == 600
+            before = server.metric("vllm:generation_tokens_total")
+            wait_until(lambda: server.metric("vllm:generation_tokens_total") > before + 20)
+        server.wait_until_idle()
         assert server.metric("vllm:num_preemptions_total")
         assert cached() == 0

@@ -310,7 +310,8 @@ def test_running_out_of_tokens_while_thinking_is_logged(server, caplog):
     assert chat(server, False, max_tokens=8).choices[0].finish_reason == "length"
     assert "while thinking" in caplog.text
     assert "raise max_tokens, or turn thinking off" in caplog.text
-    assert "17" not in "".join(r.message for r in caplog.records if "tokens/s" not in r.message)
+    others = (r for r in caplog.records if "tokens/s" not in r.message and not hasattr(r, "fields"))
+    assert "17" not in "".join(record.message for record in others)  # Those have random digits.
 
 
 @pytest.mark.parametrize("thinking", [False, True])
