@@ -164,7 +164,9 @@ def test_hints_are_logged_once_and_stay_text(server, notices):
     for _ in range(2):
         reply = server.ask(CHAT, **fields, tools=[{"type": "file_search"}], temperature=0)
         assert answer_of(reply) == "323"
-    lines = [record.message for record in notices.records if record.levelname == "WARNING"]
+    lines = [
+        r.message for r in notices.records if r.levelname == "WARNING" and not hasattr(r, "fields")
+    ]
     assert sorted(re.search("'(.*)'", line)[1] for line in lines) == [
         *("chat_template_kwargs.new\\nkey", "file_search", "verbosity")
     ]
