@@ -52,6 +52,7 @@ class ObserverMiddleware:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
+            del scope[_RECORD]  # An idle connection keeps its last scope, and so would the prompt.
             if record.path not in self._unobserved:
                 self._observe(record, scope, headers)
 

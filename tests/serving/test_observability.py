@@ -5,6 +5,7 @@ Every collector and every Prometheus here is the test's own, on loopback.
 
 import contextlib
 import copy
+import gc
 import http.server
 import json
 import math
@@ -14,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -79,6 +81,18 @@ def test_a_requests_line_says_where_its_time_went(demo, caplog, stream):
     assert line["tokens_per_second"] >= 38 / line["duration"]
     assert line["reply_id"] in reply.text
     assert "boat" not in caplog.text
+
+
+def test_an_idle_connection_does_not_keep_its_last_request(demo, monkeypatch):
+    seen, add = [], demo.engine.add_requests
+    monkeypatch.setattr(
+        demo.engine, "add_requests", lambda new: seen.extend(map(weakref.ref, new)) or add(new)
+    )
+    with serving(demo) as server:
+        assert server.ask(CHAT, max_tokens=1).ok
+        assert Client(server.url).ask(CHAT, max_tokens=1).ok  # The engine may keep its latest.
+        gc.collect()
+        assert seen[0]() is None
 
 
 def test_failures_are_logged_even_when_successes_are_not(demo, caplog, gate):
