@@ -30,14 +30,17 @@ class PagePool:
         """The pages of the longest cached prefix of these hashes."""
         return [self._page_of[h] for h in itertools.takewhile(self._page_of.__contains__, hashes)]
 
-    def has_room(self, count: int, shared: list[int]) -> bool:
-        return count + sum(page in self._idle for page in shared) <= self.available
-
-    def lacking(self, count: int, shared: list[int], released: Iterable[int]) -> int:
-        """How many pages `take` would be short of, if these references were released first."""
-        freed = {page for page, n in Counter(released).items() if n == self._ref_counts[page]}
-        idle = sum(page in self._idle or page in freed for page in shared)
-        return count + idle - self.available - len(freed)
+    def has_room(self, count: int, shared: list[int], released: Iterable[int] = ()) -> bool:
+        """`released` are references that would be given up first. Only those needed are read."""
+        if (lacking := count + sum(page in self._idle for page in shared) - self.available) <= 0:
+            return True
+        kept, given_up = set(shared), Counter[int]()
+        for page in released:
+            given_up[page] += 1
+            lacking -= given_up[page] == self._ref_counts[page] and page not in kept
+            if not lacking:
+                return True
+        return False
 
     def take(self, count: int, shared: list[int] | None = None) -> list[int] | None:
         """Hold the `shared` pages and `count` new ones, or nothing if there is no room."""

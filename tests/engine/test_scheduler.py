@@ -209,6 +209,23 @@ def test_nothing_is_preempted_in_vain():
     assert device.scheduler.ranks[0].stats()[:3] == (2, 1, 0)
 
 
+def test_room_after_a_release_is_foreseen_exactly():
+    rng = random.Random(0)
+    for _ in range(500):
+        pool, holders = PagePool(12), []
+        for _ in range(5):
+            shared = pool.find(bytes([i]) for i in range(rng.randint(0, 3)))
+            holders.append(pages := pool.take(rng.randint(0, 4), shared) or [])
+            for index in range(len(shared), min(len(pages), 3)):
+                pool.cache_page(pages[index], bytes([index]))
+        pool.release(holders.pop())
+        count, shared = rng.randint(0, 12), pool.find(bytes([i]) for i in range(rng.randint(0, 3)))
+        leaving = [page for pages in holders[rng.randint(0, 4) :] for page in pages]
+        foreseen = pool.has_room(count, shared, leaving)
+        pool.release(leaving)
+        assert foreseen == (pool.take(count, shared) is not None)
+
+
 def test_an_urgent_prompt_gets_the_token_budget():
     device = Device(SchedulerConfig(2048, 4, 64, 0, 16, 1024))
     device.scheduler.add(request(200, 1, priority=1))

@@ -107,9 +107,8 @@ class KVCacheManager:
             return None
         own, block, length = self.allocations[request.id], self.block_size, len(request.token_ids)
         reuses = not request.skip_prefix_cache
-        hashes = self.reusable_hashes(request, own.page_hashes)
-        found = self.pages.find(hashes) if reuses else []
-        if not self.pages.has_room(new := math.ceil(length / block) - len(found), found):
+        hashes, found, new = self._pages_needed(request)
+        if not self.pages.has_room(new, found):
             return None
         if (kv := self._from_host(request, hashes, len(found)) if reuses else HostKV()) is None:
             return None
@@ -135,13 +134,12 @@ class KVCacheManager:
             request.cache_hit = CacheHit(local, start - local)
         return own.replay_plan
 
-    def pages_lacking(self, request: Request, preempted: Sequence[Request] = ()) -> int:
-        """The pages that a waiting request would lack, once these running ones had left."""
-        hashes = self.reusable_hashes(request, self.allocations[request.id].page_hashes)
-        found = [] if request.skip_prefix_cache else self.pages.find(hashes)
-        new = math.ceil(len(request.token_ids) / self.block_size) - len(found)
-        released = (page for each in preempted for page in self.allocations[each.id].pages)
-        return self.pages.lacking(new, found, released)
+    def has_pages_for(self, request: Request, preempted: Sequence[Request] = ()) -> bool:
+        """Whether a waiting request would get its pages, once these running ones had left."""
+        _, found, new = self._pages_needed(request)
+        # From the end, where a request's pages are its own.
+        held = (page for each in preempted for page in reversed(self.allocations[each.id].pages))
+        return self.pages.has_room(new, found, held)
 
     def plan_for_windows_at(self, request: Request, boundary: int) -> ReplayPlan:
         """The replay plan that a running request needs if its windows are to be saved there."""
@@ -204,6 +202,12 @@ class KVCacheManager:
         block = self.block_size
         count = (len(request.token_ids) - 1) // block if self._limits.num_snapshots else 0
         return extend_page_hashes(known, request, count, block)[:count]
+
+    def _pages_needed(self, request: Request) -> tuple[list[bytes], list[int], int]:
+        """A waiting request's reusable hashes, its cached pages, and how many more it needs."""
+        hashes = self.reusable_hashes(request, self.allocations[request.id].page_hashes)
+        found = [] if request.skip_prefix_cache else self.pages.find(hashes)
+        return hashes, found, math.ceil(len(request.token_ids) / self.block_size) - len(found)
 
     def _from_host(self, request: Request, hashes: list[bytes], held: int) -> HostKV | None:
         """What follows the pages that the device holds, or None while a disk is being read."""

@@ -36,7 +36,7 @@ def may_preempt(
     others = list(itertools.takewhile(lambda r: r.priority > request.priority, reversed(running)))
     if not others:
         return False
-    slots, pages = num_ahead + 1 - kv_cache.slots.available, kv_cache.pages_lacking(request)
-    if slots <= 0 and pages <= 0:  # It waits for something else, such as a disk.
+    slots = num_ahead + 1 - kv_cache.slots.available
+    if slots <= 0 and kv_cache.has_pages_for(request):  # It waits for something else, like a disk.
         return False
-    return slots <= len(others) and kv_cache.pages_lacking(request, others) <= 0
+    return slots <= len(others) and kv_cache.has_pages_for(request, others)
