@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from flashjax.errors import FlashjaxError, explaining, require, require_integer, require_known
+from flashjax.checkpoint.config_file import read_json
+from flashjax.errors import FlashjaxError, require_integer, require_known
 from flashjax.sampling_params import SamplingParams
 from flashjax.utils.log import logger
 from serving.settings import ServerConfig
 
 _FILE, _MAX_TOKENS = "generation_config.json", "max_new_tokens"
+_FIX = f"set --generation-config to auto, vllm or a folder with a valid {_FILE}"
 _FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -33,10 +35,10 @@ class GenerationConfig(NamedTuple):
         require_known("key of --override-generation-config", overrides, known)
         content = {}
         if source == "auto" and checkpoint and (checkpoint / _FILE).exists():
-            content = _read_file(checkpoint / _FILE)
+            content = read_json(checkpoint / _FILE, _FIX)
         elif source not in ("auto", "vllm"):
             path = Path(os.path.expanduser(source))
-            content = _read_file(path if os.path.isfile(path) else path / _FILE)
+            content = read_json(path if os.path.isfile(path) else path / _FILE, _FIX)
         content |= overrides
         fields = {name: content[name] for name in _FIELDS if content.get(name) is not None}
         try:
@@ -66,11 +68,3 @@ def log_defaults(settings: ServerConfig, checkpoint: Path | None, flag_was_given
         logger.info("the sampling defaults are %s", json.dumps(changes))
     if not flag_was_given and checkpoint and (checkpoint / _FILE).exists():
         logger.info("the checkpoint's %s is not used; --generation-config auto uses it", _FILE)
-
-
-def _read_file(path: Path) -> dict[str, Any]:
-    fix = f"set --generation-config to auto, vllm or a folder with a valid {_FILE}"
-    with explaining(f"cannot read {path}", fix, OSError, ValueError, RecursionError):
-        content = json.loads(path.read_bytes())
-    require(isinstance(content, dict), str(path), content, "a JSON object")
-    return content

@@ -51,9 +51,9 @@ _VISION_KEYS = [field.name for field in dataclasses.fields(VisionConfig)]
 _VISION_KEYS += [*_VISION_FIXED, *_NEUTRAL, "rope_parameters"]
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, fix: str = "fix it or download it again") -> dict[str, Any]:
     failures = OSError, ValueError, RecursionError
-    with explaining(f"cannot read {path}", "fix it or download it again", *failures):
+    with explaining(f"cannot read {path}", fix, *failures):
         content = json.loads(path.read_bytes())  # From bytes, a BOM and UTF-16 are understood.
     if not isinstance(content, dict):
         raise FlashjaxError(f"{path} does not hold a JSON object; download it again")

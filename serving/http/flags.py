@@ -124,8 +124,8 @@ class HttpFlags:
 
     def _tls(self) -> dict[str, Any] | None:
         """The files are tried now, so that a wrong one is named before the model loads."""
-        given = {name: value for name, value in vars(self).items() if name.startswith("ssl_")}
-        if not (given := {name: value for name, value in given.items() if value}):
+        given = {k: value for k, value in vars(self).items() if k.startswith("ssl_") and value}
+        if not given:
             return None
         if not self.ssl_certfile:
             raise FlashjaxError("the other --ssl flags need --ssl-certfile; add it")

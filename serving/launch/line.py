@@ -83,7 +83,7 @@ def spellings(arguments: ArgumentCollection) -> dict[str, _Flag]:
 def _find(spelt: str, flags: dict[str, _Flag]) -> tuple[_Flag, list[str]]:
     name, *keys = spelt.split(".")
     if flag := flags.get(name := name.replace("_", "-")):
-        if keys and not (flag.arity == "one" and name.startswith("-") and _takes_json(flag)):
+        if keys and not (flag.arity == "one" and _takes_json(flag)):
             raise FlashjaxError(f"{name} is not a JSON flag, so it has no key {keys[0]!r}")
         return flag, keys
     longer = [known for known in flags if known.startswith(name) and len(name) > 4]

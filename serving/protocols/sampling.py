@@ -51,16 +51,14 @@ def sampling_params(
         message = f"there are {len(stops)} stop strings, over the limit of {MAX_STOPS}; send fewer"
         raise ApiError(400, message, "stop")
     budget = thinking_budget if body.thinking_token_budget is None else body.thinking_token_budget
-    stops_thinking = body.stop_in_reasoning
+    settings, stops_thinking = served.settings, body.stop_in_reasoning
     fields: dict[str, Any] = {name: getattr(body, name) for name in _SAME_NAMES}
     if body.top_p == 0:  # Only the likeliest token is left.
         fields |= {"top_p": 1, "temperature": min(body.temperature, 0)}
     return SamplingParams(
         max_tokens=served.generation_config.max_tokens(max(max_tokens or 0, 0)),
         stop=stops,
-        stop_in_reasoning=served.settings.stop_in_reasoning
-        if stops_thinking is None
-        else stops_thinking,
+        stop_in_reasoning=settings.stop_in_reasoning if stops_thinking is None else stops_thinking,
         allowed_token_ids=body.allowed_token_ids or None,
         thinking_budget=None if budget == -1 else budget,
         **fields,
